@@ -59,6 +59,8 @@ class Array(Struct, eq=False, gc=False):
     tracked: bool = False
     native: Any = None
     """For CUDA memory of torch or CuPy, that library's array."""
+    tensor: Any = None
+    """The user's torch tensor, whose version a write must increment."""
 
     @property
     def on_cuda(self) -> bool:
@@ -102,7 +104,8 @@ class Array(Struct, eq=False, gc=False):
         for flip in self.flips + other.flips:
             flip(self.data, out=self.data)
 
-    def require_writable(self, name: str) -> None:
+    def prepare_write(self, name: str) -> None:
+        """Refuse an array that cannot be written, and tell autograd of one that will be."""
         if self.tracked:
             raise ValueError(
                 f"{name} is tracked by autograd, which would not see it change. Use the "
@@ -113,6 +116,8 @@ class Array(Struct, eq=False, gc=False):
             raise ValueError(f"{name} cannot be written: its elements share memory. Pass a copy")
         if not flags.writeable:
             raise ValueError(f"{name} is read-only, and the result goes there. Pass a copy")
+        if self.tensor is not None:
+            sys.modules["torch"].autograd.graph.increment_version(self.tensor)
 
 
 def adapt(given: object, name: str) -> Array | None:
@@ -240,7 +245,8 @@ def from_torch(tensor: Any, name: str) -> Array:
     flips = (np.conjugate,) * tensor.is_conj() + (np.negative,) * tensor.is_neg()
     if flips and storage.kind == "u":
         raise TypeError(f"{name} needs resolve_conj() and resolve_neg() first")
-    return Array(data, dtype, "torch", flips, tensor.requires_grad and torch.is_grad_enabled())
+    tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return Array(data, dtype, "torch", flips, tracked, tensor=tensor)
 
 
 def _out_of_reach(name: str, place: str) -> TypeError:

@@ -39,7 +39,7 @@ def bundle(given: object, adapt: _Adapt, *, writable: bool) -> Bundle:
         return _fuse(arrays, names, labels, "{}", writable)
     array = adapt(given, "t")
     if writable:
-        array.require_writable("t")
+        array.prepare_write("t")
     return Bundle([array], str(array))
 
 
@@ -54,7 +54,7 @@ def _fuse(
 ) -> Bundle:
     if writable:
         for array, name in zip(arrays, names, strict=True):
-            array.require_writable(name)
+            array.prepare_write(name)
     parts = [f"{label}{array}" for label, array in zip(labels, arrays, strict=True)]
     # Ties are part of the text, since a rank without one would have more data than the others.
     ties = _find_ties(arrays, names)

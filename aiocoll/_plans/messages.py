@@ -36,7 +36,7 @@ def recv(site: Site, src: int | None, out: object, like: object) -> Plan[object]
         return (yield from site.deliver([array], [library or array.library]))[0]
 
     target = site.adapt(out, "out")
-    target.require_writable("out")
+    target.prepare_write("out")
     staged = site.stage([target])
     call = Call("recv", (), staged.buffers, peer=src, signature=f"array{site.suffix} {target}")
     if site.on_cuda:

@@ -85,7 +85,7 @@ class Site:
         array = self.adapt(given, "out")
         if array.dtype != dtype or array.shape != shape:
             raise ValueError(f"out is {array}, but the result is {Description(dtype, shape, '')}")
-        array.require_writable("out")
+        array.prepare_write("out")
         return array
 
     def per_rank(self, given: object, name: str, *, writable: bool = False) -> list[Array]:
@@ -100,7 +100,7 @@ class Site:
         arrays = list(map(self.adapt, given, names))
         if writable:
             for array, each in zip(arrays, names, strict=True):
-                array.require_writable(each)
+                array.prepare_write(each)
             require_apart(arrays, names)
         return arrays
 

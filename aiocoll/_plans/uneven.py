@@ -100,7 +100,7 @@ def scatter(site: Site, t: object, root: object, out: object, like: object) -> P
     parts = _parts(site, t) if seat.rank == root else []
     targets = [] if out is None else [site.adapt(out, "out")]
     for target in targets:
-        target.require_writable("out")
+        target.prepare_write("out")
         if parts and _differ(target.describe(), parts[root].describe()):
             raise ValueError(f"out is {target}, but the result is {parts[root]}")
     if site.on_cuda is None:  # Only the root knows.

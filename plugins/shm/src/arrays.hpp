@@ -70,6 +70,7 @@ inline const Element* element_of(const Tensor& tensor) {
 // Found when the first tensor comes, and kept. Subclasses may mean anything, so are declined.
 inline struct Torch {
   PyObject *tensor = nullptr, *parameter = nullptr, *is_grad_enabled = nullptr;
+  PyObject* increment_version = nullptr;
   PyObject *int8 = nullptr, *uint8 = nullptr;
   const dlpack::Exchange* exchange = nullptr;
 
@@ -91,6 +92,7 @@ inline struct Torch {
     Ref capsule = get(tensor_type.get(), NAME("__dlpack_c_exchange_api__"));
     Ref parameter_type = get(get(module, NAME("nn")).get(), NAME("Parameter"));
     Ref asker = get(module, NAME("is_grad_enabled"));
+    Ref incrementer = get(get(module, NAME("_C")).get(), NAME("_increment_version"));
     Ref signed_byte = get(module, NAME("int8")), unsigned_byte = get(module, NAME("uint8"));
     const auto* table = static_cast<const dlpack::Exchange*>(
         PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api"));
@@ -99,6 +101,7 @@ inline struct Torch {
     tensor = tensor_type.release();
     parameter = parameter_type.release();
     is_grad_enabled = asker.release();
+    increment_version = incrementer.release();
     int8 = signed_byte.release();
     uint8 = unsigned_byte.release();
     exchange = table;

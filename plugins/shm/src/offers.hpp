@@ -24,7 +24,12 @@ class OfferReader {
   // Returns what the operation resolves to, or null to decline.
   Ref read() {
     try {
-      return read_offer();
+      Ref result = read_offer();
+      // Autograd must notice if it has saved one of them.
+      if (result && written_tensors_) {
+        own(PyObject_CallOneArg(torch.increment_version, written_tensors_.get()));
+      }
+      return result;
     } catch (const PythonError&) {
       if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
       PyErr_Clear();
@@ -219,6 +224,10 @@ class OfferReader {
     Ref keeper = view_of(array, written, view);
     if (!keeper) return false;
     held_.push_back(std::move(keeper));
+    if (written && view.is_tensor) {
+      if (!written_tensors_) written_tensors_ = own(PyList_New(0));
+      if (PyList_Append(written_tensors_.get(), array)) throw PythonError{};
+    }
     if (!is_reduction(op_.kind)) return true;
     const bool real = view.element->dtype >= Dtype::F16;
     return real ? op_.reduction <= Reduction::Avg : op_.reduction != Reduction::Avg;
@@ -256,6 +265,7 @@ class OfferReader {
   PyObject* const abridge_;
   Op& op_;
   std::vector<Ref>& held_;
+  Ref written_tensors_;
   size_t used_ = 0;
   char text_[256];
 };

@@ -73,6 +73,13 @@ def no_grad():
 inference_mode = no_grad
 
 
+def _increment_version(tensor):
+    tensor._version = getattr(tensor, "_version", 0) + 1
+
+
+autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=_increment_version))
+
+
 class Stream(runtime.Stream):
     current = runtime.Current()
     cuda_stream = property(lambda self: self._handle)
