@@ -76,13 +76,16 @@ class Dispatcher:
         try:
             seconds = self._op_timeout if timeout is None else check_seconds(timeout, "timeout")
             if self._pending() >= MAX_PENDING:
-                raise ValueError(f"{MAX_PENDING} operations are pending already. Await some first")
+                raise ValueError(f"{MAX_PENDING} operations are pending already. Await more often")
             step = next(plan)
         except Exception as error:
             refused = Operation(self, kind, key, peer, plan)
             refused._first = refusal(error)
             self.admit(refused)
-            error.add_note(f"In {refused._label()}, on rank {self.seat.rank}.")
+            error.add_note(
+                f"In {refused._label()}, on rank {self.seat.rank}. The call counts: the ranks "
+                "that it meets get WithdrawnError, so make it again only if they do."
+            )
             raise
         operation = (Receive if receiving else Operation)(self, kind, key, peer, plan)
         self.operations[operation] = None
@@ -201,10 +204,10 @@ class Dispatcher:
         """The simplest call that takes the same turn as an operation of this kind."""
         return _MESSAGES.get(kind, "barrier")
 
-    def explain(self, outcome: Outcome, label: str) -> CollectiveError:
+    def explain(self, outcome: Outcome, label: str, *, receives: bool = False) -> CollectiveError:
         if isinstance(outcome, Lost):
             self.relay.broken(outcome.ranks)
-        error = explain(outcome, label, self.seat.rank)
+        error = explain(outcome, label, self.seat.rank, receives=receives)
         self.tally.failures[type(error).__name__] += 1
         return error
 

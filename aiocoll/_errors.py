@@ -38,6 +38,18 @@ class PeerLostError(_AboutRanks):
     """``ranks`` closed, died or froze."""
 
 
+class WithdrawnTimeout(CollectiveTimeout, WithdrawnError):
+    """A deadline passed before the match. Every rank of the operation gets this same error."""
+
+
+class BrokenTimeout(CollectiveTimeout, PeerLostError):
+    """A deadline passed after the match and broke the group. The others get a `PeerLostError`."""
+
+
+# The name under which `Group.stats` and traces list them.
+WithdrawnTimeout.__name__ = BrokenTimeout.__name__ = CollectiveTimeout.__name__
+
+
 class GroupClosedError(CollectiveError):
     """This rank's group is closed."""
 

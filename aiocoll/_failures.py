@@ -4,26 +4,31 @@ from collections.abc import Sequence
 
 from ._errors import (
     BackendError,
+    BrokenTimeout,
     CollectiveError,
     CollectiveTimeout,
     GroupClosedError,
     MismatchError,
     PeerLostError,
     WithdrawnError,
+    WithdrawnTimeout,
     name_ranks,
 )
 from .backend import Gone, Lost, Mismatch, Outcome, Withdrawn
 
 _CALLS_SHOWN = 8
+_UNTOUCHED = "Its arrays are untouched and the group is usable"
 
 
-def explain(outcome: Outcome, label: str, rank: int) -> CollectiveError:
+def explain(outcome: Outcome, label: str, rank: int, *, receives: bool = False) -> CollectiveError:
     """``label`` names the group and the operation; ``rank`` is this one."""
     match outcome:
         case Mismatch(calls):
             return _mismatch(calls, label)
+        case Withdrawn(by, "timeout"):
+            return _timed_out(outcome, label, counted=not (receives and by == rank))
         case Withdrawn():
-            return _withdrawn(outcome, label, rank)
+            return _withdrawn(outcome, label)
         case Gone(ranks):
             return PeerLostError(
                 f"{label} cannot go ahead, because {name_ranks(ranks)} closed the group or exited. "
@@ -47,7 +52,7 @@ def explain(outcome: Outcome, label: str, rank: int) -> CollectiveError:
 
 def overran(label: str, ranks: Sequence[int]) -> CollectiveTimeout:
     waiting = f", waiting for {name_ranks(ranks)}" if ranks else ""
-    return CollectiveTimeout(
+    return BrokenTimeout(
         f"{label} timed out and could not be withdrawn{waiting}. Its outputs are undefined and the "
         "group is broken: shrink() or join again, and allow more time",
         ranks,
@@ -65,20 +70,26 @@ def _mismatch(calls: Sequence[tuple[int, str]], label: str) -> MismatchError:
     return MismatchError("\n".join([f"{label}: the ranks disagree.", *lines, advice]), dict(calls))
 
 
-def _withdrawn(outcome: Withdrawn, label: str, rank: int) -> CollectiveError:
+def _timed_out(outcome: Withdrawn, label: str, *, counted: bool) -> CollectiveTimeout:
+    """``counted`` is false for a receive whose own deadline passed, of which nobody else hears."""
     missing = name_ranks(outcome.missing) if outcome.missing else "a partner"
-    aftermath = "Its arrays are untouched and the group is usable"
-    if outcome.reason == "timeout" and outcome.rank == rank:
+    what = f"{label} timed out: {missing} had not arrived"
+    if not counted:
         return CollectiveTimeout(
-            f"{label} timed out: {missing} had not arrived. {aftermath}: "
-            "make sure that every rank makes the call, or allow more time",
-            outcome.missing,
+            f"{what}. {_UNTOUCHED}: the message goes to the next receive", outcome.missing
         )
+    return WithdrawnTimeout(
+        f"{what} by the deadline of rank {outcome.rank}. {_UNTOUCHED}. Its other ranks get this "
+        "error too: all must retry, or all go on",
+        outcome.missing,
+    )
+
+
+def _withdrawn(outcome: Withdrawn, label: str) -> WithdrawnError:
     cause = {
-        "timeout": f"where it timed out waiting for {missing}",
         "refused": f"whose call was refused ({outcome.why})",
-        "key": "which gave up that key",
+        "key": "which gave up that key, so that it cannot be used again",
     }.get(outcome.reason, "on request")
     return WithdrawnError(
-        f"{label} was withdrawn by rank {outcome.rank}, {cause}. {aftermath}", [outcome.rank]
+        f"{label} was withdrawn by rank {outcome.rank}, {cause}. {_UNTOUCHED}", [outcome.rank]
     )

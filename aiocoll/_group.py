@@ -318,7 +318,7 @@ class Group:
         )
 
     def withdraw(self, key: Key) -> None:
-        """Give up a key on every rank: its unmatched uses, and later ones for ten minutes."""
+        """Give up a key on every rank: its unmatched uses, and all later ones."""
         encoded = self._encode(key)
         self._dispatcher.require_open("withdraw")
         self._dispatcher.backend.ban(encoded)

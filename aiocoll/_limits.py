@@ -7,5 +7,7 @@ MAX_OBJECT_BYTES = 256 * 2**20
 MAX_OBJECT_DEPTH = 64
 MAX_RENDEZVOUS_MESSAGE_BYTES = 2**20
 
-# How long a withdrawn key is remembered after its last use.
+# How long the withdrawn uses of an idle key wait for their late ranks. Then the key is retired: a
+# call could be one of those or a new request, so none is matched. Retired keys cost a hash each.
 KEY_MEMORY_SECONDS = 600.0
+MAX_RETIRED_KEYS = 2**18

@@ -53,7 +53,7 @@ class Underway(Future[T]):
             outcome = overran(label, self._overran)
         elif self._closing and isinstance(outcome, Withdrawn):
             outcome = Aborted()
-        error = self._dispatcher.explain(outcome, label)
+        error = self._dispatcher.explain(outcome, label, receives=self._receives)
         self._release()
         self._fail(error, expected=self._withdrawal == "withdrawn" or self._dispatcher.exiting)
 

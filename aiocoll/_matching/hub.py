@@ -41,7 +41,7 @@ class Hub:
         self._applied = past.applied
         self._acknowledged = list(past.applied)
         self._docket = Docket(size, past.order, past.departed)
-        self._rounds = Rounds(self._docket, past.lanes, now)
+        self._rounds = Rounds(self._docket, past.lanes, past.retired, now)
         self._posts = Posts(self._docket, past.posts)
         self._changes = 0
         self._answered: dict[int, int] = {}  # `_changes` when each rank last asked
@@ -83,7 +83,8 @@ class Hub:
         self.leave(self._rank)
         docket = self._docket
         if not (self.retired or self._broken) and len(docket.departed) < docket.size:
-            state = list(docket.departed), self._rounds.lanes, self._posts.waiting()
+            rounds = self._rounds
+            state = list(docket.departed), rounds.lanes, self._posts.waiting(), rounds.retired
             self._tell_all(Handover(self._rank, now, docket.order, self._applied, *state))
         self.retired = True
 

@@ -187,6 +187,7 @@ class Handover(_Tagged, tag=14):
     departed: list[Rank]
     lanes: dict[bytes, Lane]
     posts: list[Arrival]
+    retired: dict[bytes, Rank] = {}
 
 
 Verdict: TypeAlias = (

@@ -1,12 +1,17 @@
 """Matches collectives: the k-th use of a key meets its k-th use on every other rank."""
 
 from collections import OrderedDict, defaultdict
+from hashlib import blake2b
 
-from .._limits import KEY_MEMORY_SECONDS
+from .._limits import KEY_MEMORY_SECONDS, MAX_RETIRED_KEYS
 from .protocol import Arrival, Cause, Disagree, Fail, Lane, Missing, Round, Start, Verdict
 
 # Telling every rank about every other would grow with the square of the group.
 _STRAGGLERS = 8
+
+
+def _digest(key: bytes) -> bytes:
+    return blake2b(key, digest_size=8).digest()
 
 
 class Docket:
@@ -31,15 +36,20 @@ class Docket:
 
 
 class Rounds:
-    def __init__(self, docket: Docket, lanes: dict[bytes, Lane], now: float) -> None:
+    def __init__(
+        self, docket: Docket, lanes: dict[bytes, Lane], retired: dict[bytes, int], now: float
+    ) -> None:
         """``lanes`` are those of a handover, in which every round has been cancelled."""
         self.lanes = lanes
+        self.retired = OrderedDict(retired)
         self._docket = docket
         self._live: defaultdict[int, dict[int, Round]] = defaultdict(dict)  # by rank and serial
         self._expiries = OrderedDict((key, now + KEY_MEMORY_SECONDS) for key in lanes if key)
 
     def arrive(self, arrival: Arrival) -> None:
         docket, rank, call = self._docket, arrival.rank, arrival.call
+        if self.retired and (by := self.retired.get(_digest(call.key))) is not None:
+            return docket.fail(arrival, Cause("key", by))
         lane = self.lanes.get(call.key) or Lane()
         lane.used = arrival.time
         turn = lane.reached.get(rank, 0)
@@ -97,7 +107,7 @@ class Rounds:
             self._docket.verdicts[rank].append(Missing(serial, self._missing(round)))
 
     def expire(self, now: float) -> None:
-        """Forget the withdrawn keys that have gone unused for long enough."""
+        """Retire the withdrawn keys that have gone unused for long enough."""
         while self._expiries and next(iter(self._expiries.values())) < now:
             key, _ = self._expiries.popitem(last=False)
             lane = self.lanes[key]
@@ -106,6 +116,10 @@ class Rounds:
                 self._expiries[key] = now + KEY_MEMORY_SECONDS
             else:
                 del self.lanes[key]
+                causes = [round.cause.rank for round in lane.rounds.values() if round.cause]
+                self.retired[_digest(key)] = causes[0] if lane.banned_by is None else lane.banned_by
+                if len(self.retired) > MAX_RETIRED_KEYS:
+                    self.retired.popitem(last=False)
 
     def _expire_later(self, key: bytes, now: float) -> None:
         if key:

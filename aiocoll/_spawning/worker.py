@@ -95,8 +95,10 @@ def _is_plumbing(frame: FrameType) -> bool:
 def is_consequence(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_consequence, error.exceptions))
-    lost = (PeerLostError, WithdrawnError)
-    return isinstance(error, lost) or isinstance(error.__cause__, lost)
+    return any(
+        isinstance(each, PeerLostError | WithdrawnError) and not isinstance(each, TimeoutError)
+        for each in (error, error.__cause__)
+    )
 
 
 def _stacks() -> Iterator[str]:

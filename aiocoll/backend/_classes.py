@@ -197,7 +197,10 @@ class MatchingBackend(_Plugin):
 
     @abstractmethod
     def ban(self, key: bytes) -> None:
-        """Withdraw the key's unmatched uses, and later ones for `KEY_MEMORY_SECONDS`."""
+        """Withdraw the key's unmatched uses, and all later ones.
+
+        So it is with a key whose withdrawn use still lacks a rank after `KEY_MEMORY_SECONDS`.
+        """
 
     @abstractmethod
     def pending(self) -> int:

@@ -95,6 +95,8 @@ def _complained_of(error: BaseException | None) -> list[int]:
     if isinstance(error, BaseExceptionGroup):
         each = list(map(_complained_of, error.exceptions))
         return [rank for ranks in each for rank in ranks] if all(each) else []
+    if isinstance(error, TimeoutError):
+        return []
     if isinstance(error, aiocoll.PeerLostError | aiocoll.WithdrawnError):
         return list(error.ranks)
     return []

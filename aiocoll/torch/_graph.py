@@ -139,9 +139,9 @@ class _Wait(torch.autograd.Function):
         link: Link = ctx.link
         try:
             gradients = link.running.pop(torch._C._current_graph_task_id()).wait()
-        except WithdrawnError as error:
-            raise _left_out(link.name, error.ranks) from error
         except CollectiveError as error:
+            if isinstance(error, WithdrawnError) and not isinstance(error, TimeoutError):
+                raise _left_out(link.name, error.ranks) from error
             error.add_note(f"in the backward pass of aiocoll.torch.{link.name}")
             raise
         return None, None, *gradients
@@ -150,7 +150,7 @@ class _Wait(torch.autograd.Function):
 def _left_out(name: str, ranks: Sequence[int]) -> WithdrawnError:
     return WithdrawnError(
         f"the backward pass of aiocoll.torch.{name} was given up by "
-        f"{', '.join(f'rank {rank}' for rank in ranks)}, where the result was dropped or the wait "
-        "timed out. Every rank must call backward() on its result, or on a loss that includes it",
+        f"{', '.join(f'rank {rank}' for rank in ranks)}, where the result was dropped. "
+        "Every rank must call backward() on its result, or on a loss that includes it",
         ranks,
     )

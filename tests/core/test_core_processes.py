@@ -79,6 +79,9 @@ def test_a_deadline_that_passes_mid_run_breaks_the_group(backend):
         job.tell("stopped")
         ((first, later),) = job.results([0])
     assert isinstance(first, aiocoll.CollectiveTimeout) and "broken" in str(first)
+    assert isinstance(first, aiocoll.PeerLostError) and not isinstance(
+        first, aiocoll.WithdrawnError
+    )
     assert isinstance(later, aiocoll.PeerLostError)
 
 

@@ -58,7 +58,7 @@ def test_a_refusal_keeps_its_turn(world):
     assert outcomes(world, *calls) == [Withdrawn(0, "refused", (), "bad")] * 2 + [DONE] * 3
 
 
-def test_a_ban_lasts_until_the_key_has_gone_unused(world):
+def test_a_ban_outlasts_the_memory_of_its_uses(world):
     a, b, c = world.ranks
     early = b.submit(key=b"k")
     a.ledger.ban(b"k")
@@ -67,7 +67,8 @@ def test_a_ban_lasts_until_the_key_has_gone_unused(world):
         world.now += 0.9 * KEY_MEMORY_SECONDS
         assert outcomes(world, c.submit(key=b"k")) == [Withdrawn(0, "key")]
     world.now += 2 * KEY_MEMORY_SECONDS
-    assert outcomes(world, *(rank.submit(key=b"k") for rank in world.ranks)) == [DONE] * 3
+    calls = [rank.submit(key=b"k") for rank in world.ranks]
+    assert outcomes(world, *calls) == [Withdrawn(0, "key")] * 3
 
 
 def test_a_withdrawn_send_keeps_its_turn_and_a_withdrawn_receive_does_not(world):

@@ -79,7 +79,7 @@ def test_a_timeout_names_who_is_missing(ranks):
     assert_failed(seen["async"], "CollectiveTimeout", "ranks 1, 2")
     assert_failed(seen["recv"], "CollectiveTimeout", "recv from rank 2 with tag 7")
     assert_failed(seen["blocking"], "CollectiveTimeout", "timed out: rank 2 had not arrived")
-    assert_failed(ranks[1]["timeouts"]["blocking"], "WithdrawnError", "by rank 0")
+    assert_failed(ranks[1]["timeouts"]["blocking"], "CollectiveTimeout", "deadline of rank 0")
     assert_failed(seen["wait"], "CollectiveTimeout", "It goes on")
     assert_failed(ranks[0]["alone"], "RendezvousError", "no word from rank 1, rank 2")
 

@@ -68,8 +68,16 @@ void expiry(Group& group, Random&) {
   group.ranks[0]->engine.ban("banned");
   group.ranks[0]->engine.refuse(Kind::Barrier, "refused", kAnyRank, "why");
   std::this_thread::sleep_for(5ms);
-  group.barrier("banned");
-  group.barrier("refused");
+  for (auto& rank : group.ranks) {
+    for (const char* key : {"banned", "refused"}) {
+      if (group.size() == 1 && key[0] == 'r') continue;  // No rank is missing from that use.
+      Call late;
+      late.key = key;
+      rank->submit(late);
+      rank->await(late);
+      CHECK(late.outcome.code == Outcome::Withdrawn && late.outcome.reason == Reason::Key);
+    }
+  }
   for (auto& rank : group.ranks) CHECK(rank->engine.counters().remembered == 0);
 }
 

@@ -60,6 +60,10 @@ Matcher::Lane* Matcher::find_lane(const Record& record, bool create) {
 }
 
 void Matcher::arrive(const Record& record, uint64_t serial, Op* mine) {
+  if (const int by = record.key_bytes ? retired_.given_up_by(record.key()) : -1; by >= 0) {
+    verdicts_.concerns(record.rank);
+    return fail(mine, {Outcome::Withdrawn, by, Reason::Key, {}, {}});
+  }
   Lane* lane = find_lane(record, departed_.empty());
   if (!lane || lane->reached[record.rank] == lane->rounds.size()) {
     if (lane && lane->banned_by >= 0) {
@@ -167,6 +171,8 @@ void Matcher::expire(uint64_t time_ns) {
     if (live || lane.used_ns + memory_ns_ >= time_ns) {
       expiries_.emplace_back(time_ns + memory_ns_, std::move(key));
     } else {
+      // A later call could be a late one or a new request, so it must meet neither.
+      retired_.add(key, lane.banned_by >= 0 ? lane.banned_by : lane.rounds[0].cancelled.rank);
       keyed_.erase(found);
     }
   }

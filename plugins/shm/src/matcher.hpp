@@ -82,6 +82,36 @@ struct Post {
   Cancellation cancelled;
 };
 
+// Keys that can no longer be used, each with the rank that gave it up. Only a hash is kept.
+class RetiredKeys {
+ public:
+  static constexpr size_t kMost = 1 << 18;  // MAX_RETIRED_KEYS
+
+  void add(std::string_view key, int rank) {
+    if (by_.try_emplace(hash(key), rank).second) order_.push_back(hash(key));
+    if (order_.size() <= kMost) return;
+    by_.erase(order_.front());
+    order_.pop_front();
+  }
+
+  // -1 if the key is not retired.
+  int given_up_by(std::string_view key) const {
+    const auto found = by_.empty() ? by_.end() : by_.find(hash(key));
+    return found == by_.end() ? -1 : found->second;
+  }
+
+ private:
+  // FNV-1a, since std::hash may differ between the ranks' builds.
+  static uint64_t hash(std::string_view key) {
+    uint64_t value = 0xcbf29ce484222325;
+    for (const unsigned char byte : key) value = (value ^ byte) * 0x100000001b3;
+    return value;
+  }
+
+  std::unordered_map<uint64_t, int> by_;
+  std::deque<uint64_t> order_;
+};
+
 class Verdicts {
  public:
   virtual void matched(const Round& round, uint64_t first_step) = 0;
@@ -96,7 +126,7 @@ class Verdicts {
 
 class Matcher {
  public:
-  // A withdrawn key is forgotten once it has gone unused for `memory_ns`.
+  // A withdrawn key is retired once it has gone unused for `memory_ns`.
   Matcher(int rank, int size, uint64_t memory_ns, Verdicts& verdicts);
 
   // `mine` is the operation behind the record, if this rank posted it as a call.
@@ -147,6 +177,7 @@ class Matcher {
   uint64_t next_step_ = 0;
   Lane unkeyed_;
   std::unordered_map<std::string, Lane> keyed_;
+  RetiredKeys retired_;
   Channels channels_;
   std::deque<std::pair<uint64_t, std::string>> expiries_;
   // Kept for the next call, since making them costs more than the rest of matching.

@@ -58,10 +58,10 @@ def _verdict(plan: Plan, call: Call, rank: int, outcome: Outcome, lost: set[int]
             return "mismatch"
         case "ValueError", "refuse" if mine:
             return "withdrawn"
-        case "CollectiveTimeout", "deadline" if mine and outcome.ranks:
-            return "withdrawn" if rank not in outcome.ranks else None
-        case "WithdrawnError", "deadline" | "refuse" if mine:
+        case "CollectiveTimeout", "deadline" if outcome.ranks:
+            return f"late: {outcome.ranks}" if call.culprit not in outcome.ranks else None
+        case "WithdrawnError", "refuse" if mine:
             return None
-        case "WithdrawnError", "deadline" | "refuse" | "withdraw" | "withdraw key":
+        case "WithdrawnError", "refuse" | "withdraw" | "withdraw key":
             return "withdrawn" if outcome.ranks == (call.culprit,) else None
     return None
