@@ -1,8 +1,9 @@
 """What every starter of local ranks needs: a guard, their variables, words for an exit."""
 
-import os
 import signal
 import subprocess
+
+from aiocoll._cores import count_cores
 
 # Its input ends when its parent does, even by SIGKILL.
 _GUARD = """
@@ -39,8 +40,7 @@ def rank_variables(rank: int, world_size: int, local_rank: int, local_size: int)
 
 
 def threads_for_each(ranks: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // ranks)
+    return max(1, count_cores() // ranks)
 
 
 def describe_exit(status: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Final
 
 from msgspec import Struct
 
+from .._cores import count_cores
 from ._calls import Call, Outcome, Ticket
 from ._shortcut import Shortcut
 
@@ -50,6 +51,18 @@ class Context:
 
     So it is when a rank has failed to open. It is only ever set where there is a ``gpu``.
     """
+
+    def count_cores(self) -> int:
+        """The cores that this host's ranks have between them, within their cgroups' CPU quotas.
+
+        It calls ``exchange``, so every rank must call it.
+        """
+
+        def on_this_host(own: bytes) -> list[bytes]:
+            given = zip(self.hosts, self.exchange(own), strict=True)
+            return [each for host, each in given if host == self.hosts[self.rank]]
+
+        return count_cores(on_this_host)
 
 
 class _Plugin(ABC):

@@ -1,11 +1,12 @@
 """What ``aiocoll run`` accepts, and what it hands to the ranks."""
 
 import ast
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
+
+from aiocoll._cores import count_cores
 
 SHOW_ENVIRONMENT = """
     names = ("AIOCOLL_", "RANK", "LOCAL_", "WORLD_SIZE", "OMP_NUM_THREADS")
@@ -58,9 +59,8 @@ def test_a_later_node_continues_the_numbering_with_the_users_token(cli):
         assert (env["AIOCOLL_ADDRESS"], env["AIOCOLL_TOKEN"]) == ("localhost:29500", "shared")
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
 def test_cores_are_shared_out_unless_the_user_has_chosen(cli):
-    share = max(1, len(os.sched_getaffinity(0)) // 3)
+    share = max(1, count_cores() // 3)
     assert environments(cli, "-n", 3)[0]["OMP_NUM_THREADS"] == str(share)
     assert environments(cli, "-n", 1, env={"OMP_NUM_THREADS": "7"})[0]["OMP_NUM_THREADS"] == "7"
 

@@ -50,11 +50,7 @@ class ShmBackend(MatchingBackend):
         from ._memory import share_memory
 
         super().__init__(context)
-        cores = {
-            core
-            for offer in context.exchange(" ".join(map(str, os.sched_getaffinity(0))).encode())
-            for core in offer.split()
-        }
+        cores = context.count_cores()
         fd, salt = share_memory(context, _engine.segment_bytes(context.world_size))
         try:
             self._engine = _engine.Engine(
@@ -64,7 +60,7 @@ class ShmBackend(MatchingBackend):
                 salt,
                 key_memory=backend.KEY_MEMORY_SECONDS,
                 max_pending=backend.MAX_PENDING,
-                crowded=context.world_size > len(cores),
+                crowded=context.world_size > cores,
                 done=backend.DONE,
                 describe=_describe,
                 abridge=backend.abridge,

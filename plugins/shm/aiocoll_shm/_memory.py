@@ -6,6 +6,7 @@ nothing outlives the ranks, and the size of /dev/shm does not matter.
 
 import os
 import secrets
+import select
 import socket
 import struct
 import threading
@@ -44,22 +45,27 @@ def _offer(context: Context, fd: int) -> bytes:
     name = b"\0aiocoll-" + secrets.token_hex(16).encode()
     if context.world_size == 1:
         return name
-    with socket.socket(socket.AF_UNIX) as listener:
+    # Shutting the listener down would wake its thread on Linux, but fails under gVisor.
+    stop, stopped = socket.socketpair()
+    with stop, stopped, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(name)
         listener.listen(context.world_size)
-        server = threading.Thread(target=_serve, args=(listener, fd), daemon=True)
+        server = threading.Thread(target=_serve, args=(listener, stopped, fd), daemon=True)
         server.start()
         try:
             context.exchange(name)
             context.exchange(b"")
         finally:
-            listener.shutdown(socket.SHUT_RDWR)
+            stop.send(b"s")
             server.join()
     return name
 
 
-def _serve(listener: socket.socket, fd: int) -> None:
-    while True:
+def _serve(listener: socket.socket, stopped: socket.socket, fd: int) -> None:
+    poller = select.poll()
+    poller.register(listener, select.POLLIN)
+    poller.register(stopped, select.POLLIN)
+    while stopped.fileno() not in dict(poller.poll()):
         try:
             connection, _ = listener.accept()
         except OSError:

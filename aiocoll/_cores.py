@@ -1,0 +1,68 @@
+"""Counts the cores that processes may use, by their affinity and their cgroups' CPU quotas."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+_PROCESS = Path("/proc/self")
+
+
+class _Allowance(msgspec.Struct):
+    cores: set[int]
+    quotas: dict[str, float]  # In cores, for each cgroup that limits the process.
+
+
+def count_cores(exchange: Callable[[bytes], list[bytes]] = lambda own: [own]) -> int:
+    """The cores of this process, or of all processes of this host that meet in ``exchange``."""
+    if hasattr(os, "sched_getaffinity"):
+        own = _Allowance(os.sched_getaffinity(0), _quotas())
+    else:
+        own = _Allowance(set(range(os.cpu_count() or 1)), {})
+    shares = [msgspec.json.decode(it, type=_Allowance) for it in exchange(msgspec.json.encode(own))]
+    limits: list[float] = [len({core for share in shares for core in share.cores})]
+    quotas = [share.quotas for share in shares]
+    limits += [quota for key, quota in own.quotas.items() if all(key in each for each in quotas)]
+    if all(quotas):  # Processes in separate containers each bring a quota of their own.
+        tightest = {min((quota, key) for key, quota in each.items()) for each in quotas}
+        limits.append(sum(quota for quota, _ in tightest))
+    return math.ceil(min(limits))
+
+
+def _quotas() -> dict[str, float]:
+    quotas = {}
+    with suppress(OSError, ValueError):
+        for folder in _cgroups():
+            # No limit is "max" in version 2, and -1 in version 1.
+            for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+                with suppress(OSError, ValueError):
+                    words = " ".join((folder / name).read_text() for name in names).split()
+                    quota, period = map(int, words)
+                    if quota > 0 and period > 0:
+                        # Not the path, which is the same in every container.
+                        quotas[str(folder.stat().st_ino)] = quota / period
+    return quotas
+
+
+def _cgroups() -> Iterator[Path]:
+    """The folders of this process's CPU cgroups, and of their ancestors as far as are mounted."""
+    paths = {}
+    for line in os.fsdecode((_PROCESS / "cgroup").read_bytes()).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in os.fsdecode((_PROCESS / "mountinfo").read_bytes()).splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        if (own := paths.get(filesystem.partition(" ")[0])) is None:
+            continue
+        root, point = (Path(_unescape(field)) for field in mount.split()[3:5])
+        below = own.relative_to(root) if own.is_relative_to(root) else Path()
+        yield from (point / each for each in (below, *below.parents))
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
