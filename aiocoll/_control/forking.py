@@ -14,7 +14,7 @@ from aiocoll._control.address import Address
 # Each is keyed by the object that owns it.
 listening: dict[object, Address] = {}
 dialled: dict[object, Address] = {}
-locks: dict[object, int] = {}
+descriptors: dict[object, int] = {}
 
 
 def address_of(name: str | tuple[str, int]) -> Address:
@@ -39,8 +39,9 @@ def _is_ours(fd: int, local: set[Address], remote: set[Address]) -> bool:
 
 
 def _let_go() -> None:
-    local, remote, ours = set(listening.values()), set(dialled.values()), list(locks.values())
-    for table in (listening, dialled, locks):
+    local, remote = set(listening.values()), set(dialled.values())
+    ours = list(descriptors.values())
+    for table in (listening, dialled, descriptors):
         table.clear()
     if local or remote:
         for name in os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"):

@@ -5,14 +5,14 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from aiocoll._control import reactor, server
-from aiocoll._control.address import Address
-from aiocoll._control.calls import Call
+from aiocoll._control.calls import Call, RendezvousCall
 from aiocoll._control.keys import Keys
+from aiocoll._control.locator import Locator
 from aiocoll._control.messages import Joiners, Recruits, Register, Roster, Watch
-from aiocoll._control.venues import Venue, locate
+from aiocoll._control.venues import Venue
 from aiocoll._errors import RendezvousError
 
 _log = logging.getLogger("aiocoll")
@@ -38,19 +38,18 @@ class Home:
     def __init__(
         self,
         name: str,
-        address: Address,
+        locator: Locator,
         keys: Keys | None,
-        venue: Venue | None = None,
         hosted: server.RendezvousServer | None = None,
         hosting: bool = False,
     ) -> None:
         self._name = name
-        self._address = address
+        self._locator = locator
         self._keys = keys
-        self._venue = venue
         self._server = hosted
         self._hosting = hosting
         self._calls: set[Call] = set()
+        self._refusal: str | None = None  # Why the last call was turned down, if it was.
         # One watch serves all who wait for joiners. Its future says that none has come so far.
         self._watch: tuple[asyncio.Task[int], asyncio.Future[None]] | None = None
         self._watchers = 0
@@ -62,27 +61,27 @@ class Home:
         hosted = self._server if self._closing is None else None
         if hosted is not None:
             hosted.shares += 1
-        return Home(self._name, self._address, self._keys, self._venue, hosted, hosting=True)
+        return Home(self._name, self._locator, self._keys, hosted, hosting=True)
 
     def branch(self, color: object) -> "Home":
-        return Home(f"{self._name}/{color}", self._address, self._keys, self._venue)
+        return Home(f"{self._name}/{color}", self._locator, self._keys)
 
     def advertise(self, roster: Roster, gone: dict[int, bool]) -> None:
         """From now on, keep the team listed for ``aiocoll status``."""
         if self._listing is None and self._closing is None:
-            entry = Register(self._name, roster.id, roster.ips, roster.ports, gone)
+            entry = Register(self._name, roster.id, roster.ips, roster.ports, roster.secrets, gone)
             self._listing = reactor.loop().create_task(self._stay_listed(entry))
 
     async def local_ip(self, deadline: float) -> str:
         """Where to listen so that those who come to the rendezvous can call."""
-        with self._explained():
+        async with self._explained():
             async with (
                 until(max(deadline, time.monotonic() + ANSWER_SECONDS)),
-                contextlib.aclosing(self._attempts(True, _MAX_RETRY)) as attempts,
+                contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
             ):
                 async for call in attempts:
-                    if call is not None and self._venue is not None:
-                        return self._venue.local_ip
+                    if call is not None and self._locator.venue is not None:
+                        return self._locator.venue.local_ip
             raise RendezvousError("the group was closed")
 
     async def count_joiners(self, deadline: float) -> int:
@@ -108,11 +107,11 @@ class Home:
     async def recruit(self, count: int, deadline: float) -> tuple[Call, Recruits]:
         """Reserve newcomers, until the caller admits them or hangs the call up."""
         waiting = None
-        with self._explained():
+        async with self._explained():
             with contextlib.suppress(TimeoutError):
                 async with (
                     until(max(deadline, time.monotonic() + ANSWER_SECONDS)),
-                    contextlib.aclosing(self._attempts(True, _MAX_RETRY)) as attempts,
+                    contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
                 ):
                     async for call in attempts:
                         waiting = None
@@ -145,16 +144,18 @@ class Home:
             await self._server.release()
 
     async def _await_joiners(self, empty: asyncio.Future[None]) -> int:
-        with self._explained():
-            async with contextlib.aclosing(self._attempts(True, _MAX_RETRY)) as attempts:
-                async for call in attempts:
-                    answer = call and await call.ask(Watch(self._name, 0))
-                    while call and isinstance(answer, Joiners):
-                        if answer.count:
-                            return answer.count
-                        if not empty.done():
-                            empty.set_result(None)
-                        answer = await call.receive()
+        async with (
+            self._explained(),
+            contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
+        ):
+            async for call in attempts:
+                answer = call and await call.ask(Watch(self._name, 0))
+                while call and isinstance(answer, Joiners):
+                    if answer.count:
+                        return answer.count
+                    if not empty.done():
+                        empty.set_result(None)
+                    answer = await call.receive()
         return 0
 
     async def _stay_listed(self, entry: Register) -> None:
@@ -162,30 +163,41 @@ class Home:
             await asyncio.sleep(_HANDOVER_DELAY)  # Most likely every rank is closing.
         try:
             async with contextlib.aclosing(
-                self._attempts(self._hosting, _MAX_LISTING_RETRY)
+                self._attempts(self._hosting, awaited=False)
             ) as attempts:
                 async for call in attempts:
                     if call and await call.ask(entry):
                         await call.receive()
         except (OSError, RendezvousError) as error:
-            _log.debug("group %r is not listed at %s: %s", self._name, self._address, error)
+            _log.debug("group %r is not listed at %s: %s", self._name, self._locator.address, error)
 
-    async def _attempts(self, hosting: bool, longest: float) -> AsyncGenerator[Call | None]:
-        """Call again and again until this is closed. An attempt that fails gives ``None``."""
-        if self._venue is None:
-            self._venue = await locate(self._address, self._keys is not None)
-        pause = _MIN_RETRY
+    async def _attempts(self, hosting: bool, awaited: bool) -> AsyncGenerator[Call | None]:
+        """Call again and again until this is closed. An attempt that fails gives ``None``.
+
+        Unless somebody awaits the outcome, attempts are rare, and a call that is up costs nothing.
+        """
+        pause, longest = _MIN_RETRY, _MAX_RETRY if awaited else _MAX_LISTING_RETRY
         while self._closing is None:
+            if (venue := await self._locator.current()) is None:
+                continue
+            await self._leave_unless_at(venue)
+            if self._closing is not None:
+                return
             if hosting and self._server is None:
-                self._server = server.host(self._venue, self._keys)
-            if (address := self._venue.find()) is None:
+                self._server = server.host(venue, self._keys)
+            if (address := venue.find()) is None:
                 yield None
             else:
-                call = Call(address, server.HEARTBEAT_TIMEOUT, self._keys)
+                call = RendezvousCall(address, server.HEARTBEAT_TIMEOUT, self._keys)
                 self._calls.add(call)
                 began = time.monotonic()
+                watching = self._locator.watching(venue, call.hang_up)
                 try:
-                    yield call if await call.connected() else None
+                    with watching if awaited else contextlib.nullcontext():
+                        connected = await call.connect()
+                        if awaited:
+                            self._refusal = await call.refusal()
+                        yield call if connected else None
                 finally:
                     if call in self._calls:
                         self._calls.remove(call)
@@ -195,14 +207,23 @@ class Home:
             await asyncio.sleep(pause)
             pause = min(2 * pause, longest)
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    async def _leave_unless_at(self, venue: Venue) -> None:
+        """Stop hosting at an IP address that the rendezvous's name no longer has."""
+        if self._server is not None and self._server.venue.address != venue.address:
+            hosted, self._server = self._server, None
+            await hosted.release()
+
+    @contextlib.asynccontextmanager
+    async def _explained(self) -> AsyncIterator[None]:
         try:
             yield
         except (OSError, RendezvousError) as error:
-            why = str(error) or (
-                "no rendezvous answers there, and this rank cannot start one. Stop the program "
-                "that has the address, or start `aiocoll rendezvous` on the host that has it"
-            )
-            message = f"group {self._name!r} cannot admit newcomers at {self._address}: {why}"
+            if not (why := str(error) or self._refusal):
+                why = (
+                    f"no rendezvous answers there ({await self._locator.diagnose()}), and this "
+                    "rank cannot start one. Stop the program that has the address, or start "
+                    "`aiocoll rendezvous` on the host that has it"
+                )
+            address = self._locator.address
+            message = f"group {self._name!r} cannot admit newcomers at {address}: {why}"
             raise RendezvousError(message) from None

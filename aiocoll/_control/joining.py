@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from aiocoll._control import greeting, network, server
+from aiocoll._control import network, server
 from aiocoll._control.address import Address
-from aiocoll._control.calls import Call
+from aiocoll._control.calls import RendezvousCall
 from aiocoll._control.home import Home
-from aiocoll._control.keys import derive
+from aiocoll._control.keys import derive, from_secret, new_secret
+from aiocoll._control.locator import Locator
 from aiocoll._control.messages import (
     Admission,
     Apply,
@@ -26,7 +28,7 @@ from aiocoll._control.messages import (
 )
 from aiocoll._control.sockets import Listener, Options
 from aiocoll._control.team import Team
-from aiocoll._control.venues import Venue, check_reachable, locate
+from aiocoll._control.venues import Venue, check_reachable
 from aiocoll._errors import RendezvousError, name_ranks
 from aiocoll._limits import MAX_RENDEZVOUS_MESSAGE_BYTES
 
@@ -57,17 +59,20 @@ async def join_team(spec: JoinSpec, offer: bytes) -> Team:
     """Meet the other ranks, on the reactor. However it fails, it leaves nothing open."""
     options = Options(spec.heartbeat_timeout, keys=await derive(spec.token))
     if spec.world_size == 1:
+        own = options.keys or from_secret(new_secret())  # It listens if it grows.
         roster = Roster(
             server.new_id(),
             Column.pack([network.LOOPBACK.encode()]),
             (0,),
             Column.pack([network.host_identity()]),
             Column.pack([offer]),
+            Column.pack([own.secret]),
         )
         home = None
         if spec.address is not None and (spec.address.path or spec.address.port):
-            home = Home(spec.name, spec.address, options.keys, hosting=True)
-        return Team(spec.name, 0, roster, options, None, home)
+            locator = Locator(spec.address, options.keys is not None)
+            home = Home(spec.name, locator, options.keys, hosting=True)
+        return Team(spec.name, 0, roster, replace(options, keys=own), None, home)
     where = "" if spec.address is None else f" at {spec.address}"
     try:
         return await _Joiner(spec, offer, options).join()
@@ -101,14 +106,16 @@ class _Joiner:
         self._spec = spec
         self._rank = spec.rank
         self._began = time.monotonic()
-        self._venue: Venue | None = None
+        if spec.address is None:
+            raise RendezvousError("a group of several ranks needs an address. Pass address=")
+        self._locator = Locator(spec.address, options.keys is not None)
         self._offer = offer
         self._options = options
         self._keys = options.keys
         self._refusals: list[tuple[float, str]] = []  # In a row: when, and why.
         self._elsewhere = False
         self._server: server.RendezvousServer | None = None
-        self._call: Call | None = None
+        self._call: RendezvousCall | None = None
         self._listener: Listener | None = None  # Open while a claim that names it is out.
         self._missing: list[int] = []
         self._heard = time.monotonic()  # When a rendezvous was last known to be there.
@@ -120,8 +127,7 @@ class _Joiner:
             self._hang_up()
             check_reachable(roster)
             spec = self._spec
-            assert spec.address is not None
-            home = Home(spec.name, spec.address, self._keys, self._venue, self._server)
+            home = Home(spec.name, self._locator, self._keys, self._server)
             team = Team(spec.name, self._rank, roster, self._options, self._listener, home)
         except (Exception, asyncio.CancelledError):
             await _to_the_end(asyncio.ensure_future(self._abandon()))
@@ -133,24 +139,36 @@ class _Joiner:
             late = team.awaited()
             await _to_the_end(asyncio.ensure_future(team.close(clean=False)))
             if isinstance(error, TimeoutError):
-                raise self._timed_out(late) from None
+                raise await self._timed_out(late) from None
             raise
         return team
 
     async def _get_roster(self) -> Roster:
-        address = self._spec.address
-        if address is None:
-            raise RendezvousError("a group of several ranks needs an address. Pass address=")
+        address = self._locator.address
         if address.scheme == "tcp" and address.port == 0:
             raise RendezvousError("the other ranks could not find port 0. Choose a port")
         with contextlib.suppress(TimeoutError):
             async with _timeout(self._spec.join_timeout):
-                self._venue = await locate(address, self._keys is not None)
-                return await self._keep_claiming(self._venue)
+                return await self._follow_address()
         answer = await self._withdraw(timed_out=True)
         if isinstance(answer, Roster):
             return answer
-        raise self._timed_out(answer.missing if answer else self._missing)
+        raise await self._timed_out(answer.missing if answer else self._missing)
+
+    async def _follow_address(self) -> Roster:
+        """Claim the rank, and start again whenever the address leads somewhere new."""
+        while True:
+            if (venue := await self._locator.current()) is None:
+                continue
+            self._heard, self._missing = time.monotonic(), []
+            self._refusals.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as stay:
+                    with self._locator.watching(venue, functools.partial(stay.reschedule, 0)):
+                        return await self._keep_claiming(venue)
+            if isinstance(answer := await self._withdraw(timed_out=False), Roster):
+                return answer
+            await self._abandon()
 
     async def _keep_claiming(self, venue: Venue) -> Roster:
         while True:
@@ -160,7 +178,7 @@ class _Joiner:
             displaced = self._spec.rank == 0 and self._server is None and not self._elsewhere
             if (address := venue.find()) is not None:
                 patience = _OCCUPANT_PATIENCE if displaced else server.HEARTBEAT_TIMEOUT
-                self._call = Call(address, patience, self._keys)
+                self._call = RendezvousCall(address, patience, self._keys)
                 if roster := await self._claim(self._call, venue.local_ip):
                     return roster
                 self._hang_up()
@@ -175,20 +193,23 @@ class _Joiner:
             # Waiting costs less and less, and never adds more than a small share to the wait.
             await asyncio.sleep(min(max(waited / 25, _MIN_RETRY), _MAX_RETRY))
 
-    async def _claim(self, call: Call, ip: str) -> Roster | None:
+    async def _claim(self, call: RendezvousCall, ip: str) -> Roster | None:
         """Claim the rank and wait. ``None`` means that no rendezvous is there, or not any more."""
-        if not await call.connected():
-            await self._check_token(call)
+        if not await call.connect():
+            await self._check_refusal(call)
             return None
         self._refusals.clear()
+        # Ranks that take the rendezvous's secret for their own keep the roster short.
+        self._options = replace(self._options, keys=call.keys)
         listener = self._listener = Listener(network.listen_tcp(ip), self._options)
-        frame = encode(self._request(ip.encode(), listener.address.port, network.host_identity()))
+        secret = b"" if call.keys is None else call.keys.secret
+        frame = encode(self._request(ip.encode(), listener.address.port, secret))
         if len(frame) > MAX_RENDEZVOUS_MESSAGE_BYTES:
             raise RendezvousError(
                 f"its claim takes {len(frame)} bytes, and a message to the rendezvous may take "
                 f"at most {MAX_RENDEZVOUS_MESSAGE_BYTES}"
             )
-        call.dialer.send(frame)
+        call.send(frame)
         answered = False
         while isinstance(message := await call.receive(), Waiting):
             self._missing, answered = message.missing, True
@@ -199,18 +220,18 @@ class _Joiner:
             raise RendezvousError(message.reason)
         return self._accept(message)
 
-    def _request(self, ip: bytes, port: int, host: bytes) -> Message:
-        spec = self._spec
-        return Claim(spec.name, spec.rank, spec.world_size, ip, port, host, self._offer)
+    def _request(self, ip: bytes, port: int, secret: bytes) -> Message:
+        spec, host = self._spec, network.host_identity()
+        return Claim(spec.name, spec.rank, spec.world_size, ip, port, host, self._offer, secret)
 
     def _accept(self, message: Message | None) -> Roster | None:
         if isinstance(message, Roster) and len(message.ports) == self._spec.world_size:
             return message
         return None
 
-    async def _check_token(self, call: Call) -> None:
-        """Raise if calls keep failing because the two sides do not have the same token."""
-        why = await greeting.explain(call.address, self._keys) if call.rebuffed() else None
+    async def _check_refusal(self, call: RendezvousCall) -> None:
+        """Raise if calls keep failing because the two sides differ in token or user."""
+        why = await call.refusal()
         if why is None:
             self._refusals.clear()
             return
@@ -224,7 +245,7 @@ class _Joiner:
         """Wait briefly for the claim to be released, so that the rank can join again at once."""
         if self._call is None or self._listener is None:
             return None
-        self._call.dialer.send(encode(Withdraw(timed_out)))
+        self._call.send(encode(Withdraw(timed_out)))
         message: Message | None = None
         with contextlib.suppress(TimeoutError, RendezvousError):
             async with asyncio.timeout(_LAST_ANSWER_TIMEOUT if timed_out else _CANCEL_TIMEOUT):
@@ -233,7 +254,7 @@ class _Joiner:
         self._hang_up()
         return message if isinstance(message, Released) else self._accept(message)
 
-    def _timed_out(self, missing: list[int]) -> RendezvousError:
+    async def _timed_out(self, missing: list[int]) -> RendezvousError:
         if self._refusals:
             return RendezvousError(self._refusals[-1][1])
         if missing:
@@ -241,22 +262,25 @@ class _Joiner:
                 f"{name_ranks(missing)} of {self._spec.world_size} did not arrive. Check that "
                 "every rank was started, with this name, address and token"
             )
+        elif self._locator.venue is None:
+            why = f"{await self._locator.diagnose()}. Check the address"
         elif self._elsewhere:
             why = (
-                "no rendezvous answers there, and rank 0 cannot start one because the address is "
-                "not its host's. Use one that is, or start `aiocoll rendezvous` there"
+                f"no rendezvous answers there ({await self._locator.diagnose()}), and rank 0 "
+                "cannot start one because the address is not its host's. Use one that is, or "
+                "start `aiocoll rendezvous` there"
             )
         else:
             why = (
-                "no rendezvous answers there. Check that rank 0 was started with this address, "
-                "and that it is not in use by another program"
+                f"no rendezvous answers there ({await self._locator.diagnose()}). Check that "
+                "rank 0 was started with this address, and that it is not in use by another program"
             )
         limit = self._spec.join_timeout
         return RendezvousError(f"timed out after {limit:g} s: {why}, or raise join_timeout")
 
     def _hang_up(self) -> None:
         if self._call is not None:
-            self._call.dialer.close()
+            self._call.hang_up()
             self._call = None
 
     async def _stop_listening(self) -> None:
@@ -269,7 +293,8 @@ class _Joiner:
         self._hang_up()
         await self._stop_listening()
         if self._server is not None:
-            await self._server.release()
+            hosted, self._server = self._server, None
+            await hosted.release()
 
 
 class _Applicant(_Joiner):
@@ -277,8 +302,9 @@ class _Applicant(_Joiner):
 
     parents: list[int]
 
-    def _request(self, ip: bytes, port: int, host: bytes) -> Message:
-        return Apply(self._spec.name, ip, port, host, self._offer, time.monotonic() - self._began)
+    def _request(self, ip: bytes, port: int, secret: bytes) -> Message:
+        host, waited = network.host_identity(), time.monotonic() - self._began
+        return Apply(self._spec.name, ip, port, host, self._offer, waited, secret)
 
     def _accept(self, message: Message | None) -> Roster | None:
         if not isinstance(message, Admission):
@@ -286,15 +312,18 @@ class _Applicant(_Joiner):
         self._rank, self.parents = message.rank, message.parents
         return message.roster
 
-    def _timed_out(self, missing: list[int]) -> RendezvousError:
+    async def _timed_out(self, missing: list[int]) -> RendezvousError:
         if self._refusals:
-            return super()._timed_out(missing)
+            return await super()._timed_out(missing)
         if missing:
             why = f"it was admitted, but {name_ranks(missing)} did not answer. Look there"
         elif self._listener is not None:
             why = "no group admitted it. Check the name, and that the group's ranks call grow()"
         else:
-            why = "no rendezvous answers there. Check that the group runs, with this address"
+            why = (
+                f"no rendezvous answers there ({await self._locator.diagnose()}). Check that the "
+                "group runs, with this address"
+            )
         limit = self._spec.join_timeout
         return RendezvousError(f"timed out after {limit:g} s: {why}, or raise join_timeout")
 

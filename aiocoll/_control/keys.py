@@ -1,4 +1,4 @@
-"""The secrets that follow from a token.
+"""The keys that follow from a token, or from the random secret that stands in for one.
 
 A CURVE server proves that it has the secret key. Without a ZAP handler, which would need the GIL
 for every handshake, it admits whoever has the public key. That key never crosses the network, so
@@ -20,6 +20,7 @@ _SALT = b"aiocoll token 1"
 # The tokens that programs make are at least this long, and need not pay for one.
 _LONG_TOKEN = 32
 _NONCE_BYTES = 17
+_SECRET_BYTES = 32
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +28,7 @@ class Keys:
     server: bytes
     client: bytes
     naming: bytes
+    secret: bytes = b""  # What they follow from, if that is not a token.
 
     def new_name(self) -> bytes:
         """Return a ZeroMQ routing id that only a holder of the token could have made."""
@@ -53,6 +55,30 @@ def _derive(token: str) -> Keys:
     secret = token.encode(errors="surrogatepass")
     if len(token) < _LONG_TOKEN:
         secret = hashlib.scrypt(secret, salt=_SALT, n=2**14, r=8, p=1)
+    return Keys(*_expand(secret))
+
+
+def new_secret() -> bytes:
+    return os.urandom(_SECRET_BYTES)
+
+
+def from_secret(secret: bytes) -> Keys:
+    server, client, naming = _expand(secret)
+    return Keys(server, client, naming, secret)
+
+
+def is_token(keys: Keys | None) -> bool:
+    return keys is not None and not keys.secret
+
+
+def for_callee(own: Keys | None, secret: bytes) -> Keys | None:
+    """Return the keys with which to call a rank that a roster lists with ``secret``."""
+    if is_token(own):
+        return own
+    return from_secret(secret) if secret else None
+
+
+def _expand(secret: bytes) -> tuple[bytes, ...]:
     root = hashlib.blake2b(secret, salt=_SALT).digest()
     uses = (b"server", b"client", b"naming")
-    return Keys(*(hashlib.blake2b(use, key=root, digest_size=32).digest() for use in uses))
+    return tuple(hashlib.blake2b(use, key=root, digest_size=32).digest() for use in uses)

@@ -7,9 +7,11 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from aiocoll._control import reactor
 from aiocoll._control.address import Address
+from aiocoll._control.keys import for_callee
 from aiocoll._control.membership import Membership
 from aiocoll._control.messages import (
     Evicted,
@@ -63,8 +65,10 @@ class Links:
             listener.start(self._from_caller, self._caller_down)
 
     def dial(self, rank: int, briefly: bool) -> None:
-        ips = self._roster.ips
-        address = Address("tcp", ips.values[ips.index[rank]].decode(), self._roster.ports[rank])
+        roster = self._roster
+        address = Address("tcp", roster.ips.of(rank).decode(), roster.ports[rank])
+        keys = for_callee(self._options.keys, roster.secrets.of(rank))
+        options = replace(self._options, keys=keys)
         timeout = self._options.heartbeat_timeout
         # Two clocks time the same interval, so leave a margin.
         silent_at = time.monotonic() + 0.9 * timeout
@@ -72,7 +76,7 @@ class Links:
         on_down = functools.partial(self._callee_down, rank, silent_at)
         patience = min(timeout, _REDIAL_PATIENCE) if briefly else timeout
         try:
-            self._dialers[rank] = Dialer(address, self._options, patience, on_frame, on_down)
+            self._dialers[rank] = Dialer(address, options, patience, on_frame, on_down)
         except OSError as error:
             _log.error("cannot open a connection to rank %d: %s", rank, error)
             reactor.loop().call_soon(self._dial_failed, rank)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from aiocoll._limits import MAX_NAME_BYTES, MAX_RANKS
 
-VERSION = 1
+VERSION = 2
 # Every version keeps this header, so that any two can tell that they differ.
 _MAGIC = b"aiocoll"
 HEADER = _MAGIC + bytes([VERSION])
@@ -20,6 +20,8 @@ Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Ports = tuple[Port, ...]
 # An exchange's tag, and how many times that tag had been used before.
 Key = tuple[str, int]
+# What a rank's keys follow from. It is empty with a token, and where nothing is encrypted.
+Secret = Annotated[bytes, msgspec.Meta(max_length=64)]
 _PLACE = np.dtype("<u2")
 
 
@@ -60,6 +62,9 @@ class Column(msgspec.Struct, array_like=True):
         """For each rank, the place of its value."""
         return np.frombuffer(self.packed_index, _PLACE)
 
+    def of(self, rank: int) -> bytes:
+        return self.values[int(self.index[rank])]
+
     def unpack(self) -> list[bytes]:
         values: list[bytes] = np.array(self.values, object)[self.index].tolist()
         return values
@@ -82,6 +87,7 @@ class Claim(_Message):
     port: Port
     host: Annotated[bytes, msgspec.Meta(max_length=64)]
     offer: bytes
+    secret: Secret = b""
 
 
 class Withdraw(_Message):
@@ -112,9 +118,11 @@ class Roster(_Message):
     ports: Ports
     hosts: Column
     offers: Column
+    secrets: Column
 
     def __post_init__(self) -> None:
-        if any(len(c.index) != len(self.ports) for c in (self.ips, self.hosts, self.offers)):
+        columns = (self.ips, self.hosts, self.offers, self.secrets)
+        if any(len(column.index) != len(self.ports) for column in columns):
             raise ValueError("the columns differ in length")
 
 
@@ -130,6 +138,7 @@ class Apply(_Message):
     host: Annotated[bytes, msgspec.Meta(max_length=64)]
     offer: bytes
     waited: Annotated[float, msgspec.Meta(ge=0)]
+    secret: Secret = b""
 
 
 class Watch(_Message):
@@ -174,10 +183,11 @@ class Register(_Message):
     id: str
     ips: Column
     ports: Ports
+    secrets: Column
     gone: dict[Rank, bool]
 
     def __post_init__(self) -> None:
-        if len(self.ips.index) != len(self.ports):
+        if not len(self.ips.index) == len(self.secrets.index) == len(self.ports):
             raise ValueError("the columns differ in length")
 
 

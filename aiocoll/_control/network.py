@@ -19,6 +19,10 @@ BACKLOG = 4096
 _SIOCGIFADDR = 0x8915
 
 
+class UnreachableError(RendezvousError):
+    """A host name does not resolve, or there is no route to its address. That may change."""
+
+
 def host_identity() -> bytes:
     """Equal in two processes exactly when one can reach the other's abstract Unix sockets."""
     try:
@@ -29,14 +33,17 @@ def host_identity() -> bytes:
     return hashlib.blake2b(f"{machine} {os.geteuid()}".encode(), digest_size=8).digest()
 
 
+def needs_lookup(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_address(host)
+        return False
+    return host != "localhost"
+
+
 async def resolve(host: str) -> str:
     """Return the IP address of a host; IPv4 if it has one, so that all ranks pick the same."""
-    if host == "localhost":
-        return LOOPBACK
-    try:
-        return str(ipaddress.ip_address(host))
-    except ValueError:
-        pass
+    if not needs_lookup(host):
+        return LOOPBACK if host == "localhost" else host
     # Not the loop's executor, whose threads would hold up the exit behind a slow resolver.
     lookup = run_alone(
         lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM), "aiocoll-resolver"
@@ -44,8 +51,7 @@ async def resolve(host: str) -> str:
     try:
         entries = await asyncio.wrap_future(lookup)
     except (OSError, UnicodeError) as error:
-        reason = f"the host name {host!r} does not resolve ({error}). Check the address"
-        raise RendezvousError(reason) from None
+        raise UnreachableError(f"the host name {host!r} does not resolve ({error})") from None
     return str(min(entries, key=lambda e: (e[0] != socket.AF_INET, e[4]))[4][0])
 
 
@@ -64,8 +70,7 @@ def is_wildcard(ip: str) -> bool:
 
 def names_a_host(host: str) -> bool:
     """Whether this is a name that other hosts may resolve differently."""
-    with contextlib.suppress(ValueError):
-        ipaddress.ip_address(host)
+    if not needs_lookup(host):
         return False
     labels = host.rstrip(".").split(".")
     return "localhost" not in (labels[0], labels[-1]) and not host.startswith("ip6-")

@@ -113,6 +113,7 @@ class Rendezvous:
             tuple(each.port for each in claims),
             Column.pack(each.host for each in claims),
             Column.pack(each.offer for each in claims),
+            Column.pack(each.secret for each in claims),
         )
         return [(self._dissolve(claim.name), roster)]
 

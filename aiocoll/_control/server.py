@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 import threading
 from collections.abc import Callable
 
-from aiocoll._control import network, reactor
+from aiocoll._control import forking, network, reactor
 from aiocoll._control.address import Address, parse_address
-from aiocoll._control.keys import Keys, derive
+from aiocoll._control.handover import Handover
+from aiocoll._control.keys import Keys, derive, from_secret, new_secret
 from aiocoll._control.lobby import Reply
 from aiocoll._control.messages import (
     HEADER,
@@ -46,7 +48,13 @@ def host(venue: Venue, keys: Keys | None) -> "RendezvousServer | None":
         bound = venue.occupy()
         if bound is None:
             return None
-        server = RendezvousServer(venue, bound, keys)
+        try:
+            server = RendezvousServer(venue, bound, keys)
+        except OSError as error:
+            # A host that is dying may free its port before its handover socket.
+            if error.errno == errno.EADDRINUSE:
+                return None
+            raise
         _servers[server.address] = server
     elif server.keys != keys:
         return None
@@ -58,16 +66,22 @@ class RendezvousServer:
     """Serves for as long as anyone has a share in it."""
 
     def __init__(self, venue: Venue, bound: socket.socket, keys: Keys | None) -> None:
-        options = Options(HEARTBEAT_TIMEOUT, MAX_RENDEZVOUS_MESSAGE_BYTES, keys)
-        try:
-            self._listener = Listener(bound, options)
-        except (OSError, RendezvousError):
-            venue.vacate()
-            raise
+        self._handover = None
+        with contextlib.ExitStack() as undo:
+            undo.callback(venue.vacate)
+            undo.enter_context(bound)
+            here, own = forking.address_of(bound.getsockname()), keys
+            # Beyond loopback, a listener takes a token or AIOCOLL_INSECURE=1.
+            if keys is None and (here.path or network.is_loopback(here.host)):
+                own = from_secret(new_secret())
+                self._handover = Handover(here, own.secret)
+                undo.callback(self._handover.close)
+            self._listener = Listener(bound, Options(HEARTBEAT_TIMEOUT, own))
+            undo.pop_all()
         self.address = self._listener.address if venue.address.scheme == "tcp" else venue.address
         self.keys = keys
         self.shares = 0
-        self._venue = venue
+        self.venue = venue
         self._state = Rendezvous(new_id)
         # A peer hangs up once it has its last answer; until then that may still be in flight.
         self._answered: set[bytes] = set()
@@ -86,10 +100,14 @@ class RendezvousServer:
             self.shares -= 1
             if not self.shares:
                 del _servers[self.address]
-                self._venue.vacate()
+                if self._handover is not None:
+                    self._handover.close()
+                self.venue.vacate()
                 await self._listener.close()
 
     def _on_frame(self, peer: bytes, frame: bytes) -> None:
+        if len(frame) > MAX_RENDEZVOUS_MESSAGE_BYTES:
+            return
         try:
             message = decode(frame)
         except VersionError:

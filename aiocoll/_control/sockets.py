@@ -16,10 +16,13 @@ from zmq.utils import z85
 
 from aiocoll._control import forking, network, reactor
 from aiocoll._control.address import Address
-from aiocoll._control.keys import Keys
+from aiocoll._control.keys import Keys, is_token
 
 _BATCH = 256  # Messages read from one socket before the others get a turn.
 _CURVE_OVERHEAD = 33  # Bytes that encryption adds to a message.
+# libzmq allocates what a frame announces, and has one limit for before and after the handshake.
+# So the limit is low, and a longer message goes as several frames.
+_FRAME_BYTES = 2**16
 _LINGER_MS = 500
 _MAX_SOCKETS = 65535
 _NEVER_MS = 2**30
@@ -36,7 +39,6 @@ class Options:
     """What the two ends of a connection are set up with."""
 
     heartbeat_timeout: float
-    max_message_bytes: int = 2**31
     keys: Keys | None = None
 
 
@@ -140,7 +142,7 @@ class _Channel:
     def __init__(self, kind: int, events: int, options: Options) -> None:
         self._keys = keys = options.keys
         if keys is not None and not zmq.has("curve"):
-            raise OSError("a token needs CURVE, which this libzmq lacks. Install pyzmq's wheel")
+            raise OSError("this libzmq lacks CURVE, which aiocoll needs. Install pyzmq's wheel")
         with _opening() as undo:
             self._socket = sock = undo.enter_context(_context().socket(kind))
             if keys is not None:
@@ -153,7 +155,7 @@ class _Channel:
             self._monitor.connect(endpoint)
         sock.set(zmq.SNDHWM, 0)
         sock.set(zmq.RCVHWM, 0)
-        sock.set(zmq.MAXMSGSIZE, options.max_message_bytes + (_CURVE_OVERHEAD if keys else 0))
+        sock.set(zmq.MAXMSGSIZE, _FRAME_BYTES + (_CURVE_OVERHEAD if keys else 0))
         # With no domain, libzmq reads any garbage as ZMTP 1.0, which has no handshake.
         sock.set(zmq.ZAP_DOMAIN, b"aiocoll")
         timeout = options.heartbeat_timeout
@@ -180,13 +182,21 @@ class _Channel:
         self._monitor.recv(_NOBLOCK)
         self._on_event(event, value)
 
-    def _skip_rest(self) -> bool:
-        """Discard the remaining frames of a message, and say whether there were any."""
-        skipped = False
+    def _send_frames(self, message: bytes) -> None:
+        if len(message) <= _FRAME_BYTES:
+            self._socket.send(message, _NOBLOCK)
+            return
+        view = memoryview(message)
+        for start in range(0, len(view), _FRAME_BYTES):
+            end = start + _FRAME_BYTES
+            self._socket.send(view[start:end], _MORE if end < len(view) else _NOBLOCK)
+
+    def _with_rest(self, first: bytes) -> bytes:
+        """Return the whole message, given its first frame."""
+        frames = [first]
         while self._socket.get(zmq.RCVMORE):
-            self._socket.recv(_NOBLOCK)
-            skipped = True
-        return skipped
+            frames.append(self._socket.recv(_NOBLOCK))
+        return b"".join(frames)
 
     def _release(self) -> None:
         self._closed = True
@@ -238,7 +248,7 @@ class Dialer(_Channel):
         if not self._closed:
             # Sending fails only once the connection is beyond use, which on_down reports.
             with contextlib.suppress(zmq.Again):
-                self._socket.send(frame, _NOBLOCK)
+                self._send_frames(frame)
             self._messages.recheck()
 
     def close(self) -> None:
@@ -247,8 +257,7 @@ class Dialer(_Channel):
             forking.dialled.pop(self, None)
 
     def _read_message(self) -> None:
-        frame = self._socket.recv(_NOBLOCK)
-        if not self._skip_rest() and frame:
+        if frame := self._with_rest(self._socket.recv(_NOBLOCK)):
             self._on_frame(frame)
 
     def _on_event(self, event: int, value: int) -> None:
@@ -272,7 +281,7 @@ class Listener(_Channel):
         with bound, _opening() as undo:
             self.address = forking.address_of(bound.getsockname())
             if self.address.scheme == "tcp":
-                network.check_private(self.address.host, options.keys is not None)
+                network.check_private(self.address.host, is_token(options.keys))
             super().__init__(zmq.ROUTER, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED, options)
             undo.callback(self._release)
             self._socket.set(zmq.LINGER, _LINGER_MS)
@@ -305,7 +314,7 @@ class Listener(_Channel):
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
             return False
-        self._socket.send(frame, _NOBLOCK)
+        self._send_frames(frame)
         return True
 
     def reached_at(self, peer: bytes) -> str | None:
@@ -334,14 +343,14 @@ class Listener(_Channel):
         if peer in self._fds:
             frame = self._socket.recv(_NOBLOCK)
         elif self._keys is not None and not self._keys.made(peer):
-            self._skip_rest()
+            self._with_rest(b"")
             return
         else:
             first = self._socket.recv(_NOBLOCK, copy=False)
             frame = first.bytes
             self._fds[peer] = fd = int(first.get(zmq.SRCFD))
             self._peers_by_fd.setdefault(fd, set()).add(peer)
-        if not self._skip_rest() and frame:
+        if frame := self._with_rest(frame):
             self._on_frame(peer, frame)
 
     def _on_event(self, event: int, value: int) -> None:

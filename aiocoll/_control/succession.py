@@ -173,12 +173,15 @@ class Succession:
         old_hosts, old_offers = self._roster.hosts.unpack(), self._roster.offers.unpack()
         ips = [each.ip for each in members.values()] + [each.ip for each in joiners]
         hosts = [old_hosts[rank] for rank in members] + [each.host for each in joiners]
+        old_secrets = self._roster.secrets.unpack()
+        secrets = [old_secrets[rank] for rank in members] + [each.secret for each in joiners]
         roster = Roster(
             members[min(members)].id,
             Column.pack(ips),
             (*(each.port for each in members.values()), *(each.port for each in joiners)),
             Column.pack(hosts),
             Column.pack([old_offers[rank] for rank in members] + [each.offer for each in joiners]),
+            Column.pack(secrets),
         )
         # Ranks that listen everywhere share a host, whose address a member there may have.
         places = list(zip((ip.decode(errors="replace") for ip in ips), hosts, strict=True))

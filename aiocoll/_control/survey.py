@@ -5,10 +5,9 @@ import contextlib
 from dataclasses import dataclass
 from typing import Literal
 
-from aiocoll._control import greeting
 from aiocoll._control.address import Address
-from aiocoll._control.calls import Call
-from aiocoll._control.keys import Keys, derive
+from aiocoll._control.calls import Call, RendezvousCall
+from aiocoll._control.keys import Keys, derive, for_callee
 from aiocoll._control.messages import Message, Overview, Query, Register, Report, Survey
 from aiocoll._control.venues import locate
 from aiocoll._errors import RendezvousError
@@ -71,10 +70,10 @@ async def survey(address: Address, token: str | None, timeout: float) -> Status:
 async def _overview(address: Address, keys: Keys | None, timeout: float) -> Overview:
     why = None
     if (found := (await locate(address, keys is not None)).find()) is not None:
-        if isinstance(answer := await _ask(found, keys, Survey(), timeout), Overview):
+        call = RendezvousCall(found, timeout, keys)
+        if isinstance(answer := await _ask(call, Survey(), timeout), Overview):
             return answer
-        if answer is False:
-            why = await greeting.explain(found, keys)
+        why = await call.refusal()
     raise RendezvousError(
         why or "no rendezvous answers there. Check the address, and that the job is running"
     )
@@ -93,7 +92,8 @@ async def _inspect(
         address = Address("tcp", ips[rank].decode(errors="replace"), group.ports[rank])
         async with turns:
             with contextlib.suppress(OSError, RendezvousError):
-                answer = await _ask(address, keys, Query(group.id, rank), timeout)
+                call = Call(address, timeout, for_callee(keys, group.secrets.of(rank)))
+                answer = await _ask(call, Query(group.id, rank), timeout)
                 return answer if isinstance(answer, Report) else None
         return None
 
@@ -115,16 +115,10 @@ async def _inspect(
     return LiveGroup(group.name, len(ranks), ranks)
 
 
-async def _ask(
-    address: Address, keys: Keys | None, question: Message, timeout: float
-) -> Message | Literal[False] | None:
-    """Return the answer; ``False`` if the handshake was turned down, else ``None``."""
-    call = Call(address, timeout, keys)
+async def _ask(call: Call, question: Message, timeout: float) -> Message | None:
     try:
         async with asyncio.timeout(timeout):
-            if await call.connected():
-                return await call.ask(question)
-            return False if call.rebuffed() else None
+            return await call.ask(question) if await call.connect() else None
     except TimeoutError:
         return None
     finally:

@@ -93,7 +93,7 @@ class Team:
         self.id = roster.id
         self.hosts: Sequence[bytes] = tuple(roster.hosts.unpack())
         self.offers: Sequence[bytes] = tuple(roster.offers.unpack())
-        self.local_address = roster.ips.values[roster.ips.index[rank]].decode()
+        self.local_address = roster.ips.of(rank).decode()
         self.hub = 0
         self._options = options
         self._home = home
@@ -297,13 +297,14 @@ class Team:
     def _roster_of(self, color: str, choices: list[_Choice]) -> tuple[Roster, list[int]]:
         parents = [rank for rank, choice in enumerate(choices) if choice.color == color]
         parents.sort(key=lambda rank: int(choices[rank].order))
-        ips = self._roster.ips.unpack()
+        ips, secrets = self._roster.ips.unpack(), self._roster.secrets.unpack()
         roster = Roster(
             choices[parents[0]].id,
             Column.pack(ips[rank] for rank in parents),
             tuple(choices[rank].port for rank in parents),
             Column.pack(self.hosts[rank] for rank in parents),
             Column.pack(self.offers[rank] for rank in parents),
+            Column.pack(secrets[rank] for rank in parents),
         )
         return roster, parents
 

@@ -47,7 +47,10 @@ async def locate(address: Address, has_token: bool) -> Venue:
         bound = (
             ("::" if ":" in ip else network.ANYWHERE) if network.may_be_public(has_token) else ip
         )
-    return _TcpVenue(Address("tcp", bound, address.port), ip)
+    try:
+        return _TcpVenue(Address("tcp", bound, address.port), ip)
+    except OSError as error:
+        raise network.UnreachableError(f"there is no route to {ip} ({error.strerror})") from None
 
 
 def settle(roster: Roster, reached_at: Sequence[str | None]) -> Roster:
@@ -180,12 +183,12 @@ class _FileVenue:
             os.write(fd, "\n".join([*lines, f"host {network.host_identity().hex()}\n"]).encode())
             if outward:
                 os.fsync(fd)  # A network file system would keep it from the other hosts.
-            forking.locks[self] = fd
+            forking.descriptors[self] = fd
             undo.pop_all()
         return sock
 
     def vacate(self) -> None:
-        fd = forking.locks.pop(self)
+        fd = forking.descriptors.pop(self)
         _remove(self.address.path, os.fstat(fd))
         _unlock_and_close(fd)
 
@@ -215,8 +218,9 @@ class _FileVenue:
         """Take the addresses of another host in turn, as only some may be reachable."""
         if not published:
             raise RendezvousError(
-                "the rendezvous is on another host and listens on loopback only, because it has "
-                "no token or no IPv4 address. Give every rank the same AIOCOLL_TOKEN"
+                "the rendezvous is on another host, or another user's, and listens on loopback "
+                "only, because it has no token or no IPv4 address. Give every rank the same "
+                "AIOCOLL_TOKEN"
             )
         network.check_private(published[0].host, self._has_token)
         # Container bridges have the same address on every host.

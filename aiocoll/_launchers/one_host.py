@@ -2,34 +2,17 @@
 
 import hashlib
 import os
-import stat
 from contextlib import suppress
 from pathlib import Path
 
 from aiocoll._control.address import Address
-from aiocoll._errors import RendezvousError
-from aiocoll._folders import socket_root
+from aiocoll._folders import user_folder
 
 
 def job_socket(*identity: object) -> Address:
     """A path for this job alone. The rendezvous removes its socket when it stops."""
     name = hashlib.blake2b(repr(identity).encode(), digest_size=12).hexdigest()
-    return Address("ipc", path=os.path.join(_own_folder(), name))
-
-
-def _own_folder() -> str:
-    # All of a user's jobs share it and it stays: no rank can know that it is the last to need it.
-    folder = os.path.join(socket_root(), f"aiocoll-{os.geteuid()}")
-    advice = "Set TMPDIR to another folder, or set AIOCOLL_ADDRESS"
-    try:
-        with suppress(FileExistsError):
-            os.mkdir(folder, 0o700)
-        found = os.lstat(folder)
-    except OSError as error:
-        raise RendezvousError(f"cannot make {folder}: {error.strerror}. {advice}") from None
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
-        raise RendezvousError(f"{folder} is not a folder that only this user can enter. {advice}")
-    return folder
+    return Address("ipc", path=os.path.join(user_folder(), name))
 
 
 def launching_process(variable: str) -> tuple[int, bytes]:

@@ -1,8 +1,12 @@
 """Shared by the tests that use real sockets."""
 
 import asyncio
+import contextlib
 import functools
 import socket
+
+import zmq
+from zmq.utils import z85
 
 from aiocoll._control import JoinSpec, join_team, parse_address, reactor
 
@@ -26,6 +30,18 @@ def free_address():
 
 def assert_port_is_free(address):
     socket.create_server(("127.0.0.1", parse_address(address).port)).close()
+
+
+@contextlib.contextmanager
+def caller(address, secrets):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as sock:
+        sock.linger = 0
+        if secrets is not None:
+            sock.curve_serverkey = zmq.curve_public(z85.encode(secrets.server))
+            sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
+            sock.routing_id = secrets.new_name()
+        sock.connect(str(parse_address(address)))
+        yield sock
 
 
 def join(address, rank, size, name="g", timeout=20, heartbeat=10, offer=b""):

@@ -10,6 +10,7 @@ import pytest
 import zmq
 from control_helpers import (
     assert_port_is_free,
+    caller,
     close,
     form,
     free_address,
@@ -19,7 +20,7 @@ from control_helpers import (
     on_reactor,
 )
 
-from aiocoll._control import JoinSpec, join_team, messages, parse_address
+from aiocoll._control import JoinSpec, handover, join_team, keys, messages, parse_address
 from aiocoll._errors import RendezvousError
 
 
@@ -79,7 +80,7 @@ async def test_a_slow_name_lookup_does_not_block_the_reactor(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     forming = asyncio.ensure_future(form(2, f"known.test:{free_port()}"))
-    unknown = join("unknown.test:1", 1, 2)
+    unknown = join("unknown.test:1", 1, 2, timeout=0.5)
     start = time.monotonic()
     await asyncio.sleep(0.02)
     assert time.monotonic() - start < 0.25
@@ -178,7 +179,7 @@ async def test_a_time_out_names_the_missing_ranks_even_after_the_host_has_left()
     for task in [join(address, 0, 4, timeout=0.3), join(address, 2, 4, timeout=0.5)]:
         with pytest.raises(RendezvousError, match="ranks 1, 3 of 4 did not arrive"):
             await task
-    with pytest.raises(RendezvousError, match=r"no rendezvous answers.*rank 0"):
+    with pytest.raises(RendezvousError, match=f"connection refused at tcp://{address}.*rank 0"):
         await join(address, 1, 2, timeout=0.05)
 
 
@@ -201,15 +202,16 @@ async def test_garbage_and_other_versions_do_not_disturb_a_forming_group():
     address = free_address()
     host = join(address, 0, 2)
     await asyncio.sleep(0.02)
+    secrets = keys.from_secret(await handover.fetch(parse_address(address)))
     huge = messages.Claim("g", 1, 2, b"127.0.0.1", 1, b"", bytes(2**20))
-    with raw_socket(zmq.DEALER) as sock:
-        sock.connect(f"tcp://{address}")
+    with caller(address, secrets) as sock:
         for frames in ([b""], [b"junk"], [b"a", b"b"], [messages.HEADER + b"\xc1"]):
             sock.send_multipart(frames)
         sock.send(b"aiocoll\xff from the future")
         await readable(sock)
         assert sock.recv() == messages.HEADER
-        sock.send(messages.encode(huge))
+        whole = messages.encode(huge)
+        sock.send_multipart([whole[at : at + 2**16] for at in range(0, len(whole), 2**16)])
         await asyncio.sleep(0.1)
     teams = await asyncio.gather(host, join(address, 1, 2))
     assert teams[0].offers == (b"", b"")
@@ -217,9 +219,14 @@ async def test_garbage_and_other_versions_do_not_disturb_a_forming_group():
 
 
 @on_reactor
-async def test_a_rendezvous_of_another_version_gives_a_clear_error():
+async def test_a_rendezvous_of_another_version_or_of_no_known_user_gives_a_clear_error(monkeypatch):
     with raw_socket(zmq.ROUTER) as sock:
-        task = join(f"127.0.0.1:{sock.bind_to_random_port('tcp://127.0.0.1')}", 1, 2)
+        address = f"127.0.0.1:{sock.bind_to_random_port('tcp://127.0.0.1')}"
+        with pytest.raises(RendezvousError, match=r"does not show that it is this user's.*older"):
+            await join(address, 1, 2)
+        assert not sock.poll(0)
+        monkeypatch.setenv("AIOCOLL_INSECURE", "1")
+        task = join(address, 1, 2)
         await readable(sock)
         sock.send_multipart([sock.recv_multipart()[0], b"aiocoll\x07"])
         with pytest.raises(RendezvousError, match="protocol version 7"):

@@ -9,9 +9,9 @@ from aiocoll._control import messages as m
 from aiocoll._control.rendezvous import Rendezvous
 
 COLUMN = m.Column.pack([b"127.0.0.1"] * 2)
-ROSTER = m.Roster("id", COLUMN, (1, 2), COLUMN, COLUMN)
+ROSTER = m.Roster("id", COLUMN, (1, 2), COLUMN, COLUMN, COLUMN)
 APPLY = m.Apply("g", b"127.0.0.1", 2, b"host", b"offer", 0.5)
-REGISTER = m.Register("g", "id", COLUMN, (1, 2), {1: False})
+REGISTER = m.Register("g", "id", COLUMN, (1, 2), COLUMN, {1: False})
 SAMPLES = [
     APPLY,
     m.Watch("g", 1),

@@ -1,4 +1,5 @@
 import asyncio
+import random
 
 import pytest
 from control_helpers import Recorder, close, form, gather_ranks, on_reactor
@@ -106,4 +107,15 @@ async def test_a_new_hub_accounts_for_many_spokes_that_left_with_the_old_one():
     await close(teams[0], *teams[2:])
     events = await recorder.take(50)
     assert sorted(events) == [("hub_changed", 1)] + [("peer_closed", r) for r in (0, *range(2, 50))]
+    await close(*teams)
+
+
+@on_reactor
+async def test_messages_longer_than_a_frame_arrive_whole():
+    teams = await form(2, offer=bytes(200_000))
+    assert teams[1].offers == (bytes(200_000),) * 2
+    for size in (*range(2**16 - 32, 2**16 + 1), 2**23):
+        parts = [random.Random(team.rank).randbytes(size) for team in teams]
+        exchanges = (team.exchange("long", parts[team.rank]) for team in teams)
+        assert await asyncio.gather(*exchanges) == [parts] * 2
     await close(*teams)

@@ -8,14 +8,21 @@ import socket
 import time
 
 import pytest
-import zmq
-from control_helpers import close, free_address, gather_ranks, on_reactor
+from control_helpers import caller, close, free_address, gather_ranks, on_reactor
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from zmq.utils import z85
 
 import aiocoll
-from aiocoll._control import JoinSpec, forking, join_team, keys, messages, parse_address, reactor
+from aiocoll._control import (
+    JoinSpec,
+    forking,
+    handover,
+    join_team,
+    keys,
+    messages,
+    parse_address,
+    reactor,
+)
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.timeout(60)
@@ -111,18 +118,6 @@ def test_a_program_that_hangs_up_is_not_taken_for_a_wrong_token():
             joining.wait()
 
 
-@contextlib.contextmanager
-def caller(address, secrets):
-    with zmq.Context() as context, context.socket(zmq.DEALER) as sock:
-        sock.linger = 0
-        if secrets is not None:
-            sock.curve_serverkey = zmq.curve_public(z85.encode(secrets.server))
-            sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
-            sock.routing_id = secrets.new_name()
-        sock.connect(str(parse_address(address)))
-        yield sock
-
-
 def derive(token):
     return reactor.spawn(keys.derive(token)).result()
 
@@ -140,21 +135,22 @@ def test_the_servers_key_alone_admits_nobody():
         assert_forms(host, join(address, 1, TOKEN))
 
 
-def pester(address, token):
+def pester(address, secrets):
     """Send bad input. The claims come in ZMTP 1.0 and 2.0, which have no handshake."""
     claim_v1 = b"\x01\x00" + bytes([len(CLAIM) + 1, 0]) + CLAIM
     signature = b"\xff" + bytes(8) + b"\x7f"
     claim_v2 = signature + b"\x01\x05\x00\x00" + bytes([0, len(CLAIM)]) + CLAIM
-    greeting = signature + b"\x03\x01" + (b"CURVE" if token else b"NULL").ljust(52, b"\0")
-    huge = greeting + b"\x06" + (2**40).to_bytes(8, "big")
+    greeting = signature + b"\x03\x01" + b"CURVE".ljust(52, b"\0")
+    # Frames that are only announced, in place of a handshake.
+    large, huge = (greeting + b"\x06" + size.to_bytes(8, "big") for size in (2**17, 2**40))
     noise = random.Random(0).randbytes(4096)
-    for data in (b"GET / HTTP/1.1\r\n\r\n", noise, claim_v1, claim_v2, huge):
+    for data in (b"GET / HTTP/1.1\r\n\r\n", noise, claim_v1, claim_v2, large, huge):
         with socket.create_connection(("127.0.0.1", parse_address(address).port), 5) as sock:
             sock.sendall(data)
             with contextlib.suppress(ConnectionError):
                 while sock.recv(4096):  # Until it hangs up.
                     pass
-    with caller(address, derive(token)) as sock:
+    with caller(address, secrets) as sock:
         for frames in ([b""], [noise], [b"a", b"b"], [b"aiocoll\xff"], [bytes(2**21)]):
             sock.send_multipart(frames)
         time.sleep(0.05)
@@ -171,12 +167,18 @@ def test_bad_input_on_any_port_leaves_the_group_working(token):
 
     host = start(0)
     wait_until_hosted(address)
-    pester(address, token)
+    secret = reactor.spawn(handover.fetch(parse_address(address))).result()
+    secrets = derive(token) or keys.from_secret(secret)
+    pester(address, secrets)
     teams = [each.result() for each in (host, start(1))]
     ports = [place for owner, place in list(forking.listening.items()) if owner not in before]
     assert len(ports) >= 2
     for place in ports:
-        pester(str(place), token)
+        with caller(str(place), None) as sock:  # Nothing is open to one who has no keys.
+            sock.send(messages.encode(messages.Query(teams[0].id, 0)))
+            sock.send(messages.encode(messages.Survey()))
+            assert not sock.poll(50)
+        pester(str(place), secrets)
 
     @on_reactor
     async def check():
@@ -188,7 +190,7 @@ def test_bad_input_on_any_port_leaves_the_group_working(token):
 
 def test_keys_are_not_shown_and_differ_between_tokens():
     ours, theirs = derive(TOKEN), derive(OTHER)
-    assert len({*dataclasses.astuple(ours), *dataclasses.astuple(theirs)}) == 6
+    assert len({*dataclasses.astuple(ours), *dataclasses.astuple(theirs)} - {b""}) == 6
     assert ours.made(ours.new_name()) and not ours.made(theirs.new_name()) and not ours.made(b"")
     assert repr(ours.server) not in repr(ours)
 

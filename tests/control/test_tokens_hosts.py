@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 from hosts import Hosts
@@ -77,6 +78,26 @@ def test_every_kind_of_address_gives_every_rank_one_that_the_others_reach(hosts,
         ([f"file://{tmp_path}/b"] * 3, None, "1"),
     )
     assert outcomes == [[[first, second, first]] * 3] * 7
+
+
+def meet_by_name(address):
+    meeting = reactor.spawn(meet(address, TOKEN))
+    Ranks.report("started")
+    return meeting.result()
+
+
+def test_ranks_outlast_a_name_that_leads_nowhere_at_first(hosts):
+    def point_at(ip):
+        for host in (0, 1):
+            hosts.name(host, {"head": ip})
+
+    point_at("10.214.0.1")  # There is no route to it.
+    with hosts.ranks(meet_by_name, [0, 1], "head:7001") as job:
+        job.expect("started")
+        for ip in ("10.213.0.99", hosts.ips[0]):  # Nobody has the first.
+            time.sleep(0.3)
+            point_at(ip)
+        assert job.results() == [hosts.ips] * 2
 
 
 def test_the_ipv6_wildcard_serves_both_families(hosts):
