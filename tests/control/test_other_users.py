@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from types import SimpleNamespace
 
 import pytest
 from control_helpers import close, form, free_address, gather_ranks, on_reactor
@@ -189,3 +190,17 @@ async def test_without_abstract_sockets_the_secret_is_in_a_private_folder(monkey
     assert len(os.listdir(private)) == 1 and not os.stat(private).st_mode & 0o077
     await close(*teams)
     assert not os.listdir(private)
+
+
+def test_shared_memory_is_not_handed_out_on_the_kernels_word_alone():
+    """Some versions of gVisor say of every caller that it is the same user."""
+    _memory = pytest.importorskip("aiocoll_shm._memory")
+
+    def exchange(offer):
+        if offer:
+            name, password = offer.split(b" ")
+            with pytest.raises(ConnectionError):
+                _memory._fetch(name, b"0" * len(password))
+            os.close(_memory._fetch(name, password))
+
+    os.close(_memory.share_memory(SimpleNamespace(rank=0, world_size=2, exchange=exchange), 64)[0])

@@ -31,8 +31,8 @@ def share_memory(context: Context, size: int) -> tuple[int, int]:
             os.close(fd)
             raise
     else:
-        name = context.exchange(b"")[0]
-        fd = _fetch(name)
+        name, password = context.exchange(b"")[0].split(b" ")
+        fd = _fetch(name, password)
         try:
             context.exchange(b"")
         except BaseException:
@@ -45,15 +45,19 @@ def _offer(context: Context, fd: int) -> bytes:
     name = b"\0aiocoll-" + secrets.token_hex(16).encode()
     if context.world_size == 1:
         return name
+    # Any user can see the name, and some versions of gVisor take every caller for this user.
+    password = secrets.token_hex(16).encode()
     # Shutting the listener down would wake its thread on Linux, but fails under gVisor.
     stop, stopped = socket.socketpair()
     with stop, stopped, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(name)
         listener.listen(context.world_size)
-        server = threading.Thread(target=_serve, args=(listener, stopped, fd), daemon=True)
+        server = threading.Thread(
+            target=_serve, args=(listener, stopped, fd, password), daemon=True
+        )
         server.start()
         try:
-            context.exchange(name)
+            context.exchange(name + b" " + password)
             context.exchange(b"")
         finally:
             stop.send(b"s")
@@ -61,7 +65,7 @@ def _offer(context: Context, fd: int) -> bytes:
     return name
 
 
-def _serve(listener: socket.socket, stopped: socket.socket, fd: int) -> None:
+def _serve(listener: socket.socket, stopped: socket.socket, fd: int, password: bytes) -> None:
     poller = select.poll()
     poller.register(listener, select.POLLIN)
     poller.register(stopped, select.POLLIN)
@@ -71,16 +75,18 @@ def _serve(listener: socket.socket, stopped: socket.socket, fd: int) -> None:
         except OSError:
             return
         with connection, suppress(OSError):
-            if _is_same_user(connection):
+            connection.settimeout(_HANDOVER_SECONDS)
+            if _is_same_user(connection) and secrets.compare_digest(connection.recv(64), password):
                 socket.send_fds(connection, [b"m"], [fd])
 
 
-def _fetch(name: bytes) -> int:
+def _fetch(name: bytes, password: bytes) -> int:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(name)
         connection.settimeout(_HANDOVER_SECONDS)
         if not _is_same_user(connection):
             raise PermissionError("rank 0 runs as another user")
+        connection.sendall(password)
         _, fds, _, _ = socket.recv_fds(connection, 1, 1)
     if not fds:
         raise ConnectionError("rank 0 did not hand over the shared memory")
