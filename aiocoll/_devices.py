@@ -48,7 +48,7 @@ def join_devices(
     options.update(world_size=size)
     private = place.address is None and place.store is None
     if not private:
-        options.update(address=place.address, token=place.token)
+        options.update(address=address, token=token)
     own = [{"rank": rank, "device": device} for rank, device in enumerate(devices, first)]
     cohort = Cohort(name, own, options, private=private)
 

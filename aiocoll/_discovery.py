@@ -8,12 +8,16 @@ from typing import SupportsIndex
 
 from aiocoll._control.address import Address, parse_address
 from aiocoll._errors import RendezvousError
-from aiocoll._launchers.sources import Meeting, in_slurm_script, sources
-from aiocoll._launchers.store import SharedStore, introduced
+from aiocoll._launchers import slurm
+from aiocoll._launchers.known import Meeting
+from aiocoll._launchers.meeting import meet
+from aiocoll._launchers.ports import DerivedAddress
+from aiocoll._launchers.sources import check_alone, sources
+from aiocoll._launchers.store import SharedStore
 from aiocoll._launchers.variables import Environ, Found, text
 from aiocoll._limits import MAX_RANKS
 
-__all__ = ["Address", "Placement", "discover", "discover_address", "introduced", "parse_address"]
+__all__ = ["Address", "Placement", "discover", "discover_address", "meet", "parse_address"]
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,11 @@ class Placement:
     address: Address | None
     token: str | None = field(repr=False)
     backend: str | None
-    store: SharedStore | None = None  # In place of the address, which `introduced` gets from it.
+    store: SharedStore | None = None  # In place of the address, which `meet` gets from it.
+    derived: DerivedAddress | None = None  # More about the address, if nobody chose its port.
     # Where "rank", "world size" and "address" came from.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+    advice: str = field(default="", compare=False)  # For the message of a join that fails.
 
 
 _WAYS_TO_GIVE = (
@@ -67,11 +73,16 @@ def discover(
         ways = zip(_WAYS_TO_GIVE, found, strict=True)
         missing = " and ".join(way for way, each in ways if not each)
         raise RendezvousError(
-            f"cannot join with only {given}: missing {missing}. Give all three, or none for a "
-            "group of one"
+            f"cannot join with only {given}: missing {missing}. Give all three, or pass "
+            "world_size=1 for a group of one"
         )
+    if world_size != 1 and (alone or not found_size):
+        check_alone(environ, found_size)
     where = meeting[0] if meeting else None
+    derived = where if isinstance(where, DerivedAddress) else None
+    where = derived.address if derived else where
     parts = zip(("rank", "world size", "address"), found, strict=True)
+    origins = {part: each[1] for part, each in parts if each}
     return Placement(
         found_rank[0] if found_rank else 0,
         found_size[0] if found_size else 1,
@@ -79,7 +90,9 @@ def discover(
         token,
         backend,
         where if isinstance(where, SharedStore) else None,
-        {part: each[1] for part, each in parts if each},
+        derived,
+        origins,
+        _advice(origins, derived, environ),
     )
 
 
@@ -98,7 +111,8 @@ def discover_address(
             f"cannot join a running group through {found[1]}, which keeps no address or token. "
             "Give the group and this process address= or AIOCOLL_ADDRESS"
         )
-    return replace(alone, address=found[0])
+    where = found[0]
+    return replace(alone, address=where.address if isinstance(where, DerivedAddress) else where)
 
 
 def _numbering(
@@ -117,13 +131,28 @@ def _numbering(
                     "both the rank and the world size in the same way"
                 )
         rank, size = rank or its_rank, size or its_size
-    if not (rank or size) and in_slurm_script(environ):
+    if not (rank or size) and slurm.in_script(environ):
         return (0, "a Slurm job with no srun"), (1, "a Slurm job with no srun")
     return rank, size
 
 
 def _meeting(environ: Environ, token: str | None) -> Meeting | None:
     return next(filter(None, (source.meeting(bool(token)) for source in sources(environ))), None)
+
+
+def _advice(origins: Mapping[str, str], derived: DerivedAddress | None, environ: Environ) -> str:
+    """Names the variables behind a join whose address the user did not write."""
+    if origins.get("address") in (None, "address=", "AIOCOLL_ADDRESS"):
+        return ""
+    sentences = ["It took " + "; ".join(f"the {part} from {it}" for part, it in origins.items())]
+    if derived:
+        ports = " or ".join(map(str, (derived.address.port, *derived.spare_ports)))
+        sentences.append(f"That gives port {ports}. To meet elsewhere, set AIOCOLL_ADDRESS")
+    # A PyTorchJob multiplies WORLD_SIZE by this, though its RANK counts pods.
+    each = text(environ, "PET_NPROC_PER_NODE")
+    if each.isdecimal() and int(each) > 1 and not text(environ, "LOCAL_RANK"):
+        sentences.append(f"PET_NPROC_PER_NODE is {each}, so each pod should run torchrun")
+    return ". ".join(sentences)
 
 
 def _check_ranges(rank: Found[int] | None, size: Found[int] | None) -> None:

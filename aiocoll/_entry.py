@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from . import _control
 from ._arguments import check_name, check_seconds
-from ._control import JoinSpec, join_team
+from ._control import JoinSpec
 from ._cuda.binding import parse_device, require_gpu
-from ._discovery import Placement, discover, discover_address, introduced
+from ._discovery import Placement, discover, discover_address, meet
 from ._errors import BackendUnavailableError
 from ._group import Group
 from ._joining import Join
@@ -52,8 +52,7 @@ def join(
 
     async def form() -> Group:
         offer = await _offer(settings)
-        async with introduced(spec, place.store) as complete:
-            team = await join_team(complete, offer)
+        team = await meet(spec, offer, place.store or place.derived, place.advice)
         return Group(await Member.open(team, name, settings))
 
     return Join(form)

@@ -53,6 +53,9 @@ class JoinSpec:
     token: str | None = field(repr=False)
     join_timeout: float
     heartbeat_timeout: float
+    job: str = ""  # Ranks of different jobs never form a group, though they share a rendezvous.
+    hosts: bool | None = None  # Whether this rank starts the rendezvous. By default rank 0 does.
+    outlasts_refusals: bool = False  # For an address at which another job may listen for a while.
 
 
 async def join_team(spec: JoinSpec, offer: bytes) -> Team:
@@ -171,11 +174,12 @@ class _Joiner:
             await self._abandon()
 
     async def _keep_claiming(self, venue: Venue) -> Roster:
+        hosts = self._spec.rank == 0 if self._spec.hosts is None else self._spec.hosts
         while True:
-            if self._spec.rank == 0 and self._server is None:
+            if hosts and self._server is None:
                 self._server = server.host(venue, self._keys)
                 self._elsewhere = venue.elsewhere
-            displaced = self._spec.rank == 0 and self._server is None and not self._elsewhere
+            displaced = hosts and self._server is None and not self._elsewhere
             if (address := venue.find()) is not None:
                 patience = _OCCUPANT_PATIENCE if displaced else server.HEARTBEAT_TIMEOUT
                 self._call = RendezvousCall(address, patience, self._keys)
@@ -222,7 +226,9 @@ class _Joiner:
 
     def _request(self, ip: bytes, port: int, secret: bytes) -> Message:
         spec, host = self._spec, network.host_identity()
-        return Claim(spec.name, spec.rank, spec.world_size, ip, port, host, self._offer, secret)
+        return Claim(
+            spec.name, spec.rank, spec.world_size, ip, port, host, self._offer, secret, spec.job
+        )
 
     def _accept(self, message: Message | None) -> Roster | None:
         if isinstance(message, Roster) and len(message.ports) == self._spec.world_size:
@@ -237,7 +243,8 @@ class _Joiner:
             return
         self._heard = now = time.monotonic()
         self._refusals.append((now, why))
-        if len(self._refusals) >= _MIN_REFUSALS and now - self._refusals[0][0] >= _REFUSAL_PATIENCE:
+        lasting = now - self._refusals[0][0] >= _REFUSAL_PATIENCE
+        if len(self._refusals) >= _MIN_REFUSALS and lasting and not self._spec.outlasts_refusals:
             raise RendezvousError(why)
         await asyncio.sleep(_REFUSAL_PATIENCE / 5)
 

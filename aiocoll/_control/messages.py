@@ -88,6 +88,7 @@ class Claim(_Message):
     host: Annotated[bytes, msgspec.Meta(max_length=64)]
     offer: bytes
     secret: Secret = b""
+    job: Annotated[str, msgspec.Meta(max_length=64)] = ""
 
 
 class Withdraw(_Message):

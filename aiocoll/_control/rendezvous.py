@@ -45,7 +45,7 @@ class Rendezvous:
         self, new_id: Callable[[], str], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._new_id = new_id
-        self._forming: dict[str, _Forming] = {}
+        self._forming: dict[tuple[str, str], _Forming] = {}  # By job and name.
         self._claims: dict[bytes, Claim] = {}
         self._live: dict[bytes, Register] = {}
         self.lobby = Lobby(clock)
@@ -66,16 +66,16 @@ class Rendezvous:
         self._live.pop(peer, None)
         claim = self._claims.pop(peer, None)
         if claim is not None:
-            group = self._forming[claim.name]
+            group = self._forming[claim.job, claim.name]
             del group.claims[claim.rank], group.peers[claim.rank]
             if not group.claims:
-                del self._forming[claim.name]
+                del self._forming[claim.job, claim.name]
         return self.lobby.disconnected(peer)
 
     def _overview(self) -> Overview:
         forming = [
             (name, group.size, sorted(set(range(group.size)) - group.claims.keys()))
-            for name, group in self._forming.items()
+            for (_, name), group in self._forming.items()
         ]
         # A frozen hub is still listed beside the one that took over, which came later.
         live = {each.id: each for each in self._live.values()}
@@ -87,7 +87,7 @@ class Rendezvous:
             return [([peer], Refused(reason))]
         if len(claim.name.encode()) > MAX_NAME_BYTES:
             return [([peer], Refused(f"a group's name may be at most {MAX_NAME_BYTES} bytes"))]
-        group = self._forming.setdefault(claim.name, _Forming(claim.world_size))
+        group = self._forming.setdefault((claim.job, claim.name), _Forming(claim.world_size))
         if claim.world_size != group.size:
             # There is no telling which side is right, so neither is left to wait.
             reason = (
@@ -95,7 +95,7 @@ class Rendezvous:
                 f"{group.size} and rank {claim.rank} says {claim.world_size}. Give every rank the "
                 "same one, and give separate jobs separate names or addresses"
             )
-            return [([*self._dissolve(claim.name), peer], Refused(reason))]
+            return [([*self._dissolve(claim), peer], Refused(reason))]
         if claim.rank in group.claims:
             reason = (
                 f"rank {claim.rank} is claimed twice: another joiner already waits as that rank. "
@@ -115,11 +115,11 @@ class Rendezvous:
             Column.pack(each.offer for each in claims),
             Column.pack(each.secret for each in claims),
         )
-        return [(self._dissolve(claim.name), roster)]
+        return [(self._dissolve(claim), roster)]
 
     def _withdraw(self, peer: bytes, timed_out: bool) -> list[Reply]:
         claim = self._claims[peer]
-        group = self._forming[claim.name]
+        group = self._forming[claim.job, claim.name]
         missing = group.missing() if timed_out else []
         self.disconnected(peer)
         replies: list[Reply] = [([peer], Released(missing))]
@@ -130,8 +130,8 @@ class Rendezvous:
             group.timed_out.add(claim.rank)
         return replies
 
-    def _dissolve(self, name: str) -> list[bytes]:
-        group = self._forming.pop(name)
+    def _dissolve(self, claim: Claim) -> list[bytes]:
+        group = self._forming.pop((claim.job, claim.name))
         peers = [group.peers[rank] for rank in sorted(group.peers)]
         for peer in peers:
             del self._claims[peer]

@@ -52,11 +52,8 @@ class _Invitation(msgspec.Struct):
 
 
 @asynccontextmanager
-async def introduced(spec: JoinSpec, shared: SharedStore | None) -> AsyncIterator[JoinSpec]:
+async def introduced(spec: JoinSpec, shared: SharedStore) -> AsyncIterator[JoinSpec]:
     """Complete ``spec``. Its address is kept from other jobs until the block ends."""
-    if shared is None:
-        yield spec
-        return
     introduction = _Introduction(spec, shared)
     running = run_alone(introduction.run, "aiocoll-store")
     try:

@@ -54,7 +54,7 @@ def test_arguments_beat_own_variables_which_beat_generic_ones():
         found = discover(*args, environ=environ)
         return found.rank, found.world_size, str(found.address)
 
-    assert place(environ=GENERIC) == (2, 3, "tcp://[::1]:29500")
+    assert place(environ=GENERIC) == (2, 3, "tcp://[::1]:63284")
     assert place(environ=GENERIC | OWN) == (1, 2, "tcp://localhost:1")
     assert place(0, 5, environ=GENERIC | OWN) == (0, 5, "tcp://localhost:1")
     assert place(None, 1, environ=GENERIC) == (0, 1, "None")

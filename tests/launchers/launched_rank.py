@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import aiocoll
@@ -61,5 +62,18 @@ def restart():
     dist.destroy_process_group()
 
 
+def both():
+    with aiocoll.join(join_timeout=60) as before:
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+        with aiocoll.join("after", join_timeout=60) as after:
+            total = after.allreduce(before.allreduce(torch.ones(1)).wait()).wait()
+        dist.all_reduce(total)
+        dist.destroy_process_group()
+    print(total.item())
+
+
 if __name__ == "__main__":
-    {"plain": plain, "restart": restart}[sys.argv[1]](*sys.argv[2:])
+    {"plain": plain, "restart": restart, "both": both}[sys.argv[1]](*sys.argv[2:])

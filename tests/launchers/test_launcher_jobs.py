@@ -80,11 +80,27 @@ def test_the_example_learns_unchanged(run, launch):
 def test_two_jobs_at_once_never_meet(run, launcher):
     def job(number):
         if launcher == "mpirun":
-            return mpirun(RANK, "plain", number)
-        return [sys.executable, "-c", STARTER, RANK, number, SIMULATED[launcher]]
+            return [*outer[number], *mpirun(RANK, "plain", number)]
+        starter = [sys.executable, "-c", STARTER, RANK, number, SIMULATED[launcher]]
+        # The real srun is no ancestor of its tasks, so what they inherit is an error.
+        return starter if launcher == "srun" else [*outer[number], *starter]
+
+    # Each inherits a group of one: from a Kubeflow pod, or from `aiocoll run -n 1`.
+    outer = {
+        "1": ["env", "RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=localhost", "MASTER_PORT=23456"],
+        "2": ["env", "AIOCOLL_RANK=0", "AIOCOLL_WORLD_SIZE=1", "AIOCOLL_ADDRESS=ipc:///none/here"],
+    }
 
     first, second = run(job("1"), job("2"))
     assert (first.count("['1', '1']"), second.count("['2', '2']")) == (2, 2)
+
+
+def test_torch_distributed_can_start_after_a_join_and_before_one(run):
+    require("gloo")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        master = ["MASTER_ADDR=127.0.0.1", f"MASTER_PORT={probe.getsockname()[1]}", "WORLD_SIZE=2"]
+    ranks = [["env", f"RANK={r}", *master, sys.executable, RANK, "both"] for r in range(2)]
+    assert run(*ranks) == ["8.0\n"] * 2
 
 
 def test_torchrun_restarts_its_workers_and_then_torch_distributed_is_used(run):

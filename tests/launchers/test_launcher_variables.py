@@ -1,7 +1,11 @@
 """What is discovered from the variables that each launcher documents."""
 
+import itertools
+import operator
 import os
+import sys
 import tempfile
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -9,7 +13,8 @@ from click.testing import CliRunner
 from aiocoll import RendezvousError
 from aiocoll._cli.info import info
 from aiocoll._discovery import discover, discover_address
-from aiocoll._launchers.sources import first_node
+from aiocoll._launchers import ancestors
+from aiocoll._launchers.slurm import first_node
 
 
 def variables(line):
@@ -28,6 +33,14 @@ MPICH = variables("PMI_RANK=2 PMI_SIZE=3 MPI_LOCALNRANKS=3")
 TORCHRUN = variables(
     "TORCHELASTIC_USE_AGENT_STORE=True RANK=5 WORLD_SIZE=6 MASTER_ADDR=localhost MASTER_PORT=1"
 )
+FLUX = variables(
+    "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=4 FLUX_JOB_NNODES=1 FLUX_JOB_ID=f2 PMI_RANK=1 PMI_SIZE=4"
+)
+ALONE = variables("RANK=0 WORLD_SIZE=1")
+POD = ALONE | variables("MASTER_ADDR=job-master-0 MASTER_PORT=23456 PET_NNODES=1")
+OWN = variables("AIOCOLL_RANK=0 AIOCOLL_WORLD_SIZE=1 AIOCOLL_ADDRESS=file:///outer") | ALONE
+OWN_PAIR = OWN | variables("AIOCOLL_WORLD_SIZE=2 WORLD_SIZE=2")
+PRTERUN = variables("PMIX_RANK=0 PMIX_NAMESPACE=b@1")
 TOKEN = {"AIOCOLL_TOKEN": "hunter2"}
 
 
@@ -46,6 +59,14 @@ TOKEN = {"AIOCOLL_TOKEN": "hunter2"}
         (TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "False"}, (5, 6, "tcp")),
         (TORCHRUN | {"AIOCOLL_ADDRESS": "file:///job"}, (5, 6, "file")),
         (OMPI | variables("OMPI_COMM_WORLD_LOCAL_SIZE=1 AIOCOLL_ADDRESS=n1:2"), (1, 2, "tcp")),
+        (WIDE | FLUX, (1, 4, "ipc")),
+        (OMPI | {"PMIX_RANK": "1"}, (1, 2, "ipc")),
+        (POD, (0, 1, None)),
+        (variables("PALS_RANKID=1 WORLD_SIZE=3 MASTER_ADDR=n1 MASTER_PORT=1"), (1, 3, "tcp")),
+        (
+            variables("JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=2 AIOCOLL_ADDRESS=n1:2"),
+            (1, 2, "tcp"),
+        ),
     ],
 )
 def test_the_innermost_launcher_gives_the_place(environ, expected):
@@ -68,11 +89,103 @@ def test_the_innermost_launcher_gives_the_place(environ, expected):
         (WIDE, "export AIOCOLL_TOKEN"),
         (WIDE | {"SLURM_STEP_NODELIST": "n[1-"}, "SLURM_STEP_NODELIST.*not a list"),
         (TORCHRUN | {"MASTER_PORT": ""}, "MASTER_PORT is not"),
+        ({"PMIX_RANK": "0"}, "only PMIX_RANK: missing the world size"),
+        (BATCH | {"PALS_RANKID": "1"}, "only PALS_RANKID"),
+        (variables("PMI_ID=0 PMI_PORT=n1:1 MPI_LOCALNRANKS=2"), "only PMI_ID"),
+        (FLUX | {"FLUX_JOB_NNODES": "2"}, "FLUX_TASK_RANK and FLUX_JOB_SIZE: missing the address"),
+        (variables("HOROVOD_RANK=0 HOROVOD_SIZE=2"), "HOROVOD_SIZE: missing the address"),
+        (variables("PET_NNODES=2 PET_NODE_RANK=0"), "PET_NNODES is 2.*with torchrun"),
+        ({"PET_NNODES": "1:4"}, "PET_NNODES is 1:4"),
+        (ALONE | SRUN, "WORLD_SIZE is 1, but SLURM_STEP_NUM_TASKS is 5.*world_size=1"),
+        (ALONE | {"PMIX_RANK": "1"}, "WORLD_SIZE is 1, but PMIX_RANK is 1"),
+        (OWN | MPICH, "AIOCOLL_WORLD_SIZE is 1, but PMI_SIZE is 3"),
     ],
 )
 def test_bad_variables_are_named(environ, message):
     with pytest.raises((RendezvousError, ValueError), match=message):
         discover(environ=environ)
+
+
+@pytest.fixture
+def nest(monkeypatch):
+    """The environment of a process under these launchers, the outermost first."""
+
+    def nest(*layers):
+        *outer, own = itertools.accumulate(layers, operator.or_, initial={})
+        found = [(0, b"", environ) for environ in reversed(outer)]
+        monkeypatch.setattr(ancestors, "ancestors", lambda: iter(found))
+        return own
+
+    return nest
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ([POD, OMPI], (1, 2, "ipc")),
+        ([POD, MPICH, {}], (2, 3, "ipc")),
+        ([POD | variables("RANK=1 WORLD_SIZE=2"), OMPI], (1, 2, "ipc")),
+        ([POD | {"AIOCOLL_ADDRESS": "file:///mine"}, OMPI], (1, 2, "file")),
+        ([OWN, TORCHRUN], (5, 6, "store")),
+        ([OWN_PAIR, TORCHRUN | variables("RANK=0 WORLD_SIZE=2")], (0, 2, "store")),
+        ([OWN, OMPI], (1, 2, "ipc")),
+        ([OWN, OMPI | {"AIOCOLL_ADDRESS": "n1:2"}], (1, 2, "tcp")),
+        ([OWN, variables("RANK=1 WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=1")], (1, 2, "tcp")),
+        ([TORCHRUN, FLUX], (1, 4, "ipc")),
+        ([OMPI, MPICH], (2, 3, "ipc")),
+        ([WIDE, TORCHRUN], (5, 6, "store")),
+        ([OMPI, OWN_PAIR], (0, 2, "file")),
+        # A launcher inside the job asked for a group of one.
+        ([SRUN, OWN], (0, 1, None)),
+        ([SRUN | {"PET_NNODES": "2"}, TORCHRUN | ALONE], (0, 1, None)),
+        # Neither a script's own ranks nor a launcher of one process splits a job up.
+        ([OWN_PAIR, variables("RANK=2 WORLD_SIZE=3")], (0, 2, "file")),
+        ([TORCHRUN, variables("PMI_RANK=5 PMI_SIZE=6")], (5, 6, "store")),
+        ([OMPI, variables("RANK=1 WORLD_SIZE=2")], (1, 2, "ipc")),
+        (
+            [OWN_PAIR, PRTERUN | variables("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1")],
+            (0, 2, "file"),
+        ),
+    ],
+)
+def test_nested_launchers(nest, layers, expected):
+    place = discover(environ=nest(*layers))
+    how = "store" if place.store else place.address and place.address.scheme
+    assert (place.rank, place.world_size, how) == expected
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([POD, PRTERUN], "only PMIX_RANK"),
+        ([SRUN | variables("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"), PRTERUN], "only PMIX_RANK"),
+        ([OMPI, ALONE], "WORLD_SIZE is 1, but OMPI_COMM_WORLD_SIZE is 2"),
+    ],
+)
+def test_nested_launchers_that_leave_a_doubt(nest, layers, message):
+    environ = nest(*layers)
+    with pytest.raises(RendezvousError, match=message):
+        discover(environ=environ)
+    assert discover(world_size=1, environ=environ).world_size == 1
+
+
+def test_torch_distributed_is_weighed_against_the_launcher(monkeypatch):
+    dist = Mock(**{"get_rank.return_value": 0, "get_world_size.return_value": 1})
+    monkeypatch.setitem(sys.modules, "torch.distributed", dist)
+    with pytest.raises(RendezvousError, match="size is 1, but OMPI_COMM_WORLD_SIZE is 2"):
+        discover(environ=OMPI)
+    dist.get_world_size.return_value = 3
+    place = discover(environ=OWN)
+    assert place.world_size == 3 and place.store
+
+
+@pytest.mark.parametrize(
+    ("extra", "host"), [({}, "localhost"), ({"KUBERNETES_SERVICE_HOST": "k8s"}, "0.0.0.0")]
+)
+def test_a_master_pod_that_is_told_localhost_listens_for_the_others(extra, host):
+    environ = POD | variables("WORLD_SIZE=2 MASTER_ADDR=localhost") | extra
+    assert discover(environ=environ | TOKEN).address.host == host
+    assert discover(environ=environ).address.host == "localhost"
 
 
 def test_the_first_node_of_a_compressed_list():
@@ -83,7 +196,8 @@ def test_the_first_node_of_a_compressed_list():
 def test_each_job_and_step_has_an_address_that_its_ranks_share():
     jobs = [OMPI, OMPI | {"PMIX_NAMESPACE": "b@1"}, MPICH]
     for step in SRUN, WIDE | TOKEN:
-        jobs += [step, step | {"SLURM_STEP_ID": "1"}, step | {"SLURM_JOB_ID": "42"}]
+        jobs += [step, step | {"SLURM_STEP_ID": "1"}, step | {"SLURM_STEP_ID": "101"}]
+        jobs += [step | {"SLURM_JOB_ID": "42"}, step | {"SLURM_JOB_ID": "10041"}]
     addresses = [discover(environ=job).address for job in jobs]
     assert len(set(addresses)) == len(jobs) and addresses[-1].host == "n01"
     assert [discover(rank=0, environ=job).address for job in jobs] == addresses
