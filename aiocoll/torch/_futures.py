@@ -21,6 +21,11 @@ def derive(futures: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> 
     return _Derived(futures, finish)
 
 
+def behind(gate: Future[Any], futures: Sequence[Future[Any]]) -> Future[None]:
+    """A future that fails as soon as ``gate`` does, and otherwise also waits for ``futures``."""
+    return _Behind([gate, *futures], lambda _: None)
+
+
 class _Derived(Future[T]):
     def __init__(self, futures: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> None:
         super().__init__()
@@ -98,3 +103,30 @@ class _Derived(Future[T]):
             with suppress(Exception):  # result() raises the first, once all are done.
                 yield from part.__await__()
         return self.result()
+
+
+class _Behind(_Derived[None]):
+    def done(self) -> bool:
+        self._look_at_gate()
+        return super().done()
+
+    def exception(self) -> BaseException | None:
+        self._look_at_gate()
+        return super().exception()
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        def opened(_: object) -> None:
+            self._look_at_gate()
+            _Derived.add_done_callback(self, callback)
+
+        self._parts[0].add_done_callback(opened)
+
+    def wait(self, timeout: float | None = None) -> None:
+        start = monotonic()
+        self._parts[0].wait(timeout)
+        return super().wait(None if timeout is None else max(0, start + timeout - monotonic()))
+
+    def _look_at_gate(self) -> None:
+        gate = self._parts[0]
+        if gate.done() and gate.exception() is not None:
+            self._parts = (gate,)

@@ -1,7 +1,9 @@
 """The torch.distributed backend "aiocoll". Importing this module registers it."""
 
+import logging
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +14,14 @@ from torch._C._distributed_c10d import Store
 import aiocoll
 
 from ._bootstrap import join_through
-from ._futures import derive
+from ._futures import behind, derive
 from ._operands import Operands, plain, reduction
+from ._outstanding import Outstanding
 from ._work import Work
 
 NAME = "aiocoll"
+
+_log = logging.getLogger("aiocoll")
 
 # Typed as Any because its methods are overloaded for C++ in ways that no override can match.
 _Base: Any = dist.ProcessGroup
@@ -34,6 +39,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._store = store
         self._timeout = timeout.total_seconds()
         self._name = self._description = ""
+        self._outstanding = Outstanding()
         self._batch: list[Any] | None = None
 
     def __repr__(self) -> str:
@@ -165,7 +171,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         asked = timeout or (opts if isinstance(opts, timedelta) else getattr(opts, "timeout", None))
         seconds = asked.total_seconds() if asked and asked > timedelta(0) else self._timeout
-        return self._work([self._group.barrier(timeout=seconds)], [])
+        # As over Gloo, it ends after the collectives before it, but not after messages.
+        barrier, earlier = self._group.barrier(timeout=seconds), self._outstanding.futures()
+        return self._work([behind(barrier, earlier) if earlier else barrier], [], covers=earlier)
 
     # As over Gloo, a message is only its elements, and its time starts to run out in wait().
 
@@ -190,6 +198,12 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def shutdown(self) -> None:
+        for future in self._outstanding.futures():  # Each has a deadline.
+            try:
+                future.wait()
+            except aiocoll.CollectiveError as error:
+                _log.error("nobody read this failure: %s: %s", type(error).__name__, error)
+            self._outstanding.forget([future])
         self._group.close().wait()
 
     def abort(self) -> None:
@@ -228,7 +242,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _end_coalescing(self, device: torch.device) -> Work:
         futures, self._batch = self._batch or [], None
-        return self._work(futures, [], message="a batch")
+        return self._work(futures, [], message="a batch", covers=futures)
 
     def _work(
         self,
@@ -236,16 +250,20 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         outputs: list[Tensor],
         operands: Operands | None = None,
         message: str | None = None,
+        covers: Sequence[Any] = (),
     ) -> Work:
+        """``covers`` are the earlier calls whose outcomes this one's includes."""
         if operands is not None and operands.staged:
             future = derive(futures, operands.store)
         else:
             future = futures[0] if len(futures) == 1 else derive(futures, lambda _: None)
         if self._batch is not None:
             self._batch.append(future)
+        seen = partial(self._outstanding.forget, (future, *covers))
         if message is None:
-            return Work(future, outputs)
-        return Work(future, outputs, f"group {self._group.name!r}: {message}", self._timeout)
+            self._outstanding.add(future)
+            return Work(future, outputs, seen)
+        return Work(future, outputs, seen, f"group {self._group.name!r}: {message}", self._timeout)
 
     def _allgather(self, outputs: Sequence[Tensor], tensor: Tensor, operands: Operands) -> Any:
         if len({each.numel() for each in outputs}) > 1:

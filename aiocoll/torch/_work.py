@@ -1,6 +1,7 @@
 """An aiocoll future in the form of torch.distributed's handle on an operation."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -10,27 +11,42 @@ import torch.distributed as dist
 
 import aiocoll
 
+_c10d: Any = torch._C._distributed_c10d
+
 # Threads start only while all the others are busy.
 _MOST_BLOCKED_CALLBACKS = 256
 
 
 class Work(dist.Work):
-    """``patience`` is how many seconds `wait` gives a message, which has no deadline itself."""
+    """The handle on one call.
+
+    ``seen`` is called when the caller has been given the outcome. ``patience`` is how many seconds
+    `wait` gives a message, which has no deadline itself.
+    """
 
     def __init__(
         self,
         future: Any,
         outputs: list[torch.Tensor],
+        seen: Callable[[], None],
         label: str = "the operation",
         patience: float | None = None,
     ) -> None:
         super().__init__()
         self._future = future
         self._outputs = outputs
+        self._seen = seen
         self._label = label
         self._patience = patience
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            self._wait(timeout)
+        finally:
+            self._seen()
+        return True
+
+    def _wait(self, timeout: timedelta | None) -> None:
         if timeout:  # Zero is torch's word for none.
             if not ends_within(self._future, seconds := timeout.total_seconds()):
                 raise aiocoll.CollectiveTimeout(
@@ -45,19 +61,22 @@ class Work(dist.Work):
                     f"{self._label} was not answered within {self._patience:g} s, and is "
                     "withdrawn. Check the other rank's call and its tag, or raise the timeout"
                 ) from None
-        return True
 
     def is_completed(self) -> bool:
         # Reading the outcome puts staged results in place.
-        return self.exception() is not None or self.is_success()
+        return self.is_success() or (self._future.done() and self._future.exception() is not None)
 
     def is_success(self) -> bool:
         return bool(self._future.done()) and self._future.exception() is None
 
     def exception(self) -> Any:
-        return self._future.exception() if self._future.done() else None
+        if not self._future.done():
+            return None
+        self._seen()
+        return self._future.exception()
 
     def result(self) -> list[torch.Tensor]:
+        self._seen()
         self._future.result()
         return self._outputs
 
@@ -81,6 +100,25 @@ class Work(dist.Work):
         else:
             self._future.add_done_callback(lambda _: _announce(ended))
         return outcome
+
+    def boxed(self) -> Any:
+        # A box holds only the C++ half of a handle, so it gets one that holds all of this.
+        return _c10d.PythonCallbackWork(self.wait).boxed()
+
+
+def _give_to_reducer(reducer: Any, work: dist.Work, static_world_size: bool) -> None:
+    """Hand DDP's reducer a handle that is all C++.
+
+    It keeps no reference to the Python half of this one, and calls ``result()``, which torch does
+    not pass on to a Python class.
+    """
+    if isinstance(work, Work):
+        work = _c10d._create_work_from_future(work.get_future())
+    _set_forward_pass_work_handle(reducer, work, static_world_size)
+
+
+_set_forward_pass_work_handle = _c10d.Reducer._set_forward_pass_work_handle
+_c10d.Reducer._set_forward_pass_work_handle = _give_to_reducer
 
 
 def ends_within(future: Any, seconds: float | None) -> bool:

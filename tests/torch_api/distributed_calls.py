@@ -122,6 +122,30 @@ def handles(group):
     return doubled.wait(), works[0].get_future().wait(), works[1].result(), waited
 
 
+def barrier_ends_after_earlier_collectives(group):
+    before = (dist.get_rank() - 1) % N
+    seen, letter = [], torch.zeros(1)
+    unanswered = dist.irecv(letter, before, group, tag=9)
+    for finish in (lambda work: work.wait(), lambda work: work.get_future().wait()):
+        large, sparse = torch.ones(1 << 20), own(2, 2).to_sparse()
+        turned = [torch.zeros(3, 2).t() for _ in range(N)]
+        dist.all_reduce(large, group=group, async_op=True)
+        dist.all_reduce(sparse, group=group, async_op=True)
+        dist.all_gather(turned, own(2, 3), group, async_op=True)
+        finish(dist.barrier(group, async_op=True))
+        seen += large[-1].item(), sparse.to_dense(), [each.clone() for each in turned]
+    dist.send(own(1), (dist.get_rank() + 1) % N, group, tag=9)
+    unanswered.wait()
+    return seen
+
+
+def handle_that_only_cpp_holds(group):
+    t = own(2)
+    box = dist.all_reduce(t, group=group, async_op=True).boxed()
+    dist.Work.unbox(box).wait()
+    return t
+
+
 def callback_that_blocks(group):
     def again(done):
         return dist.all_reduce(done.value()[0], group=group, async_op=True).get_future().wait()
@@ -200,6 +224,8 @@ SHARED_WITH_GLOO = [
     all_to_alls,
     coalesced,
     handles,
+    barrier_ends_after_earlier_collectives,
+    handle_that_only_cpp_holds,
     callback_that_blocks,
     messages,
     objects,

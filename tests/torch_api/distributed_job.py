@@ -42,6 +42,21 @@ def ddp(group):
     return seen, [train(make_model(), slice(None))] * len(variants)
 
 
+def ddp_join(group):
+    def uneven(group, divide):
+        model = DistributedDataParallel(make_model(), process_group=group)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with model.join(divide_by_initial_world_size=divide):
+            for step in range(1 + dist.get_rank()):
+                optimizer.zero_grad()
+                model(torch.full((1, 5), step + dist.get_rank()).double()).sum().backward()
+                optimizer.step()
+        return [parameter.detach() for parameter in model.parameters()]
+
+    gloo = dist.new_group(backend="gloo", timeout=timedelta(seconds=30))
+    return [[uneven(each, divide) for divide in (True, False)] for each in (group, gloo)]
+
+
 def fsdp(group):
     mesh, model = init_device_mesh("cpu", (N,)), make_model()
     alone = copy.deepcopy(model)
@@ -70,6 +85,8 @@ def mismatches(group):
         "blocking": failure(lambda: dist.all_reduce(t)),
         "wait": failure(lambda: start().wait()),
         "future": failure(lambda: start().get_future().wait()),
+        "barrier": failure(lambda: (start(), dist.barrier())),
+        "next barrier": failure(dist.barrier),
         "ddp": failure(dist.barrier if dist.get_rank() == 1 else loss.backward),
     }
 
@@ -122,10 +139,13 @@ def everything(folder):
     dist.init_process_group("aiocoll", **place)
     world, gloo = dist.group.WORLD, dist.new_group(backend="gloo", timeout=place["timeout"])
     seen = {c.__name__: (attempt(c, world), attempt(c, gloo)) for c in SHARED_WITH_GLOO}
-    for case in [*BEYOND_GLOO, ddp, fsdp, mismatches, timeouts, bad_arguments]:
+    for case in [*BEYOND_GLOO, ddp, ddp_join, fsdp, mismatches, timeouts, bad_arguments]:
         seen[case.__name__] = attempt(case, world)
     dist.barrier()
+    gathered = torch.zeros(2, 2 * N).t()
+    dist.all_gather_single(gathered, torch.ones(2, 2), async_op=True)
     dist.destroy_process_group()
+    seen["last"] = gathered.sum().item()
     seen["destroyed"] = failure(world.barrier)
 
     if rank == 0:
@@ -148,6 +168,7 @@ def everything(folder):
         os._exit(0)
     store.set(f"ready {rank}", "")
     seen["lost"] = failure(loss.backward)
+    seen["lost barrier"] = failure(lambda: (dist.all_reduce(total, async_op=True), dist.barrier()))
     return seen  # With no destroy_process_group.
 
 

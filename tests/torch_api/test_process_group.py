@@ -53,8 +53,8 @@ def test_a_call_that_gloo_lacks(ranks, case):
         assert_same(*seen[case])
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_training_reaches_the_weights_of_one_process(ranks, wrapper):
+@pytest.mark.parametrize("wrapper", ["ddp", "ddp_join", "fsdp"])
+def test_training_reaches_the_expected_weights(ranks, wrapper):
     for seen in ranks:
         assert not isinstance(seen[wrapper], str), seen[wrapper]
         assert_same(*seen[wrapper], tolerance=1e-12)
@@ -66,12 +66,15 @@ def test_a_mismatch_shows_both_calls_however_it_is_awaited(ranks):
         assert_failed(seen["mismatches"]["blocking"], "MismatchError", *calls)
         assert_failed(seen["mismatches"]["wait"], "MismatchError", *calls)
         assert_failed(seen["mismatches"]["future"], "RuntimeError", "MismatchError", *calls)
+        assert_failed(seen["mismatches"]["barrier"], "MismatchError", *calls)
+        assert seen["mismatches"]["next barrier"] is None
     assert_failed(ranks[0]["mismatches"]["ddp"], "RuntimeError", "barrier()", "allreduce(float64")
 
 
 def test_a_rank_lost_in_the_backward_pass_is_named(ranks):
     for seen in ranks[:2]:
         assert "rank 2" in seen["lost"][1]
+        assert_failed(seen["lost barrier"], "PeerLostError", "rank 2")
 
 
 def test_a_timeout_names_who_is_missing(ranks):
@@ -93,6 +96,7 @@ def test_bad_arguments_are_explained(ranks):
 
 def test_it_can_be_destroyed_and_made_again_on_the_same_store(ranks):
     for seen in ranks:
+        assert seen["last"] == 4 * N
         assert seen["destroyed"][0] == "GroupClosedError"
         assert seen["again"] == ("aiocoll", N)
 
