@@ -3,7 +3,8 @@
     aiocoll run -n 2 examples/data_parallel.py
 
 Each rank takes its share of every batch, and DistributedOptimizer averages the gradients while the
-backward pass goes on. In a coroutine, write `await optimizer.step_async()` for `optimizer.step()`.
+backward pass goes on. In a coroutine, write `await asyncio.to_thread(loss.backward)` and
+`await optimizer.step_async()`, since both wait for the other ranks.
 """
 
 import argparse

@@ -1,267 +1,355 @@
-"""Averages an optimizer's gradients, a round for each step.
+"""Averages one optimizer's gradients, in the rounds that a coordinator calls.
 
-A bucket starts as soon as the backward pass has filled it. The round ends with a roll call, in
-which each rank tells which gradients it has and which buckets it started. Every rank then starts
-the buckets that any has, and averages what is left. A bucket's key holds the layout's digest, so
-those of different models never meet, and the roll call is what names the difference.
+A bucket starts as soon as the backward pass has filled it, and the round sends what is left. A
+bucket's key holds the layout's digest, so those of different models never meet. Averaging what is
+an average already changes nothing, which is why gradients may add up over several rounds.
 """
 
+import functools
+import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-import aiocoll
+from ._backward import after_this_node
+from ._buckets import Layout, Transfer, fill_buckets, fingerprint, unshared
 
-from ._buckets import Layout, Transfer, fill_buckets, fingerprint, ignore, unshared
-from ._manifests import require_alike
+if TYPE_CHECKING:
+    from ._coordinator import Coordinator
+
+# What a rank says of each gradient. One that is late came after its bucket had started.
+_CHANGED, _PRESENT, _LATE = 1, 2, 4
 
 
-class _Answer(NamedTuple):
-    """One rank's part in the roll call."""
+class Report(NamedTuple):
+    """What one rank says of one optimizer in a roll call."""
 
-    problem: str | None = None
-    digest: str = ""
-    hooked_digest: str = ""
-    discards: int = 0
-    started: tuple[int, ...] = ()
-    present: bytes = b""
+    problem: str | None
+    digest: str
+    round: int
+    started: tuple[int, ...]
+    flags: bytes
+    averaged: bool
+    absent: bool
+
+
+class _Mark:
+    """Recognises a gradient, and whether it has been written since."""
+
+    __slots__ = ("_address", "_tensor", "_version")
+
+    def __init__(self, gradient: Tensor) -> None:
+        self._tensor = weakref.ref(gradient)
+        self._address, self._version = gradient.data_ptr(), gradient._version
+
+    def is_of(self, gradient: Tensor) -> bool:
+        return self._tensor() is gradient and self._address == gradient.data_ptr()
+
+    def written(self, gradient: Tensor) -> bool:
+        return self._version != gradient._version
 
 
 class Averager:
+    """The state of one optimizer's gradients on one rank. Its tables go by parameter ``id``."""
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        group: aiocoll.Group,
-        key: str,
-        names: Mapping[torch.Tensor, str],
+        coordinator: "Coordinator",
+        key: str | int | None,
+        names: Mapping[Tensor, str],
         passes: int,
         bucket_bytes: int,
         compression: torch.dtype | None,
     ) -> None:
-        self.group = group
-        self.key = key
+        self.optimizer = optimizer
+        self.in_pass = False
+        self.absent = False
+        """Whether this rank only receives: its share of every average is zero."""
         self.averaged = False
-        """Whether the gradients are those that `synchronize` left."""
-        self._optimizer = optimizer
-        self._names = names
-        self._passes = passes
+        """Whether there has been a round since the last step."""
+        self.trusted = False
+        """Whether the user has called ``synchronize``, and so may write to the averages."""
+        self.strict = False
+        """Whether the next round is to refuse gradients that were written before their average."""
+        self.passes = 0
+        self.joins = 0
+        """How many of this optimizer's ``join()`` blocks are open."""
+        self._given_key = key
+        self._passes_per_step = passes
         self._bucket_bytes = bucket_bytes
         self._compression = compression
-        self._round = 0
-        self._discards = 0
-        self._failure: Exception | None = None
-        self._seen: Counter[int] = Counter()
+        self._lay_out = functools.partial(
+            Layout, names=names, bucket_bytes=bucket_bytes, compression=compression
+        )
+        self._seen: set[int] = set()
         self._filled: Counter[int] = Counter()
         self._started: dict[int, Transfer] = {}
-        self._hooks: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._hooks)
-        self._hook(self._lay_out())
+        self._averages: dict[int, _Mark] = {}
+        self._sums: dict[int, _Mark] = {}  # What passes that were not averaged have left.
+        self._carried: dict[int, Tensor] = {}  # Copies of the averages that a pass has added to.
+        self._hooks: dict[int, list[RemovableHandle]] = {}
+        weakref.finalize(self, _unhook, self._hooks)
+        self.layout = self._lay_out([])
+        self.refresh()
+        self._enter(coordinator)
 
     def refresh(self) -> None:
         """Follow a change in the parameters, unless buckets may be under way."""
-        if not self._seen:
-            self._hook(self._current_layout())
-
-    def synchronize(self) -> None:
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
-            raise failure
-        if self.averaged:
+        if self.in_pass or self._started:
             return
-        layout = self._current_layout()
-        self._check(layout)
-        try:
-            self._average(layout)
-        except BaseException:
-            self._drop_gradients()
-            raise
-        finally:
-            self._next_round()
-            self._hook(layout)
-        self.averaged = True
+        parameters = [p for each in self.optimizer.param_groups for p in each["params"]]
+        if fingerprint(parameters) == self.layout.fingerprint:
+            return
+        self.layout = self._lay_out(parameters)
+        for gone in self._hooks.keys() - self.layout.by_id.keys():
+            _unhook({gone: self._hooks.pop(gone)})
+        for number, parameter in self.layout.by_id.items():
+            if not self._hooks.get(number):
+                self._hooks[number] = _hook(self, parameter)
 
-    def discard(self, keep_tensors: bool = False) -> None:
-        """Forget the backward passes since the last step."""
-        self.averaged = False
-        self._failure = None
-        if self._seen:
-            self._discards += 1
-        for transfer in self._started.values():
-            transfer.abandon()
-            # One that has matched goes on writing, so it keeps the old tensors.
-            for parameter in transfer.parameters:
-                parameter.grad = torch.zeros_like(parameter) if keep_tensors else None
-        self._forget_passes()
-
-    def move(self, group: aiocoll.Group, key: str) -> None:
-        self._drop_gradients()
-        self.discard()
-        self.group, self.key = group, key
-        self._round = self._discards = 0
-        self.refresh()
+    def move(self, coordinator: "Coordinator") -> None:
+        self.fail()
+        self.coordinator.remove(self)
+        self._enter(coordinator)
 
     def close(self) -> None:
-        self.discard()
-        _remove(self._hooks)
+        self.reset()
+        self.coordinator.remove(self)
+        _unhook(self._hooks)
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [p for each in self._optimizer.param_groups for p in each["params"]]
+    def _enter(self, coordinator: "Coordinator") -> None:
+        self.coordinator, self.group = coordinator, coordinator.group
+        self.key = coordinator.add(self, self._given_key)
+        self._round = 0
 
-    def _lay_out(self) -> Layout:
-        return Layout(self._parameters(), self._names, self._bucket_bytes, self._compression)
+    # The backward pass.
 
-    def _current_layout(self) -> Layout:
-        unchanged = fingerprint(self._parameters()) == self._hooked.fingerprint
-        return self._hooked if unchanged else self._lay_out()
+    def before_accumulating(self, number: int) -> None:
+        """Keep a copy of an earlier average, which `_allow_for_absence` may need."""
+        if self.coordinator.expects_absence and number in self._averages:
+            gradient = self.layout.by_id[number].grad
+            if gradient is not None and gradient.any():
+                self._carried[number] = gradient.detach().clone()
+            else:
+                self._carried.pop(number, None)
 
-    def _hook(self, layout: Layout) -> None:
-        if self._hooks and layout is self._hooked:
+    def after_accumulating(self, number: int) -> None:
+        self.coordinator.reach(self)
+        self._averages.pop(number, None)
+        if number in self._seen or self.passes < self._passes_per_step:
             return
-        _remove(self._hooks)
-        self._hooked: Layout = layout
-        for index, bucket in enumerate(layout.buckets):
-            hook = _weak_hook(self, index)
-            self._hooks += (p.register_post_accumulate_grad_hook(hook) for p in bucket)  # type: ignore[no-untyped-call]
-            self._hooks += (p.register_hook(unshared) for p in bucket)  # type: ignore[no-untyped-call]
+        self._seen.add(number)
+        if (index := self.layout.bucket_of.get(number)) is not None:
+            self._filled[index] += 1
+            if self._filled[index] == len(self.layout.buckets[index]):
+                # The user's hooks on this parameter come first, and expect its gradient.
+                after_this_node(lambda: self._start_early(index))
 
-    def take(self, parameter: torch.Tensor, bucket: int) -> None:
-        """The backward pass has added to this parameter's gradient."""
-        self.averaged = False
-        self._failure = None
-        self._seen[id(parameter)] += 1
-        count = self._seen[id(parameter)]
-        if problem := _sparse(parameter, self._hooked):
-            self._fail_in_backward(problem)
-        if count > self._passes:
-            self._fail_in_backward(
-                f"{self._hooked.labels[parameter]} got a gradient from {count} backward passes, "
-                f"but backward_passes_per_step is {self._passes}. Raise that, or call this "
-                "optimizer's step() or zero_grad() between them"
-            )
-        if count == self._passes:
-            self._filled[bucket] += 1
-            if self._filled[bucket] == len(self._hooked.buckets[bucket]):
-                self._start(bucket, self._hooked.buckets[bucket])
+    def begin_pass(self) -> None:
+        self.refresh()
+        self.in_pass, self.trusted = True, False
+        self.passes += 1
 
-    def _start(self, index: int, parameters: list[torch.Tensor]) -> None:
-        # Negative indices are for what is left after the roll call, when hooks no longer matter.
-        digest = self._hooked.digest if index >= 0 else ""
-        key = f"{self.key}/{digest}/{self._round}.{self._discards}/{index}"
-        self._started[index] = Transfer(self.group, key, parameters, self._compression)
+    def end_pass(self) -> bool:
+        """Return whether the pass is to be averaged."""
+        self.in_pass = False
+        due = self.passes >= self._passes_per_step
+        if not due:
+            self._sums = self._mark()
+        return due
 
-    def _check(self, layout: Layout) -> None:
-        for parameter in layout.parameters:
-            if problem := _sparse(parameter, layout):
-                raise self._give_up(problem)
-        for transfer in self._started.values():
-            if (changed := transfer.disturbed()) is not None:
-                raise self._give_up(
-                    f"the gradient of {self._hooked.labels[changed]} was changed while it was "
-                    "being averaged. Call synchronize() before you clip or change gradients"
+    def _start_early(self, index: int) -> None:
+        if not self.in_pass or self._carried:
+            return
+        bucket = self.layout.buckets[index]
+        if all(_is_dense(p.grad) for p in bucket):
+            self._start(index, bucket)
+
+    # A round.
+
+    def report(self, stepping: bool, joined: bool = False) -> Report:
+        self.refresh()
+        problem, flags = None, bytearray(len(self.layout.parameters))
+        sent = {id(p) for transfer in self._started.values() for p in transfer.parameters}
+        for index, parameter in enumerate(self.layout.parameters):
+            number, gradient = id(parameter), parameter.grad
+            mark = self._averages.get(number)
+            if gradient is None:
+                flags[index] = 0 if mark is None or joined else _CHANGED
+            elif gradient.layout is not torch.strided:
+                problem = (
+                    f"{self.layout.labels[parameter]} has a sparse gradient, which cannot be "
+                    "averaged. Build its layer with sparse=False"
                 )
+            elif mark is None:
+                flags[index] = _CHANGED | _PRESENT | (_LATE if number in sent else 0)
+                local = self._sums.get(number) if stepping or self.strict else None
+                if local and local.is_of(gradient) and local.written(gradient):
+                    problem = (
+                        f"the gradient of {self.layout.labels[parameter]} was changed before it "
+                        "was averaged. After fewer passes than backward_passes_per_step, call "
+                        "synchronize() before you unscale, clip or change gradients"
+                    )
+            elif joined or self.absent:
+                flags[index] = 0 if joined else _CHANGED
+            else:
+                same = self.averaged and mark.is_of(gradient)
+                same = same and (self.trusted or not mark.written(gradient))
+                flags[index] = _PRESENT if same else _CHANGED | _PRESENT
+        started, absent = tuple(sorted(self._started)), joined or self.absent
+        digest = self.layout.digest
+        return Report(problem, digest, self._round, started, bytes(flags), self.averaged, absent)
 
-    def _average(self, layout: Layout) -> None:
-        hooked = self._hooked
-        answers = self._call_roll(layout)
-        if all(answer.hooked_digest == hooked.digest for answer in answers):
-            begun = {index for answer in answers for index in answer.started}
-            for index in sorted(begun - self._started.keys()):
-                self._start(index, hooked.buckets[index])
-        else:  # The ranks came to this layout by different ways, so no bucket has matched.
+    def start_the_rest(self, reports: Sequence[Report]) -> None:
+        """Start the buckets that any rank has, and then whatever else is new on any rank."""
+        if len({each.round for each in reports}) > 1:
+            # A round failed on only some ranks, so these buckets' keys differ and none has matched.
             while self._started:
-                self._started.popitem()[1].abandon()
-        covered = {id(p) for transfer in self._started.values() for p in transfer.parameters}
-        present = map(any, zip(*(answer.present for answer in answers), strict=True))
+                self._started.popitem()[1].take_back()
+            self._round = max(each.round for each in reports) + 1
+        begun = {index for each in reports for index in each.started}
+        covered = {id(p) for index in begun for p in self.layout.buckets[index]}
         left = [
             parameter
-            for parameter, anywhere in zip(layout.parameters, present, strict=True)
-            if anywhere and id(parameter) not in covered
+            for parameter, flags in zip(self.layout.parameters, self._merge(reports), strict=True)
+            if flags & _LATE or (flags == _CHANGED | _PRESENT and id(parameter) not in covered)
         ]
+        if any(each.absent for each in reports):
+            self._allow_for_absence(reports, covered.union(map(id, left)))
+        for index in sorted(begun - self._started.keys()):
+            self._start(index, self.layout.buckets[index])
         for index, bucket in enumerate(fill_buckets(left, self._bucket_bytes)):
-            self._start(~index, bucket)
+            self._start(len(self.layout.buckets) + index, bucket)
+
+    def finish(self) -> None:
         # In one order on all ranks, since finishing may take another collective.
         for index in sorted(self._started):
             self._started[index].finish()
+        self._averages = self._mark()
+        self._round += 1
+        self._forget_pass()
+        self.averaged = True
+        self.passes = max(self.passes, self._passes_per_step)
 
-    def _call_roll(self, layout: Layout) -> list[_Answer]:
-        group = self.group
-        present = bytes(parameter.grad is not None for parameter in layout.parameters)
-        mine = _Answer(
-            None, layout.digest, self._hooked.digest, self._discards, tuple(self._started), present
-        )
-        answers = [_Answer(*each) for each in group.allgather_object(mine, key=self.key).wait()]
-        if problems := {rank: each.problem for rank, each in enumerate(answers) if each.problem}:
-            rank = min(problems)
-            raise aiocoll.WithdrawnError(
-                f"DistributedOptimizer in group {group.name!r}: rank {rank} gave up this step: "
-                f"{problems[rank]}",
-                problems,
-            )
-        if any(answer.digest != layout.digest for answer in answers):
-            manifests = group.allgather_object(layout.manifest, key=f"{self.key}/manifest")
-            require_alike(manifests.wait(), "DistributedOptimizer", group)
-        if any(answer.discards != self._discards for answer in answers):
-            counts = {rank: str(answer.discards) for rank, answer in enumerate(answers)}
-            raise aiocoll.MismatchError(
-                f"DistributedOptimizer in group {group.name!r}: since the last step, zero_grad() "
-                f"has thrown away backward passes a different number of times on each rank "
-                f"({', '.join(counts.values())}). Skip a step on every rank or on none",
-                counts,
-            )
-        return answers
+    def _merge(self, reports: Sequence[Report]) -> bytes:
+        """Each gradient's flags, from all ranks."""
+        numbers = map(int.from_bytes, {each.flags for each in reports})
+        return int.to_bytes(functools.reduce(operator.or_, numbers), len(self.layout.parameters))
 
-    def _fail_in_backward(self, problem: str) -> NoReturn:
-        self._failure = self._give_up(problem)  # A step must not answer the same roll call again.
-        raise self._failure
+    @torch.no_grad()
+    def _allow_for_absence(self, reports: Sequence[Report], sending: set[int]) -> None:
+        """Absent ranks send zeros, so the others make up for their share of earlier averages."""
+        if not (present := sum(not each.absent for each in reports)):
+            return
+        factor = len(reports) / present
+        for number, parameter in self.layout.by_id.items():
+            gradient, mark = parameter.grad, self._averages.get(number)
+            if gradient is None:
+                continue
+            if reports[self.group.rank].absent:
+                parameter.grad = gradient if mark is None else None
+            elif number in sending and mark is not None:
+                if self.averaged or (mark.is_of(gradient) and not mark.written(gradient)):
+                    gradient.mul_(factor)
+            elif number in sending and number in self._carried:
+                gradient.add_(self._carried[number], alpha=factor - 1)
 
-    def _give_up(self, problem: str) -> Exception:
-        """End the round, and answer its roll call now: this rank may never reach its step."""
-        self._drop_gradients()
-        self._next_round()
-        ignore(self.group.allgather_object(_Answer(problem), key=self.key))
-        return RuntimeError(f"DistributedOptimizer in group {self.group.name!r}: {problem}")
+    def _start(self, index: int, parameters: list[Tensor]) -> None:
+        key = f"aiocoll.torch/optimizer/{self.key}/{self.layout.digest}/{self._round}/{index}"
+        self._started[index] = Transfer(self.group, key, parameters, self._compression)
 
-    def _drop_gradients(self) -> None:
-        while self._started:
-            self._started.popitem()[1].abandon()
-        for parameter in self._parameters():
+    # Between rounds.
+
+    def has_unaveraged(self) -> bool:
+        """Whether a gradient was assigned, written, or left by a pass that was not averaged."""
+        self.refresh()
+        for number, parameter in self.layout.by_id.items():
+            gradient, mark = parameter.grad, self._averages.get(number)
+            if gradient is None:
+                continue
+            if mark is None or not mark.is_of(gradient):
+                return True
+            if not self.trusted and mark.written(gradient) and gradient.any():
+                return True
+        return False
+
+    def averages(self) -> list[Tensor | None]:
+        """Each parameter's gradient, if it comes from a round."""
+        return [p.grad if id(p) in self._averages else None for p in self.layout.parameters]
+
+    def adopt(self, averages: Sequence[Tensor | None]) -> None:
+        """Take another rank's `averages`, and keep the gradients that this rank has yet to send."""
+        for parameter, average in zip(self.layout.parameters, averages, strict=True):
+            if parameter.grad is None or id(parameter) in self._averages:
+                parameter.grad = None if average is None else average.to(parameter.device)
+                if parameter.grad is not None:
+                    self._averages[id(parameter)] = _Mark(parameter.grad)
+
+    def reset(self) -> None:
+        """Begin the next step."""
+        if self._started:
+            for transfer in self._started.values():
+                transfer.take_back()
+            self._round += 1
+        self._forget_pass()
+        self.averaged = self.trusted = False
+        self.passes = 0
+
+    def fail(self) -> None:
+        self.reset()
+        self._averages.clear()
+        for parameter in self.layout.parameters:
             parameter.grad = None
 
-    def _next_round(self) -> None:
-        self._round += 1
-        self._discards = 0
-        self._forget_passes()
+    def _mark(self) -> dict[int, _Mark]:
+        gradients = ((number, p.grad) for number, p in self.layout.by_id.items())
+        return {n: _Mark(g) for n, g in gradients if g is not None and g.layout is torch.strided}
 
-    def _forget_passes(self) -> None:
-        self._seen.clear()
-        self._filled.clear()
-        self._started.clear()
-
-
-def _sparse(parameter: torch.Tensor, layout: Layout) -> str | None:
-    if parameter.grad is None or parameter.grad.layout is torch.strided:
-        return None
-    return (
-        f"{layout.labels[parameter]} has a sparse gradient, which cannot be averaged. "
-        "Build its layer with sparse=False"
-    )
+    def _forget_pass(self) -> None:
+        self.in_pass = self.strict = False
+        for table in (self._seen, self._filled, self._started, self._sums, self._carried):
+            table.clear()
 
 
-def _weak_hook(averager: Averager, bucket: int) -> Callable[[torch.Tensor], None]:
-    """The model must not keep an optimizer at work that its owner has dropped."""
+def _is_dense(gradient: Tensor | None) -> bool:
+    return gradient is not None and gradient.layout is torch.strided
+
+
+def _hook(averager: Averager, parameter: Tensor) -> list[RemovableHandle]:
+    if not (parameter.is_floating_point() or parameter.is_complex()) or parameter.is_inference():
+        return []
+    # Weak, so that the model does not keep an optimizer at work that its owner has dropped.
     reference = weakref.ref(averager)
+    number = id(parameter)
 
-    def hook(parameter: torch.Tensor) -> None:
+    def before(gradient: Tensor | None) -> Tensor | None:
         if (alive := reference()) is not None:
-            alive.take(parameter, bucket)
+            alive.before_accumulating(number)
+        return unshared(gradient)
 
-    return hook
+    def after(_: Tensor) -> None:
+        if (alive := reference()) is not None:
+            alive.after_accumulating(number)
+
+    # A frozen parameter may thaw at any time, and torch takes hooks only while it is thawed.
+    wanted = parameter.requires_grad
+    parameter.requires_grad_(True)
+    try:
+        return [
+            parameter.register_hook(before),  # type: ignore[no-untyped-call]
+            parameter.register_post_accumulate_grad_hook(after),  # type: ignore[no-untyped-call]
+        ]
+    finally:
+        parameter.requires_grad_(wanted)
 
 
-def _remove(hooks: list[RemovableHandle]) -> None:
+def _unhook(hooks: dict[int, list[RemovableHandle]]) -> None:
     while hooks:
-        hooks.pop().remove()
+        for handle in hooks.popitem()[1]:
+            handle.remove()

@@ -1,43 +1,65 @@
 """Gives every rank the root's model and optimizer."""
 
+from collections.abc import MutableMapping
+
 import torch
 
 import aiocoll
 
 from ._background import Background
 from ._buckets import ignore
-from ._manifests import describe, require_alike
-from ._optimizer import NamedTensors, by_name
+from ._manifests import NamedTensors, by_name, describe, require_alike
+from ._state_dicts import dump, is_plain, load, overwrite, writable
 
 
 def broadcast_parameters(
-    state_dict: NamedTensors,
+    state_dict: NamedTensors | torch.nn.Module,
     root: int = 0,
     *,
     group: aiocoll.Group | None = None,
     key: str | int = 0,
 ) -> aiocoll.Future[None]:
-    """Copy the root's tensors into every rank's, in place, and return a future.
+    """Copy the root's model into every rank's, and return a future.
 
-    ``model.state_dict()`` covers the buffers too; ``model.named_parameters()`` also works. Tied
-    weights travel once. Calls with the same ``key`` pair in the order in which they are made.
+    It takes a module, its ``state_dict()`` or its ``named_parameters()``. Tensors are copied in
+    place, and tied weights travel once. Other entries, such as extra state, are replaced in the
+    dict, which a module then loads. Calls with the same ``key`` pair in the order they are made in.
     """
     group = aiocoll.get_group() if group is None else group
     name = f"aiocoll.torch/parameters/{key!r}"
-    tensors = by_name(state_dict, "state_dict")
-    manifest = {
-        repr(label): describe(value) if isinstance(value, torch.Tensor) else type(value).__name__
-        for label, value in tensors.items()
-    }
+    given = state_dict.state_dict() if isinstance(state_dict, torch.nn.Module) else state_dict
+    entries = by_name(given, "state_dict")
+    tensors = {label: value for label, value in entries.items() if is_plain(label, value)}
+    others = {label: dump(value) for label, value in entries.items() if label not in tensors}
+    manifest = {repr(label): "not a plain tensor" for label in others}
+    manifest |= {repr(label): describe(tensor) for label, tensor in tensors.items()}
     manifests = group.allgather_object(manifest, key=f"{name}/manifest")
-    ignore(manifests)
+    # Every rank makes every call whatever it holds, so that ranks which differ stay in step.
+    roots = group.broadcast_object(others, root, key=f"{name}/others")
+    copies = []
     with torch.no_grad():
-        copied = group.broadcast(tensors, root, key=name)
-    ignore(copied)
+        for on_host in (True, False):
+            part = {
+                label: writable(tensor)
+                for label, tensor in tensors.items()
+                if tensor.is_cpu == on_host and not tensor.is_meta
+            }
+            copies.append(group.broadcast(part, root, key=f"{name}/{on_host}"))
+    for future in (manifests, roots, *copies):
+        ignore(future)
 
     def finish() -> None:
         require_alike(manifests.wait(), "broadcast_parameters", group)
-        copied.wait()
+        for copy in copies:
+            copy.wait()
+        differing = {label: data for label, data in roots.wait().items() if data != others[label]}
+        for label, data in differing.items():
+            entries[label] = overwrite(entries[label], load(label, data))
+        if isinstance(given, MutableMapping):
+            given.update({label: entries[label] for label in differing})
+        # A module may also have put copies of its tensors in the dict.
+        if isinstance(state_dict, torch.nn.Module) and group.rank != root:
+            state_dict.load_state_dict(given)  # type: ignore[arg-type]
 
     return Background(finish)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -53,10 +54,15 @@ class Layout:
             self.manifest[label] = f"{describe(parameter)} (number {index}{frozen})"
         self.digest = hashlib.blake2b(repr(self.manifest).encode(), digest_size=12).hexdigest()
         self.buckets = fill_buckets([p for p in parameters if p.requires_grad], bucket_bytes)
+        self.by_id = {id(parameter): parameter for parameter in parameters}
+        self.bucket_of = {id(p): index for index, each in enumerate(self.buckets) for p in each}
 
 
 class Transfer:
-    """The averaging of one bucket, under way. A missing gradient counts as zeros."""
+    """The averaging of one bucket, under way. A missing gradient counts as zeros.
+
+    Until it ends the parameters have no ``grad``, so nothing else can read or write what is sent.
+    """
 
     def __init__(
         self,
@@ -68,26 +74,28 @@ class Transfer:
         self.parameters = parameters
         self._group = group
         self._key = key
-        self._gradients = [_gradient(parameter) for parameter in parameters]
-        self._versions = [gradient._version for gradient in self._gradients]
-        # `data` has a version counter of its own, so only the user's writes move the gradient's.
-        self._whole = [gradient.data for gradient in self._gradients]
+        self._gradients = [_take_gradient(parameter) for parameter in parameters]
+        self._whole = [each.detach() if each.requires_grad else each for each in self._gradients]
         self._sent = self._whole
         if compression and parameters[0].dtype in (torch.float32, torch.float64):
             self._sent = [gradient.to(compression) for gradient in self._whole]
         self._future = group.allreduce(self._sent, "avg", key=key)
 
-    def disturbed(self) -> torch.Tensor | None:
-        """A parameter whose gradient has been written or replaced since the start."""
-        started = zip(self.parameters, self._gradients, self._versions, strict=True)
-        return next(
-            (p for p, g, version in started if p.grad is not g or g._version != version), None
-        )
-
     def finish(self) -> None:
+        """Wait for the averages, and add them to the parameters' gradients."""
         self._future.wait()
-        if self._sent is self._whole:
-            return
+        if self._sent is not self._whole:
+            self._decompress()
+        self._put_back()
+
+    def take_back(self) -> None:
+        """Call it off, and return the gradients in whatever state they are."""
+        self._future.withdraw()
+        with suppress(aiocoll.CollectiveError):
+            self._future.wait()  # One that has matched goes on writing.
+        self._put_back()
+
+    def _decompress(self) -> None:
         if torch.stack([each.sum(dtype=torch.float32) for each in self._sent]).isfinite().all():
             for gradient, average in zip(self._whole, self._sent, strict=True):
                 gradient.copy_(average)
@@ -96,9 +104,11 @@ class Transfer:
             self._future = self._group.allreduce(self._whole, "avg", key=f"{self._key}/whole")
             self._future.wait()
 
-    def abandon(self) -> None:
-        self._future.withdraw()
-        ignore(self._future)
+    def _put_back(self) -> None:
+        gradients, self._gradients = self._gradients, []
+        for parameter, gradient in zip(self.parameters, gradients, strict=False):
+            held = parameter.grad
+            parameter.grad = gradient if held is None else held.add_(gradient)
 
 
 def ignore(future: aiocoll.Future[Any]) -> None:
@@ -118,10 +128,11 @@ def unshared(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return gradient.clone() if base._use_count() > 2 else None  # type: ignore[attr-defined]
 
 
-def _gradient(parameter: torch.Tensor) -> torch.Tensor:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    elif not parameter.grad.requires_grad:
-        # Gradients that are slices of one tensor would otherwise share a version counter.
-        parameter.grad = parameter.grad.data
-    return parameter.grad
+def _take_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is None:
+        return torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+    if not gradient.requires_grad:
+        return gradient
+    with torch.enable_grad():
+        return gradient.clone()  # With create_graph=True, autograd may have saved it.

@@ -1,9 +1,9 @@
 """The optimizer for data-parallel training."""
 
-import itertools
-import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -12,31 +12,38 @@ import aiocoll
 
 from ._averaging import Averager
 from ._background import Background
+from ._catching_up import Stateful, catch_up
+from ._coordinator import coordinator_of
+from ._manifests import NamedTensors, by_name
+from ._stepping import Stepper
 
 T = TypeVar("T")
-NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
-
-_numbers: weakref.WeakKeyDictionary[aiocoll.Group, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
-    """Wraps ``optimizer`` so that each step uses the gradients' average over the ranks.
+    """A wrapper that makes ``optimizer`` step with the gradients' average over the ranks.
 
     Gradients are averaged in place, in buckets of about ``bucket_bytes`` that start during the
-    backward pass. Call `synchronize` before you read or change them. A gradient that only some
-    ranks have counts as zeros on the others; one that no rank has stays None. A step that fails
-    leaves the weights as they were, and sets the gradients to None.
+    backward pass, and ``backward()`` returns once they hold their averages. A gradient that only
+    some ranks have counts as zeros on the others; one that no rank has stays None. A backward pass
+    or a step that fails leaves the weights as they were, and sets the gradients to None.
+    Attributes, methods and the arguments of `step` are the wrapped optimizer's.
 
-    ``named_parameters``, such as ``model.named_parameters()``, gives errors their names.
-    ``backward_passes_per_step`` is the most passes whose gradients add up before a step.
-    ``compression``, ``torch.float16`` or ``torch.bfloat16``, is the dtype in which float32 and
-    float64 gradients travel; a bucket that overflows it is sent again uncompressed.
-    Ranks pair their optimizers in the order in which they make them, or else by ``key``.
-    A ``GradScaler`` needs no `synchronize`: its ``unscale_`` and ``step`` wait for the averages.
+    Args:
+        optimizer: Any torch optimizer.
+        group: By default, ``aiocoll.get_group()``.
+        named_parameters: Such as ``model.named_parameters()``. It gives errors their names.
+        backward_passes_per_step: The pass of each step from which gradients are averaged. Earlier
+            passes add up on each rank and send nothing.
+        compression: ``torch.float16`` or ``torch.bfloat16``, the dtype in which float32 and float64
+            gradients travel. A bucket that overflows it is sent again uncompressed.
+        bucket_bytes: The rough size of a bucket.
+        key: Pairs optimizers across ranks. Without it they pair in the order they are made in.
     """
 
-    # Even around a fused optimizer, which would not see what GradScaler sets on this one.
-    _step_supports_amp_scaling = False
+    optimizer: torch.optim.Optimizer
+    _stepper: Stepper | None = None
+    _background: Background[Any] | None = None
 
     def __init__(
         self,
@@ -61,30 +68,41 @@ class DistributedOptimizer(torch.optim.Optimizer):
         _require_count(backward_passes_per_step, "backward_passes_per_step")
         _require_count(bucket_bytes, "bucket_bytes")
         names = _names(named_parameters or ())
-        group = _require_group(aiocoll.get_group() if group is None else group)
-        self.optimizer = optimizer
-        self._key = key
-        self._background: Background[Any] | None = None
-        self._averager: Averager | None = Averager(
-            optimizer,
-            group,
-            self._key_in(group),
-            names,
-            backward_passes_per_step,
-            bucket_bytes,
-            compression,
+        coordinator = coordinator_of(aiocoll.get_group() if group is None else group)
+        averager = Averager(
+            optimizer, coordinator, key, names, backward_passes_per_step, bucket_bytes, compression
         )
+        self._stepper = Stepper(averager)
+        self.optimizer = optimizer
 
     def __getattr__(self, name: str) -> Any:
-        """``param_groups``, ``state``, ``defaults`` and the rest are the wrapped optimizer's."""
         if name == "optimizer":
             raise AttributeError(name)
-        # GradScaler offers no hook, and its writes move no version counter. It must find averages,
-        # or it would race with the buckets, and the ranks would skip different steps.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if name == "param_groups" and caller.endswith(".grad_scaler"):
-            self.synchronize()
-        return getattr(self.optimizer, name)
+        value = getattr(self.optimizer, name)
+        if not (inspect.ismethod(value) and value.__self__ is self.optimizer):
+            return value
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if self._stepper is not None:  # It may read the gradients, as SAM's first_step does.
+                self._stepper.average_leftovers()
+            return value(*args, **kwargs)
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._owns(name):
+            super().__setattr__(name, value)
+            return
+        setattr(self.optimizer, name, value)
+        if name == "param_groups" and self._stepper is not None:
+            self._stepper.averager.refresh()
+
+    def __delattr__(self, name: str) -> None:
+        if self._owns(name):
+            super().__delattr__(name)
+        else:
+            delattr(self.optimizer, name)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a DistributedOptimizer cannot be copied or pickled. Save its state_dict()")
@@ -92,114 +110,112 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def __repr__(self) -> str:
         return f"DistributedOptimizer({self.optimizer!r})"
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Wait for the averages, and update the weights. Every rank calls it.
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """What GradScaler asks before it looks for overflows, which all ranks must find alike."""
+        self._ready().average_leftovers()
+        # The older protocol goes by the signature of `step`, which here does not show it.
+        return getattr(self.optimizer, "_step_supports_amp_scaling", False) and (
+            "grad_scaler" not in inspect.signature(self.optimizer.step).parameters
+        )
 
-        A closure's gradients and loss are averaged each time that it runs.
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Update the weights, with the wrapped optimizer's arguments. Every rank calls it.
+
+        Gradients that were assigned or changed since the backward pass are averaged first. A
+        closure's gradients and loss are averaged each time that it runs.
         """
-        averager = self._ready()
+        return self._ready().step(args, kwargs)
 
-        def averaged_closure() -> Any:
-            assert closure is not None
-            averager.averaged = False
-            loss = closure()
-            averager.synchronize()
-            return _average_loss(loss, averager)
-
-        try:
-            if closure is not None:
-                return self.optimizer.step(averaged_closure)
-            averager.synchronize()
-            return self.optimizer.step()
-        finally:
-            averager.averaged = False
-
-    def step_async(self, closure: Callable[[], Any] | None = None) -> aiocoll.Future[Any]:
+    def step_async(self, *args: Any, **kwargs: Any) -> aiocoll.Future[Any]:
         """Start `step` on another thread. Leave the model alone until the future is done."""
-        return self._start(lambda: self.step(closure))
+        self._ready().start_step(args, kwargs)
+        return self._start(lambda: self.step(*args, **kwargs))
 
     def synchronize(self) -> None:
-        """Wait until the gradients hold their averages. The next `step` does not average again."""
-        self._ready().synchronize()
+        """Average whatever is not yet averaged, once every rank has run its backward passes.
+
+        What is then changed in place, as by clipping, is not averaged again.
+        """
+        self._ready().start_synchronize()()
 
     def synchronize_async(self) -> aiocoll.Future[None]:
         """Start `synchronize` on another thread, and return a future."""
-        return self._start(self.synchronize)
+        return self._start(self._ready().start_synchronize())
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Reset the gradients. After a backward pass this skips its step, as every rank must."""
-        averager = self._ready()
-        averager.discard(keep_tensors=not set_to_none)
+    @contextmanager
+    def join(self, *stateful: Stateful) -> Iterator[None]:
+        """A block in which the ranks may have different numbers of batches. Every rank enters it.
+
+        A rank that reaches the end contributes zeros until all have. Each then gets the weights and
+        the optimizer state of a rank that took every step.
+
+        Args:
+            stateful: What else to copy from that rank: anything with ``state_dict`` and
+                ``load_state_dict``, such as a scheduler, a GradScaler, or a model with buffers.
+        """
+        for each in stateful:
+            if not isinstance(each, Stateful):
+                raise TypeError(f"join() takes objects with a state_dict, not {each!r}")
+        averager = self._ready().averager  # Its coordinator changes with set_group.
+        averager.joins += 1
+        averager.coordinator.begin_join()
+        try:
+            yield
+            self._ready()
+        except BaseException:
+            averager.coordinator.give_up()
+            raise
+        finally:
+            averager.joins -= 1
+            averager.coordinator.joins -= 1
+        catch_up(averager.coordinator, stateful)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        averager = self._ready().averager
+        averager.coordinator.drop_unfinished_pass()
+        averager.reset()
+        self.optimizer.zero_grad(*args, **kwargs)
+
+    def add_param_group(self, *args: Any, **kwargs: Any) -> None:
+        averager = self._ready().averager
+        self.optimizer.add_param_group(*args, **kwargs)
         averager.refresh()
-        self.optimizer.zero_grad(set_to_none)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        averager = self._ready()
-        self.optimizer.add_param_group(param_group)
-        averager.refresh()
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.optimizer.state_dict(*args, **kwargs)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state_dict)
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.optimizer.load_state_dict(*args, **kwargs)
 
     def set_group(self, group: aiocoll.Group) -> None:
         """Go on in another group, as after ``shrink`` or ``grow``. Gradients are set to None.
 
         A failure may leave some ranks a step ahead, so broadcast the weights and the state next.
         """
-        self._ready().move(_require_group(group), self._key_in(group))
+        self._ready().averager.move(coordinator_of(group))
 
     def remove_hooks(self) -> None:
         """Stop averaging, for good. The wrapped ``optimizer`` can then be used alone."""
-        if self._averager is not None:
+        if self._stepper is not None:
             self._ready().close()
-            self._averager = None
+            self._stepper = None
 
-    def _key_in(self, group: aiocoll.Group) -> str:
-        if self._key is not None:
-            return f"aiocoll.torch/optimizer/{self._key!r}"
-        return f"aiocoll.torch/optimizer/#{next(_numbers.setdefault(group, itertools.count()))}"
+    def _owns(self, name: str) -> bool:
+        """A patch of a method stays here: LR schedulers replace ``step`` with one that calls it."""
+        return name == "optimizer" or "optimizer" not in vars(self) or hasattr(type(self), name)
 
-    def _ready(self) -> Averager:
-        if self._averager is None:
+    def _ready(self) -> Stepper:
+        if self._stepper is None:
             raise RuntimeError("remove_hooks() has ended this optimizer. Use its .optimizer")
         if self._background is not None and self._background.runs_elsewhere():
             raise RuntimeError("step_async() or synchronize_async() is under way. Await it first")
-        return self._averager
+        return self._stepper
 
     def _start(self, work: Callable[[], T]) -> aiocoll.Future[T]:
-        self._ready()
         self._background = None
         background = self._background = Background(work)
         return background
-
-
-def _average_loss(loss: Any, averager: Averager) -> Any:
-    """A line search branches on the loss, and every rank must take the same branch."""
-    if loss is None:
-        return None
-    is_tensor = isinstance(loss, torch.Tensor)
-    mean = loss.detach().clone() if is_tensor else torch.tensor(loss, dtype=torch.float64)
-    averager.group.allreduce(mean, "avg", key=f"{averager.key}/loss").wait()
-    return mean if is_tensor else mean.item()
-
-
-def by_name(given: NamedTensors, argument: str) -> dict[str, torch.Tensor]:
-    named: dict[str, torch.Tensor] = {}
-    for item in given.items() if isinstance(given, Mapping) else given:
-        if not (isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)):
-            raise TypeError(
-                f"{argument} must hold (name, tensor) pairs, as model.named_parameters() does, "
-                f"not {type(item).__name__}"
-            )
-        if named.setdefault(item[0], item[1]) is not item[1]:
-            raise ValueError(
-                f"{argument} has the duplicate name {item[0]!r}. "
-                "Give each model a prefix, as in model.named_parameters(prefix=...)"
-            )
-    return named
 
 
 def _names(named_parameters: NamedTensors) -> dict[torch.Tensor, str]:
@@ -210,9 +226,3 @@ def _names(named_parameters: NamedTensors) -> dict[torch.Tensor, str]:
 def _require_count(value: object, name: str) -> None:
     if not isinstance(value, int) or value < 1:
         raise ValueError(f"{name} must be an integer of at least 1, not {value!r}")
-
-
-def _require_group(group: object) -> aiocoll.Group:
-    if not isinstance(group, aiocoll.Group):
-        raise TypeError(f"group must be an aiocoll.Group, not {type(group).__name__}")
-    return group

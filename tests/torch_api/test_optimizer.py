@@ -1,7 +1,6 @@
 """DistributedOptimizer reaches the weights that one process reaches on the whole batch."""
 
 import asyncio
-import time
 
 import pytest
 import torch
@@ -35,36 +34,43 @@ def test_sgd_and_adam(backend, n):
     assert_as_one_process(work, n, backend=backend)
 
 
-def test_buckets_are_averaged_in_place_before_the_step():
-    whole = make_model()
-    loss_of(whole, batch(0)).backward()
-
+def test_buckets_travel_during_the_backward_pass_where_no_hook_can_see_them():
     def work(group):
-        model = make_model()
-        optimizer = wrap(model, group)
+        model, seen = make_model(), []
+        optimizer = wrap(model, group, bucket_bytes=1)
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad is not None))
+        if group:
+
+            def look(_):
+                assert model[2].weight.grad is None
+                assert group.stats().operations["allreduce"] >= 2
+
+            model[0].weight.register_hook(look)
         loss_of(model, batch(0, group)).backward()
-        deadline = time.monotonic() + 20
-        while not torch.allclose(model[0].weight.grad, whole[0].weight.grad):
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
+        assert seen == [True] * 4
+        gradients = [parameter.grad.clone() for parameter in model.parameters()]
         optimizer.step()
+        return gradients
 
-    on_ranks(work)
+    assert_as_one_process(work)
 
 
-def test_ranks_fill_buckets_and_step_optimizers_in_different_orders():
+def test_a_backward_pass_reaches_optimizers_in_different_orders_or_not_at_all():
     def work(group):
         models = [make_model(0), make_model(1)]
         optimizers = [wrap(model, group) for model in models]
-        order = -1 if group and group.rank else 1
-        for model in models[::order]:
-            loss_of(model, batch(0, group)).backward()
-        if group:
-            for future in [optimizer.step_async() for optimizer in optimizers[::order]]:
-                future.wait()
-        else:
+        for used in [[[0, 1], [1, 0]], [[0], [0, 1]], [[1], [0]]]:  # By step and rank.
+            ranks = [group.rank] if group else [0, 1]
+            losses = [loss_of(models[i], batch(0).chunk(2)[r]) for r in ranks for i in used[r]]
+            (sum(losses) / len(ranks)).backward()
+            if group:
+                for future in [optimizer.step_async() for optimizer in optimizers]:
+                    future.wait()
             for optimizer in optimizers:
-                optimizer.step()
+                if not group:
+                    optimizer.step()
+                optimizer.zero_grad()
         return list(map(weights, models))
 
     assert_as_one_process(work)
@@ -223,13 +229,16 @@ def test_the_loop_runs_while_a_step_waits(library):
         async with local_groups(2) as groups:
             models = [make_model(), make_model()]
             optimizers = [wrap(*pair) for pair in zip(models, groups, strict=True)]
-            loss_of(models[0], batch(0, groups[0])).backward()
+            for model, group in zip(models, groups, strict=True):
+                parameters = list(model.parameters())
+                gradients = torch.autograd.grad(loss_of(model, batch(0, group)), parameters)
+                for parameter, gradient in zip(parameters, gradients, strict=True):
+                    parameter.grad = gradient
             early = optimizers[0].step_async()
             await library.sleep(0.01)
             assert not early.done()
             with pytest.raises(RuntimeError, match="Await it first"):
                 optimizers[0].zero_grad()
-            loss_of(models[1], batch(0, groups[1])).backward()
             await optimizers[1].synchronize_async()
             await optimizers[1].step_async()
             await early

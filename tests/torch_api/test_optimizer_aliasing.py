@@ -2,8 +2,9 @@
 
 import time
 
+import pytest
 import torch
-from optimizer_helpers import assert_as_one_process
+from optimizer_helpers import assert_as_one_process, on_ranks
 from torch import nn
 
 from aiocoll.torch import DistributedOptimizer
@@ -24,3 +25,19 @@ def test_a_gradient_that_the_backward_pass_still_reads_is_not_averaged_in_place(
         return scale.detach(), offset.detach()
 
     assert_as_one_process(work)
+
+
+def test_gradients_that_autograd_has_saved_are_not_written():
+    def work(group):
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = DistributedOptimizer(torch.optim.SGD([weight], 0.1), group)
+        (weight.exp() * (1 + 2 * group.rank)).sum().backward(create_graph=True)
+        (second,) = torch.autograd.grad(weight.grad.sum(), weight)
+        first = weight.grad.detach()
+        optimizer.zero_grad()
+        return first / torch.e, second / torch.e
+
+    with pytest.warns(UserWarning, match="create_graph"):
+        seen = on_ranks(work)
+    expected = [(torch.full((2,), 2.0), torch.full((2,), own)) for own in (1.0, 3.0)]
+    torch.testing.assert_close(seen, expected)

@@ -4,8 +4,17 @@ import threading
 
 import pytest
 import torch
-from optimizer_helpers import batch, loss_of, make_model, on_ranks, train, wrap
+from optimizer_helpers import (
+    assert_as_one_process,
+    batch,
+    loss_of,
+    make_model,
+    on_ranks,
+    train,
+    wrap,
+)
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import aiocoll
 from aiocoll.torch import DistributedOptimizer, broadcast_optimizer_state, broadcast_parameters
@@ -71,25 +80,38 @@ def test_a_sparse_gradient_on_one_rank():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ("backward", "2 backward passes, but backward_passes_per_step is 1"),
-        ("clip", r"Call synchronize\(\) before"),
+        ("raise", "out of memory|rank 1 gave up this step"),
+        ("raise in a checkpoint", "out of memory|rank 1 gave up this step"),
+        ("clip a short accumulation", r"call synchronize\(\) before"),
         ("skip", "Skip a step on every rank or on none"),
+        ("order", "Step the same optimizers on every rank"),
     ],
 )
 def test_one_rank_errs_and_all_go_on(mistake, message):
+    def fail(_):
+        raise torch.OutOfMemoryError("out of memory")
+
     def work(group):
         model = make_model()
-        optimizer = wrap(model, group)
-        mine = mistake if group.rank else None
-        loss_of(model, batch(0, group)).backward()
+        optimizer = wrap(model, group, backward_passes_per_step=1 + mistake.startswith("clip"))
+        other = wrap(make_model(), group)
+        mine = mistake if group.rank else ""
+        rows = batch(0, group).requires_grad_()
+        hook = model[0].weight.register_hook(fail if mine.startswith("raise") else lambda _: None)
         with pytest.raises(RuntimeError, match=message):
-            if mine == "backward":
-                loss_of(model, batch(1, group)).backward()
-            elif mine == "clip":
+            if "checkpoint" in mistake:
+                checkpoint(model, rows, use_reentrant=True).sum().backward()
+            else:
+                loss_of(model, rows).backward()
+            if mine.startswith("clip"):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             elif mine == "skip":
                 optimizer.zero_grad()
-            optimizer.step()
+                loss_of(model, batch(1, group)).backward()
+            (other if mine == "order" else optimizer).step()
+        assert all(parameter.grad is None for parameter in model.parameters())
+        hook.remove()
+        assert group.allreduce(torch.ones(1)).wait() == 2
         return train(model, optimizer, group)
 
     model = make_model()
@@ -121,3 +143,27 @@ def test_a_rank_lost_during_backward_is_named_and_the_rest_go_on():
     model = make_model()
     expected = train(model, wrap(model, None), None)
     torch.testing.assert_close(on_ranks(work, 3)[::2], [expected] * 2, rtol=0, atol=1e-12)
+
+
+def test_a_backward_pass_that_raises_on_every_rank_leaves_nothing_under_way():
+    class TwoInnerPasses(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, model):
+            ctx.model = model
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.enable_grad():
+                loss_of(ctx.model, batch(0)).backward()
+            raise KeyError("between the two")
+
+    def work(group):
+        model = make_model()
+        optimizer = wrap(model, group)
+        loss = TwoInnerPasses.apply(torch.ones((), requires_grad=True), model)
+        with pytest.raises(KeyError):
+            loss.backward()
+        return train(model, optimizer, group)
+
+    assert_as_one_process(work)
