@@ -168,7 +168,8 @@ def everything(folder):
         os._exit(0)
     store.set(f"ready {rank}", "")
     seen["lost"] = failure(loss.backward)
-    seen["lost barrier"] = failure(lambda: (dist.all_reduce(total, async_op=True), dist.barrier()))
+    work = dist.all_reduce(total, async_op=True)
+    seen["lost barrier"], seen["lost work"] = failure(dist.barrier), failure(work.wait)
     return seen  # With no destroy_process_group.
 
 

@@ -75,6 +75,7 @@ def test_a_rank_lost_in_the_backward_pass_is_named(ranks):
     for seen in ranks[:2]:
         assert "rank 2" in seen["lost"][1]
         assert_failed(seen["lost barrier"], "PeerLostError", "rank 2")
+        assert_failed(seen["lost work"], "PeerLostError", "rank 2")
 
 
 def test_a_timeout_names_who_is_missing(ranks):
