@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # What a rank says of each gradient. One that is late came after its bucket had started.
 _CHANGED, _PRESENT, _LATE = 1, 2, 4
+_MISMATCH = "MismatchError"
 
 
 class Report(NamedTuple):
@@ -126,7 +127,8 @@ class Averager:
     def _enter(self, coordinator: "Coordinator") -> None:
         self.coordinator, self.group = coordinator, coordinator.group
         self.key = coordinator.add(self, self._given_key)
-        self._round = 0
+        self._round = self._mismatches = 0
+        self._new_mismatches()
 
     # The backward pass.
 
@@ -153,6 +155,8 @@ class Averager:
 
     def begin_pass(self) -> None:
         self.refresh()
+        # A call of this rank's may have made a round fail on others, whose buckets are still there.
+        self._round += self._new_mismatches()
         self.in_pass, self.trusted = True, False
         self.passes += 1
 
@@ -206,13 +210,15 @@ class Averager:
         digest = self.layout.digest
         return Report(problem, digest, self._round, started, bytes(flags), self.averaged, absent)
 
+    def restart(self, number: int) -> bool:
+        """Go on as round ``number``. Return whether a bucket had travelled under the old one."""
+        travelled = [transfer.take_back() for transfer in self._started.values()]
+        self._started.clear()
+        self._round = number
+        return any(travelled)
+
     def start_the_rest(self, reports: Sequence[Report]) -> None:
         """Start the buckets that any rank has, and then whatever else is new on any rank."""
-        if len({each.round for each in reports}) > 1:
-            # A round failed on only some ranks, so these buckets' keys differ and none has matched.
-            while self._started:
-                self._started.popitem()[1].take_back()
-            self._round = max(each.round for each in reports) + 1
         begun = {index for each in reports for index in each.started}
         covered = {id(p) for index in begun for p in self.layout.buckets[index]}
         left = [
@@ -294,9 +300,7 @@ class Averager:
     def reset(self) -> None:
         """Begin the next step."""
         if self._started:
-            for transfer in self._started.values():
-                transfer.take_back()
-            self._round += 1
+            self.restart(self._round + (self._new_mismatches() or 1))
         self._forget_pass()
         self.averaged = self.trusted = False
         self.passes = 0
@@ -306,6 +310,10 @@ class Averager:
         self._averages.clear()
         for parameter in self.layout.parameters:
             parameter.grad = None
+
+    def _new_mismatches(self) -> int:
+        before, self._mismatches = self._mismatches, self.group.stats().failures.get(_MISMATCH, 0)
+        return self._mismatches - before
 
     def _mark(self) -> dict[int, _Mark]:
         gradients = ((number, p.grad) for number, p in self.layout.by_id.items())

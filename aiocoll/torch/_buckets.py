@@ -88,12 +88,13 @@ class Transfer:
             self._decompress()
         self._put_back()
 
-    def take_back(self) -> None:
-        """Call it off, and return the gradients in whatever state they are."""
+    def take_back(self) -> bool:
+        """Call it off and put the gradients back. Return whether they were averaged even so."""
         self._future.withdraw()
         with suppress(aiocoll.CollectiveError):
             self._future.wait()  # One that has matched goes on writing.
         self._put_back()
+        return self._future.exception() is None
 
     def _decompress(self) -> None:
         if torch.stack([each.sum(dtype=torch.float32) for each in self._sent]).isfinite().all():

@@ -246,6 +246,13 @@ class Coordinator:
             if len({each.digest for each in reports}) > 1:
                 manifests = call.gather(averagers[key].layout.manifest)
                 require_alike(manifests, "DistributedOptimizer", self.group)
+            # They differ after a round that failed on only some ranks.
+            rounds = {each.round for each in reports}
+            if len(rounds) > 1 and any(call.gather(averagers[key].restart(max(rounds) + 1))):
+                raise aiocoll.MismatchError(
+                    f"{heading(self.group)}: this backward pass met one that then failed on "
+                    "another rank, so their gradients are mixed. Run it again"
+                )
         for key, reports in everyone.items():
             averagers[key].start_the_rest(reports)
         for key in everyone:

@@ -1,5 +1,6 @@
 """Ranks with different numbers of batches: an error without join(), and zeros within it."""
 
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -105,3 +106,31 @@ def test_a_rank_that_fails_in_the_block_is_named_to_those_that_train_or_wait(mis
             assert group.allreduce(torch.ones(1)).wait() == 3
 
     on_ranks(work, 3)
+
+
+def test_a_pass_that_meets_a_failed_one_is_refused():
+    def work(group):
+        model = make_model()
+        optimizer = wrap(model, group)
+        if group.rank == 0:
+            # Both passes have started their buckets before either rank can know of the mismatch.
+            pending = []
+            hook = model[0].weight.register_hook(lambda _: late_call(group, pending))
+            with pytest.raises(aiocoll.MismatchError, match="gradients are mixed"):
+                train(model, optimizer, group, [0])
+            hook.remove()
+            assert isinstance(pending[0].exception(), aiocoll.MismatchError)
+        else:
+            for message in ("still training", "gradients are mixed"):
+                with pytest.raises(aiocoll.MismatchError, match=message):
+                    train(model, optimizer, group, [9])
+        return train(model, optimizer, group)
+
+    def late_call(group, pending):
+        while group.stats().pending:
+            time.sleep(0.001)
+        pending.append(group.barrier())
+
+    model = make_model()
+    expected = train(model, wrap(model, None), None)
+    torch.testing.assert_close(on_ranks(work), [expected] * 2, rtol=0, atol=1e-12)
