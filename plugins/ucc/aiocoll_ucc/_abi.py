@@ -60,11 +60,16 @@ int ucc_collective_finalize(ucc_coll_req_t *);
 // Exported, though only UCC's internal headers declare them.
 int ucc_mc_available(int);
 int ucc_ec_available(int);
+void ucc_log_push_handler(void *);
+void ucc_log_pop_handler(void);
 
 void ucp_get_version(unsigned *, unsigned *, unsigned *);
+void ucs_log_push_handler(void *);
+void ucs_log_pop_handler(void);
 
 int sched_yield(void);
 int getsockopt(int, int, int, void *, unsigned *);
+int vsnprintf(char *, size_t, const char *, void *);
 """)
 libc: Any = ffi.dlopen(None)
 
@@ -82,6 +87,11 @@ UCC_COLLECTIVE_EP_RANGE_CONTIG: Final = 0
 UCC_COLL_ARGS_FIELD_FLAGS: Final = 1 << 0
 UCC_COLL_ARGS_FIELD_ACTIVE_SET: Final = 1 << 4
 UCC_COLL_ARGS_FLAG_IN_PLACE: Final = 1 << 0
+
+# UCX's values, which UCC's own logger copies.
+LOG_LEVEL_ERROR: Final = 1
+LOG_FUNC_RC_STOP: Final = 0
+LOG_FUNC_RC_CONTINUE: Final = 1
 
 # The tables give aiocoll's name, then UCC's and its value.
 MEMORY_TYPES: Final = {"cpu": ("UCC_MEMORY_TYPE_HOST", 0), "cuda": ("UCC_MEMORY_TYPE_CUDA", 1)}

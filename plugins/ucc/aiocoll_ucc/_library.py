@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import _abi, _finding
+from . import _abi, _finding, _log
 from ._abi import ffi
 
 _AT_LOAD = {
@@ -57,12 +57,9 @@ def load() -> "Library":
     if "UCX_NET_DEVICES" not in os.environ:
         # Only RDMA gains from UCX's patching of malloc and mmap, and it has to be asked for.
         defaults["UCX_MEM_EVENTS"] = "n"
-    if "UCC_LOG_LEVEL" not in os.environ:
-        # It would print an error, on standard output, for each peer that has closed first.
-        defaults["UCC_TL_UCP_LOG_LEVEL"] = "fatal"
     with _lock:
         if path not in _loaded:
-            with settings({}, defaults):
+            with settings(_log.settings(), defaults):
                 _loaded[path] = Library(path)
         return _loaded[path]
 
@@ -98,6 +95,7 @@ class Library:
         ucx = ffi.dlopen("libucp.so.0", ffi.RTLD_NOW | ffi.RTLD_NOLOAD)
         ucx.ucp_get_version(numbers, numbers + 1, numbers + 2)
         _finding.check_ucx_version(path, numbers[0], numbers[1])
+        _log.install(self.c)
 
     def takes_cuda(self) -> bool:
         """Whether UCC's modules for CUDA memory and kernels have started, and UCX's has loaded."""
@@ -109,8 +107,10 @@ class Library:
             return False
         return bool(memory == kernels == _abi.UCC_OK)
 
-    def check(self, status: int, action: str) -> int:
-        if status < 0:
-            reason = ffi.string(self.c.ucc_status_string(status)).decode()
+    def check(self, status: int, action: str, *, moves_data: bool = False) -> int:
+        """Raise if a function failed. One that ``moves_data`` has also if it logged an error."""
+        logged = _log.take_errors()
+        if status < 0 or (logged and moves_data):
+            reason = logged[0] if logged else ffi.string(self.c.ucc_status_string(status)).decode()
             raise RuntimeError(f"UCC failed to {action}: {reason}. UCC_LOG_LEVEL=info says more")
         return status

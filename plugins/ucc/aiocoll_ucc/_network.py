@@ -8,6 +8,7 @@ import secrets
 import socket
 import struct
 import termios
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from aiocoll.backend import Context
 
 from ._abi import ffi, libc
 
-_SIOCGIFADDR = 0x8915
+_SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
+_IFF_RUNNING = 0x40
+_RUNNING_SECONDS = 2
 
 
 def machine() -> bytes:
@@ -34,11 +37,27 @@ def routes(context: Context, machines: Sequence[bytes]) -> dict[str, str]:
     # The single-copy transports would let a peer use an array after its call has failed.
     chosen = {"UCX_TLS": "^cma,knem,xpmem,sysv" if share else "^sm"}
     if "UCX_NET_DEVICES" not in os.environ:
-        chosen["UCX_NET_DEVICES"] = "lo" if hosts == 1 else _interface(context.address)
+        chosen["UCX_NET_DEVICES"] = default_interface(context)
         chosen["UCX_TCP_BRIDGE_ENABLE"] = "y"
         if hosts > 1 and ":" in context.address:
             chosen["UCX_TCP_AF_PRIO"] = "inet6"
     return chosen
+
+
+def default_interface(context: Context) -> str:
+    return "lo" if len(set(context.hosts)) == 1 else _interface(context.address)
+
+
+def wait_until_running(interface: str) -> None:
+    """UCX ignores a link until the kernel marks it as running, up to a second after it works."""
+    request = struct.pack("256s", os.fsencode(interface))
+    deadline = time.monotonic() + _RUNNING_SECONDS
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        while time.monotonic() < deadline:
+            (flags,) = struct.unpack_from("H", fcntl.ioctl(sock, _SIOCGIFFLAGS, request), 16)
+            if flags & _IFF_RUNNING:
+                return
+            time.sleep(0.02)
 
 
 def _interface(address: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from aiocoll.backend import Call, Gpu
 
+from . import _log
 from ._abi import libc
 from ._gpu import make_current
 from ._team import Team
@@ -57,6 +58,7 @@ class Progress:
         self._thread.join(timeout)
 
     def _run(self) -> None:
+        _log.take_errors()  # From now on they are collected.
         try:
             if self._gpu is not None:
                 make_current(self._gpu.ordinal)
@@ -105,6 +107,8 @@ class Progress:
             return True
         try:
             call = self._inbox.get(timeout=seconds)
+            if call is not None and seconds != 0:
+                self._team.poll()  # Or a send would succeed on a connection that has just broken.
             while call is not None:
                 lane = (call.kind, call.peer) if call.kind in ("send", "recv") else None
                 self._lanes.setdefault(lane, deque()).extend(self._team.steps(call))

@@ -52,6 +52,8 @@ class Team:
             self._require_cuda(context)
         self.connections = _network.Connections()
         routes = _network.routes(context, [machine for _, _, machine in cards])
+        if interface := routes.get("UCX_NET_DEVICES"):
+            _network.wait_until_running(interface)
         self._context = ffi.new("void **")
         self._team = ffi.new("void **")
         with _library.settings(_NEEDED | self.connections.settings, _PREFERRED | routes):
@@ -118,13 +120,16 @@ class Team:
     def steps(self, call: Call) -> list[Call]:
         """What to run for a call, one after the other. The last one finishes it.
 
-        UCC reports success for a receive that a failed connection has cut short. So the data is
-        followed by a token, which cannot arrive from a peer whose data did not.
+        A rank learns of its own errors from UCC's log, but by then its algorithm may have passed
+        wrong data on. So the data is followed by a token, which a rank with an error never sends.
         """
         buffers = (*call.inputs, *call.outputs)
         if all(each.nbytes <= _ONE_PIECE_BYTES and each.device == "cpu" for each in buffers):
-            return [call]
-        if call.kind == "send":
+            # It takes a third rank for data to be passed on.
+            if call.kind in ("send", "recv", "barrier") or self._size == 2:
+                return [call]
+            tokens = [Call("barrier")]
+        elif call.kind == "send":
             tokens = [Call("send", inputs=[_token()], peer=call.peer)]
         elif call.kind == "recv":
             tokens = [Call("recv", outputs=[_token()], peer=call.peer)]
@@ -139,11 +144,12 @@ class Team:
         request = ffi.new("ucc_coll_req_t **")
         check, action = self._library.check, f"start a {call.kind}"
         check(self._c.ucc_collective_init(self._describe(call), request, self._team[0]), action)
-        check(self._c.ucc_collective_post(request[0]), action)
+        check(self._c.ucc_collective_post(request[0]), action, moves_data=True)
         return request[0]
 
     def poll(self) -> None:
-        self._library.check(self._c.ucc_context_progress(self._context[0]), "run a call")
+        status = self._c.ucc_context_progress(self._context[0])
+        self._library.check(status, "run a call", moves_data=True)
 
     def collect(self, request: Any) -> bool:
         """Whether the request has succeeded, in which case it is no more."""

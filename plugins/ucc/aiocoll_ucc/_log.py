@@ -1,0 +1,68 @@
+"""Collects the errors that UCC logs, which is the only place where it reports all of them.
+
+When an endpoint cannot be made, or a send or a receive fails, UCC logs that and marks the task as
+failed. Its algorithms then end by marking the task as done, so the request reports success.
+"""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from . import _abi
+from ._abi import ffi, libc
+
+_LEVEL = "UCC_TL_UCP_LOG_LEVEL"
+_LINE_BYTES = 300
+
+_thread = threading.local()
+_removers: list[Callable[[], None]] = []
+
+
+def settings() -> dict[str, str]:
+    """What UCC must be loaded with, for its errors to reach the handler."""
+    return {} if _is_wanted() else {_LEVEL: "error"}
+
+
+def install(library: Any) -> None:
+    """Add the handler to a libucc that has started."""
+    # Before 1.7, UCC logs through UCX.
+    prefix = "ucc" if hasattr(library, "ucc_log_push_handler") else "ucs"
+    getattr(library, f"{prefix}_log_push_handler")(_handle)
+    _removers.append(getattr(library, f"{prefix}_log_pop_handler"))
+
+
+def take_errors() -> list[str]:
+    """The errors that this thread's calls to UCC have logged since it last asked."""
+    errors: list[str] = getattr(_thread, "errors", [])
+    _thread.errors = []
+    return errors
+
+
+def _is_wanted() -> bool:
+    """Whether the user has asked to see errors."""
+    return os.environ.get(_LEVEL, os.environ.get("UCC_LOG_LEVEL", "fatal")).lower() != "fatal"
+
+
+def _record(
+    file: Any, line: int, function: Any, level: int, component: Any, form: Any, arguments: Any
+) -> int:
+    # A thread that has never asked belongs to another user of the library.
+    if level != _abi.LOG_LEVEL_ERROR or not hasattr(_thread, "errors"):
+        return _abi.LOG_FUNC_RC_CONTINUE
+    text = ffi.new("char[]", _LINE_BYTES)
+    libc.vsnprintf(text, _LINE_BYTES, form, arguments)
+    _thread.errors.append(ffi.string(text).decode(errors="replace"))
+    # UCC would print one, on standard output, for each peer that has closed first.
+    return _abi.LOG_FUNC_RC_CONTINUE if _is_wanted() else _abi.LOG_FUNC_RC_STOP
+
+
+_handle = ffi.callback("int(char *, unsigned, char *, int, void *, char *, void *)", _record)
+
+
+@atexit.register
+def _uninstall() -> None:
+    # The libraries' destructors log too, when Python can no longer be called.
+    while _removers:
+        _removers.pop()()

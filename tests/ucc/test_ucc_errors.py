@@ -1,0 +1,143 @@
+"""No call succeeds after an endpoint error. The core is left out, since it would hide outcomes."""
+
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from aiocoll_ucc import UccBackend
+from components import require
+
+from aiocoll.backend import Buffer, Call, Context
+from aiocoll.testing import Ranks
+
+KINDS = [kind for kind in UccBackend.operations if kind != "recv"]
+PENDING = "pending"
+
+
+def open_ranks(size, transports=None):
+    """``transports`` gives each rank its own, and ranks with none in common cannot connect."""
+    from aiocoll_ucc import _network
+
+    offers, barrier = [b""] * size, threading.Barrier(size, timeout=30)
+
+    def open_one(rank):
+        def exchange(offer):
+            offers[rank] = offer
+            barrier.wait()
+            answers = list(offers)
+            barrier.wait()
+            return answers
+
+        place = {"hosts": [b"h"] * size, "address": "127.0.0.1"}
+        return UccBackend(Context(rank=rank, world_size=size, exchange=exchange, **place))
+
+    def routes(context, machines):
+        chosen = transports[context.rank] if transports else "tcp"
+        return {"UCX_NET_DEVICES": "lo", "UCX_TLS": f"self,{chosen}"}
+
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(size) as threads:
+        patch.setattr(_network, "routes", routes)
+        return list(threads.map(open_one, range(size)))
+
+
+def call_for(kind, rank, size, count):
+    """A call on ones, with rank 0 as the root or sender, and what its last buffer must hold."""
+
+    def buffers(value, blocks=1):
+        return [Buffer(np.full(count * blocks, value, "int32"), "int32")]
+
+    if kind in ("send", "broadcast") and rank:
+        return Call("recv" if kind == "send" else kind, [], buffers(0), peer=0), 1
+    return {
+        "send": (Call(kind, buffers(1), peer=1), 1),
+        "broadcast": (Call(kind, buffers(1), peer=0), 1),
+        "barrier": (Call(kind), None),
+        "allreduce": (Call(kind, buffers(1), op="sum"), size),
+        "reduce": (Call(kind, buffers(1), op="sum", peer=0), 1 if rank else size),
+        "reduce_scatter": (Call(kind, buffers(1, size), buffers(0), "sum"), size),
+        "allgather": (Call(kind, buffers(1), buffers(0, size)), 1),
+        "alltoall": (Call(kind, buffers(1, size), buffers(0, size)), 1),
+    }[kind]
+
+
+def run(backends, kind, count):
+    """For each rank: its error, `PENDING`, or whether the data of its success is right."""
+    reports, calls = queue.SimpleQueue(), []
+    for rank, backend in enumerate(backends):
+        call, value = call_for(kind, rank, len(backends), count)
+        call.finish = lambda error=None, rank=rank: reports.put((rank, error))
+        calls.append((call, value))
+        backend.start(call)
+    outcomes, seconds = [PENDING] * len(backends), 20
+    try:
+        while PENDING in outcomes:
+            rank, error = reports.get(timeout=seconds)
+            call, value = calls[rank]
+            last = [*call.inputs, *call.outputs][-1:]
+            outcomes[rank] = str(error or all((each.array == value).all() for each in last))
+            seconds = 0.03 if error else seconds
+    except queue.Empty:
+        pass
+    for backend in backends:
+        backend.close()
+    return outcomes
+
+
+def is_error(outcome):
+    return outcome.startswith("UCC failed")
+
+
+def with_no_route():
+    cases = [(kind, count) for kind in KINDS for count in (1, 20_000)]
+    return {f"{k} {n}": run(open_ranks(2, ["tcp", "posix"]), k, n) for k, n in cases}
+
+
+def with_a_third_rank():
+    """Ranks 0 and 2 cannot connect, and rank 1, which has no error, hears from both."""
+    return [run(open_ranks(3, ["tcp", "tcp,posix", "posix"]), "allreduce", n) for n in (1, 6)]
+
+
+def after_a_cut():
+    found = {}
+    for kind in KINDS:
+        backends = open_ranks(2)
+        done = threading.Semaphore(0)
+        for backend in backends:
+            backend.start(Call("barrier", finish=lambda error=None, done=done: done.release()))
+        assert done.acquire(timeout=20) and done.acquire(timeout=20)
+        time.sleep(0.02)
+        backends[1]._progress._team.connections.cut()
+        found[kind] = run(backends, kind, 1)
+    return found
+
+
+def everything():
+    return with_no_route(), with_a_third_rank(), after_a_cut()
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    require("ucc")
+    # In a process of its own, since a failed team keeps its descriptors. A user's wish for silence
+    # must not hide the errors.
+    return Ranks.run(everything, 1, env={"UCC_LOG_LEVEL": "fatal"}, timeout=120)[0]
+
+
+def test_no_call_succeeds_if_ranks_cannot_connect(outcomes):
+    for case, ranks in outcomes[0].items():
+        assert any(map(is_error, ranks)), (case, ranks)
+        assert all(is_error(each) or each == PENDING for each in ranks), (case, ranks)
+
+
+def test_a_rank_with_no_error_does_not_take_wrong_data_from_one_with(outcomes):
+    for ranks in outcomes[1]:
+        assert all(is_error(each) or each == PENDING for each in ranks), ranks
+
+
+def test_no_call_succeeds_once_a_connection_has_broken(outcomes):
+    for case, ranks in outcomes[2].items():
+        assert any(map(is_error, ranks)), (case, ranks)
+        assert all(is_error(each) or each == PENDING for each in ranks), (case, ranks)
