@@ -15,6 +15,7 @@ from ._cuda.device import get_device
 from ._cuda.interruption import Interruption
 from ._cuda.relay import Relay
 from ._dispatch import Dispatcher
+from ._engine_thread import run_last
 from ._future import Future, Promise, all_settled
 from ._observing.stalls import StallWatch, longest_waits
 from ._observing.trace import Trace
@@ -79,6 +80,7 @@ class Member:
             backend_name,
             gpu,
             heartbeat_timeout=settings.heartbeat_timeout,
+            join_timeout=settings.join_timeout,
             carries_host=carries_host,
         )
         folder = settings.trace_folder
@@ -124,6 +126,7 @@ class Member:
     @classmethod
     async def open_on(cls, team: Team, name: str, settings: Settings) -> "Member":
         """Leaves the team open on failure."""
+        deadline = monotonic() + settings.join_timeout
         local_rank = team.hosts[: team.rank].count(team.hosts[team.rank])
         gpu = Binding(
             local_rank, None if settings.ordinal is None else get_device(settings.ordinal)
@@ -133,23 +136,29 @@ class Member:
             # Otherwise some rank cannot know its device until it has seen an array.
             if all_have_devices(team.offers):
                 try:
-                    return await cls._open_with_gpu(team, name, settings, gpu, site)
+                    return await cls._open_with_gpu(team, name, settings, gpu, site, deadline)
                 except BaseException:
                     site.interrupted.set()
                     raise
-        chosen, backend = await open_best_backend(team, name, None)
+        chosen, backend = await open_best_backend(team, name, deadline, None)
         assert not isinstance(backend, StreamBackend)
         return cls(team, name, settings, chosen, backend, gpu)
 
     @classmethod
     async def _open_with_gpu(
-        cls, team: Team, name: str, settings: Settings, gpu: Binding, site: "GpuSite"
+        cls,
+        team: Team,
+        name: str,
+        settings: Settings,
+        gpu: Binding,
+        site: "GpuSite",
+        deadline: float,
     ) -> "Member":
         from ._cuda.engines import open_cuda_engine, open_engine
         from ._matching import SoloBackend
 
         chosen, backend = await open_best_backend(
-            team, name, lambda it: open_engine(team, it, site)
+            team, name, deadline, lambda it: open_engine(team, it, site, deadline)
         )
         if isinstance(backend, StreamBackend):
             idle = SoloBackend(context_of(team))
@@ -157,9 +166,9 @@ class Member:
             member._relay.start(chosen, site, backend)
             return member
         try:
-            for_cuda, engine = await open_cuda_engine(team, site, chosen)
+            for_cuda, engine = await open_cuda_engine(team, site, chosen, deadline)
         except BaseException:
-            run_alone(backend.close, "aiocoll-close")
+            run_last(backend, backend.close, "aiocoll-close")
             raise
         member = cls(team, name, settings, chosen, backend, gpu)
         member._relay.start(for_cuda, site, engine)

@@ -1,4 +1,4 @@
-"""Opens the same backend on every rank of a team, or fails on all of them."""
+"""Opens the same working backend on every rank of a team, or fails on all of them."""
 
 import asyncio
 import concurrent.futures
@@ -7,20 +7,23 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from . import _plugins
 from ._control import Team, reactor
+from ._engine_thread import EngineThread, run_last
 from ._errors import BackendError, CollectiveError, PeerLostError, name_ranks
+from ._proof import Engine, Proof, ProofError
 from ._workers import run_alone
 from .backend import Backend, Context, MatchingBackend, StreamBackend
 
 if TYPE_CHECKING:
     from ._cuda.gpu_site import GpuSite
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Engine)
 _OpenOnGpu = Callable[[str], Awaitable[StreamBackend]]
 
 _log = logging.getLogger("aiocoll")
@@ -35,30 +38,33 @@ _BUSY, _WAITING = _MARK + b"b", _MARK + b"w"
 _FIRST_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 1.0, 4.0
 # Beyond this many ranks, a healthy opening takes that long, and each round costs more.
 _PATIENT_RANKS = 100
+# What an engine gets to connect, and again to move data, however little of join_timeout is left.
+_LEAST_SECONDS = 5.0
+# Before its first exchange an engine loads its libraries, which says nothing about the network.
+_LOADING_SECONDS = 120.0
+_PROOF_SECONDS = 60.0
 _MAX_REASONS = 5
 # A rank may leave over a failure that this one is about to hear of, and that says more.
 _DEPARTURE_GRACE_SECONDS = 0.25
 
 
 async def open_best_backend(
-    team: Team, group: str, open_on_gpu: _OpenOnGpu | None
-) -> tuple[str, Backend | MatchingBackend | StreamBackend]:
+    team: Team, group: str, deadline: float, open_on_gpu: _OpenOnGpu | None
+) -> tuple[str, Engine]:
     """All ranks hear of a failure to open at the same exchange, so all move on together."""
     _plugins.wanted_for_cuda(group, team.offers)
     failed: dict[str, BackendError] = {}
     name = _plugins.choose(group, team.offers, team.hosts, failed)
     while True:
         try:
-            return name, await _open(team, name, open_on_gpu)
+            return name, await _open(team, name, deadline, open_on_gpu)
         except BackendError as error:
             failed[name] = failure = error
         name = _plugins.choose(group, team.offers, team.hosts, failed)
         _log.warning("%s. Rank %d falls back to %r", failure, team.rank, name)
 
 
-async def _open(
-    team: Team, name: str, open_on_gpu: _OpenOnGpu | None
-) -> Backend | MatchingBackend | StreamBackend:
+async def _open(team: Team, name: str, deadline: float, open_on_gpu: _OpenOnGpu | None) -> Engine:
     if open_on_gpu is not None and _plugins.only_moves_cuda(team.offers[team.rank], name):
         return await open_on_gpu(name)
 
@@ -67,7 +73,7 @@ async def _open(
         assert not isinstance(backend, StreamBackend)
         return backend
 
-    return await open_backend(team, name, construct, lambda backend: backend.close())
+    return await open_backend(team, name, deadline, construct, lambda backend: backend.close())
 
 
 def context_of(team: Team, site: "GpuSite | None" = None) -> Context:
@@ -91,12 +97,21 @@ def _no_exchange(data: bytes) -> list[bytes]:
 async def open_backend(
     team: Team,
     name: str,
+    deadline: float,
     make: Callable[[Context], T],
     discard: Callable[[T], None],
+    prove: Callable[[T, Context], Proof] = Proof,
     site: "GpuSite | None" = None,
+    thread: EngineThread | None = None,
 ) -> T:
-    """``make`` runs on a thread of its own. What it made is discarded if any rank failed."""
+    """Make an engine, and prove that its data crosses. It is discarded if any rank failed.
+
+    ``make`` runs on a thread of its own. The proof runs on ``thread``, or else on one that stays
+    for `run_last`.
+    """
     rounds = _Rounds(team, name)
+    # The other half is for the next backend.
+    seconds = max((deadline - monotonic()) / 2, _LEAST_SECONDS)
 
     def exchange_data(data: bytes) -> list[bytes]:
         part = bytes(memoryview(data))
@@ -115,32 +130,60 @@ async def open_backend(
         except BaseException as error:  # Raised in a task, SystemExit would stop the reactor.
             raise RuntimeError(f"it raised {error!r}") from error
 
-    opening = run_alone(construct, "aiocoll-open")
-    try:
+    async def agree(
+        step: concurrent.futures.Future[Any], limit: float, proof: Proof | None
+    ) -> None:
+        """Return once the step has succeeded on every rank."""
         # An engine that waits for a dead rank to connect may never return.
-        if gone := await _outlasted(opening, team, rounds):
+        if gone := await _outlasted(step, team, rounds, limit):
             team.contribute(_TAG, _DESERTED + msgspec.msgpack.encode(gone))
             raise _deserted(team, name, gone)
+        if not step.done():
+            what = proof.outstanding() if proof else "connecting"
+            error: BaseException | None = ProofError(f"{what} did not end within {limit:.0f} s")
+        elif isinstance(error := step.exception(), _Reported):
+            raise error
         try:
-            backend = opening.result()
-        except _Reported:
-            raise
-        except Exception as error:
-            why = _plugins.one_line(f"{type(error).__name__}: {error}")
-            try:
-                await rounds.exchange(_FAILED + why.encode())
-            except _Reported as reported:
-                raise reported from error
-            raise
-        await rounds.exchange(b"")
+            await rounds.exchange(
+                b"" if error is None else _FAILED + _explain(error, name, context)
+            )
+        except _Reported as reported:
+            raise reported from error
+
+    opening = run_alone(construct, "aiocoll-open")
+    proof = None
+    try:
+        await agree(opening, seconds, None)
+        engine = opening.result()
+        if team.size > 1:
+            proof = prove(engine, context)
+            if isinstance(engine, MatchingBackend):  # Any thread may call it.
+                proving = run_alone(proof.run, "aiocoll-open")
+            else:
+                proving = (thread or EngineThread.start_for(engine)).submit(proof.run)
+            await agree(proving, min(seconds, _PROOF_SECONDS), proof)
     except BaseException as error:
         if site is not None:
             context.interrupted.set()
-        opening.add_done_callback(partial(_discard, discard))
+        if proof is None:
+            opening.add_done_callback(partial(_discard, discard))
+        else:
+            proof.stop()
+            close = partial(_close_after, proof, discard, engine)
+            thread.submit(close) if thread else run_last(engine, close, "aiocoll-close")
         if isinstance(error, _Reported):
             raise BackendError(*error.args) from error.__cause__
         raise
-    return backend
+    return engine
+
+
+def _explain(error: BaseException, name: str, context: Context) -> bytes:
+    """What this rank tells the others of its failure."""
+    why = str(error) if isinstance(error, ProofError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, ProofError | ConnectionError | TimeoutError):
+        with suppress(Exception):  # The others wait for this, whatever the plugin does.
+            why = f"over {_plugins.load(name).describe_interface(context)}, {why}"
+    return _plugins.one_line(why).encode()
 
 
 class _Rounds:
@@ -156,11 +199,22 @@ class _Rounds:
         self._turn = asyncio.Lock()
         self._early: dict[int, bytes] = {}
         self._verdict: CollectiveError | None = None
+        self._began = monotonic()
+        self._exchanged: float | None = None
+
+    def seconds_left(self, limit: float) -> float:
+        """The time left to an engine that has ``limit`` from one exchange to the next."""
+        if self._turn.locked():  # It is waiting for the others.
+            return limit
+        if self._exchanged is None:
+            return self._began + max(limit, _LOADING_SECONDS) - monotonic()
+        return self._exchanged + limit - monotonic()
 
     async def exchange(self, part: bytes) -> list[bytes]:
         async with self._turn:
             while (parts := await self._round(part)) is None:
                 part = _WAITING
+            self._exchanged = monotonic()
             return parts
 
     async def attend_as_busy(self) -> None:
@@ -185,18 +239,21 @@ class _Rounds:
 
 
 async def _outlasted(
-    opening: concurrent.futures.Future[Any], team: Team, rounds: _Rounds
+    opening: concurrent.futures.Future[Any], team: Team, rounds: _Rounds, limit: float
 ) -> list[int]:
-    """Wait for the opening to end, or else list the ranks that left before it did."""
+    """Wait for a step to end or run out of time, or else list the ranks that left before that."""
     opened, departure = asyncio.wrap_future(opening), asyncio.ensure_future(team.departure())
     patience, scale = _FIRST_PATIENCE_SECONDS, max(1, len(team.hosts) / _PATIENT_RANKS)
     try:
         while True:
+            seconds = min(patience * scale, rounds.seconds_left(limit))
             ended, _ = await asyncio.wait(
-                [opened, departure], timeout=patience * scale, return_when=asyncio.FIRST_COMPLETED
+                [opened, departure], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
             )
             if ended:
                 break
+            if rounds.seconds_left(limit) <= 0:
+                return []
             with suppress(PeerLostError):  # The departure tells of it.
                 await rounds.attend_as_busy()
             patience = min(2 * patience, _LONGEST_PATIENCE_SECONDS)
@@ -239,3 +296,8 @@ class _Reported(CollectiveError):
 def _discard(discard: Callable[[T], None], opening: concurrent.futures.Future[T]) -> None:
     with suppress(Exception):
         run_alone(partial(discard, opening.result()), "aiocoll-close")
+
+
+def _close_after(proof: Proof, discard: Callable[[T], None], engine: T) -> None:
+    """``proof`` is passed to keep its buffers alive until the engine is closed."""
+    discard(engine)

@@ -6,6 +6,7 @@ with Crowd(folder) as crowd:
 
 import ctypes
 import multiprocessing
+import os
 import resource
 import socket
 import sys
@@ -27,19 +28,35 @@ def address_of(rank):
 
 
 class AddressesOnly(Backend):
-    """Opens as a real engine does, by an exchange of addresses, and then connects to nobody."""
+    """Opens as a real engine does, by an exchange of addresses. It carries only the proof."""
 
     api_version = 1
 
     def __init__(self, context):
         super().__init__(context)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.bind(_socket_name(context.rank))
+        self._early = {}
         _learned[context.rank] = context.exchange(address_of(context.rank))
 
     def start(self, call):
-        raise NotImplementedError("this backend only opens")
+        """It may block, since the group makes no calls that a close would have to end."""
+        name = _socket_name(call.peer)
+        if call.kind == "send":
+            self._socket.sendto(call.inputs[0].array, name)
+        else:
+            while name not in self._early:
+                data, source = self._socket.recvfrom(2**16)
+                self._early[source] = data
+            call.outputs[0].array.data[:] = self._early.pop(name)
+        call.finish()
 
     def close(self):
-        """It holds nothing."""
+        self._socket.close()
+
+
+def _socket_name(rank):
+    return b"\0aiocoll-crowd-%d-%d" % (os.getppid(), rank)
 
 
 def join_ranks(ranks, size, port):

@@ -105,6 +105,12 @@ class Hosts:
         """Drop a host's packets at the bridge. Neither side is told."""
         _ip("-n", self._switch, "link", "set", f"port{host}", "nomaster")
 
+    def separate(self, first, second):
+        """Drop the packets between two hosts. Each still reaches the others."""
+        for host in first, second:
+            port = ("link", "set", f"port{host}", "type", "bridge_slave", "isolated", "on")
+            _ip("-n", self._switch, *port)
+
     def _build(self):
         # The bridge has a namespace too, so that the machine's own network is never touched.
         for name in (self._switch, *self._names):

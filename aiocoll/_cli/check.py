@@ -47,7 +47,7 @@ def check(
             except AssertionError as failure:
                 verdict, detail = "FAILED", str(failure)
             verdicts[verdict] += 1
-            click.echo(f"{feature:<14}{verdict:<8}{time.monotonic() - start:5.1f} s")
+            click.echo(f"{feature:<18}{verdict:<8}{time.monotonic() - start:5.1f} s")
             if detail:
                 click.echo(textwrap.indent(detail, "    "))
     click.echo(f"{backend}: {', '.join(f'{n} {name.lower()}' for name, n in verdicts.items())}")

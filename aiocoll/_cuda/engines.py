@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+from functools import partial
 
 import msgspec
 
 from .. import _plugins
 from .._control import Team
+from .._engine_thread import EngineThread
 from .._errors import BackendError, BackendUnavailableError
 from .._opening import open_backend
 from .._workers import run_alone
 from ..backend import Backend, Context, StreamBackend
 from .completing import CompletingEngine
 from .gpu_site import GpuSite
+from .proof import GpuProof
 
 _log = logging.getLogger("aiocoll")
 
@@ -28,7 +31,7 @@ _bids = msgspec.msgpack.Decoder(_Bid)
 
 
 async def open_cuda_engine(
-    team: Team, site: GpuSite, host: str
+    team: Team, site: GpuSite, host: str, deadline: float, thread: EngineThread | None = None
 ) -> tuple[str, StreamBackend | None]:
     """The backend's name and its engine. With no engine, arrays are staged through ``host``."""
     wanted = _plugins.wanted_for_cuda(team.name, team.offers)
@@ -51,7 +54,7 @@ async def open_cuda_engine(
                 return host, None
             raise
         try:
-            return name, await open_engine(team, name, site)
+            return name, await open_engine(team, name, site, deadline, thread)
         except BackendError as error:
             failed[name] = error
             # Many builds of a backend for both kinds of memory lack CUDA, which is no surprise.
@@ -61,7 +64,9 @@ async def open_cuda_engine(
                 _log.warning("%s. Rank %d falls back to a slower backend", error, team.rank)
 
 
-async def open_engine(team: Team, name: str, site: GpuSite) -> StreamBackend:
+async def open_engine(
+    team: Team, name: str, site: GpuSite, deadline: float, thread: EngineThread | None = None
+) -> StreamBackend:
     def construct(context: Context) -> StreamBackend:
         with site.device.in_background():
             engine = _plugins.load(name)(context)
@@ -74,4 +79,5 @@ async def open_engine(team: Team, name: str, site: GpuSite) -> StreamBackend:
         with site.device.in_background():
             engine.close(abort=True)
 
-    return await open_backend(team, name, construct, discard, site)
+    prove = partial(GpuProof, site)
+    return await open_backend(team, name, deadline, construct, discard, prove, site, thread)

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from .._control import reactor
+from .._engine_thread import EngineThread
 from .._errors import BackendError, BackendUnavailableError, PeerLostError
 from .._opening import context_of
 from .._workers import run_alone
@@ -93,8 +94,14 @@ class Lane:
         self._to_watch.put(run)
 
     def _open(self) -> None:
-        opening = open_cuda_engine(self._team, self._site, self._relay.host_name)
-        self._relay.backend_name, engine = reactor.spawn(opening).result()
+        relay, thread = self._relay, EngineThread()
+        deadline = monotonic() + relay.join_timeout
+        opening = reactor.spawn(
+            open_cuda_engine(self._team, self._site, relay.host_name, deadline, thread)
+        )
+        opening.add_done_callback(lambda _: thread.stop())
+        thread.serve()
+        relay.backend_name, engine = opening.result()
         self._adopt(engine)
 
     def _adopt(self, engine: StreamBackend | None) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._control import Team, reactor
+from .._engine_thread import run_last
 from ..backend import (
     Aborted,
     Buffer,
@@ -57,6 +58,7 @@ class Relay:
         gpu: Binding,
         *,
         heartbeat_timeout: float,
+        join_timeout: float,
         carries_host: bool,
     ) -> None:
         self.name = name
@@ -64,6 +66,7 @@ class Relay:
         self.host = host
         self.host_name = host_name
         self.heartbeat_timeout = heartbeat_timeout
+        self.join_timeout = join_timeout
         self.carries_host = carries_host
         self.backend_name: str | None = None
         self.ending: Aborted | Lost | None = None
@@ -205,7 +208,7 @@ class Relay:
                     self._released.set_result(None)
 
         self.started = True
-        threading.Thread(target=serve, name="aiocoll-cuda-lane", daemon=True).start()
+        run_last(engine, serve, "aiocoll-cuda-lane")
 
     def _part(self, call: Call, match: Done | Received) -> Part:
         if isinstance(match, Done):

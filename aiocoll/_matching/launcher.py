@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from .._workers import run_alone
+from .._engine_thread import run_last
 from ..backend import DONE, Backend, Call, Outcome
 
 _log = logging.getLogger("aiocoll")
@@ -71,7 +71,7 @@ class Launcher:
         self._unmatched: deque[Job] = deque()
         self._halted = False
         self._closing = False
-        self.closed = run_alone(self._run, "aiocoll-launcher")
+        self.closed = run_last(engine, self._run, "aiocoll-launcher")
 
     def launch(self, job: Job, *, matched: bool) -> None:
         self._inbox.put(partial(self._enqueue, self._matched if matched else self._unmatched, job))

@@ -80,8 +80,18 @@ class _Plugin(ABC):
         """Say why the backend cannot run here, and what to install. Every join asks: be quick."""
         return None
 
+    @classmethod
+    def describe_interface(cls, context: Context) -> str:
+        """Name the way that this rank's data takes, for the error if it does not get through."""
+        if not cls.crosses_hosts:
+            return "this host's memory"
+        return f"the interface with address {context.address}"
+
     def __init__(self, context: Context) -> None:
-        """Open the backend. All ranks do so together, each on a thread that may block."""
+        """Open the backend. All ranks do so together, each on a thread that may block.
+
+        The core then makes a few calls, and gives the backend up unless their data arrives.
+        """
         self.context = context
 
 

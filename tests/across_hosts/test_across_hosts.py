@@ -111,6 +111,37 @@ def test_auto_falls_back_to_gloo_if_one_host_lacks_ucc(hosts, tmp_path):
         assert job.results() == [("gloo", 2)] * 2
 
 
+def sum_or_error(*backends):
+    outcomes = []
+    for name in backends:
+        try:
+            with aiocoll.join(name, backend=name, join_timeout=10) as group:
+                outcomes.append([group.backends["cpu"], group.allreduce(np.ones(1)).wait().item()])
+        except aiocoll.BackendError as error:
+            outcomes.append(str(error))
+    Ranks.report("ended", outcomes)
+
+
+def test_a_wrong_ucx_device_on_one_host_is_named_and_auto_falls_back(hosts):
+    require("ucc")
+    require("gloo")
+    envs = [shared := settings(hosts), {**shared, "UCX_NET_DEVICES": "eth7"}]
+    with hosts.ranks(sum_or_error, [0, 1], "ucc", "auto", env=envs.__getitem__) as job:
+        first, second = job.expect("ended")
+    assert first == second and first[1] == ["gloo", 2]
+    assert re.search("on rank 0: over interface eth0, [^;]* rank 1", first[0])
+    assert re.search("on rank 1: over UCX_NET_DEVICES=eth7, [^;]* rank 0", first[0])
+
+
+def test_two_hosts_that_reach_only_the_rendezvous_fail_the_join_on_all(backend):
+    with Hosts(3) as hosts:
+        hosts.separate(1, 2)
+        with hosts.ranks(sum_or_error, [0, 1, 2], backend, env=settings(hosts)) as job:
+            outcomes = job.expect("ended")
+    (text,) = {error for (error,) in outcomes}
+    assert re.search(r"on rank [12]: over (interface eth0|the interface with address 10\.)", text)
+
+
 def test_gloo_over_ipv6(hosts):
     require("gloo")
     hosts.enable_ipv6()

@@ -41,6 +41,29 @@ class BlockedLoop(SocketBackend):
         super().start(call)
 
 
+class Idle(SocketBackend):
+    """Reports success for everything, and moves nothing."""
+
+    def start(self, call):
+        call.finish()
+
+
+class Unconcerned(SocketBackend):
+    """Reports success for a call whose connection has failed."""
+
+    def start(self, call):
+        finish = call.finish
+        super().start(
+            Call(
+                call.kind,
+                call.inputs,
+                call.outputs,
+                peer=call.peer,
+                finish=lambda error=None: finish(),
+            )
+        )
+
+
 class Leaky(SocketBackend):
     def close(self):
         os.open(os.devnull, os.O_RDONLY)

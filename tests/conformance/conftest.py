@@ -7,6 +7,8 @@ socket = socket_backend:SocketBackend
 wrong-sum = broken_backends:WrongSum
 early = broken_backends:EarlyCompletion
 blocking = broken_backends:BlockedLoop
+idle = broken_backends:Idle
+unconcerned = broken_backends:Unconcerned
 leaky = broken_backends:Leaky
 crashing = broken_backends:Crashing
 """

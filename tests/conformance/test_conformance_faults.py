@@ -13,6 +13,7 @@ from aiocoll._cli import main
         # The socket may split an element, so that only its high bytes are those of the later -1.
         ("early", "completion", "messages", "expected 1, got -(1|255|65535|16777215) "),
         ("blocking", "free-loop", "mismatch", "only the loop can wake:\n.*it hung"),
+        ("unconcerned", "unreachable-peer", "mismatch", r"connections are cut:\n.*expected 3, got"),
         ("leaky", "leaks", "mismatch", "descriptors left by 3 groups: expected 0, got 3"),
         ("crashing", "operations", "dtypes", r"its process ended[\s\S]*last words"),
     ],
@@ -25,6 +26,11 @@ def test_a_fault_fails_its_feature_and_the_rest_run(backend, feature, innocent, 
     assert verdicts == {feature: "FAILED", innocent: "passed"}, result.output
     assert re.search(report, result.output), result.output
     assert result.exit_code == 1
+
+
+def test_a_backend_that_moves_nothing_does_not_open():
+    result = CliRunner().invoke(main, ["check", "idle", "--only", "unreachable-peer"])
+    assert "reported success, with wrong data" in result.output and result.exit_code == 1
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,6 @@ def slow_ranks():
     from socket_backend import SocketBackend
 
     class Slow(SocketBackend):
-        devices = ("cuda",)
-
         def __init__(self, context):
             for slow in range(3):
                 parts = [bytes([slow]), _opening._BUSY, _opening._WAITING]
@@ -97,8 +95,8 @@ def slow_ranks():
 
     globals()["Slow"] = Slow
     install("shm", slow=f"{__name__}:Slow")
-    with ranks(3, backend={"cuda": "slow"}) as groups:
-        assert groups[0].backends["cuda"] == "slow"
+    with ranks(3, backend={"cpu": "slow"}) as groups:
+        assert groups[0].backends["cpu"] == "slow"
 
 
 def test_slow_ranks_exchange_the_same_data(simulate):
@@ -133,6 +131,49 @@ def one_leaves():
 
 def test_a_rank_that_leaves_ends_the_opening_on_the_others(simulate):
     simulate(one_leaves)
+
+
+def no_data_crosses():
+    from aiocoll_nccl import NcclBackend
+
+    install("shm", "nccl")
+    _opening._FIRST_PATIENCE_SECONDS = 0.02
+    launch = NcclBackend.launch
+    NcclBackend.launch = lambda self, calls: self.context.rank == 1 or launch(self, calls)
+    reason = "on rank 1: over the interface that NCCL chose.* reported success, with wrong data"
+    with pytest.raises(aiocoll.BackendError, match=reason), ranks(3, backend="nccl"):
+        pass
+    for devices in (3, [None] * 3):
+        with ranks(devices) as groups:
+            assert_usable(groups)
+            assert {group.backends["cuda"] for group in groups} == {"shm"}
+            assert eventually(lambda: not simulator.machine.communicators)
+
+
+def test_an_engine_whose_data_does_not_cross_is_given_up(simulate):
+    simulate(no_data_crosses, devices=3)
+
+
+def one_thread():
+    from aiocoll_nccl import NcclBackend
+
+    install("shm", "nccl")
+    threads, launch = {}, NcclBackend.launch
+
+    def note(self, calls):
+        threads.setdefault(self, []).append(threading.current_thread())
+        launch(self, calls)
+
+    NcclBackend.launch = note
+    for devices in (2, [None] * 2):
+        with ranks(devices) as groups:
+            assert_usable(groups)
+    assert len(threads) == 4
+    assert all(len(each) > len(set(each)) == 1 for each in threads.values())
+
+
+def test_the_thread_that_tested_an_engine_goes_on_to_run_it(simulate):
+    simulate(one_thread)
 
 
 def one_cannot_launch():

@@ -229,11 +229,11 @@ def unmutated():
 def mutated(name):
     mutation, failure = getattr(sys.modules[__name__], name), ""
     mutation()
-    with _pair() as groups:
-        try:
+    try:
+        with _pair() as groups:  # The join moves data too, so it may be what fails.
             _MUTATIONS[mutation][0](groups)
-        except (AssertionError, aiocoll.CollectiveError) as error:
-            failure = str(error)
+    except (AssertionError, aiocoll.CollectiveError) as error:
+        failure = str(error)
     return "\n".join([failure, *simulator.violations()])
 
 

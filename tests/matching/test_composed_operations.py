@@ -201,6 +201,7 @@ def test_keys_in_any_order(backend):
 @pytest.mark.parametrize("check", [True, False])
 def test_a_native_collective_gets_the_users_memory(engines, check):
     with local_groups(2, backend="native", check=check) as groups:
+        engines[0].seen.clear()
         arrays = [np.ones(1000, "f4") for _ in groups]
         on_each(groups, lambda g, r: g.allreduce(arrays[r]))
         assert engines[0].seen == [("allreduce", [(arrays[0].ctypes.data, 4000)])]
@@ -208,6 +209,7 @@ def test_a_native_collective_gets_the_users_memory(engines, check):
 
 def test_small_fused_arrays_share_one_call(engines):
     with local_groups(2, backend="native") as groups:
+        engines[0].seen.clear()
         on_each(groups, lambda g, r: g.allreduce([np.ones(10, "f4") for _ in range(1000)]))
         assert [kind for kind, _ in engines[0].seen] == ["allreduce"]
 

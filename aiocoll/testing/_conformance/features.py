@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import endings, results, timing
+from . import endings, results, timing, unreachable
 from .seat import Seat
 
 
@@ -34,6 +34,7 @@ FEATURES = {
     "free-loop": Feature(timing.free_loop),
     "leaks": Feature(endings.leaks, sizes=(3,)),
     "closed-peer": Feature(endings.closed_peer),
+    "unreachable-peer": Feature(unreachable.unreachable_peer, sizes=(3,)),
     "frozen-peer": Feature(endings.frozen_peer, sizes=(3,)),
     "killed-peer": Feature(endings.killed_peer, sizes=(3,), kills=True),
     "exit": Feature(endings.clean_exit, sizes=(2,), exits=True),

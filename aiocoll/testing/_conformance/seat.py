@@ -43,14 +43,14 @@ class Seat:
         self.arrays = arrays
         self.expecting = note
         """Says what should happen next. That is reported if the rank fails, hangs or crashes."""
-        self._backend, self._folder, self._pids = backend, folder, pids
+        self.backend, self._folder, self._pids = backend, folder, pids
         self._joins = self._meetings = 0
 
     @cached_property
     def group(self) -> Group:
         group = self.join().wait()
         kind = "cuda" if self.arrays.device else "cpu"
-        expect(f"the backend for {kind} arrays", group.backends.get(kind), self._backend)
+        expect(f"the backend for {kind} arrays", group.backends.get(kind), self.backend)
         return group
 
     def join(self, **options: Any) -> Join[Group]:
@@ -61,7 +61,7 @@ class Seat:
             rank=self.rank,
             world_size=self.n,
             address=f"ipc://{self._folder}/{name}",
-            backend=self._backend,
+            backend=self.backend,
             device=self.arrays.device,
             **{"heartbeat_timeout": _HEARTBEAT_SECONDS, **options},
         )

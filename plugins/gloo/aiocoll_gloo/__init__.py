@@ -1,6 +1,7 @@
 """The Gloo backend: torch's ProcessGroupGloo over TCP. torch is loaded only when it opens."""
 
 import importlib.util
+import os
 
 from aiocoll.backend import Backend, Call, Context
 
@@ -34,6 +35,12 @@ class GlooBackend(Backend):
     @classmethod
     def reduces(cls, dtype: str, op: str) -> bool:
         return op in _EXACT.get(dtype, ())
+
+    @classmethod
+    def describe_interface(cls, context: Context) -> str:
+        if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
+            return f"GLOO_SOCKET_IFNAME={chosen}"
+        return super().describe_interface(context)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

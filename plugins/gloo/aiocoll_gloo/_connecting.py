@@ -52,7 +52,10 @@ def connect(context: Context) -> tuple[Any, list[bytes]]:
     options._devices = [_device(context.address)]
     options._timeout = _CONNECT_TIMEOUT
     store = _Store(context)
-    group = dist.ProcessGroupGloo(store, context.rank, context.world_size, options)
+    try:
+        group = dist.ProcessGroupGloo(store, context.rank, context.world_size, options)
+    except RuntimeError as error:
+        raise ConnectionError(*error.args) from error
     group.set_timeout(_NEVER)
     return group, list(store.cards.values())
 

@@ -39,6 +39,10 @@ class MpiBackend(Backend):
             return "this process was not started by mpirun"
         return None
 
+    @classmethod
+    def describe_interface(cls, context: Context) -> str:
+        return "the interface that MPI chose, which mpirun's options set"
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         # Checked first, because MPI hangs or aborts on either.

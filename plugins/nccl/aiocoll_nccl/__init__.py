@@ -1,5 +1,6 @@
 """The NCCL backend: libnccl through its C API, with communicators that never block."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -32,6 +33,12 @@ class NcclBackend(StreamBackend):
         except _finding.Unusable as error:
             return str(error)
         return None
+
+    @classmethod
+    def describe_interface(cls, context: Context) -> str:
+        if chosen := os.environ.get("NCCL_SOCKET_IFNAME"):
+            return f"NCCL_SOCKET_IFNAME={chosen}"
+        return "the interface that NCCL chose, which NCCL_DEBUG=INFO shows"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -1,6 +1,7 @@
 """The UCC backend: libucc through its C API, introduced over the rendezvous and with no MPI."""
 
 import importlib.util
+import os
 import sys
 
 from aiocoll.backend import Backend, Call, Context
@@ -47,6 +48,14 @@ class UccBackend(Backend):
         except _finding.Unusable as error:
             return str(error)
         return None
+
+    @classmethod
+    def describe_interface(cls, context: Context) -> str:
+        from ._network import default_interface
+
+        if (chosen := os.environ.get("UCX_NET_DEVICES")) is not None:
+            return f"UCX_NET_DEVICES={chosen}"
+        return f"interface {default_interface(context)}"
 
     def __init__(self, context: Context) -> None:
         from ._progress import Progress
