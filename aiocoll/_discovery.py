@@ -44,7 +44,7 @@ _WAYS_TO_GIVE = (
 def discover(
     rank: int | None = None,
     world_size: int | None = None,
-    address: str | Address | None = None,
+    address: str | Address | SharedStore | None = None,
     token: str | None = None,
     environ: Environ = os.environ,
 ) -> Placement:
@@ -58,7 +58,8 @@ def discover(
     found_size = _integer_argument("world_size", world_size)
     meeting: Meeting | None = None
     if address is not None:
-        meeting = address if isinstance(address, Address) else parse_address(address), "address="
+        parsed = address if isinstance(address, Address | SharedStore) else parse_address(address)
+        meeting = parsed, "address="
     # A caller that asks for a group of one means it, whatever launched the process.
     if world_size != 1:
         found_rank, found_size = _numbering(found_rank, found_size, environ)
@@ -89,7 +90,7 @@ def discover(
         where if isinstance(where, Address) else None,
         token,
         backend,
-        where if isinstance(where, SharedStore) else None,
+        where if isinstance(where, SharedStore) and not alone else None,
         derived,
         origins,
         _advice(origins, derived, environ),

@@ -17,6 +17,8 @@ from ._observing.stalls import stall_seconds
 from ._plugins import AUTO, make_offer
 from ._workers import run_alone
 
+_HEARTBEAT = 10
+
 
 def join(
     name: str = "default",
@@ -30,7 +32,7 @@ def join(
     check: bool = True,
     op_timeout: float | None = None,
     join_timeout: float = 300,
-    heartbeat_timeout: float = 10,
+    heartbeat_timeout: float = _HEARTBEAT,
 ) -> Join[Group]:
     """Start joining a group. What is not given comes from torch.distributed or the launcher; with
     neither, the group has this one rank.
@@ -40,6 +42,15 @@ def join(
     check_name(name)
     place = discover(rank, world_size, address, token)
     settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)
+    return _start(name, place, settings)
+
+
+def join_at(name: str, place: Placement, join_timeout: float) -> Join[Group]:
+    """`join` with its default options, for a caller that knows its place already."""
+    return _start(name, place, _settings(place, AUTO, None, True, None, join_timeout, _HEARTBEAT))
+
+
+def _start(name: str, place: Placement, settings: Settings) -> Join[Group]:
     spec = JoinSpec(
         name,
         place.rank,
@@ -68,7 +79,7 @@ def join_running(
     check: bool = True,
     op_timeout: float | None = None,
     join_timeout: float = 300,
-    heartbeat_timeout: float = 10,
+    heartbeat_timeout: float = _HEARTBEAT,
 ) -> Join[Group]:
     """Wait at a group's rendezvous until its ranks call `Group.grow`. Arguments as in `join`."""
     check_name(name)

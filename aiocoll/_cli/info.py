@@ -44,6 +44,8 @@ def _show_discovery() -> None:
     later = "made by rank 0" if place.store else "none"
     values = {"rank": place.rank, "world size": place.world_size, "address": place.address or later}
     rows = [[part, str(it), place.origins.get(part, "default")] for part, it in values.items()]
-    made = place.origins["address"] if place.store else "default"
-    rows.append(["token", "set", "AIOCOLL_TOKEN"] if place.token else ["token", later, made])
+    made = (
+        ["made if across hosts", place.origins["address"]] if place.store else ["none", "default"]
+    )
+    rows.append(["token", "set", "AIOCOLL_TOKEN"] if place.token else ["token", *made])
     print_table(["join()", "value", "from"], rows)

@@ -1,4 +1,4 @@
-"""ZeroMQ sockets, driven from the reactor. Nothing else in the package touches pyzmq."""
+"""ZeroMQ sockets, driven from the reactor."""
 
 import asyncio
 import contextlib

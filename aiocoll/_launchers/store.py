@@ -1,4 +1,7 @@
-"""Agrees on an address and a token through one of torch's stores.
+"""Agrees on an address through one of torch's stores.
+
+Anyone may be able to read a store, so no secret goes into it. Ranks on one host need no token. For
+others rank 0 makes one, and serves it, encrypted, to the public keys that they left in the store.
 
 A store outlives joins and restarted workers, so nothing found in it is believed as it stands.
 Rank 0 opens a round under a random name; each other rank leaves a card in that round, and is
@@ -22,9 +25,10 @@ import msgspec
 
 from aiocoll._control import JoinSpec, network
 from aiocoll._control.address import Address, parse_address
+from aiocoll._control.token_exchange import TokenClient, TokenServer
 from aiocoll._errors import RendezvousError, name_ranks
-from aiocoll._folders import socket_root
-from aiocoll._launchers.one_host import job_socket
+from aiocoll._launchers.reserving import reserve_address, socket_scope
+from aiocoll._launchers.variables import text
 from aiocoll._workers import run_alone
 
 _MIN_PAUSE, _MAX_PAUSE = 0.002, 0.25
@@ -37,6 +41,7 @@ class SharedStore:
     connect: Callable[[float], Any]  # It may block, for about that many seconds.
     prefix: str
     host: str  # One that every rank can reach, if the store does not name its own.
+    advice: str = "Every rank must join, all of them before init_process_group or all after it"
 
 
 class _Card(msgspec.Struct):
@@ -44,11 +49,12 @@ class _Card(msgspec.Struct):
     network: str
     files: str
     landmark: str
+    public_key: str
 
 
 class _Invitation(msgspec.Struct):
     address: str
-    token: str | None
+    token_server: tuple[int, str] | None = None  # Its port and its public key.
 
 
 @asynccontextmanager
@@ -76,14 +82,16 @@ class _Introduction:
         self._began = time.monotonic()
         self._invited: dict[str, _Card] = {}  # By the key that each card was left at.
         self._invitation = b""
+        self._token_server: TokenServer | None = None
 
     def run(self) -> JoinSpec:
         spec = self._spec
         try:
             patience = min(max(spec.join_timeout, _MIN_CONNECT_SECONDS), _MAX_CONNECT_SECONDS)
             self._store = self._shared.connect(patience)
-            invitation = self._invite() if spec.rank == 0 else self._ask()
-        except (RuntimeError, OSError, ImportError) as error:
+            self._client = TokenClient()
+            address, token = self._invite() if spec.rank == 0 else self._ask()
+        except (RuntimeError, OSError, ImportError, ValueError) as error:
             raise RendezvousError(
                 f"rank {spec.rank} could not join group {spec.name!r} through torch's store: "
                 f"{error}"
@@ -91,8 +99,8 @@ class _Introduction:
         left = spec.join_timeout - (time.monotonic() - self._began)
         return replace(
             spec,
-            address=parse_address(invitation.address),
-            token=spec.token or invitation.token,
+            address=address,
+            token=token,
             join_timeout=max(left, min(spec.join_timeout, _MIN_JOIN_SECONDS)),
         )
 
@@ -107,26 +115,39 @@ class _Introduction:
                         return
                     if retried:
                         card = self._invited[key] = self._take_card(key)
-                        store.set(card.reply_key, self._invitation)
+                        self._answer(card)
                         store.delete_key(stale.reply_key)
 
-    def _invite(self) -> _Invitation:
+    def _invite(self) -> tuple[Address, str | None]:
         store, round_ = self._store, self._new_key()
         store.set(self._round_key, round_)
         keys = {rank: f"{round_}/{rank}" for rank in range(1, self._spec.world_size)}
         while not store.check(list(keys.values())):
             self._pause(lambda: [rank for rank, key in keys.items() if not store.check([key])])
         self._invited = {key: self._take_card(key) for key in keys.values()}
-        cards = self._invited.values()
-        # A token that the user gave is never shown to the store.
-        token = None if self._spec.token else secrets.token_hex(32)
-        invitation = _Invitation(str(self._reserve([self._card(), *cards])), token)
+        cards = [self._card(), *self._invited.values()]
+        together = self._on_one_host() or len({card.network for card in cards}) == 1
+        if together:
+            host = None if len({card.files for card in cards}) == 1 else network.LOOPBACK
+        else:
+            host = _outward([card.landmark for card in cards])
+        invitation = _Invitation(self.held.enter_context(reserve_address(host)))
+        address, token = parse_address(invitation.address), self._spec.token
+        if not together and not token:
+            server = self._token_server = TokenServer(address.host)
+            self.held.callback(server.close)
+            invitation.token_server, token = (server.port, server.key), server.token
         self._invitation = msgspec.json.encode(invitation)
-        for card in cards:
-            store.set(card.reply_key, self._invitation)
-        return invitation
+        for card in self._invited.values():
+            self._answer(card)
+        return address, token
 
-    def _ask(self) -> _Invitation:
+    def _answer(self, card: _Card) -> None:
+        if self._token_server:
+            self._token_server.admitted.add(card.public_key)
+        self._store.set(card.reply_key, self._invitation)
+
+    def _ask(self) -> tuple[Address, str | None]:
         store, card, left_at = self._store, self._card(), None
         while not store.check([card.reply_key]):
             if store.check([self._round_key]):
@@ -136,7 +157,36 @@ class _Introduction:
                         store.delete_key(left_at)
                     store.set(left_at := key, msgspec.json.encode(card))
             self._pause(lambda: self._absent(left_at))
-        return msgspec.json.decode(self._take(card.reply_key), type=_Invitation)
+        invitation = msgspec.json.decode(self._take(card.reply_key), type=_Invitation)
+        address = parse_address(invitation.address)
+        if self._spec.token or not invitation.token_server or self._on_one_host():
+            return address, self._spec.token
+        port, key = invitation.token_server
+        server = replace(address, port=port)
+        deadline = max(self._began + self._spec.join_timeout, time.monotonic() + _MIN_JOIN_SECONDS)
+
+        def waiting() -> None:
+            if self.given_up.is_set() or time.monotonic() >= deadline:
+                raise RendezvousError(
+                    f"rank 0 did not send the token from {server} within "
+                    f"{self._spec.join_timeout:g} s. Check that it is still joining, and that the "
+                    "hosts can reach each other on any port"
+                )
+
+        return address, self._client.fetch(server, key, waiting)
+
+    def _on_one_host(self) -> bool:
+        """Whether the store is that of a torchrun on one host. No forged card can change this."""
+        store, local = self._base_store(), text(os.environ, "LOCAL_WORLD_SIZE")
+        return (
+            not self._spec.token
+            and "TORCHELASTIC_RUN_ID" in os.environ
+            and local.isdecimal()
+            and local == text(os.environ, "WORLD_SIZE")
+            and self._spec.world_size <= int(local)
+            and getattr(store, "host", None) == text(os.environ, "MASTER_ADDR")
+            and str(store.port) == text(os.environ, "MASTER_PORT")
+        )
 
     def _absent(self, own_key: str | None) -> list[int]:
         """Whom an uninvited rank waits for. The round that it sees may be an old one."""
@@ -149,8 +199,8 @@ class _Introduction:
         waited = time.monotonic() - self._began
         if waited >= self._spec.join_timeout and (ranks := absent()):
             raise RendezvousError(
-                f"no word from {name_ranks(ranks)} within {self._spec.join_timeout:g} s. Every "
-                "rank must join, all of them before init_process_group or all after it"
+                f"no word from {name_ranks(ranks)} within {self._spec.join_timeout:g} s. "
+                f"{self._shared.advice}"
             )
         if self.given_up.wait(min(max(waited / 25, _MIN_PAUSE), _MAX_PAUSE)):
             raise RendezvousError("the join was given up")
@@ -166,35 +216,20 @@ class _Introduction:
     def _take_card(self, key: str) -> _Card:
         return msgspec.json.decode(self._take(key), type=_Card)
 
-    def _card(self) -> _Card:
+    def _base_store(self) -> Any:
         store = self._store
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
+        return store
+
+    def _card(self) -> _Card:
         return _Card(
             self._new_key(),
-            f"{network.host_identity().hex()} {_namespace('net')}",
-            f"{os.geteuid()} {_namespace('mnt')} {socket_root()}",
-            getattr(store, "host", "") or self._shared.host or socket.gethostname(),
+            network.host_identity().hex(),
+            socket_scope(),
+            getattr(self._base_store(), "host", "") or self._shared.host or socket.gethostname(),
+            self._client.key,
         )
-
-    def _reserve(self, cards: list[_Card]) -> Address:
-        if len({(card.network, card.files) for card in cards}) == 1:
-            return job_socket(self._new_key())
-        together = len({card.network for card in cards}) == 1
-        host = network.LOOPBACK if together else _outward([card.landmark for card in cards])
-        # While it is bound, the kernel gives the port to nobody, yet the rendezvous can listen.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        holder = self.held.enter_context(socket.socket(family))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        return Address("tcp", host, holder.getsockname()[1])
-
-
-def _namespace(kind: str) -> str:
-    try:
-        return os.readlink(f"/proc/self/ns/{kind}")
-    except OSError:
-        return ""
 
 
 def _outward(landmarks: list[str]) -> str:

@@ -3,9 +3,6 @@
 None waits for another rank, so an async actor's loop goes on, and a join can be called off.
 """
 
-import os
-import socket
-import tempfile
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -15,9 +12,7 @@ import ray
 from anyio.from_thread import start_blocking_portal
 
 import aiocoll
-
-# A socket's whole path must fit in about 100 bytes.
-_LONGEST_TEMP_DIR = 50
+from aiocoll.lowlevel import reserve_address, socket_scope
 
 
 @dataclass
@@ -34,25 +29,13 @@ def locate(_: object, name: str) -> str:
     """Equal in two actors if they see the same files as the same user."""
     if aiocoll.is_initialized(name):
         raise ValueError(f"this actor is already in a group {name!r}. Close it, or use a new name")
-    mounts = "/proc/self/ns/mnt"
-    files = os.readlink(mounts) if os.path.islink(mounts) else ""
-    return f"{ray.get_runtime_context().get_node_id()} {os.geteuid()} {files}"
+    return socket_scope()
 
 
 def reserve(_: object, token: str, one_host: bool) -> str:
     """An address on rank 0's host that nobody else is given while the group forms."""
-    held = _attempts.setdefault(token, _Attempt()).held
-    if one_host:
-        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR else "/tmp"
-        folder = tempfile.TemporaryDirectory("", "aiocoll-", parent, ignore_cleanup_errors=True)
-        return f"ipc://{held.enter_context(folder)}/rendezvous"
-    ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    family, host = (socket.AF_INET6, f"[{ip}]") if ":" in ip else (socket.AF_INET, ip)
-    # The rendezvous can bind a port that is held in this way, since nothing listens on it.
-    placeholder = held.enter_context(socket.socket(family))
-    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    placeholder.bind((ip, 0))
-    return f"tcp://{host}:{placeholder.getsockname()[1]}"
+    host = None if one_host else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    return _attempts.setdefault(token, _Attempt()).held.enter_context(reserve_address(host))
 
 
 def begin(_: object, token: str, name: str, options: dict[str, Any]) -> None:

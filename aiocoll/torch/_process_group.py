@@ -12,8 +12,8 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 import aiocoll
+from aiocoll.lowlevel import join_through_store
 
-from ._bootstrap import join_through
 from ._futures import behind, derive
 from ._operands import Operands, plain, reduction
 from ._outstanding import Outstanding
@@ -325,13 +325,13 @@ def _root(opts: Any) -> int:
 
 
 def _create(options: Any, _backend_options: object) -> ProcessGroup:
-    group = join_through(
+    group = join_through_store(
         options.store,
         f"aiocoll.torch/{options.group_id}",
-        options.group_rank,
-        options.group_size,
-        options.timeout.total_seconds(),
-    )
+        rank=options.group_rank,
+        world_size=options.group_size,
+        join_timeout=options.timeout.total_seconds(),
+    ).wait()
     return ProcessGroup(group, options.store, options.timeout)
 
 

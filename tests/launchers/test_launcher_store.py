@@ -1,6 +1,7 @@
 """Joining through a store, with a dictionary in the place of torch's."""
 
 import itertools
+import json
 import sys
 import time
 from types import SimpleNamespace
@@ -8,10 +9,16 @@ from types import SimpleNamespace
 import pytest
 
 import aiocoll
+from aiocoll import lowlevel
+from aiocoll._control import parse_address, token_exchange
 from aiocoll._launchers import store as introductions
+
+pytestmark = pytest.mark.timeout(60)
 
 
 class Store:
+    host, port = "127.0.0.1", 29500
+
     def __init__(self):
         self.values, self.written = {}, []
         self.get = self.values.get
@@ -29,6 +36,7 @@ class Store:
 
 @pytest.fixture
 def store(monkeypatch):
+    monkeypatch.delenv("AIOCOLL_TOKEN", raising=False)
     store = Store()
     dist = SimpleNamespace(
         is_initialized=lambda: True,
@@ -48,13 +56,101 @@ def join_both(**options):
         assert [each.wait(20) for each in gathered] == [[0, 1]] * 2
 
 
-def test_ranks_that_share_no_files_meet_on_a_port_and_leave_no_token(store, monkeypatch):
-    mounts = itertools.count()
-    monkeypatch.setattr(introductions, "_namespace", lambda kind: kind == "mnt" and next(mounts))
+def invitation(store):
+    return json.loads(store.written[-1])
+
+
+@pytest.fixture
+def servers(monkeypatch):
+    """Makes each rank's card name another host, and lists the token servers that are started."""
+    started, hosts, card = [], itertools.count(), introductions._Card
+
+    class Card(card):
+        def __post_init__(self):
+            self.network = str(next(hosts))
+
+    def start(host):
+        started.append(token_exchange.TokenServer(host))
+        return started[-1]
+
+    monkeypatch.setattr(introductions, "_Card", Card)
+    monkeypatch.setattr(introductions, "TokenServer", start)
+    return started
+
+
+@pytest.mark.parametrize(("scopes", "start"), [("aa", "ipc://"), ("ab", "tcp://127.0.0.1:")])
+def test_ranks_on_one_host_meet_with_no_token(store, monkeypatch, scopes, start):
+    monkeypatch.setattr(introductions, "socket_scope", iter(scopes).__next__)
     join_both()
-    assert b'"address":"tcp://127.0.0.1:' in store.written[-1]
-    assert b'"token":"' in store.written[-1]
-    assert len(store.values) == 1 and b"token" not in b"".join(store.values.values())
+    assert invitation(store)["address"].startswith(start)
+    assert invitation(store)["token_server"] is None
+    assert len(store.values) == 1
+
+
+def test_a_token_for_several_hosts_stays_out_of_the_store(store, servers):
+    join_both()
+    [server] = servers
+    assert invitation(store)["token_server"] == [server.port, server.key]
+    assert server.token.encode() not in b"".join(store.written)
+
+
+def test_a_reader_of_the_store_can_neither_get_the_token_nor_join(store, servers, monkeypatch):
+    fetch, seen = token_exchange.TokenClient.fetch, []
+
+    def after_a_stranger(self, address, key, waiting):
+        # Rank 1's place is still free, and the stranger knows all that was written.
+        stranger, tries = token_exchange.TokenClient(), iter(range(20))
+        with pytest.raises(StopIteration):
+            fetch(stranger, address, key, tries.__next__)
+        stranger.key = self.key
+        with pytest.raises(StopIteration):
+            fetch(stranger, address, key, iter(range(20)).__next__)
+        with pytest.raises(aiocoll.RendezvousError, match="requires a token"):
+            aiocoll.join(rank=1, address=invitation(store)["address"], join_timeout=20).wait()
+        seen.append(address)
+        return fetch(self, address, key, waiting)
+
+    monkeypatch.setattr(token_exchange.TokenClient, "fetch", after_a_stranger)
+    join_both()
+    assert seen
+
+
+def test_a_rank_that_gets_no_token_says_where_it_asked(store, servers, monkeypatch):
+    monkeypatch.setattr(introductions, "_MIN_JOIN_SECONDS", 0.1)
+    monkeypatch.setattr(token_exchange, "z85", SimpleNamespace(encode=lambda key: b"unknown"))
+    joins = [aiocoll.join(rank=rank, join_timeout=1) for rank in range(2)]
+    with pytest.raises(aiocoll.RendezvousError, match="did not send the token from tcp://127"):
+        joins[1].wait()
+    with pytest.raises(aiocoll.RendezvousError, match="rank 1 of 2 did not arrive"):
+        joins[0].wait()
+
+
+def test_no_card_makes_a_torchrun_on_one_host_give_out_a_token(store, servers, monkeypatch):
+    variables = {"LOCAL_WORLD_SIZE": 2, "WORLD_SIZE": 2, "MASTER_PORT": store.port}
+    for name, value in {
+        **variables,
+        "MASTER_ADDR": store.host,
+        "TORCHELASTIC_RUN_ID": "job",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    join_both()
+    assert not servers and parse_address(invitation(store)["address"]).path
+
+
+def test_an_integration_joins_afresh_on_a_store_with_stale_keys():
+    store = Store()
+
+    def join(rank, timeout=20):
+        return lowlevel.join_through_store(
+            store, "theirs", rank=rank, world_size=2, join_timeout=timeout
+        )
+
+    for rank in range(2):
+        with pytest.raises(aiocoll.RendezvousError, match=f"no word from rank {1 - rank}"):
+            join(rank, timeout=0.05).wait()
+    joins = [join(0), join(1)]
+    with joins[0] as first, joins[1] as second:
+        assert [first.rank, second.rank] == [0, 1]
 
 
 def test_the_users_token_stays_out_of_the_store(store):

@@ -85,7 +85,7 @@ def test_a_timeout_names_who_is_missing(ranks):
     assert_failed(seen["blocking"], "CollectiveTimeout", "timed out: rank 2 had not arrived")
     assert_failed(ranks[1]["timeouts"]["blocking"], "CollectiveTimeout", "deadline of rank 0")
     assert_failed(seen["wait"], "CollectiveTimeout", "It goes on")
-    assert_failed(ranks[0]["alone"], "RendezvousError", "no word from rank 1, rank 2")
+    assert_failed(ranks[0]["alone"], "RendezvousError", "no word from ranks 1, 2")
 
 
 def test_bad_arguments_are_explained(ranks):

@@ -1,0 +1,29 @@
+"""Building blocks for integrations that start or introduce ranks themselves."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from ._arguments import check_name
+from ._discovery import discover
+from ._entry import join_at
+from ._group import Group
+from ._joining import Join
+from ._launchers.reserving import reserve_address, socket_scope
+from ._launchers.store import SharedStore
+
+__all__ = ["join_through_store", "reserve_address", "socket_scope"]
+
+
+def join_through_store(
+    store: Any, name: str, *, rank: int, world_size: int, join_timeout: float = 300
+) -> Join[Group]:
+    """Start joining a group whose ranks share a ``torch.distributed`` store.
+
+    The variables for rank, size, address and token are ignored. Arguments are as in `join`.
+    """
+    check_name(name)
+    advice = "Every rank must make the same groups, in the same order"
+    shared = SharedStore(lambda _: store, "aiocoll", os.environ.get("MASTER_ADDR", ""), advice)
+    place = replace(discover(rank, world_size, shared), token=None, advice="")
+    return join_at(name, place, join_timeout)
