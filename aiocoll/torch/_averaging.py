@@ -10,14 +10,14 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ._backward import after_this_node
-from ._buckets import Layout, Transfer, fill_buckets, fingerprint, unshared
+from ._buckets import Layout, Transfer, checksum, fill_buckets, fingerprint, unshared
 
 if TYPE_CHECKING:
     from ._coordinator import Coordinator
@@ -37,6 +37,12 @@ class Report(NamedTuple):
     flags: bytes
     averaged: bool
     absent: bool
+    checksum: int | None
+    """Of the averages, if the rank is about to use them."""
+    scaling: tuple[bool, float] | None
+    """Whether GradScaler has told a fused step to skip, and what it is to divide by."""
+    calls: int
+    strict: bool
 
 
 class _Mark:
@@ -75,7 +81,9 @@ class Averager:
         self.averaged = False
         """Whether there has been a round since the last step."""
         self.trusted = False
-        """Whether the user has called ``synchronize``, and so may write to the averages."""
+        """Whether the user has called ``synchronize``, and so is likely to write alike."""
+        self.calls = 0
+        """How many of the optimizer's own methods have run since the last round."""
         self.strict = False
         """Whether the next round is to refuse gradients that were written before their average."""
         self.passes = 0
@@ -92,7 +100,8 @@ class Averager:
         self._filled: Counter[int] = Counter()
         self._started: dict[int, Transfer] = {}
         self._averages: dict[int, _Mark] = {}
-        self._sums: dict[int, _Mark] = {}  # What passes that were not averaged have left.
+        # What passes that were not averaged have left, with its checksum.
+        self._sums: dict[int, tuple[_Mark, int]] = {}
         self._carried: dict[int, Tensor] = {}  # Copies of the averages that a pass has added to.
         self._hooks: dict[int, list[RemovableHandle]] = {}
         weakref.finalize(self, _unhook, self._hooks)
@@ -165,7 +174,7 @@ class Averager:
         self.in_pass = False
         due = self.passes >= self._passes_per_step
         if not due:
-            self._sums = self._mark()
+            self._sums = {n: (_Mark(g), checksum(g)) for n, g in self._gradients().items()}
         return due
 
     def _start_early(self, index: int) -> None:
@@ -180,6 +189,7 @@ class Averager:
     def report(self, stepping: bool, joined: bool = False) -> Report:
         self.refresh()
         problem, flags = None, bytearray(len(self.layout.parameters))
+        using, checksums = stepping or self.strict, []
         sent = {id(p) for transfer in self._started.values() for p in transfer.parameters}
         for index, parameter in enumerate(self.layout.parameters):
             number, gradient = id(parameter), parameter.grad
@@ -193,8 +203,7 @@ class Averager:
                 )
             elif mark is None:
                 flags[index] = _CHANGED | _PRESENT | (_LATE if number in sent else 0)
-                local = self._sums.get(number) if stepping or self.strict else None
-                if local and local.is_of(gradient) and local.written(gradient):
+                if using and self._is_changed_sum(number, gradient):
                     problem = (
                         f"the gradient of {self.layout.labels[parameter]} was changed before it "
                         "was averaged. After fewer passes than backward_passes_per_step, call "
@@ -204,11 +213,29 @@ class Averager:
                 flags[index] = 0 if joined else _CHANGED
             else:
                 same = self.averaged and mark.is_of(gradient)
-                same = same and (self.trusted or not mark.written(gradient))
+                same = same and ((using and self.trusted) or not mark.written(gradient))
                 flags[index] = _PRESENT if same else _CHANGED | _PRESENT
-        started, absent = tuple(sorted(self._started)), joined or self.absent
-        digest = self.layout.digest
-        return Report(problem, digest, self._round, started, bytes(flags), self.averaged, absent)
+                if same and using:
+                    checksums.append(checksum(gradient))
+        return Report(
+            problem,
+            self.layout.digest,
+            self._round,
+            tuple(sorted(self._started)),
+            bytes(flags),
+            self.averaged,
+            joined or self.absent,
+            hash(tuple(checksums)) if checksums else None,
+            _scaling(self.optimizer) if stepping else None,
+            self.calls,
+            self.strict,
+        )
+
+    def _is_changed_sum(self, number: int, gradient: Tensor) -> bool:
+        mark, before = self._sums.get(number, (None, 0))
+        if mark is None or not mark.is_of(gradient):
+            return False
+        return mark.written(gradient) or checksum(gradient) != before
 
     def restart(self, number: int) -> bool:
         """Go on as round ``number``. Return whether a bucket had travelled under the old one."""
@@ -221,10 +248,12 @@ class Averager:
         """Start the buckets that any rank has, and then whatever else is new on any rank."""
         begun = {index for each in reports for index in each.started}
         covered = {id(p) for index in begun for p in self.layout.buckets[index]}
+        differ = len({each.checksum for each in reports if not each.absent}) > 1
+        new = _PRESENT if differ else _CHANGED | _PRESENT
         left = [
             parameter
             for parameter, flags in zip(self.layout.parameters, self._merge(reports), strict=True)
-            if flags & _LATE or (flags == _CHANGED | _PRESENT and id(parameter) not in covered)
+            if flags & _LATE or (flags & new == new and id(parameter) not in covered)
         ]
         if any(each.absent for each in reports):
             self._allow_for_absence(reports, covered.union(map(id, left)))
@@ -237,7 +266,7 @@ class Averager:
         # In one order on all ranks, since finishing may take another collective.
         for index in sorted(self._started):
             self._started[index].finish()
-        self._averages = self._mark()
+        self.mark_averages()
         self._round += 1
         self._forget_pass()
         self.averaged = True
@@ -281,9 +310,13 @@ class Averager:
                 continue
             if mark is None or not mark.is_of(gradient):
                 return True
-            if not self.trusted and mark.written(gradient) and gradient.any():
+            if mark.written(gradient) and gradient.any():
                 return True
         return False
+
+    def mark_averages(self) -> None:
+        """Note that all ranks now have the same gradients."""
+        self._averages = {number: _Mark(each) for number, each in self._gradients().items()}
 
     def averages(self) -> list[Tensor | None]:
         """Each parameter's gradient, if it comes from a round."""
@@ -315,18 +348,24 @@ class Averager:
         before, self._mismatches = self._mismatches, self.group.stats().failures.get(_MISMATCH, 0)
         return self._mismatches - before
 
-    def _mark(self) -> dict[int, _Mark]:
-        gradients = ((number, p.grad) for number, p in self.layout.by_id.items())
-        return {n: _Mark(g) for n, g in gradients if g is not None and g.layout is torch.strided}
+    def _gradients(self) -> dict[int, Tensor]:
+        return {n: g for n, p in self.layout.by_id.items() if _is_dense(g := p.grad)}
 
     def _forget_pass(self) -> None:
         self.in_pass = self.strict = False
+        self.calls = 0
         for table in (self._seen, self._filled, self._started, self._sums, self._carried):
             table.clear()
 
 
-def _is_dense(gradient: Tensor | None) -> bool:
+def _is_dense(gradient: Tensor | None) -> TypeGuard[Tensor]:
     return gradient is not None and gradient.layout is torch.strided
+
+
+def _scaling(optimizer: torch.optim.Optimizer) -> tuple[bool, float] | None:
+    if (overflowed := getattr(optimizer, "found_inf", None)) is None:
+        return None
+    return bool(overflowed), float(getattr(optimizer, "grad_scale", None) or 1)
 
 
 def _hook(averager: Averager, parameter: Tensor) -> list[RemovableHandle]:

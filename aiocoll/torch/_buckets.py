@@ -1,6 +1,7 @@
 """Which gradients travel together, and how."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 import aiocoll
 
 from ._manifests import describe
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprint(parameters: Sequence[torch.Tensor]) -> list[object]:
@@ -110,6 +113,19 @@ class Transfer:
         for parameter, gradient in zip(self.parameters, gradients, strict=False):
             held = parameter.grad
             parameter.grad = gradient if held is None else held.add_(gradient)
+
+
+def checksum(gradient: torch.Tensor) -> int:
+    """A hash of the bits, which shows writes that torch does not count, such as unscaling."""
+    if not gradient.numel():
+        return 0
+    dense = gradient.detach().resolve_conj().contiguous()
+    raw = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+    # The widest integers are the fastest to add.
+    words = raw.view(_WORDS[math.gcd(8, len(raw), raw.storage_offset())])
+    # The sum shows a change in any one word, and the sample shows changes that cancel in a sum.
+    total, sample = words.sum(0, keepdim=True, dtype=words.dtype), words[:: len(words) // 16 + 1]
+    return hash(tuple(torch.cat([total, sample]).tolist()))
 
 
 def ignore(future: aiocoll.Future[Any]) -> None:

@@ -216,7 +216,8 @@ class Coordinator:
         others = {there: other for other, there in enumerate(positions)}
         for (rank, key), (there, other) in itertools.product(stepping.items(), others.items()):
             had_its_pass = everyone[key][rank].averaged and not everyone[key][rank].absent
-            if there.stage == BACKWARD and key in there.keys and had_its_pass:
+            cleared = there.stage == SYNCHRONIZE and not everyone[key][other].averaged
+            if (there.stage == BACKWARD or cleared) and key in there.keys and had_its_pass:
                 doing = "has run another backward pass"
                 advice = (
                     "Skip a step on every rank or on none. If the ranks differ in their number of "
@@ -233,6 +234,21 @@ class Coordinator:
                 {rank: f"is stepping optimizer {key}", other: doing},
             )
 
+    def _require_same_use(self, reports: Sequence[Report]) -> None:
+        """Raise if a rank has acted on its gradients before they were the same on all."""
+        changed = [each.calls for each in reports if each.strict]
+        ahead = max((each.calls for each in reports if not (each.strict or each.absent)), default=0)
+        if len({each.scaling for each in reports} - {None}) > 1:
+            cause = "the ranks' GradScalers differ in their scale, or in finding an overflow"
+        elif changed and min(changed) < ahead:
+            cause = "a method of the optimizer ran before another rank had changed its gradients"
+        else:
+            return
+        raise aiocoll.MismatchError(
+            f"{heading(self.group)}: {cause}. Where gradients may differ between ranks, call "
+            "synchronize() before you unscale or use them"
+        )
+
     def _average(
         self, call: RollCall, averagers: dict[str, Averager], everyone: dict[str, list[Report]]
     ) -> None:
@@ -243,6 +259,7 @@ class Coordinator:
                     f"{heading(self.group)}: rank {rank} gave up this step: {problems[rank]}",
                     problems,
                 )
+            self._require_same_use(reports)
             if len({each.digest for each in reports}) > 1:
                 manifests = call.gather(averagers[key].layout.manifest)
                 require_alike(manifests, "DistributedOptimizer", self.group)

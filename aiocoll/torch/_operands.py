@@ -38,7 +38,7 @@ def plain(tensor: Tensor) -> Tensor:
     """The same memory, out of autograd's sight as it is over Gloo."""
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # The result of a functional collective.
-    return tensor.detach() if tensor.requires_grad else tensor
+    return tensor.data  # Unlike detach(), it has a version counter of its own.
 
 
 class Operands:

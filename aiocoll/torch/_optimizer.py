@@ -86,6 +86,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         def method(*args: Any, **kwargs: Any) -> Any:
             if self._stepper is not None:  # It may read the gradients, as SAM's first_step does.
                 self._stepper.average_leftovers()
+                self._stepper.averager.calls += 1
             return value(*args, **kwargs)
 
         return method
@@ -135,7 +136,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def synchronize(self) -> None:
         """Average whatever is not yet averaged, once every rank has run its backward passes.
 
-        What is then changed in place, as by clipping, is not averaged again.
+        What every rank then changes alike in place, as by clipping, is not sent again.
         """
         self._ready().start_synchronize()()
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
+from torch.autograd.graph import increment_version
 
 import aiocoll
 from aiocoll.lowlevel import join_through_store
@@ -95,6 +96,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         for output, tensor in zip(outputs, tensors, strict=True):
             out = operands.output(output, (self._group.world_size, *tensor.shape))
             futures.append(self._group.allgather(plain(tensor), out=out, timeout=self._timeout))
+        increment_version(outputs)  # Gloo does so in allgathers and reduce-scatters, and no others.
         return self._work(futures, outputs, operands)
 
     def gather(self, outputs: list[list[Tensor]], tensors: Any, opts: Any = 0) -> Work:
@@ -145,6 +147,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             whole = (plain(tensor) if factor is None else plain(tensor) * factor).reshape(-1)
             out = operands.flat(output)
             futures.append(self._group.reduce_scatter(whole, op, out=out, timeout=self._timeout))
+        increment_version(outputs)
         return self._work(futures, outputs, operands)
 
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
@@ -266,6 +269,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return Work(future, outputs, seen, f"group {self._group.name!r}: {message}", self._timeout)
 
     def _allgather(self, outputs: Sequence[Tensor], tensor: Tensor, operands: Operands) -> Any:
+        increment_version(outputs)
         if len({each.numel() for each in outputs}) > 1:
             return self._exchange(outputs, [tensor] * self._group.world_size, operands)
         out = [operands.output(each, tensor.shape) for each in outputs]

@@ -39,7 +39,8 @@ class RollCall:
         except aiocoll.MismatchError as error:
             raise aiocoll.MismatchError(
                 f"{heading(self._group)}: this rank is still training, but another has gone on to "
-                f"a different collective. {_UNEVEN}\n{error}",
+                f"a different collective. {_UNEVEN}. If other tasks or threads make collectives "
+                f"during training, give those a key\n{error}",
                 error.calls,
             ) from None
         except aiocoll.PeerLostError as error:

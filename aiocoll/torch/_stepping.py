@@ -35,7 +35,9 @@ class Stepper:
         args, kwargs = self._prepare(args, kwargs)
         self._stepping = True
         try:
-            return self.averager.optimizer.step(*args, **kwargs)
+            result = self.averager.optimizer.step(*args, **kwargs)
+            self.averager.mark_averages()
+            return result
         finally:
             self._stepping = False
             self.averager.reset()
@@ -105,6 +107,7 @@ class Stepper:
 
         def after(*_: object) -> None:
             if (alive := reference()) is not None and not alive._stepping:
+                alive.averager.mark_averages()
                 alive.averager.reset()
 
         self._hooks.append(optimizer.register_step_pre_hook(before))

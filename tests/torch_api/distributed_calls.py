@@ -20,6 +20,35 @@ def own(*shape, **options):
     return of(dist.get_rank(), *shape, **options)
 
 
+def writes_into_saved_tensors(group):
+    """Sharded training frees a weight after the forward pass, and gathers it again."""
+    x, weight, total = own(2 * N).requires_grad_(), torch.zeros(2 * N), own(2 * N)
+    loss = (x * weight + x * total).sum()
+    dist.all_gather_single(weight.data, own(2), group)
+    dist.all_reduce(total, group=group)
+    dist.broadcast(total, 0, group)
+    loss.backward()
+    return x.grad
+
+
+def writes_that_autograd_notices(group):
+    outputs = [torch.zeros(size) for size in (N, 1, N, 1, 1, 1)]
+    dist.all_gather_single(outputs[0], own(1), group)
+    dist.reduce_scatter_single(outputs[1], own(N), group=group)
+    dist.all_to_all_single(outputs[2], own(N), group=group)
+    dist.all_gather(outputs[3:], own(1), group)
+    return [each._version > 0 for each in outputs]
+
+
+def buffers_under_ddp(group):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+    for _ in range(2):
+        wrapped(own(4, 2)).square().sum().backward()
+    return list(model.buffers())
+
+
 def reductions(group):
     seen = []
     arithmetic = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
@@ -231,6 +260,9 @@ SHARED_WITH_GLOO = [
     objects,
     subgroup,
     functional_collectives,
+    writes_into_saved_tensors,
+    writes_that_autograd_notices,
+    buffers_under_ddp,
 ]
 
 

@@ -37,7 +37,11 @@ def test_gradients_that_autograd_has_saved_are_not_written():
         optimizer.zero_grad()
         return first / torch.e, second / torch.e
 
-    with pytest.warns(UserWarning, match="create_graph"):
-        seen = on_ranks(work)
+    torch.set_warn_always(True)  # Otherwise only the first test in the process gets the warning.
+    try:
+        with pytest.warns(UserWarning, match="create_graph"):
+            seen = on_ranks(work)
+    finally:
+        torch.set_warn_always(False)
     expected = [(torch.full((2,), 2.0), torch.full((2,), own)) for own in (1.0, 3.0)]
     torch.testing.assert_close(seen, expected)

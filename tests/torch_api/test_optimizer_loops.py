@@ -1,5 +1,7 @@
 """However a loop makes, changes or uses gradients, it gets what one process would."""
 
+import types
+
 import pytest
 import torch
 from optimizer_helpers import (
@@ -15,6 +17,7 @@ from optimizer_helpers import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import aiocoll
 from aiocoll.torch import DistributedOptimizer
 
 
@@ -98,6 +101,70 @@ def test_every_way_of_making_gradients_with_every_way_of_stepping(make_gradients
         return weights(model)
 
     assert_as_one_process(work, 3)
+
+
+@pytest.mark.parametrize("synchronize", [True, False])
+@pytest.mark.parametrize("write", ["add", "negate"])
+def test_a_write_on_one_rank_is_averaged_though_torch_does_not_see_it(write, synchronize):
+    def work(group):
+        model = make_model()
+        optimizer = wrap(model, group)
+        by_backward(model, group)
+        if group and synchronize:
+            optimizer.synchronize()
+        gradient = model[0].weight.grad.data
+        if write == "add":
+            gradient[5, 1] += 2 * group.rank if group else 1
+        else:
+            gradient *= 1 - 2 * group.rank if group else 0
+        optimizer.step()
+        return weights(model)
+
+    assert_as_one_process(work)
+
+
+def test_gradients_of_any_layout_and_size():
+    def work(group):
+        gradients = [
+            torch.ones(()),
+            torch.ones(0),
+            torch.ones(3).half(),
+            torch.ones(5)[1:],
+            torch.ones(4)[::4],
+            torch.ones(2, 3, dtype=torch.complex64).t(),
+        ]
+        parameters = [nn.Parameter(torch.zeros_like(each)) for each in gradients]
+        optimizer = distribute(torch.optim.SGD(parameters, 1), group)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        if group:
+            optimizer.synchronize()
+        for gradient in gradients:
+            gradient.data.add_(2 * group.rank if group else 1)
+        optimizer.step()
+        return [parameter.detach() for parameter in parameters]
+
+    assert_as_one_process(work)
+
+
+def test_one_rank_calls_a_method_of_the_optimizer_between_steps():
+    def work(group):
+        model = make_model()
+        inner = TwoPhase(model.parameters())
+        inner.describe = types.MethodType(repr, inner)
+        optimizer = distribute(inner, group)
+        for _ in range(2):
+            optimizer.zero_grad()
+            by_backward(model, group)
+            if group:
+                optimizer.synchronize()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            if group and group.rank == 0:
+                optimizer.describe()
+        return weights(model)
+
+    assert_as_one_process(work)
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")  # A checkpoint inside a reentrant one.
@@ -195,6 +262,41 @@ def test_grad_scaler_skips_a_step_everywhere(kind):
         return weights(model)
 
     assert_as_one_process(work, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("synchronize_late", [True, False])
+def test_unscaling_gradients_that_are_not_yet_averaged_is_refused(fused, synchronize_late):
+    def work(group):
+        model, scaler = make_model(dtype=torch.float32), torch.amp.GradScaler("cpu", init_scale=64)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+        optimizer = distribute(optimizer, group, backward_passes_per_step=2)
+        with pytest.raises(aiocoll.CollectiveError, match=r"call synchronize\(\)"):
+            for factor in (torch.inf if group.rank else 1, 1):
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model, batch(0, group)) * factor).backward()
+                scaler.unscale_(optimizer)
+                if synchronize_late:
+                    optimizer.synchronize()
+                scaler.step(optimizer)
+                scaler.update()
+        return weights(model)
+
+    torch.testing.assert_close(on_ranks(work), [weights(make_model(dtype=torch.float32))] * 2)
+
+
+def test_a_method_that_has_used_gradients_before_another_rank_changed_them_is_refused():
+    def work(group):
+        model = make_model()
+        optimizer = distribute(TwoPhase(model.parameters()), group)
+        by_backward(model, group)
+        if group.rank:
+            model[0].weight.grad += 1
+        with pytest.raises(aiocoll.MismatchError, match=r"call synchronize\(\)"):
+            optimizer.nudge()
+            optimizer.step()
+
+    on_ranks(work)
 
 
 @pytest.mark.parametrize("declared", [1, 3])
