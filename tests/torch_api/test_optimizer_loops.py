@@ -150,15 +150,13 @@ def test_gradients_of_any_layout_and_size():
 def test_one_rank_calls_a_method_of_the_optimizer_between_steps():
     def work(group):
         model = make_model()
-        inner = TwoPhase(model.parameters())
+        # Its step writes to the gradients.
+        inner = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True)
         inner.describe = types.MethodType(repr, inner)
         optimizer = distribute(inner, group)
         for _ in range(2):
             optimizer.zero_grad()
             by_backward(model, group)
-            if group:
-                optimizer.synchronize()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             if group and group.rank == 0:
                 optimizer.describe()
