@@ -1,9 +1,14 @@
 """Collective communication for async Python."""
 
-from ._arrays import ReduceOp
-from ._devices import DeviceGroups, join_devices
-from ._entry import join, join_running
-from ._errors import (
+from aiocoll._api.devices import DeviceGroups, join_devices
+from aiocoll._api.group import Group
+from aiocoll._api.joining import join, join_running
+from aiocoll._api.pending_join import Join
+from aiocoll._api.registry import destroy_group, get_group, is_initialized
+from aiocoll._api.spawn import Spawn, spawn
+from aiocoll._arrays import ReduceOp
+from aiocoll._backends.discovery import BackendInfo, backends
+from aiocoll._core.errors import (
     BackendError,
     BackendUnavailableError,
     CollectiveError,
@@ -14,14 +19,9 @@ from ._errors import (
     RendezvousError,
     WithdrawnError,
 )
-from ._future import Future
-from ._group import Group
-from ._joining import Join
-from ._observing.stats import Stats
-from ._plugins import BackendInfo, backends
-from ._registry import destroy_group, get_group, is_initialized
-from ._spawning.entry import Spawn, spawn
-from ._spawning.error import SpawnError
+from aiocoll._core.future import Future
+from aiocoll._diagnostics.stats import Stats
+from aiocoll._launch.processes.error import SpawnError
 
 __version__ = "0.1.0"
 

@@ -4,13 +4,13 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from ._arguments import check_name
-from ._discovery import discover
-from ._entry import join_at
-from ._group import Group
-from ._joining import Join
-from ._launchers.reserving import reserve_address, socket_scope
-from ._launchers.store import SharedStore
+from aiocoll._api.group import Group
+from aiocoll._api.joining import join_at
+from aiocoll._api.pending_join import Join
+from aiocoll._core.validation import check_name
+from aiocoll._launch.environment import discover
+from aiocoll._launch.launchers.reserving import reserve_address, socket_scope
+from aiocoll._launch.launchers.store import SharedStore
 
 __all__ = ["join_through_store", "reserve_address", "socket_scope"]
 

@@ -1,22 +1,19 @@
 """Sees every kind of array in one way, and makes new ones of the kind that users expect."""
 
-from .adapter import Array, Description, adapt, library_of, new_array, present
-from .dtypes import ReduceOp, check_reduction, numpy_dtype, storage_of
-from .fusion import Bundle, bundle, require_apart
-from .gpu import GpuArrays, import_quietly
-from .libraries import ON_CUDA, imported, makers
+from aiocoll._arrays.adapter import Array, Description, adapt, library_of, new_array, present
+from aiocoll._arrays.dtypes import ReduceOp, check_reduction, numpy_dtype, storage_of
+from aiocoll._arrays.fusion import Bundle, bundle, require_apart
+from aiocoll._arrays.libraries import ON_CUDA, imported, makers
 
 __all__ = [
     "ON_CUDA",
     "Array",
     "Bundle",
     "Description",
-    "GpuArrays",
     "ReduceOp",
     "adapt",
     "bundle",
     "check_reduction",
-    "import_quietly",
     "imported",
     "library_of",
     "makers",

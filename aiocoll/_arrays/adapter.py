@@ -14,10 +14,10 @@ import numpy as np
 import numpy.typing as npt
 from msgspec import Struct, structs
 
-from .._cuda.view import DeviceView
-from ..backend import Buffer
-from .dtypes import identify, numpy_dtype, storage_of
-from .libraries import FOREIGN, ON_CUDA
+from aiocoll._arrays.dtypes import identify, numpy_dtype, storage_of
+from aiocoll._arrays.libraries import FOREIGN, ON_CUDA
+from aiocoll._cuda.view import DeviceView
+from aiocoll.backend import Buffer
 
 _DLPACK_CUDA = (2, 13)  # plain and managed
 _DLPACK_HOST = (1, 3, 11)  # plain, and pinned by CUDA or ROCm

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.lib.array_utils import byte_bounds
 
-from ..backend import abridge
-from .adapter import Array
+from aiocoll._arrays.adapter import Array
+from aiocoll.backend import abridge
 
 _LISTS = (list, tuple)
 

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Final
 
-from .._cuda.device import Device
-from .._cuda.driver import LEGACY_STREAM
-from .dtypes import numpy_dtype
+from aiocoll._arrays.dtypes import numpy_dtype
+from aiocoll._cuda.device import Device
+from aiocoll._cuda.driver import LEGACY_STREAM
 
 FOREIGN: Final = "cuda"
 """The library of a CUDA array that is known only through DLPack or the CUDA array interface."""

@@ -9,7 +9,7 @@ from aiocoll._cli.rendezvous import rendezvous
 from aiocoll._cli.run import run
 from aiocoll._cli.status import status
 from aiocoll._cli.trace import trace
-from aiocoll._errors import CollectiveError
+from aiocoll._core.errors import CollectiveError
 
 
 class _Commands(click.Group):

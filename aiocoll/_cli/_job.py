@@ -17,8 +17,13 @@ from functools import partial
 import click
 
 from aiocoll._cli._relay import Relay
-from aiocoll._folders import make_socket_folder
-from aiocoll._spawning.processes import describe_exit, rank_variables, start_guard, threads_for_each
+from aiocoll._core.folders import make_socket_folder
+from aiocoll._launch.processes.start import (
+    describe_exit,
+    rank_variables,
+    start_guard,
+    threads_for_each,
+)
 
 GRACE_SECONDS = 5.0
 

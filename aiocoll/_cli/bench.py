@@ -14,7 +14,7 @@ from aiocoll._cli._sizes import format_size, parse_size
 from aiocoll._cli._sweep import Report, Sweep
 from aiocoll._cli._table import print_table
 from aiocoll._cli._workloads import OPERATIONS, REDUCTIONS
-from aiocoll._limits import MAX_RANKS
+from aiocoll._core.limits import MAX_RANKS
 
 _DEFAULT_RANKS = 2
 

@@ -6,7 +6,7 @@ import click
 
 import aiocoll
 from aiocoll._cli._table import print_table
-from aiocoll._discovery import discover
+from aiocoll._launch.environment import discover
 
 _PACKAGES = ("numpy", "anyio", "pyzmq", "msgspec", "torch", "trio", "uvloop")
 

@@ -6,7 +6,7 @@ import sys
 import click
 
 from aiocoll._cli._job import GRACE_SECONDS, Placement, launch
-from aiocoll._limits import MAX_RANKS
+from aiocoll._core.limits import MAX_RANKS
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

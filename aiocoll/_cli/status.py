@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import click
 
-from aiocoll._control import Status, parse_address, reactor, survey
-from aiocoll._errors import name_ranks
+from aiocoll._control import Status, parse_address, survey
+from aiocoll._core import reactor
+from aiocoll._core.errors import name_ranks
 
 _ABSENCES = {"silent": "no answer", "closed": "closed", "lost": "lost"}
 

@@ -7,13 +7,16 @@ import math
 import time
 from dataclasses import dataclass, field, replace
 
-from aiocoll._control import network, server
-from aiocoll._control.address import Address
-from aiocoll._control.calls import RendezvousCall
-from aiocoll._control.home import Home
-from aiocoll._control.keys import derive, from_secret, new_secret
-from aiocoll._control.locator import Locator
-from aiocoll._control.messages import (
+from aiocoll._control.channel import ControlChannel
+from aiocoll._control.rendezvous import server
+from aiocoll._control.rendezvous.calls import RendezvousCall
+from aiocoll._control.rendezvous.client import RendezvousClient
+from aiocoll._control.rendezvous.endpoints import Venue, check_reachable
+from aiocoll._control.rendezvous.locator import Locator
+from aiocoll._control.transport import network
+from aiocoll._control.transport.address import Address
+from aiocoll._control.transport.keys import derive, from_secret, new_secret
+from aiocoll._control.transport.messages import (
     Admission,
     Apply,
     Claim,
@@ -26,11 +29,9 @@ from aiocoll._control.messages import (
     Withdraw,
     encode,
 )
-from aiocoll._control.sockets import Listener, Options
-from aiocoll._control.team import Team
-from aiocoll._control.venues import Venue, check_reachable
-from aiocoll._errors import RendezvousError, name_ranks
-from aiocoll._limits import MAX_RENDEZVOUS_MESSAGE_BYTES
+from aiocoll._control.transport.sockets import Listener, Options
+from aiocoll._core.errors import RendezvousError, name_ranks
+from aiocoll._core.limits import MAX_RENDEZVOUS_MESSAGE_BYTES
 
 # How long rank 0 gives whatever has its address to answer as a rendezvous.
 _OCCUPANT_PATIENCE = 2.0
@@ -58,7 +59,7 @@ class JoinSpec:
     outlasts_refusals: bool = False  # For an address at which another job may listen for a while.
 
 
-async def join_team(spec: JoinSpec, offer: bytes) -> Team:
+async def join_team(spec: JoinSpec, offer: bytes) -> ControlChannel:
     """Meet the other ranks, on the reactor. However it fails, it leaves nothing open."""
     options = Options(spec.heartbeat_timeout, keys=await derive(spec.token))
     if spec.world_size == 1:
@@ -74,8 +75,8 @@ async def join_team(spec: JoinSpec, offer: bytes) -> Team:
         home = None
         if spec.address is not None and (spec.address.path or spec.address.port):
             locator = Locator(spec.address, options.keys is not None)
-            home = Home(spec.name, locator, options.keys, hosting=True)
-        return Team(spec.name, 0, roster, replace(options, keys=own), None, home)
+            home = RendezvousClient(spec.name, locator, options.keys, hosting=True)
+        return ControlChannel(spec.name, 0, roster, replace(options, keys=own), None, home)
     where = "" if spec.address is None else f" at {spec.address}"
     try:
         return await _Joiner(spec, offer, options).join()
@@ -91,7 +92,7 @@ async def join_running_team(
     join_timeout: float,
     heartbeat_timeout: float,
     offer: bytes,
-) -> tuple[Team, list[int | None]]:
+) -> tuple[ControlChannel, list[int | None]]:
     """Wait to be admitted; also return each rank's place in the team that grew."""
     options = Options(heartbeat_timeout, keys=await derive(token))
     spec = JoinSpec(name, _NO_RANK, 0, address, token, join_timeout, heartbeat_timeout)
@@ -123,15 +124,17 @@ class _Joiner:
         self._missing: list[int] = []
         self._heard = time.monotonic()  # When a rendezvous was last known to be there.
 
-    async def join(self) -> Team:
+    async def join(self) -> ControlChannel:
         deadline = self._began + self._spec.join_timeout
         try:
             roster = await self._get_roster()
             self._hang_up()
             check_reachable(roster)
             spec = self._spec
-            home = Home(spec.name, self._locator, self._keys, self._server)
-            team = Team(spec.name, self._rank, roster, self._options, self._listener, home)
+            home = RendezvousClient(spec.name, self._locator, self._keys, self._server)
+            team = ControlChannel(
+                spec.name, self._rank, roster, self._options, self._listener, home
+            )
         except (Exception, asyncio.CancelledError):
             await _to_the_end(asyncio.ensure_future(self._abandon()))
             raise

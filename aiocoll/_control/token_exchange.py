@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import zmq
 from zmq.utils import z85
 
-from aiocoll._control import network
-from aiocoll._control.address import Address, parse_address
-from aiocoll._workers import run_alone
+from aiocoll._control.transport import network
+from aiocoll._control.transport.address import Address, parse_address
+from aiocoll._core.threads import run_alone
 
 _MAX_FRAME_BYTES = 1024
 _POLL_MS = 10

@@ -5,9 +5,9 @@ from contextlib import suppress
 from ctypes import c_int
 from numbers import Integral
 
-from .._errors import BackendUnavailableError
-from .device import Device, get_device
-from .driver import CudaError, fetch
+from aiocoll._core.errors import BackendUnavailableError
+from aiocoll._cuda.device import Device, get_device
+from aiocoll._cuda.driver import CudaError, fetch
 
 
 class Binding:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from ..backend import Call
-from .device import Device, Event
+from aiocoll._cuda.device import Device, Event
+from aiocoll.backend import Call
 
 
 class DeviceCall(Call, eq=False, kw_only=True):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ..backend import DONE, Backend, Call, Context, Outcome, StreamBackend
-from .device import Device
-from .pausing import Report
-from .pinned import Ferry
+from aiocoll._cuda.device import Device
+from aiocoll._cuda.pausing import Report
+from aiocoll._cuda.pinned import HostDeviceCopier
+from aiocoll.backend import DONE, Backend, Call, Context, Outcome, StreamBackend
 
 # An engine may use a buffer until it finishes the call, however long ago its group ended.
 _unfinished: set[Call] = set()
@@ -21,7 +21,7 @@ class CompletingEngine(StreamBackend):
         super().__init__(context)
         assert context.gpu is not None
         self._inner = inner
-        self._ferry = Ferry(device, context.gpu.stream, context.interrupted, self.check)
+        self._ferry = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
         self.operations = inner.operations  # type: ignore[misc]
         self.reduces = inner.reduces  # type: ignore[method-assign]
 

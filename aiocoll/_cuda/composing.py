@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from .._matching import moves
-from .._matching.arithmetic import as_real
-from .._matching.compose import COLLECTIVES, Composer
-from .._matching.launcher import Last
-from .._matching.memory import HOST, Memory
-from .._matching.packing import as_bytes, paced
-from ..backend import Call, StreamBackend
-from .device import Device
-from .pinned import SLAB_BYTES, Ferry
-from .view import DeviceView
+from aiocoll._algorithms import moves
+from aiocoll._algorithms.arithmetic import as_real
+from aiocoll._algorithms.compose import COLLECTIVES, Composer
+from aiocoll._algorithms.memory import HOST, Memory
+from aiocoll._algorithms.packing import as_bytes, paced
+from aiocoll._cuda.device import Device
+from aiocoll._cuda.pinned import SLAB_BYTES, HostDeviceCopier
+from aiocoll._cuda.view import DeviceView
+from aiocoll._matching.launcher import Last
+from aiocoll.backend import Call, StreamBackend
 
 
 class _DeviceMemory(Memory):
     """Its arrays are `DeviceView`s. We have no kernels, so arithmetic is done on the host."""
 
-    def __init__(self, device: Device, stream: int, ferry: Ferry) -> None:
+    def __init__(self, device: Device, stream: int, ferry: HostDeviceCopier) -> None:
         self._device = device
         self._stream = stream
         self._ferry = ferry
@@ -70,7 +70,7 @@ class DeviceComposer:
     ) -> None:
         self._engine = engine
         self._native = COLLECTIVES.intersection(engine.operations if size > 1 else ())
-        ferry = Ferry(device, stream, interrupted, engine.check)
+        ferry = HostDeviceCopier(device, stream, interrupted, engine.check)
         self._memory = _DeviceMemory(device, stream, ferry)
         self._composer = Composer(rank, size, engine, self._native, self._memory)
 

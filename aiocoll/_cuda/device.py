@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import c_int, c_uint64, c_void_p
 
-from .driver import NOT_READY, CudaError, call, fetch
+from aiocoll._cuda.driver import NOT_READY, CudaError, call, fetch
 
 _NON_BLOCKING = 1
 _SLEEPING_UNTIMED = 1 | 2

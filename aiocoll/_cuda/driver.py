@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, Final, TypeVar
 
-from .._libcuda import load_libcuda
+from aiocoll._core.libcuda import load_libcuda
 
 T = TypeVar("T", c_int, c_uint64, c_void_p)
 

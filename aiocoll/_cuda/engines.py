@@ -6,16 +6,16 @@ from functools import partial
 
 import msgspec
 
-from .. import _plugins
-from .._control import Team
-from .._engine_thread import EngineThread
-from .._errors import BackendError, BackendUnavailableError
-from .._opening import open_backend
-from .._workers import run_alone
-from ..backend import Backend, Context, StreamBackend
-from .completing import CompletingEngine
-from .gpu_site import GpuSite
-from .proof import GpuProof
+from aiocoll._backends import discovery
+from aiocoll._backends.engine_thread import EngineThread
+from aiocoll._backends.opening import open_backend
+from aiocoll._control import ControlChannel
+from aiocoll._core.errors import BackendError, BackendUnavailableError
+from aiocoll._core.threads import run_alone
+from aiocoll._cuda.completing import CompletingEngine
+from aiocoll._cuda.proof import GpuProof
+from aiocoll._cuda.stream_context import StreamContext
+from aiocoll.backend import Backend, Context, StreamBackend
 
 _log = logging.getLogger("aiocoll")
 
@@ -31,23 +31,27 @@ _bids = msgspec.msgpack.Decoder(_Bid)
 
 
 async def open_cuda_engine(
-    team: Team, site: GpuSite, host: str, deadline: float, thread: EngineThread | None = None
+    team: ControlChannel,
+    site: StreamContext,
+    host: str,
+    deadline: float,
+    thread: EngineThread | None = None,
 ) -> tuple[str, StreamBackend | None]:
     """The backend's name and its engine. With no engine, arrays are staged through ``host``."""
-    wanted = _plugins.wanted_for_cuda(team.name, team.offers)
+    wanted = discovery.wanted_for_cuda(team.name, team.offers)
     offer = await asyncio.wrap_future(
-        run_alone(lambda: _plugins.make_cuda_offer(wanted), "aiocoll-plugins")
+        run_alone(lambda: discovery.make_cuda_offer(wanted), "aiocoll-plugins")
     )
     mine = msgspec.msgpack.encode(_Bid(site.device.uuid, offer.encode()))
     bids = list(map(_bids.decode, await team.exchange(_TAG, mine)))
-    if wanted == _plugins.AUTO and len({bid.uuid for bid in bids}) < len(bids):
+    if wanted == discovery.AUTO and len({bid.uuid for bid in bids}) < len(bids):
         return host, None
-    may_stage = wanted in (_plugins.AUTO, host)
+    may_stage = wanted in (discovery.AUTO, host)
     offers = [bid.offer for bid in bids]
     failed: dict[str, BackendError] = {}
     while True:
         try:
-            name = _plugins.choose(team.name, offers, team.hosts, failed, solo=False)
+            name = discovery.choose(team.name, offers, team.hosts, failed, solo=False)
         except (BackendError, BackendUnavailableError) as error:
             if may_stage:
                 _log.info("rank %d stages CUDA arrays through %r. %s", team.rank, host, error)
@@ -58,18 +62,22 @@ async def open_cuda_engine(
         except BackendError as error:
             failed[name] = error
             # Many builds of a backend for both kinds of memory lack CUDA, which is no surprise.
-            if issubclass(_plugins.load(name), Backend):
+            if issubclass(discovery.load(name), Backend):
                 may_stage = True
             elif may_stage:
                 _log.warning("%s. Rank %d falls back to a slower backend", error, team.rank)
 
 
 async def open_engine(
-    team: Team, name: str, site: GpuSite, deadline: float, thread: EngineThread | None = None
+    team: ControlChannel,
+    name: str,
+    site: StreamContext,
+    deadline: float,
+    thread: EngineThread | None = None,
 ) -> StreamBackend:
     def construct(context: Context) -> StreamBackend:
         with site.device.in_background():
-            engine = _plugins.load(name)(context)
+            engine = discovery.load(name)(context)
             if isinstance(engine, Backend):
                 return CompletingEngine(context, engine, site.device)
         assert isinstance(engine, StreamBackend)

@@ -3,10 +3,10 @@
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from .streams import handle_of, refuse_capture
+from aiocoll._cuda.streams import handle_of, refuse_capture
 
 if TYPE_CHECKING:
-    from .._future import Future
+    from aiocoll._core.future import Future
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from ..backend import DONE, Outcome
-from .device import Event
+from aiocoll._cuda.device import Event
+from aiocoll.backend import DONE, Outcome
 
 _SHORTEST_NAP_SECONDS = 0.00002
 _LONGEST_NAP_SECONDS = 0.02

@@ -10,10 +10,10 @@ from typing import Any, Final
 
 import numpy as np
 
-from .._matching.arithmetic import Array
-from .device import Device, Event, copy
-from .driver import CudaError, fetch
-from .pausing import wait_for
+from aiocoll._algorithms.arithmetic import Array
+from aiocoll._cuda.device import Device, Event, copy
+from aiocoll._cuda.driver import CudaError, fetch
+from aiocoll._cuda.pausing import wait_for
 
 SLAB_BYTES: Final = 16 * 2**20
 MAX_SLABS: Final = 8
@@ -68,7 +68,7 @@ class _Pool:
 _pool = _Pool()
 
 
-class Ferry:
+class HostDeviceCopier:
     """Copies between the host and a device, in the order of one stream."""
 
     def __init__(

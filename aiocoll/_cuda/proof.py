@@ -1,17 +1,17 @@
 """Runs the proof that data crosses on an engine for CUDA arrays."""
 
-from .._proof import Proof
-from ..backend import Buffer, Call, Context, StreamBackend
-from .device import Event, copy
-from .gpu_site import GpuSite
-from .pausing import wait_for
-from .view import DeviceView
+from aiocoll._backends.proof import Proof
+from aiocoll._cuda.device import Event, copy
+from aiocoll._cuda.pausing import wait_for
+from aiocoll._cuda.stream_context import StreamContext
+from aiocoll._cuda.view import DeviceView
+from aiocoll.backend import Buffer, Call, Context, StreamBackend
 
 
 class GpuProof(Proof):
     """It holds the device memory, which an engine that was given up may use until it is closed."""
 
-    def __init__(self, site: GpuSite, engine: StreamBackend, context: Context) -> None:
+    def __init__(self, site: StreamContext, engine: StreamBackend, context: Context) -> None:
         super().__init__(engine, context)
         self._site = site
         self._stream_engine = engine

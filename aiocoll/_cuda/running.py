@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import DONE, Buffer, Call, Received, StreamBackend
-from .calls import DeviceCall
-from .composing import DeviceComposer
-from .device import Event, copy
-from .gpu_site import GpuSite, OwnedStream
-from .turns import Job, Part
-from .view import DeviceView
+from aiocoll._cuda.calls import DeviceCall
+from aiocoll._cuda.composing import DeviceComposer
+from aiocoll._cuda.device import Event, copy
+from aiocoll._cuda.launch_order import Job, Part
+from aiocoll._cuda.stream_context import OwnedStream, StreamContext
+from aiocoll._cuda.view import DeviceView
+from aiocoll.backend import DONE, Buffer, Call, Received, StreamBackend
 
 _BYTE = np.dtype(np.uint8)
 
@@ -34,7 +34,7 @@ class Run:
 class Runner:
     """For the lane's thread."""
 
-    def __init__(self, rank: int, size: int, site: GpuSite, engine: StreamBackend) -> None:
+    def __init__(self, rank: int, size: int, site: StreamContext, engine: StreamBackend) -> None:
         self.engine = engine
         self._rank = rank
         self._site = site

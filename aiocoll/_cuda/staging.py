@@ -7,10 +7,14 @@ from typing import Final
 
 from msgspec import Struct
 
-from .._arguments import internal_key
-from .._matching.arithmetic import Array
-from .._matching.compose import COLLECTIVES
-from ..backend import (
+from aiocoll._algorithms.arithmetic import Array
+from aiocoll._algorithms.compose import COLLECTIVES
+from aiocoll._core.validation import internal_key
+from aiocoll._cuda.device import Device
+from aiocoll._cuda.pausing import Report
+from aiocoll._cuda.pinned import SLAB_BYTES, HostDeviceCopier
+from aiocoll._cuda.view import DeviceView
+from aiocoll.backend import (
     WATCH,
     Buffer,
     Call,
@@ -21,10 +25,6 @@ from ..backend import (
     Received,
     StreamBackend,
 )
-from .device import Device
-from .pausing import Report
-from .pinned import SLAB_BYTES, Ferry
-from .view import DeviceView
 
 KEY: Final = internal_key(-1)
 """The key or tag of every chunk."""
@@ -71,7 +71,7 @@ class StagingEngine(StreamBackend):
         super().__init__(context)
         assert context.gpu is not None
         self._host = host
-        self._ferry = Ferry(device, context.gpu.stream, context.interrupted, self.check)
+        self._ferry = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
 
     def launch(self, calls: Sequence[Call]) -> None:
         # The calls come in an order that lets them block, so a few at a time cannot deadlock.

@@ -4,8 +4,8 @@ import os
 from collections import defaultdict
 from typing import Any
 
-from .device import Device
-from .driver import CudaError
+from aiocoll._cuda.device import Device
+from aiocoll._cuda.driver import CudaError
 
 _CAPTURE_IMPLICIT = 906
 _idle: defaultdict[Device, list[int]] = defaultdict(list)

@@ -3,9 +3,9 @@
 import ctypes
 import itertools
 
-from .device import copy
-from .driver import Copy2D, CudaError, call
-from .view import DeviceView
+from aiocoll._cuda.device import copy
+from aiocoll._cuda.driver import Copy2D, CudaError, call
+from aiocoll._cuda.view import DeviceView
 
 _UNIFIED = 4
 _MAX_PITCH = 2**31 - 1

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from .device import Allocation, Device
+from aiocoll._cuda.device import Allocation, Device
 
 
 class _Exporter:

@@ -1,5 +1,5 @@
 """Makes a plain `Backend` into a `MatchingBackend`: the hub matches, and the rest is composed."""
 
-from .backends import MatchedBackend, SoloBackend
+from aiocoll._matching.backends import MatchedBackend, SoloBackend
 
 __all__ = ["MatchedBackend", "SoloBackend"]

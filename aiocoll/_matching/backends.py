@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 
-from .._control import Team, reactor
-from ..backend import Backend, Call, Counters, MatchingBackend, Outcome, Waiting
-from .compose import COLLECTIVES, Composer
-from .hub import Hub
-from .launcher import Job, Launcher
-from .ledger import Entry, Ledger
-from .protocol import (
+from aiocoll._algorithms.compose import COLLECTIVES, Composer
+from aiocoll._control import ControlChannel
+from aiocoll._core import reactor
+from aiocoll._matching.hub import Hub
+from aiocoll._matching.launcher import Job, Launcher
+from aiocoll._matching.ledger import Entry, Ledger
+from aiocoll._matching.protocol import (
     MAX_BATCH,
     Malformed,
     Pair,
@@ -23,6 +23,7 @@ from .protocol import (
     decode_bulletin,
     encode,
 )
+from aiocoll.backend import Backend, Call, Counters, MatchingBackend, Outcome, Waiting
 
 _log = logging.getLogger("aiocoll")
 
@@ -50,7 +51,7 @@ class MatchedBackend(MatchingBackend):
     """Made on the reactor, which also calls `released` and the methods for the team's events."""
 
     def __init__(
-        self, inner: Backend, team: Team, *, check: bool, heartbeat_timeout: float
+        self, inner: Backend, team: ControlChannel, *, check: bool, heartbeat_timeout: float
     ) -> None:
         rank, size = team.rank, team.size
         native = COLLECTIVES.intersection(inner.operations if size > 1 else ())

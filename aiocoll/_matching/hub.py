@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from .posts import Posts
-from .protocol import (
+from aiocoll._matching.posts import Posts
+from aiocoll._matching.protocol import (
     MAX_BATCH,
     Arrival,
     Arrive,
@@ -21,7 +21,7 @@ from .protocol import (
     Verdict,
     Withdraw,
 )
-from .rounds import Docket, Rounds
+from aiocoll._matching.rounds import Docket, Rounds
 
 
 class Hub:

@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from .._engine_thread import run_last
-from ..backend import DONE, Backend, Call, Outcome
+from aiocoll._backends.engine_thread import run_last
+from aiocoll.backend import DONE, Backend, Call, Outcome
 
 _log = logging.getLogger("aiocoll")
 

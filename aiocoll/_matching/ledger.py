@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from ..backend import DONE, Aborted, Call, Done, Gone, Lost, Mismatch, Outcome, Received, Withdrawn
-from .protocol import (
+from aiocoll._matching.protocol import (
     MAX_BATCH,
     Arrive,
     Ask,
@@ -32,6 +31,18 @@ from .protocol import (
     Start,
     Verdict,
     Withdraw,
+)
+from aiocoll.backend import (
+    DONE,
+    Aborted,
+    Call,
+    Done,
+    Gone,
+    Lost,
+    Mismatch,
+    Outcome,
+    Received,
+    Withdrawn,
 )
 
 _ROLES: dict[str, Role] = {"send": "send", "recv": "recv"}

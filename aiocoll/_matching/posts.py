@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from .protocol import Arrival, Cause, Disagree, Pair
-from .rounds import Docket
+from aiocoll._matching.protocol import Arrival, Cause, Disagree, Pair
+from aiocoll._matching.rounds import Docket
 
 # Posts by the stamp that they were queued with. A queue is never left empty.
 _Queue: TypeAlias = OrderedDict[int, Arrival]

@@ -5,7 +5,7 @@ from typing import Annotated, Final, Literal, TypeAlias, TypeVar
 import msgspec
 from msgspec import Struct
 
-from .._limits import MAX_RANKS
+from aiocoll._core.limits import MAX_RANKS
 
 T = TypeVar("T")
 

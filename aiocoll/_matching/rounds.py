@@ -3,8 +3,18 @@
 from collections import OrderedDict, defaultdict
 from hashlib import blake2b
 
-from .._limits import KEY_MEMORY_SECONDS, MAX_RETIRED_KEYS
-from .protocol import Arrival, Cause, Disagree, Fail, Lane, Missing, Round, Start, Verdict
+from aiocoll._core.limits import KEY_MEMORY_SECONDS, MAX_RETIRED_KEYS
+from aiocoll._matching.protocol import (
+    Arrival,
+    Cause,
+    Disagree,
+    Fail,
+    Lane,
+    Missing,
+    Round,
+    Start,
+    Verdict,
+)
 
 # Telling every rank about every other would grow with the square of the group.
 _STRAGGLERS = 8

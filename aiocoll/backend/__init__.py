@@ -1,7 +1,7 @@
 """The plugin interface: all that a backend may import. docs/backends.md teaches it."""
 
-from .._limits import KEY_MEMORY_SECONDS, MAX_PENDING
-from ._calls import (
+from aiocoll._core.limits import KEY_MEMORY_SECONDS, MAX_PENDING
+from aiocoll.backend._calls import (
     DONE,
     Aborted,
     Buffer,
@@ -15,7 +15,7 @@ from ._calls import (
     Ticket,
     Withdrawn,
 )
-from ._classes import (
+from aiocoll.backend._classes import (
     API_VERSION,
     PEEK,
     SPIN,
@@ -28,7 +28,7 @@ from ._classes import (
     StreamBackend,
     Waiting,
 )
-from ._shortcut import Shortcut, abridge
+from aiocoll.backend._shortcut import Shortcut, abridge
 
 __all__ = [
     "API_VERSION",

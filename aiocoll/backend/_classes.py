@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Final
 
 from msgspec import Struct
 
-from .._cores import count_cores
-from ._calls import Call, Outcome, Ticket
-from ._shortcut import Shortcut
+from aiocoll._core.cpus import count_cores
+from aiocoll.backend._calls import Call, Outcome, Ticket
+from aiocoll.backend._shortcut import Shortcut
 
 API_VERSION: Final = 1
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from .._arguments import check_count
-from .._cohort import Cohort
-from .._future import Future, all_settled
-from .._group import Group
-from .._joining import Join
+from aiocoll._api.group import Group
+from aiocoll._api.local_ranks import Cohort
+from aiocoll._api.pending_join import Join
+from aiocoll._core.future import Future, all_settled
+from aiocoll._core.validation import check_count
 
 
 class LocalGroups(list[Group]):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 from urllib.parse import quote
 
-from .._spawning.pickling import pack
+from aiocoll._launch.processes.pickling import pack
 
 _Target = Callable[..., object] | Path | str
 _Variables = Mapping[str, str]

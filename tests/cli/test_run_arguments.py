@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from aiocoll._cores import count_cores
+from aiocoll._core.cpus import count_cores
 
 SHOW_ENVIRONMENT = """
     names = ("AIOCOLL_", "RANK", "LOCAL_", "WORLD_SIZE", "OMP_NUM_THREADS")

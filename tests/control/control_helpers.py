@@ -8,7 +8,8 @@ import socket
 import zmq
 from zmq.utils import z85
 
-from aiocoll._control import JoinSpec, join_team, parse_address, reactor
+from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._core import reactor
 
 
 def on_reactor(test):

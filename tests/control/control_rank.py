@@ -4,7 +4,8 @@ import ctypes
 import os
 import sys
 
-from aiocoll._control import JoinSpec, join_team, parse_address, reactor
+from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._core import reactor
 
 
 class Printer:

@@ -5,7 +5,8 @@ import os
 import pytest
 from hosts import Hosts
 
-from aiocoll._control import JoinSpec, join_running_team, join_team, parse_address, reactor
+from aiocoll._control import JoinSpec, join_running_team, join_team, parse_address
+from aiocoll._core import reactor
 
 pytestmark = pytest.mark.timeout(90)
 

@@ -20,8 +20,9 @@ from control_helpers import (
     on_reactor,
 )
 
-from aiocoll._control import JoinSpec, handover, join_team, keys, messages, parse_address
-from aiocoll._errors import RendezvousError
+from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._control.transport import keys, messages, same_user
+from aiocoll._core.errors import RendezvousError
 
 
 async def cancel(task):
@@ -202,7 +203,7 @@ async def test_garbage_and_other_versions_do_not_disturb_a_forming_group():
     address = free_address()
     host = join(address, 0, 2)
     await asyncio.sleep(0.02)
-    secrets = keys.from_secret(await handover.fetch(parse_address(address)))
+    secrets = keys.from_secret(await same_user.fetch(parse_address(address)))
     huge = messages.Claim("g", 1, 2, b"127.0.0.1", 1, b"", bytes(2**20))
     with caller(address, secrets) as sock:
         for frames in ([b""], [b"junk"], [b"a", b"b"], [messages.HEADER + b"\xc1"]):

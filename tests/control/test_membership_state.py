@@ -5,8 +5,8 @@ from collections import deque
 
 import pytest
 
-from aiocoll._control.membership import Membership
-from aiocoll._control.messages import Bye, Failure, Result, decode, encode
+from aiocoll._control.membership.state import Membership
+from aiocoll._control.transport.messages import Bye, Failure, Result, decode, encode
 
 
 class Link:

@@ -5,8 +5,8 @@ import contextlib
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aiocoll._control import messages as m
-from aiocoll._control.rendezvous import Rendezvous
+from aiocoll._control.rendezvous.state import Rendezvous
+from aiocoll._control.transport import messages as m
 
 COLUMN = m.Column.pack([b"127.0.0.1"] * 2)
 ROSTER = m.Roster("id", COLUMN, (1, 2), COLUMN, COLUMN, COLUMN)

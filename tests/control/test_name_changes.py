@@ -8,8 +8,9 @@ import time
 import pytest
 from control_helpers import close, form, free_port, gather_ranks, join, on_reactor
 
-from aiocoll._control import join_running_team, parse_address, server
-from aiocoll._errors import CollectiveError, RendezvousError
+from aiocoll._control import join_running_team, parse_address
+from aiocoll._control.rendezvous import server
+from aiocoll._core.errors import CollectiveError, RendezvousError
 
 OLD, NEW = "127.0.0.2", "127.0.0.3"
 

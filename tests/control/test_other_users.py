@@ -13,7 +13,9 @@ from control_helpers import close, form, free_address, gather_ranks, on_reactor
 from hosts import Hosts
 
 import aiocoll
-from aiocoll._control import JoinSpec, handover, join_team, parse_address, reactor, survey
+from aiocoll._control import JoinSpec, join_team, parse_address, survey
+from aiocoll._control.transport import same_user
+from aiocoll._core import reactor
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.timeout(90)
@@ -132,18 +134,18 @@ def test_users_who_share_a_token_meet(hosts):
 def ask_across_users(address):
     """Each side in turn would go on with anyone, so only the other side's check can stop it."""
     rank = become([ALICE, BOB][int(os.environ["AIOCOLL_RANK"])])
-    check = handover._is_this_user
+    check = same_user._is_this_user
     if rank == 0:
         join(address, 0)
         while not is_hosted(address):
             time.sleep(0.01)
     for trusting in (0, 1):
-        handover._is_this_user = (lambda *_: True) if rank == trusting else check
+        same_user._is_this_user = (lambda *_: True) if rank == trusting else check
         Ranks.report(f"ready {trusting}")
         Ranks.hear(f"ask {trusting}")
         if rank == 1:
-            with pytest.raises(handover.OtherUserError):
-                reactor.spawn(handover.fetch(parse_address(address))).result()
+            with pytest.raises(same_user.OtherUserError):
+                reactor.spawn(same_user.fetch(parse_address(address))).result()
         Ranks.report(f"asked {trusting}")
         Ranks.hear(f"next {trusting}")
 
@@ -172,7 +174,7 @@ def test_a_rendezvous_in_a_user_namespace_tells_its_user_from_unmapped_ones(host
 def ask_status_as(address, users):
     uid = users[int(os.environ["AIOCOLL_RANK"])]
     become(uid)
-    handover._is_this_user = lambda *_: True  # Leaves the decision to the rendezvous.
+    same_user._is_this_user = lambda *_: True  # Leaves the decision to the rendezvous.
     try:
         reactor.spawn(survey(parse_address(address), None, 30)).result()
     except aiocoll.RendezvousError as error:
@@ -182,7 +184,7 @@ def ask_status_as(address, users):
 
 @on_reactor
 async def test_without_abstract_sockets_the_secret_is_in_a_private_folder(monkeypatch, folder):
-    monkeypatch.setattr(handover, "_ABSTRACT", False)
+    monkeypatch.setattr(same_user, "_ABSTRACT", False)
     monkeypatch.setattr(tempfile, "tempdir", folder)
     private = f"{folder}/aiocoll-{os.geteuid()}"
     teams = await form(2, free_address())

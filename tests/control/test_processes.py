@@ -22,7 +22,7 @@ from control_helpers import (
 
 import aiocoll
 from aiocoll._control import serve_rendezvous
-from aiocoll._errors import RendezvousError
+from aiocoll._core.errors import RendezvousError
 
 
 class Rank:

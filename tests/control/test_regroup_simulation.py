@@ -8,9 +8,9 @@ from collections import Counter
 
 from test_membership_state import World
 
-from aiocoll._control.exchange import AMONG_SURVIVORS
-from aiocoll._control.messages import Apply
-from aiocoll._control.regroup import Intake, Plan, Proposal, Recruit, Refusal, Regroup
+from aiocoll._control.membership.exchange import AMONG_SURVIVORS
+from aiocoll._control.membership.vote import Intake, Plan, Proposal, Recruit, Refusal, Regroup
+from aiocoll._control.transport.messages import Apply
 
 SCHEDULES = int(os.environ.get("AIOCOLL_SCHEDULES", "500"))
 

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from aiocoll._control import messages
-from aiocoll._control.messages import Claim, Refused, Released, Roster, Waiting, Withdraw
-from aiocoll._control.rendezvous import Rendezvous
+from aiocoll._control.rendezvous.state import Rendezvous
+from aiocoll._control.transport import messages
+from aiocoll._control.transport.messages import Claim, Refused, Released, Roster, Waiting, Withdraw
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import random
 import pytest
 from control_helpers import Recorder, close, form, gather_ranks, on_reactor
 
-from aiocoll._errors import GroupClosedError, PeerLostError
+from aiocoll._core.errors import GroupClosedError, PeerLostError
 
 
 @on_reactor

@@ -13,16 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aiocoll
-from aiocoll._control import (
-    JoinSpec,
-    forking,
-    handover,
-    join_team,
-    keys,
-    messages,
-    parse_address,
-    reactor,
-)
+from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._control.transport import forking, keys, messages, same_user
+from aiocoll._core import reactor
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.timeout(60)
@@ -167,7 +160,7 @@ def test_bad_input_on_any_port_leaves_the_group_working(token):
 
     host = start(0)
     wait_until_hosted(address)
-    secret = reactor.spawn(handover.fetch(parse_address(address))).result()
+    secret = reactor.spawn(same_user.fetch(parse_address(address))).result()
     secrets = derive(token) or keys.from_secret(secret)
     pester(address, secrets)
     teams = [each.result() for each in (host, start(1))]

@@ -10,7 +10,8 @@ import pytest
 from hosts import Hosts
 
 from aiocoll import PeerLostError, RendezvousError
-from aiocoll._control import JoinSpec, join_team, parse_address, reactor
+from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._core import reactor
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.timeout(90)

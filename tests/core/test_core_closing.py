@@ -77,7 +77,7 @@ async def test_leaving_on_an_exception_skips_the_wait(backend, monkeypatch, canc
         await anyio.sleep_forever()
 
     # A close that waited would now never end.
-    monkeypatch.setattr("aiocoll._member.Member._finish_and_abort", never)
+    monkeypatch.setattr("aiocoll._runtime.lifecycle.GroupRuntime._finish_and_abort", never)
     with anyio.CancelScope() as scope, pytest.raises(KeyError):
         async with local_groups(2, backend=backend) as groups:
             pending = groups[0].barrier()
@@ -109,7 +109,7 @@ def test_closing_races_other_threads_that_start_operations(make_groups, how):
 
 
 def test_unawaited_work_on_a_broken_group_is_logged_and_let_go(pair, log):
-    pair[0]._member.evicted()
+    pair[0]._runtime.evicted()
     assert isinstance(failure(pair[0].barrier()), PeerLostError)
     time.sleep(0.05)
     array = np.ones(1)

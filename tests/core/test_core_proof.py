@@ -11,8 +11,8 @@ import pytest
 from core_helpers import assert_usable, failure
 
 import aiocoll
-from aiocoll import _opening
-from aiocoll._proof import pairs_of
+from aiocoll._backends import opening
+from aiocoll._backends.proof import pairs_of
 from aiocoll.testing import local_groups
 
 
@@ -28,8 +28,8 @@ def plugin(tmp_path, monkeypatch):
     from socket_backend import SocketBackend
 
     monkeypatch.setattr(SocketBackend, "priority", 1000)
-    monkeypatch.setattr(_opening, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(_opening, "_FIRST_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(opening, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(opening, "_FIRST_PATIENCE_SECONDS", 0.05)
     return SocketBackend
 
 

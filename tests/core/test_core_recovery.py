@@ -8,8 +8,9 @@ import pytest
 from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port, results
 
 import aiocoll
-from aiocoll._control import Team, regroup
-from aiocoll._member import Member
+from aiocoll._control import ControlChannel
+from aiocoll._control.membership import vote
+from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.timeout(120)
@@ -74,9 +75,9 @@ def die_while_shrinking(backend, second, moment):
     work_until_broken(group)
     if group.rank == second:
         owner, method = {
-            "voting": (regroup.Regroup, "_vote"),
-            "connecting": (Team, "_once_connected"),
-            "opening": (Member, "open_on"),
+            "voting": (vote.Regroup, "_vote"),
+            "connecting": (ControlChannel, "_once_connected"),
+            "opening": (GroupRuntime, "open_on"),
         }[moment]
         setattr(owner, method, die)
     with group.shrink(min_size=2) as small:
@@ -103,7 +104,7 @@ def grow_twice(backend):
 
 
 def die_once_admitted(backend):
-    Team.connected = die
+    ControlChannel.connected = die
     aiocoll.join_running(backend=backend).wait()
 
 

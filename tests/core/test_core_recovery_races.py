@@ -11,9 +11,11 @@ from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port
 from test_core_recovery import die, form, work_until_broken
 
 import aiocoll
-from aiocoll._control import links, parse_address, reactor
-from aiocoll._control.survey import survey
-from aiocoll._member import Member
+from aiocoll._control import parse_address
+from aiocoll._control.membership import links
+from aiocoll._control.status_query import survey
+from aiocoll._core import reactor
+from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.timeout(120)
@@ -43,7 +45,7 @@ def cancel(pending, once=lambda: True):
 
 def hold_opening(monkeypatch, rank):
     """Stop the rank's next group just before its backend opens."""
-    reached, resume, open_on = threading.Event(), threading.Event(), Member.open_on
+    reached, resume, open_on = threading.Event(), threading.Event(), GroupRuntime.open_on
 
     async def held(team, *rest):
         if team.rank == rank and not reached.is_set():
@@ -52,7 +54,7 @@ def hold_opening(monkeypatch, rank):
                 await asyncio.sleep(0.005)
         return await open_on(team, *rest)
 
-    monkeypatch.setattr(Member, "open_on", held)
+    monkeypatch.setattr(GroupRuntime, "open_on", held)
     return reached, resume
 
 
@@ -158,7 +160,7 @@ def lose_the_majority_while_opening():
     group = aiocoll.join(heartbeat_timeout=600).wait()
     work_until_broken(group)
     if group.rank == 3:
-        Member.open_on = die
+        GroupRuntime.open_on = die
     error = failure(group.shrink())
     return error.ranks, "needs 3 ranks and found 2 of 4, without ranks 0, 3" in str(error)
 
@@ -178,14 +180,14 @@ def freeze_while_opening():
             group.close().wait()
             Ranks.report("shrunk", small.parent_ranks)
             return Ranks.hear("end")
-    open_on = Member.open_on
+    open_on = GroupRuntime.open_on
 
     def freeze(*arguments):
-        Member.open_on = open_on
+        GroupRuntime.open_on = open_on
         os.kill(os.getpid(), signal.SIGSTOP)
         return open_on(*arguments)
 
-    Member.open_on = freeze
+    GroupRuntime.open_on = freeze
     return [failure(group.shrink(min_size=1)).ranks for _ in range(2)]
 
 

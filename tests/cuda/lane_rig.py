@@ -14,7 +14,7 @@ import numpy as np
 from simulator import jobs
 
 import aiocoll
-from aiocoll import _plugins
+from aiocoll._backends import discovery
 
 PATIENCE = 20
 # "socket" is matched over ZeroMQ. In the last, no backend moves host memory.
@@ -30,10 +30,10 @@ SETUPS = {
 def install(*names, **extra):
     """Leave this process with only these backends."""
     sys.path.append(str(Path(__file__).parents[2] / "examples"))
-    known = {**_plugins._scan(tuple(sys.path)), "socket": {"socket_backend:SocketBackend": "test"}}
+    known = {**discovery._scan(tuple(sys.path)), "socket": {"socket_backend:SocketBackend": "test"}}
     chosen = {name: known[name] for name in names}
     chosen.update((name, {target: "test"}) for name, target in extra.items())
-    _plugins._entry_points = lambda rescan=False: chosen
+    discovery._entry_points = lambda rescan=False: chosen
 
 
 def options_for(setup):
@@ -93,7 +93,9 @@ def eventually(condition):
 
 def is_running(future):
     """Whether it has matched, and is in the lane."""
-    return any(each.ticket.finish.__self__ is future for each in future._dispatcher.relay.waiting())
+    return any(
+        each.ticket.finish.__self__ is future for each in future._dispatcher.scheduler.waiting()
+    )
 
 
 def lane_threads():

@@ -69,8 +69,8 @@ def an_abort_fails_the_peers_and_holds_the_arrays(setup, options):
 
 def an_engine_is_aborted_only_once_the_peers_have_given_up(setup, options):
     with ranks(2, **options) as groups:
-        leaver, peer = (group._dispatcher.relay for group in groups)
-        hear, aborted_first = peer.partings._hear, []
+        leaver, peer = (group._dispatcher.scheduler for group in groups)
+        hear, aborted_first = peer.notices._hear, []
 
         def hear_late(parting):
             if not aborted_first:
@@ -78,7 +78,7 @@ def an_engine_is_aborted_only_once_the_peers_have_given_up(setup, options):
                 aborted_first.append(leaver._released.done())
             hear(parting)
 
-        peer.partings._hear = hear_late
+        peer.notices._hear = hear_late
         with simulator.held(device=1):
             futures = running(g.allreduce(on(g.rank, [1] * 64)) for g in groups)
             groups[0].abort()

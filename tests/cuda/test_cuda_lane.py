@@ -146,7 +146,7 @@ def running_calls_are_counted(setup, options):
             futures[0].withdraw()  # Too late.
             stats = groups[0].stats()
             assert (stats.pending, stats.bytes, stats.operations) == (1, 8, {"allreduce": 1})
-            ((label, _, awaited),) = groups[0]._member.report()
+            ((label, _, awaited),) = groups[0]._runtime.report()
             assert (label, awaited) == ("allreduce with key 'k'", [1])
             assert not futures[0].done()
         assert list(map(read, results(futures))) == [[2, 2]] * 2

@@ -79,7 +79,7 @@ def host_only():
         results(group.allreduce(np.ones(2)) for group in groups)
         assert not lane_threads()
     assert simulator.calls("cuInit") == simulator.calls("ncclGetVersion") == 0
-    assert not {"aiocoll._cuda.lane", "aiocoll._cuda.engines", "cupy"} & sys.modules.keys()
+    assert not {"aiocoll._cuda.launch_thread", "aiocoll._cuda.engines", "cupy"} & sys.modules.keys()
 
 
 def test_a_host_join_loads_nothing_for_cuda(simulate):

@@ -8,7 +8,7 @@ import simulator
 from lane_rig import PATIENCE, assert_usable, eventually, failure, install, on, ranks, results
 
 import aiocoll
-from aiocoll import _opening
+from aiocoll._backends import opening
 
 
 def refuse_one_communicator():
@@ -69,7 +69,7 @@ def in_an_engine_that_cannot_be_interrupted():
 
 
 def one_fails():
-    _opening._FIRST_PATIENCE_SECONDS = 0.02
+    opening._FIRST_PATIENCE_SECONDS = 0.02
     at_the_join()
     at_the_first_collective()
     with_a_fallback()
@@ -81,14 +81,14 @@ def test_a_failure_on_one_rank_ends_the_opening_on_all(simulate):
 
 
 def slow_ranks():
-    _opening._FIRST_PATIENCE_SECONDS = _opening._LONGEST_PATIENCE_SECONDS = 0.005
+    opening._FIRST_PATIENCE_SECONDS = opening._LONGEST_PATIENCE_SECONDS = 0.005
     install("shm")
     from socket_backend import SocketBackend
 
     class Slow(SocketBackend):
         def __init__(self, context):
             for slow in range(3):
-                parts = [bytes([slow]), _opening._BUSY, _opening._WAITING]
+                parts = [bytes([slow]), opening._BUSY, opening._WAITING]
                 time.sleep(0.03 * ((context.rank + slow) % 3))
                 assert context.exchange(parts[context.rank]) == parts
             super().__init__(context)
@@ -107,7 +107,7 @@ def one_leaves():
     from aiocoll_nccl._communicator import Communicator
 
     install("shm", "nccl")
-    _opening._FIRST_PATIENCE_SECONDS = 0.02
+    opening._FIRST_PATIENCE_SECONDS = 0.02
     connect = Communicator.__init__
 
     def stay_out(self, library, context, gpu):
@@ -137,7 +137,7 @@ def no_data_crosses():
     from aiocoll_nccl import NcclBackend
 
     install("shm", "nccl")
-    _opening._FIRST_PATIENCE_SECONDS = 0.02
+    opening._FIRST_PATIENCE_SECONDS = 0.02
     launch = NcclBackend.launch
     NcclBackend.launch = lambda self, calls: self.context.rank == 1 or launch(self, calls)
     reason = "on rank 1: over the interface that NCCL chose.* reported success, with wrong data"

@@ -45,7 +45,7 @@ def record_done_while_in_progress():
 
 def drop_references_on_cancel():
     from aiocoll._cuda.calls import DeviceCall
-    from aiocoll._operation import Operation
+    from aiocoll._runtime.operation import Operation
 
     awaiting = Operation.__await__
 
@@ -86,25 +86,27 @@ def ungroup_an_exchange():
 
 
 def swap_launch_order_on_one_rank():
-    from aiocoll._cuda.relay import Relay
+    from aiocoll._cuda.scheduler import Scheduler
 
-    rewrite(Relay.run, "add(match.turn,", "add(match.turn ^ self.team.rank,")
+    rewrite(Scheduler.run, "add(match.turn,", "add(match.turn ^ self.team.rank,")
 
 
 def resolve_after_abort():
-    from aiocoll._cuda.lane import Lane
-    from aiocoll._cuda.relay import Relay
+    from aiocoll._cuda.launch_thread import LaunchThread
+    from aiocoll._cuda.scheduler import Scheduler
 
-    rewrite(Relay._end, "self._turns.give_up()", "self._interrupted.set() or []")
-    reporting = "[self._relay.report(run.turn, run.job) for run in self._runs]"
-    rewrite(Lane._shut_down, "self._runs.clear()", reporting)
+    rewrite(Scheduler._end, "self._turns.give_up()", "self._interrupted.set() or []")
+    reporting = "[self._scheduler.report(run.turn, run.job) for run in self._runs]"
+    rewrite(LaunchThread._shut_down, "self._runs.clear()", reporting)
 
 
 def poll_from_two_threads():
-    from aiocoll._cuda.lane import Lane
+    from aiocoll._cuda.launch_thread import LaunchThread
 
     rewrite(
-        Lane._watch, "run.done.wait()", "while not run.done.done(): self._runner.engine.check()"
+        LaunchThread._watch,
+        "run.done.wait()",
+        "while not run.done.done(): self._runner.engine.check()",
     )
 
 

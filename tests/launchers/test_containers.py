@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll import _cores
-from aiocoll._spawning.processes import threads_for_each
+from aiocoll._core import cpus
+from aiocoll._launch.processes.start import threads_for_each
 from aiocoll.backend import Context
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -28,7 +28,7 @@ def v1(folder, quota):
 def confine(tmp_path, monkeypatch):
     """Puts the process on a host of 16 cores, in the cgroup given."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    monkeypatch.setattr(_cores, "_PROCESS", tmp_path)
+    monkeypatch.setattr(cpus, "_PROCESS", tmp_path)
 
     def confine(cgroup, mount, files):
         point = tmp_path / "c groups"
@@ -78,7 +78,7 @@ def test_ranks_add_up_separate_quotas_and_share_a_common_one(confine, other, pod
     files = {"pod/cpu.max": f"{pod} 1", "pod/app/cpu.max": "2 1", "pod/side/cpu.max": "3 1"}
     theirs = []
     confine(f"0::/pod/{other}", V2[1], files)
-    _cores.count_cores(lambda own: theirs.append(own) or [own])
+    cpus.count_cores(lambda own: theirs.append(own) or [own])
     confine(*V2, files)
     context = Context(
         rank=0, world_size=2, hosts=hosts, address="", exchange=lambda x: [x, *theirs]

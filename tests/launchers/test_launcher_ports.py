@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import aiocoll
-from aiocoll._launchers import ports, slurm
+from aiocoll._launch.launchers import ports, slurm
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import aiocoll
 from aiocoll import lowlevel
 from aiocoll._control import parse_address, token_exchange
-from aiocoll._launchers import store as introductions
+from aiocoll._launch.launchers import store as introductions
 
 pytestmark = pytest.mark.timeout(60)
 

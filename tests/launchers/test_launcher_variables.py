@@ -12,9 +12,9 @@ from click.testing import CliRunner
 
 from aiocoll import RendezvousError
 from aiocoll._cli.info import info
-from aiocoll._discovery import discover, discover_address
-from aiocoll._launchers import ancestors
-from aiocoll._launchers.slurm import first_node
+from aiocoll._launch.environment import discover, discover_address
+from aiocoll._launch.launchers import ancestors
+from aiocoll._launch.launchers.slurm import first_node
 
 
 def variables(line):

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from aiocoll import _plugins
-from aiocoll._matching.packing import CHUNK_BYTES
+from aiocoll._algorithms.packing import CHUNK_BYTES
+from aiocoll._backends import discovery
 from aiocoll.testing import local_groups
 from aiocoll.testing._conformance.reference import UFUNCS
 
@@ -223,7 +223,7 @@ def test_a_message_passes_an_unchecked_collective_that_waits():
 
 
 def test_a_lone_rank_needs_no_plugin(monkeypatch):
-    monkeypatch.setattr(_plugins, "choose", lambda *arguments: "solo")
+    monkeypatch.setattr(discovery, "choose", lambda *arguments: "solo")
     with local_groups(1) as groups:
         assert groups[0].backends == {"cpu": "solo"}
         check_reductions(groups, "float16", "avg", 9)

@@ -6,7 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from aiocoll._control import Team, reactor
+from aiocoll._control import ControlChannel
+from aiocoll._core import reactor
 from aiocoll._matching import backends
 from aiocoll.testing import local_groups
 
@@ -16,7 +17,7 @@ ONE_ROUND_TRIP = {(way, rank): 1 for way in ("to hub", "from hub") for rank in r
 @pytest.fixture
 def messages(monkeypatch):
     counts = Counter()
-    to_hub, from_hub = Team.send_to_hub, Team.send_from_hub
+    to_hub, from_hub = ControlChannel.send_to_hub, ControlChannel.send_from_hub
 
     def count_to_hub(team, data):
         counts["to hub", team.rank] += 1
@@ -26,8 +27,8 @@ def messages(monkeypatch):
         counts.update(("from hub", rank) for rank in ranks)
         from_hub(team, ranks, data)
 
-    monkeypatch.setattr(Team, "send_to_hub", count_to_hub)
-    monkeypatch.setattr(Team, "send_from_hub", count_from_hub)
+    monkeypatch.setattr(ControlChannel, "send_to_hub", count_to_hub)
+    monkeypatch.setattr(ControlChannel, "send_from_hub", count_from_hub)
     monkeypatch.setattr(backends, "_ASK_SECONDS", 600)  # Or a slow machine would add inquiries.
     return counts
 

@@ -99,7 +99,7 @@ def test_a_dead_peer_is_blamed_before_the_engine(groups, engines):
     stall(engines[2])
     receive, send = groups[1].recv(2), groups[2].send(np.ones(1), 1)
     calls.get(timeout=30).finish(ConnectionResetError())
-    aiocoll._control.reactor.spawn(groups[2]._member.team.close(clean=False))
+    aiocoll._core.reactor.spawn(groups[2]._runtime.team.close(clean=False))
     assert list(raises(aiocoll.PeerLostError, receive).ranks) == [2]
     groups[2].abort()
     raises(aiocoll.CollectiveError, send)
@@ -110,10 +110,10 @@ def test_a_silent_hub_is_blamed_before_the_engine(groups, engines, monkeypatch):
     stall(engines[2])
     receive, send = groups[1].recv(2), groups[2].send(np.ones(1), 1)
     call = calls.get(timeout=30)
-    monkeypatch.setattr(groups[0]._member, "from_rank", lambda rank, data: None)
+    monkeypatch.setattr(groups[0]._runtime, "from_rank", lambda rank, data: None)
     call.finish(ConnectionResetError())
     time.sleep(backends._BLAME_SECONDS + 0.2)
-    aiocoll._control.reactor.spawn(groups[0]._member.team.close(clean=False))
+    aiocoll._core.reactor.spawn(groups[0]._runtime.team.close(clean=False))
     for future in receive, send:
         assert list(raises(aiocoll.PeerLostError, future).ranks) == [0]
 
@@ -141,7 +141,7 @@ def test_a_stuck_engine_holds_its_buffers_but_no_future(engines):
 
 def test_a_late_rank_is_named(groups, monkeypatch):
     monkeypatch.setattr(backends, "_ASK_SECONDS", 0.01)
-    backend = groups[1]._member.dispatcher.backend
+    backend = groups[1]._runtime.dispatcher.backend
     futures = [group.barrier() for group in groups[:2]]
     until(lambda: [(each.matched, each.ranks) for each in backend.waiting()] == [(False, (2,))])
     for future in [*futures, groups[2].barrier()]:

@@ -13,7 +13,7 @@ import torch
 from operations_helpers import PATIENCE, assert_usable, failure, results
 
 import aiocoll
-from aiocoll._shortcuts import Taken
+from aiocoll._runtime.fast_path import FastPathFuture
 
 DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "float64"]
 CALLS = {
@@ -52,7 +52,7 @@ def assert_every_mix_agrees(groups, call, make):
             call(group, make(group.rank), **({} if quick else PLANNED))
             for group, quick in zip(groups, mix, strict=True)
         ]
-        assert tuple(isinstance(future, Taken) for future in futures) == mix
+        assert tuple(isinstance(future, FastPathFuture) for future in futures) == mix
         outcomes.append(plain(results(futures)))
     assert outcomes == outcomes[:1] * len(outcomes)
 
@@ -94,7 +94,10 @@ def test_messages(ranks, size, library):
     for sending, receiving in itertools.product([{}, PLANNED], repeat=2):
         out = np.zeros(size, "int32")
         send, recv = first.send(t, 1, **sending), second.recv(0, out=out, **receiving)
-        assert [isinstance(send, Taken), isinstance(recv, Taken)] == [not sending, not receiving]
+        assert [isinstance(send, FastPathFuture), isinstance(recv, FastPathFuture)] == [
+            not sending,
+            not receiving,
+        ]
         assert send.wait(PATIENCE) is None and recv.wait(PATIENCE) is out
         assert (out.tolist(), recv.source, send.source) == (t.tolist(), 0, None)
     assert plain(results([first.send(t, 1), second.recv(0)])[1]) == plain(t)
@@ -141,7 +144,7 @@ def test_a_tensor_that_is_not_what_its_memory_says(ranks):
         groups[0].allreduce(weights[0], key="tracked")
     with torch.no_grad():
         futures = list(map(aiocoll.Group.allreduce, groups, weights))
-    assert isinstance(futures[0], Taken) and results(futures)[0].tolist() == [2, 2]
+    assert isinstance(futures[0], FastPathFuture) and results(futures)[0].tolist() == [2, 2]
 
 
 def test_memory_outlives_what_the_caller_does_to_its_containers(ranks):
@@ -153,7 +156,7 @@ def test_memory_outlives_what_the_caller_does_to_its_containers(ranks):
     tensor.data = torch.zeros(1)
     fused.clear()
     del array
-    assert isinstance(future, Taken) and all(each() is not None for each in kept)
+    assert isinstance(future, FastPathFuture) and all(each() is not None for each in kept)
     totals, _ = results([second.allreduce([torch.ones(3), np.ones(3)]), future])
     assert [each.tolist() for each in totals] == [[2, 2, 2]] * 2
     assert [each() for each in kept] == [None, None]
@@ -165,7 +168,7 @@ def test_deadlines_share_a_timer_and_each_is_kept(ranks):
     patient = first.barrier(key="patient", timeout=1000)
     late, early = first.allreduce(np.ones(1)), first.recv(1, out=np.ones(1), timeout=1)
     for future, seconds in (early, 1), (late, 1.3):
-        assert isinstance(future, Taken)
+        assert isinstance(future, FastPathFuture)
         assert list(failure(future, aiocoll.CollectiveTimeout).ranks) == [1]
         assert time.monotonic() - began >= seconds
     failure(second.allreduce(np.ones(1)), aiocoll.WithdrawnError)
@@ -256,7 +259,7 @@ def test_a_cancelled_receive_loses_no_message(ranks):
     cancelled = second.recv(0, out=out)
     asyncio.run(cancel(cancelled))
     failure(cancelled, aiocoll.WithdrawnError)
-    assert isinstance(cancelled, Taken)
+    assert isinstance(cancelled, FastPathFuture)
 
     # A message that a receive gives back must reach one that was made in the meantime.
     async def give_back():

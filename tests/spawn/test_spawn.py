@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._spawning.outcome import first_failure
-from aiocoll._spawning.pool import Pool
+from aiocoll._launch.processes.outcome import first_failure
+from aiocoll._launch.processes.pool import Pool
 
 # The functions are local, so they travel by value, as a notebook's do.
 
@@ -178,7 +178,8 @@ def test_a_module_that_spawns_on_import_does_not_multiply(tmp_path):
 def test_the_machinery_is_imported_late_and_a_forgotten_wait_is_told(tmp_path):
     text = """
         import sys, time, aiocoll
-        assert not {"cloudpickle", "multiprocessing", "aiocoll._spawning.pool"} & set(sys.modules)
+        heavy = {"cloudpickle", "multiprocessing", "aiocoll._launch.processes.pool"}
+        assert not heavy & set(sys.modules)
         aiocoll.spawn(time.sleep, 1, args=(600,))
     """
     ran = subprocess.run(script(tmp_path, text), capture_output=True, timeout=60, check=True)

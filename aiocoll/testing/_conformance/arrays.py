@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .reference import Array, assert_same
+from aiocoll.testing._conformance.reference import Array, assert_same
 
 _FILL = 0xA5
 

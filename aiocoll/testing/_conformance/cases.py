@@ -10,10 +10,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from ..._future import Future
-from ..._group import Group
-from .arrays import Arrays, Placed
-from .reference import (
+from aiocoll._api.group import Group
+from aiocoll._core.future import Future
+from aiocoll.testing._conformance.arrays import Arrays, Placed
+from aiocoll.testing._conformance.reference import (
     MOVABLE,
     OPS,
     Array,

@@ -13,9 +13,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from ..._errors import BackendUnavailableError
-from ..._folders import make_socket_folder
-from .seat import OPENING
+from aiocoll._core.errors import BackendUnavailableError
+from aiocoll._core.folders import make_socket_folder
+from aiocoll.testing._conformance.seat import OPENING
 
 SIZE = 3
 # Starting Python and an engine takes long on a busy machine, whatever a step's limit is.

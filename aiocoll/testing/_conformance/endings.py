@@ -8,11 +8,11 @@ import time
 import weakref
 from collections.abc import Callable
 
-from ..._errors import PeerLostError
-from ..._group import Group
-from .reference import expect
-from .seat import Seat
-from .timing import LARGE
+from aiocoll._api.group import Group
+from aiocoll._core.errors import PeerLostError
+from aiocoll.testing._conformance.reference import expect
+from aiocoll.testing._conformance.seat import Seat
+from aiocoll.testing._conformance.timing import LARGE
 
 # Threads and sockets end a moment after their group.
 _SETTLE_SECONDS = 10

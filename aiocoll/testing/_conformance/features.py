@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import endings, results, timing, unreachable
-from .seat import Seat
+from aiocoll.testing._conformance import endings, results, timing, unreachable
+from aiocoll.testing._conformance.seat import Seat
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._errors import BackendUnavailableError
-from .arrays import Arrays
-from .reference import Array, dtype_of, expect
+from aiocoll._core.errors import BackendUnavailableError
+from aiocoll.testing._conformance.arrays import Arrays
+from aiocoll.testing._conformance.reference import Array, dtype_of, expect
 
 
 class _GpuArrays(Arrays):

@@ -13,12 +13,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from ... import _plugins
-from ..._errors import CollectiveError
-from .arrays import Arrays
-from .features import FEATURES
-from .gpu_arrays import find_gpu_arrays
-from .seat import OPENING, Seat
+from aiocoll._backends import discovery
+from aiocoll._core.errors import CollectiveError
+from aiocoll.testing._conformance.arrays import Arrays
+from aiocoll.testing._conformance.features import FEATURES
+from aiocoll.testing._conformance.gpu_arrays import find_gpu_arrays
+from aiocoll.testing._conformance.seat import OPENING, Seat
 
 
 def _listen(suite: Connection, orders: SimpleQueue[Any]) -> None:
@@ -38,13 +38,13 @@ def main(backend: str, device: str, folder: Path) -> None:
     threading.Thread(target=_listen, args=(suite, orders), daemon=True).start()
     try:
         # Asked here, since the answer may depend on the launcher.
-        _plugins.make_offer(backend, True, None if device == "cuda" else _plugins.AUTO)
+        discovery.make_offer(backend, True, None if device == "cuda" else discovery.AUTO)
         arrays = find_gpu_arrays() if device == "cuda" else Arrays()
     except CollectiveError as error:
         suite.send((os.getpid(), str(error), False))
         orders.get()
         return
-    suite.send((os.getpid(), None, _plugins.load(backend).survives_killed_ranks))
+    suite.send((os.getpid(), None, discovery.load(backend).survives_killed_ranks))
 
     seats: dict[int, Seat] = {}
     while order := orders.get():

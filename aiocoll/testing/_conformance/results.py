@@ -4,9 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from . import cases
-from .reference import FLOATS, MOVABLE, OPS, assert_same, dtype_of, expect
-from .seat import Seat
+from aiocoll.testing._conformance import cases
+from aiocoll.testing._conformance.reference import (
+    FLOATS,
+    MOVABLE,
+    OPS,
+    assert_same,
+    dtype_of,
+    expect,
+)
+from aiocoll.testing._conformance.seat import Seat
 
 _LISTS = (cases.allreduce_list, cases.broadcast_list)
 

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..._entry import join
-from ..._future import Future
-from ..._group import Group
-from ..._joining import Join
-from .arrays import Arrays
-from .cases import Case, compare
-from .reference import assert_same, expect
+from aiocoll._api.group import Group
+from aiocoll._api.joining import join
+from aiocoll._api.pending_join import Join
+from aiocoll._core.future import Future
+from aiocoll.testing._conformance.arrays import Arrays
+from aiocoll.testing._conformance.cases import Case, compare
+from aiocoll.testing._conformance.reference import assert_same, expect
 
 E = TypeVar("E", bound=Exception)
 

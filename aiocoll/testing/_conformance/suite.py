@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import ClassVar, Self
 from unittest import SkipTest
 
-from ..._arguments import check_seconds
-from .crew import SIZE, Crew
-from .features import FEATURES
+from aiocoll._core.validation import check_seconds
+from aiocoll.testing._conformance.crew import SIZE, Crew
+from aiocoll.testing._conformance.features import FEATURES
 
 _LONGEST_TIMEOUT = 86_400
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..._errors import CollectiveTimeout, MismatchError, WithdrawnError
-from ..._future import Future
-from .reference import expect
-from .seat import Seat
+from aiocoll._core.errors import CollectiveTimeout, MismatchError, WithdrawnError
+from aiocoll._core.future import Future
+from aiocoll.testing._conformance.reference import expect
+from aiocoll.testing._conformance.seat import Seat
 
 # More int32 elements than sockets and staging buffers hold, so both sides must take part.
 LARGE = 2**22

@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 from unittest import mock
 
-from ... import _plugins
-from ..._errors import BackendError, PeerLostError
-from ...backend import Context
-from .reference import expect
-from .seat import Seat
+from aiocoll._backends import discovery
+from aiocoll._core.errors import BackendError, PeerLostError
+from aiocoll.backend import Context
+from aiocoll.testing._conformance.reference import expect
+from aiocoll.testing._conformance.seat import Seat
 
 
 def unreachable_peer(seat: Seat) -> None:
@@ -25,7 +25,7 @@ def _at_the_join(seat: Seat) -> None:
         raise ConnectionError("the suite has made this rank unreachable")
 
     seat.expecting(f"a join fails on every rank if no data gets to rank {seat.last} or from it")
-    plugin = _plugins.load(seat.backend)
+    plugin = discovery.load(seat.backend)
     with ExitStack() as patches:
         for method in "start", "launch", "submit":
             if seat.rank == seat.last and hasattr(plugin, method):
@@ -43,7 +43,7 @@ def _at_the_join(seat: Seat) -> None:
 def _after_the_join(seat: Seat, count: int) -> None:
     """An engine that uses no TCP, or connects again, is right to succeed."""
     seat.expecting("a group joins")
-    plugin, earlier = _plugins.load(seat.backend), set[int]()
+    plugin, earlier = discovery.load(seat.backend), set[int]()
     construct: Any = plugin.__init__
 
     def note_sockets(engine: object, context: Context) -> None:

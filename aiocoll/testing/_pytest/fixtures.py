@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
-from .options import parse_options
+from aiocoll.testing._pytest.options import parse_options
 
 
 def distributed_fixture(
@@ -21,7 +21,7 @@ def distributed_fixture(
     """
     import pytest
 
-    from .running import run_fixture
+    from aiocoll.testing._pytest.running import run_fixture
 
     if callable(world_size):
         raise TypeError("distributed_fixture needs a world size: write @distributed_fixture(2)")

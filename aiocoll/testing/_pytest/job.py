@@ -5,7 +5,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from .options import Options
+from aiocoll.testing._pytest.options import Options
 
 
 class Local(Enum):

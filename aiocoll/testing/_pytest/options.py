@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..._arguments import check_count, check_seconds
-from ..._entry import join
+from aiocoll._api.joining import join
+from aiocoll._core.validation import check_count, check_seconds
 
 _CHOSEN_HERE = {"rank", "world_size", "address"}
 

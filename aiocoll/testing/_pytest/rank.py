@@ -15,13 +15,13 @@ from typing import Any
 import anyio
 import pytest
 
-from ..._entry import join
-from ..._group import Group
-from ..._registry import abort_all
-from ..._spawning.pickling import pack, unpack
-from ..._spawning.worker import is_consequence
-from .importing import imported
-from .job import Ending, Job, Local, NamedTest, RankEnded, Report
+from aiocoll._api.group import Group
+from aiocoll._api.joining import join
+from aiocoll._api.registry import abort_all
+from aiocoll._launch.processes.pickling import pack, unpack
+from aiocoll._launch.processes.worker import is_consequence
+from aiocoll.testing._pytest.importing import imported
+from aiocoll.testing._pytest.job import Ending, Job, Local, NamedTest, RankEnded, Report
 
 _EVENT_LOOPS = {"anyio", "asyncio", "trio", "uvloop"}
 

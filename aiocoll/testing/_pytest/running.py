@@ -13,13 +13,13 @@ from typing import Any
 
 import pytest
 
-from ..._spawning.outcome import Outcome
-from ..._spawning.pickling import pack, unpack
-from ..._spawning.pool import Pool
-from .job import Job, Local, NamedTest, Surroundings
-from .options import Options, parse_options
-from .rank import run_rank
-from .verdict import judge
+from aiocoll._launch.processes.outcome import Outcome
+from aiocoll._launch.processes.pickling import pack, unpack
+from aiocoll._launch.processes.pool import Pool
+from aiocoll.testing._pytest.job import Job, Local, NamedTest, Surroundings
+from aiocoll.testing._pytest.options import Options, parse_options
+from aiocoll.testing._pytest.rank import run_rank
+from aiocoll.testing._pytest.verdict import judge
 
 _POOL = pytest.StashKey[Pool]()
 _DEFAULT_SECONDS = 120.0

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import pytest
 
-from ..._spawning.outcome import Outcome
-from ..._spawning.pickling import unpack
-from ..._spawning.processes import describe_exit
-from .job import Ending, RankEnded, Report
+from aiocoll._launch.processes.outcome import Outcome
+from aiocoll._launch.processes.pickling import unpack
+from aiocoll._launch.processes.start import describe_exit
+from aiocoll.testing._pytest.job import Ending, RankEnded, Report
 
 
 def judge(item: pytest.Item, outcomes: Sequence[Outcome], timeout: float) -> None:

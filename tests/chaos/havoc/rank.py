@@ -56,15 +56,15 @@ class Rank:
     async def join(self, rank: int):
         self.group = await aiocoll.join(NAME, rank=rank, world_size=SIZE, **self.options)
         assert self.group.backends["cpu"] == self.options["backend"]
-        return self._seat()
+        return self._info()
 
     async def join_running(self):
         self.group = await aiocoll.join_running(NAME, address=self.options["address"])
-        return self._seat()
+        return self._info()
 
     async def shrink(self, min_size: int | None):
         self.group = await self.group.shrink(min_size)
-        return self._seat()
+        return self._info()
 
     async def try_shrink(self) -> Outcome:
         try:
@@ -77,7 +77,7 @@ class Rank:
 
     async def grow(self, count: int):
         self.group = await self.group.grow(count)
-        return self._seat()
+        return self._info()
 
     async def close(self):
         await self.group.close()

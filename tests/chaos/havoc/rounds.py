@@ -133,7 +133,7 @@ class Game:
             # If a deadline broke the group first, a victim that woke now would still be a member.
             if plan.fault == "freeze" and plan.jitter < 0.5 and named == {plan.victim}:
                 victim.signal(signal.SIGCONT)  # It wakes into the shrink, or else after it.
-            self._seat(survivors, ask(survivors, "shrink", None))
+            self._info(survivors, ask(survivors, "shrink", None))
 
         if plan.fault == "freeze":
             victim.signal(signal.SIGCONT)
@@ -159,12 +159,12 @@ class Game:
         rest = [worker for worker in survivors if worker is not second]
         seats = [worker.hear() for worker in rest]
         if len(seats[0][1]) == len(survivors):  # The kill came too late for this shrink.
-            self._seat(survivors, seats, told=rest)
+            self._info(survivors, seats, told=rest)
             self._expect_lost(rest, {survivors.index(second)})
             seats = ask(rest, "shrink", None)
         else:
             self.tally["second deaths inside a shrink"] += 1
-        self._seat(rest, seats)
+        self._info(rest, seats)
 
     def _grow(self, newcomers: list[Worker]) -> None:
         for worker in newcomers:
@@ -174,7 +174,7 @@ class Game:
         seats = ask(self.ranks, "grow", len(newcomers))
         arrivals = sorted(((each.hear(), each) for each in newcomers), key=lambda pair: pair[0][0])
         members = self.ranks + [worker for _, worker in arrivals]
-        self._seat(members, seats + [seat for seat, _ in arrivals])
+        self._info(members, seats + [seat for seat, _ in arrivals])
 
     def _seat(self, members: list[Worker], seats: list, told: list[Worker] | None = None) -> None:
         """Check that the ranks' new numbers and ``parent_ranks`` make a group of ``members``."""

@@ -1,0 +1,1 @@
+"""Collectives built from an engine's simpler moves. No I/O is done here."""

@@ -1,0 +1,191 @@
+"""A process that holds one rank of a group for each of its devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+from aiocoll._api.group import Group, Key
+from aiocoll._api.local_ranks import Cohort
+from aiocoll._api.pending_join import Join
+from aiocoll._arrays import ReduceOp
+from aiocoll._core.future import Future, Promise, all_settled
+from aiocoll._core.limits import MAX_RANKS
+from aiocoll._core.validation import check_count, check_name, check_rank
+from aiocoll._launch.environment import discover
+from aiocoll._ops.steps import Plan
+
+T = TypeVar("T")
+
+_ONE_PER_DEVICE = ("t", "out", "stream")
+
+
+def join_devices(
+    devices: Sequence[object],
+    name: str = "default",
+    *,
+    process_rank: int | None = None,
+    process_count: int | None = None,
+    address: str | None = None,
+    token: str | None = None,
+    **options: Any,
+) -> Join["DeviceGroups"]:
+    """Join as ranks ``process_rank * len(devices) + i``. Every process gives as many devices.
+
+    ``process_rank`` and ``process_count`` are discovered as `join` discovers the rank and the world
+    size. The result is used as that of `join`, which gets the other options.
+    """
+    check_name(name)
+    if isinstance(devices, str | bytes) or not isinstance(devices, Sequence):
+        raise TypeError(f'devices must be a list, such as ["cuda:0", "cuda:1"], not {devices!r}')
+    if not devices:
+        raise ValueError("devices is empty. Name one for each rank that this process is to hold")
+    if taken := sorted(options.keys() & {"rank", "world_size", "device"}):
+        raise TypeError(f"{taken[0]}= follows from devices, process_rank= and process_count=")
+    count = MAX_RANKS if process_count is None else check_count(process_count, "process_count")
+    if process_rank is not None:
+        check_rank(process_rank, "process_rank", count)
+    place = discover(process_rank, process_count, address, token)
+    first, size = place.rank * len(devices), place.world_size * len(devices)
+    options.update(world_size=size)
+    private = place.address is None and place.store is None
+    if not private:
+        options.update(address=address, token=token)
+    own = [{"rank": rank, "device": device} for rank, device in enumerate(devices, first)]
+    cohort = Cohort(name, own, options, private=private)
+
+    async def form() -> DeviceGroups:
+        return DeviceGroups(await cohort.formed())
+
+    return Join(form)
+
+
+class DeviceGroups(Sequence[Group]):
+    """Made by `aiocoll.join_devices`: this process's ranks, in the order of its devices.
+
+    Each collective is that of `Group`, started on all of them, and resolves to a list. ``t``,
+    ``out`` and ``stream`` are lists with an item for each device; ``root`` is a rank of the whole
+    group. Everything else, such as a message, is asked of the one rank that it concerns.
+    """
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = tuple(groups)
+
+    @overload
+    def __getitem__(self, index: int) -> Group: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Group]: ...
+
+    def __getitem__(self, index: int | slice) -> Group | Sequence[Group]:
+        return self._groups[index]
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __repr__(self) -> str:
+        name, size, ranks = self[0].name, self[0].world_size, [group.rank for group in self]
+        return f"<aiocoll.DeviceGroups {name!r}, ranks {ranks} of {size}>"
+
+    def allreduce(
+        self, t: Sequence[T], op: ReduceOp | str = "sum", **options: Any
+    ) -> Future[list[T]]:
+        return self._start("allreduce", t=t, op=op, **options)
+
+    def reduce(self, t: Sequence[T], root: int = 0, **options: Any) -> Future[list[T]]:
+        return self._start("reduce", t=t, root=root, **options)
+
+    def broadcast(self, t: Sequence[T], root: int = 0, **options: Any) -> Future[list[T]]:
+        return self._start("broadcast", t=t, root=root, **options)
+
+    def allgather(self, t: Sequence[Any], **options: Any) -> Future[list[Any]]:
+        return self._start("allgather", t=t, **options)
+
+    def gather(self, t: Sequence[Any], root: int = 0, **options: Any) -> Future[list[Any]]:
+        return self._start("gather", t=t, root=root, **options)
+
+    def allgatherv(self, t: Sequence[Any], **options: Any) -> Future[list[Any]]:
+        return self._start("allgatherv", t=t, **options)
+
+    def reduce_scatter(
+        self, t: Sequence[Any], op: ReduceOp | str = "sum", **options: Any
+    ) -> Future[list[Any]]:
+        return self._start("reduce_scatter", t=t, op=op, **options)
+
+    def scatter(
+        self, t: Sequence[Any] | None = None, root: int = 0, **options: Any
+    ) -> Future[list[Any]]:
+        return self._start("scatter", t=t, root=root, **options)
+
+    def alltoall(self, t: Sequence[Any], **options: Any) -> Future[list[Any]]:
+        return self._start("alltoall", t=t, **options)
+
+    def barrier(self, **options: Any) -> Future[list[None]]:
+        return self._start("barrier", **options)
+
+    def close(self, timeout: float = 10) -> Future[None]:
+        return all_settled([group.close(timeout) for group in self])
+
+    def abort(self) -> None:
+        for group in self:
+            group.abort()
+
+    def _start(self, kind: str, key: Key | None = None, **arguments: Any) -> Future[list[Any]]:
+        """Every rank counts the call, even if it is refused, so that all stay in step."""
+        parts: list[Future[Any]] = []
+        errors: list[Exception] = []
+        for index, group in enumerate(self):
+            try:
+                parts.append(self._start_on(index, group, kind, key, arguments))
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            for part in parts:
+                part.withdraw()
+                part.add_done_callback(lambda ended: ended.exception())  # It is told below.
+            raise errors[0]
+        return _Together(parts)
+
+    def _start_on(
+        self, index: int, group: Group, kind: str, key: Key | None, arguments: dict[str, Any]
+    ) -> Future[Any]:
+        own = dict(arguments)
+        for name in _ONE_PER_DEVICE:
+            if (items := own.get(name)) is not None:
+                if flaw := _flaw(items, name, len(self)):
+                    return group._collective(kind, _refusing(flaw), key, None)
+                own[name] = items[index]
+        method: Callable[..., Future[Any]] = getattr(group, kind)
+        return method(key=key, **own)
+
+
+def _flaw(items: object, name: str, count: int) -> Exception | None:
+    wanted = f"{name} must be a list with an item for each of the {count} devices"
+    if not isinstance(items, list | tuple):
+        return TypeError(f"{wanted}, not {type(items).__name__}")
+    return None if len(items) == count else ValueError(f"{wanted}, not {len(items)}")
+
+
+def _refusing(error: Exception) -> Plan[None]:
+    yield from ()
+    raise error
+
+
+class _Together(Promise[list[Any]]):
+    """Ends only when every part has, since until then some arrays are in use."""
+
+    def __init__(self, parts: Sequence[Future[Any]]) -> None:
+        super().__init__()
+        self._parts = parts
+        all_settled(parts).add_done_callback(self._collect)
+
+    def withdraw(self) -> None:
+        for part in self._parts:
+            part.withdraw()
+
+    def _collect(self, _: object) -> None:
+        # Whether a failure is worth a line in the log is for its own rank to say.
+        failures = [part._failure for part in self._parts if part._failure is not None]
+        expected = all(failure.read for failure in failures)
+        if errors := [error for part in self._parts if (error := part.exception()) is not None]:
+            self._fail(errors[0], expected=expected)
+        else:
+            self._succeed([part.result() for part in self._parts])

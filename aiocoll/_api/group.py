@@ -1,0 +1,463 @@
+"""One rank of a group, and the operations that it can start."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+from aiocoll._api.pending_join import Join
+from aiocoll._api.registry import register
+from aiocoll._arrays import ReduceOp
+from aiocoll._core.future import Future
+from aiocoll._core.validation import check_count, check_rank, check_seconds, encode_key, integer
+from aiocoll._diagnostics.stats import Stats
+from aiocoll._ops import fixed_size, p2p, variable_size
+from aiocoll._ops.operands import Operands
+from aiocoll._ops.steps import Plan
+from aiocoll._runtime.lifecycle import GroupRuntime
+from aiocoll._runtime.regrouping import grow, shrink
+
+T = TypeVar("T")
+Key = str | int
+
+
+class Group:
+    """Made by `aiocoll.join`. It belongs to no loop and no thread.
+
+    Each operation starts at the call and returns a `Future`; its arrays belong to it until that is
+    done. Without ``key``, the k-th collective here meets the k-th on the other ranks; with one, the
+    k-th use of that key does. ``timeout`` is in seconds: None takes the group's ``op_timeout``.
+    On a GPU it follows the work already on ``stream``, by default the library's current one.
+    """
+
+    def __init__(
+        self, runtime: GroupRuntime, parent_ranks: Sequence[int | None] | None = None
+    ) -> None:
+        self._runtime = runtime
+        self._dispatcher = runtime.dispatcher
+        self._fast_path = runtime.dispatcher.fast_path
+        self._info = runtime.dispatcher.info
+        self._check = runtime.settings.check
+        self._parent_ranks = None if parent_ranks is None else list(parent_ranks)
+        register(self)
+
+    @property
+    def name(self) -> str:
+        return self._dispatcher.name
+
+    @property
+    def rank(self) -> int:
+        return self._info.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._info.size
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among the group's ranks on its host."""
+        hosts = self._runtime.team.hosts
+        return hosts[: self.rank].count(hosts[self.rank])
+
+    @property
+    def local_world_size(self) -> int:
+        hosts = self._runtime.team.hosts
+        return hosts.count(hosts[self.rank])
+
+    @property
+    def closed(self) -> bool:
+        return self._dispatcher.closed
+
+    @property
+    def backends(self) -> dict[str, str]:
+        """The backend's name for each device type. That for CUDA is there once it has opened."""
+        host, cuda = self._runtime.backend_name, self._runtime.cuda_backend_name
+        return {"cpu": host} if cuda is None else {"cpu": host, "cuda": cuda}
+
+    @property
+    def parent_ranks(self) -> list[int | None] | None:
+        """For each rank, its rank in the group that this one was made from; None if it is new."""
+        return None if self._parent_ranks is None else list(self._parent_ranks)
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"on {self._runtime.backend_name}"
+        return f"<aiocoll.Group {self.name!r}, rank {self.rank} of {self.world_size}, {state}>"
+
+    def allreduce(
+        self,
+        t: T,
+        op: ReduceOp | str = "sum",
+        *,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[T]:
+        """Reduce ``t`` in place on every rank. A list or dict of arrays is one operation."""
+        if key is None and timeout is None and stream is None:
+            # Spelled out, since every call here is a tenth of a small operation's time.
+            take = self._fast_path.take_plain
+            future: Future[T] | None = take(self._dispatcher, "allreduce", b"", None, t, op, None)
+        else:
+            future = self._offer("allreduce", None, t, op, None, key, timeout, stream)
+        if future is not None:
+            return future
+        operands = Operands(self._info, stream)
+        return self._collective(
+            "allreduce", fixed_size.allreduce(operands, t, op), key, timeout, operands
+        )
+
+    def reduce(
+        self,
+        t: T,
+        root: int = 0,
+        *,
+        op: ReduceOp | str = "sum",
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[T]:
+        """Reduce into the root's ``t``. The other ranks' stays as it is."""
+        if future := self._offer("reduce", root, t, op, None, key, timeout, stream):
+            return future
+        operands = Operands(self._info, stream)
+        return self._collective(
+            "reduce", fixed_size.reduce(operands, t, root, op), key, timeout, operands
+        )
+
+    def broadcast(
+        self,
+        t: T,
+        root: int = 0,
+        *,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[T]:
+        """Copy the root's ``t`` into every rank's. A list or dict of arrays is one operation."""
+        if future := self._offer("broadcast", root, t, None, None, key, timeout, stream):
+            return future
+        operands = Operands(self._info, stream)
+        return self._collective(
+            "broadcast", fixed_size.broadcast(operands, t, root), key, timeout, operands
+        )
+
+    def allgather(
+        self,
+        t: Any,
+        *,
+        out: Any = None,
+        concat: bool = False,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """Stack every rank's ``t``, or with ``concat`` join them on dimension 0.
+
+        ``out`` is an array of that shape, or a list with an array for each rank.
+        """
+        if future := self._offer("allgather", None, t, concat, out, key, timeout, stream):
+            return future
+        operands = Operands(self._info, stream)
+        plan = fixed_size.allgather(operands, t, out, concat)
+        return self._collective("allgather", plan, key, timeout, operands)
+
+    def gather(
+        self,
+        t: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        concat: bool = False,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """As `allgather` on the root. Elsewhere it gives None and ignores ``out``."""
+        operands = Operands(self._info, stream)
+        plan = fixed_size.gather(operands, t, root, out, concat)
+        return self._collective("gather", plan, key, timeout, operands)
+
+    def allgatherv(
+        self, t: Any, *, key: Key | None = None, timeout: float | None = None, stream: Any = None
+    ) -> Future[list[Any]]:
+        """List every rank's ``t``. Their first dimensions may differ."""
+        operands = Operands(self._info, stream)
+        return self._collective(
+            "allgatherv", variable_size.allgatherv(operands, t), key, timeout, operands
+        )
+
+    def reduce_scatter(
+        self,
+        t: Any,
+        op: ReduceOp | str = "sum",
+        *,
+        out: Any = None,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """Reduce ``t``, and give each rank its share of dimension 0."""
+        if future := self._offer("reduce_scatter", None, t, op, out, key, timeout, stream):
+            return future
+        operands = Operands(self._info, stream)
+        plan = fixed_size.reduce_scatter(operands, t, op, out)
+        return self._collective("reduce_scatter", plan, key, timeout, operands)
+
+    def scatter(
+        self,
+        t: Any = None,
+        root: int = 0,
+        *,
+        out: Any = None,
+        like: Any = None,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """Give each rank its share of dimension 0 of the root's array, or its item of a list."""
+        operands = Operands(self._info, stream)
+        plan = variable_size.scatter(operands, t, root, out, like)
+        return self._collective("scatter", plan, key, timeout, operands)
+
+    def alltoall(
+        self,
+        t: Any,
+        *,
+        out: Any = None,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """Send part i of ``t`` to rank i: equal shares of dimension 0, or the items of a list."""
+        if future := self._offer("alltoall", None, t, None, out, key, timeout, stream):
+            return future
+        operands = Operands(self._info, stream)
+        make_plan = variable_size.alltoall if isinstance(t, list | tuple) else fixed_size.alltoall
+        return self._collective("alltoall", make_plan(operands, t, out), key, timeout, operands)
+
+    def barrier(self, *, key: Key | None = None, timeout: float | None = None) -> Future[None]:
+        """Resolve once every rank has called it."""
+        if future := self._offer("barrier", None, None, None, None, key, timeout, None):
+            return future
+        return self._collective("barrier", fixed_size.barrier(), key, timeout)
+
+    def broadcast_object(
+        self,
+        o: Any = None,
+        root: int = 0,
+        *,
+        like: Any = None,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """Give every rank the root's object: plain values and arrays, nested. Never pickle."""
+        operands = Operands(self._info, stream)
+        plan = variable_size.broadcast_object(operands, o, root, like)
+        return self._collective("broadcast_object", plan, key, timeout, operands)
+
+    def allgather_object(
+        self,
+        o: Any,
+        *,
+        like: Any = None,
+        key: Key | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[list[Any]]:
+        """List every rank's object."""
+        operands = Operands(self._info, stream)
+        plan = variable_size.allgather_object(operands, o, like)
+        return self._collective("allgather_object", plan, key, timeout, operands)
+
+    def send(
+        self, t: Any, dst: int, *, tag: Key = 0, timeout: float | None = None, stream: Any = None
+    ) -> Future[None]:
+        """Resolve once a receive has taken ``t``. To exchange, start both before awaiting."""
+        dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
+        if stream is None and (
+            future := self._fast_path.offer("send", key, dst, t, None, None, timeout)
+        ):
+            return future
+        operands = Operands(self._info, stream)
+        return self._message("send", p2p.send(operands, t, dst), dst, key, timeout, operands)
+
+    def recv(
+        self,
+        src: int | None,
+        *,
+        tag: Key = 0,
+        out: Any = None,
+        like: Any = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """Take the next array from ``src``, or from any rank if it is None."""
+        src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
+        if out is not None and like is None and stream is None:
+            with self._dispatcher.lock:
+                if self._dispatcher.inbox.undisturbed() and (
+                    future := self._fast_path.offer("recv", key, src, None, None, out, timeout)
+                ):
+                    return future
+        operands = Operands(self._info, stream)
+        return self._message(
+            "recv", p2p.recv(operands, src, out, like), src, key, timeout, operands
+        )
+
+    def send_object(
+        self, o: Any, dst: int, *, tag: Key = 0, timeout: float | None = None, stream: Any = None
+    ) -> Future[None]:
+        """As `send`, for an object."""
+        dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
+        operands = Operands(self._info, stream)
+        return self._message(
+            "send_object", p2p.send_object(operands, o, dst), dst, key, timeout, operands
+        )
+
+    def recv_object(
+        self,
+        src: int | None,
+        *,
+        tag: Key = 0,
+        like: Any = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Future[Any]:
+        """As `recv`, for an object."""
+        src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
+        operands = Operands(self._info, stream)
+        return self._message(
+            "recv_object", p2p.recv_object(operands, src, like), src, key, timeout, operands
+        )
+
+    def withdraw(self, key: Key) -> None:
+        """Give up a key on every rank: its unmatched uses, and all later ones."""
+        encoded = self._encode(key)
+        self._dispatcher.require_open("withdraw")
+        self._dispatcher.backend.ban(encoded)
+
+    @overload
+    def split(self, color: int | str, order: int | None = None) -> Join["Group"]: ...
+
+    @overload
+    def split(self, color: int | str | None, order: int | None = None) -> Join["Group | None"]: ...
+
+    def split(self, color: int | str | None, order: int | None = None) -> Join[Any]:
+        """Form a group of the ranks that give the same ``color``, numbered by ``order``, then rank.
+
+        Every rank calls it; one that gives None gets None. The new group is named ``name/color``.
+        """
+
+        def plan() -> Plan[None]:
+            if color is not None:
+                encode_key(color, "color")
+            if order is not None:
+                integer(order, "order")
+            yield from fixed_size.barrier("split")
+
+        # Matched like any collective, so a rank that calls something else is an error, not a hang.
+        agreed = self._collective("split", plan(), None, None)
+
+        async def form() -> Group | None:
+            formed = await self._runtime.split(agreed, color, order)
+            return None if formed is None else Group(*formed)
+
+        return Join(form)
+
+    def shrink(self, min_size: int | None = None) -> Join["Group"]:
+        """Form a group of the survivors, in order, and close this one. Every live rank calls it.
+
+        By default they must be a majority, so that two sides of a partition never both go on.
+        """
+        self._dispatcher.require_open("shrink")
+        least = None if min_size is None else check_count(min_size, "min_size")
+
+        async def form() -> Group:
+            return Group(*await shrink(self._runtime, least))
+
+        return Join(form)
+
+    def grow(self, count: int = 1) -> Join["Group"]:
+        """Admit processes that wait in `aiocoll.join_running`, and close this group.
+
+        Every rank calls it. The newcomers come last in the new group.
+        """
+        self._dispatcher.require_open("grow")
+        wanted = check_count(count, "count")
+
+        async def form() -> Group:
+            return Group(*await grow(self._runtime, wanted))
+
+        return Join(form)
+
+    def wait_joiners(self, timeout: float | None = None) -> Future[int]:
+        """Wait until a process waits to join, and give how many do; 0 after ``timeout``.
+
+        It is not a collective: any one rank may ask.
+        """
+        self._dispatcher.require_open("wait_joiners")
+        return self._runtime.wait_joiners(check_seconds(timeout, "timeout"))
+
+    def stats(self) -> Stats:
+        """Counts, bytes, and the time spent waiting for each other rank."""
+        return self._dispatcher.stats()
+
+    def close(self, timeout: float = 10) -> Future[None]:
+        """Let this rank's operations finish for up to ``timeout``, receives apart, then `abort`."""
+        return self._runtime.close(check_seconds(timeout, "timeout"))
+
+    def abort(self) -> None:
+        """Close at once. Unfinished operations fail, here and on the ranks that need them."""
+        self._runtime.abort()
+
+    def _offer(
+        self,
+        kind: str,
+        root: object,
+        t: object,
+        option: object,
+        out: object,
+        key: object,
+        timeout: object,
+        stream: object,
+    ) -> Future[Any] | None:
+        """Start a collective through the backend's shortcut, if that takes it."""
+        if stream is not None:
+            return None
+        encoded = b"" if key is None else self._encode(key)
+        return self._fast_path.offer(kind, encoded, root, t, option, out, timeout)
+
+    def _collective(
+        self,
+        kind: str,
+        plan: Plan[Any],
+        key: object,
+        timeout: object,
+        operands: Operands | None = None,
+    ) -> Future[Any]:
+        encoded = b"" if key is None else self._encode(key)
+        future = self._dispatcher.start(kind, encoded, None, plan, timeout)
+        if operands is not None and operands.handoff is not None:
+            future._handoff = operands.handoff
+        return future
+
+    def _message(
+        self,
+        kind: str,
+        plan: Plan[Any],
+        peer: int | None,
+        tag: bytes,
+        timeout: object,
+        operands: Operands,
+    ) -> Future[Any]:
+        future = self._dispatcher.start(kind, tag, peer, plan, timeout)
+        if operands.handoff is not None:
+            future._handoff = operands.handoff
+        return future
+
+    def _peer(self, value: object, name: str) -> int:
+        return check_rank(value, name, self._info.size)
+
+    def _encode(self, key: object) -> bytes:
+        if not self._check:
+            raise ValueError(f"group {self.name!r} was joined with check=False, which refuses keys")
+        return encode_key(key)

@@ -1,0 +1,159 @@
+"""The ways into a group."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+
+from aiocoll import _control
+from aiocoll._api.group import Group
+from aiocoll._api.pending_join import Join
+from aiocoll._backends.discovery import AUTO, make_offer
+from aiocoll._control import JoinSpec
+from aiocoll._core.errors import BackendUnavailableError
+from aiocoll._core.threads import run_alone
+from aiocoll._core.validation import check_name, check_seconds
+from aiocoll._cuda.binding import parse_device, require_gpu
+from aiocoll._diagnostics.stalls import stall_seconds
+from aiocoll._launch.environment import Placement, discover, discover_address, meet
+from aiocoll._runtime.lifecycle import GroupRuntime, Settings
+
+_HEARTBEAT = 10
+
+
+def join(
+    name: str = "default",
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    address: str | None = None,
+    backend: str | Mapping[str, str] = AUTO,
+    device: object = None,
+    token: str | None = None,
+    check: bool = True,
+    op_timeout: float | None = None,
+    join_timeout: float = 300,
+    heartbeat_timeout: float = _HEARTBEAT,
+) -> Join[Group]:
+    """Start joining a group. What is not given comes from torch.distributed or the launcher; with
+    neither, the group has this one rank.
+
+    ``address`` is ``tcp://host:port``, ``host:port``, ``ipc://path`` or ``file://path``.
+    """
+    check_name(name)
+    place = discover(rank, world_size, address, token)
+    settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)
+    return _start(name, place, settings)
+
+
+def join_at(name: str, place: Placement, join_timeout: float) -> Join[Group]:
+    """`join` with its default options, for a caller that knows its place already."""
+    return _start(name, place, _settings(place, AUTO, None, True, None, join_timeout, _HEARTBEAT))
+
+
+def _start(name: str, place: Placement, settings: Settings) -> Join[Group]:
+    spec = JoinSpec(
+        name,
+        place.rank,
+        place.world_size,
+        place.address,
+        place.token,
+        settings.join_timeout,
+        settings.heartbeat_timeout,
+    )
+
+    async def form() -> Group:
+        offer = await _offer(settings)
+        team = await meet(spec, offer, place.store or place.derived, place.advice)
+        return Group(await GroupRuntime.open(team, name, settings))
+
+    return Join(form)
+
+
+def join_running(
+    name: str = "default",
+    *,
+    address: str | None = None,
+    backend: str | Mapping[str, str] = AUTO,
+    device: object = None,
+    token: str | None = None,
+    check: bool = True,
+    op_timeout: float | None = None,
+    join_timeout: float = 300,
+    heartbeat_timeout: float = _HEARTBEAT,
+) -> Join[Group]:
+    """Wait at a group's rendezvous until its ranks call `Group.grow`. Arguments as in `join`."""
+    check_name(name)
+    place = discover_address(address, token)
+    settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)
+
+    async def form() -> Group:
+        assert place.address is not None
+        team, parents = await _control.join_running_team(
+            name,
+            place.address,
+            place.token,
+            settings.join_timeout,
+            settings.heartbeat_timeout,
+            await _offer(settings),
+        )
+        return Group(await GroupRuntime.open(team, name, settings), parents)
+
+    return Join(form)
+
+
+def _settings(
+    place: Placement,
+    backend: object,
+    device: object,
+    check: bool,
+    op_timeout: float | None,
+    join_timeout: float,
+    heartbeat_timeout: float,
+) -> Settings:
+    on_gpu, ordinal = parse_device(device)
+    wanted, for_cuda = _wanted(backend)
+    if wanted == AUTO and for_cuda in (None, AUTO):
+        wanted, for_cuda = place.backend or AUTO, None
+    trace_folder = os.environ.get("AIOCOLL_TRACE", "").strip()
+    settings = Settings(
+        backend=wanted,
+        cuda_backend=for_cuda,
+        on_gpu=on_gpu,
+        ordinal=ordinal,
+        check=bool(check),
+        op_timeout=check_seconds(op_timeout, "op_timeout"),
+        join_timeout=check_seconds(join_timeout, "join_timeout"),
+        heartbeat_timeout=check_seconds(heartbeat_timeout, "heartbeat_timeout"),
+        stall_seconds=stall_seconds(),
+        trace_folder=os.path.abspath(os.path.expanduser(trace_folder)) if trace_folder else None,
+    )
+    if not settings.heartbeat_timeout:
+        raise ValueError("heartbeat_timeout must be above zero; math.inf turns it off")
+    return settings
+
+
+async def _offer(settings: Settings) -> bytes:
+    def look() -> bytes:
+        if settings.on_gpu:
+            require_gpu(settings.ordinal)
+        wanted, for_cuda = settings.backend, settings.cuda_backend
+        return make_offer(wanted, settings.check, for_cuda, has_device=settings.on_gpu).encode()
+
+    # Plugins are imported here, which would hold up the reactor.
+    return await asyncio.wrap_future(run_alone(look, "aiocoll-plugins"))
+
+
+def _wanted(backend: object) -> tuple[str, str | None]:
+    """The names for host and CUDA arrays. A lone name comes first, whichever it serves."""
+    if not isinstance(backend, Mapping):
+        return _name(backend), None
+    for device, name in backend.items():
+        if device not in ("cpu", "cuda") and _name(name) != AUTO:
+            raise BackendUnavailableError(f"no backend moves arrays on device {device!r}")
+    return _name(backend.get("cpu", AUTO)), _name(backend.get("cuda", AUTO))
+
+
+def _name(backend: object) -> str:
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be a name or a dict of names, not {type(backend).__name__}")
+    return backend.strip().lower()

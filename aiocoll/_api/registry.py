@@ -1,0 +1,76 @@
+"""The groups that are open in this process, and what becomes of them at exit and at fork."""
+
+import atexit
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from aiocoll._api.pending_join import give_up_joins
+from aiocoll._core.errors import GroupClosedError
+from aiocoll._core.future import Future, all_settled
+
+if TYPE_CHECKING:
+    from aiocoll._api.group import Group
+
+_EXIT_SECONDS = 2.0
+
+# Held strongly until they have ended: work goes on whether or not the user keeps the group.
+_groups: dict["Group", None] = {}
+# Freeing these in a forked child would run clean-ups meant for the parent.
+_inherited: list["Group"] = []
+
+
+def register(group: "Group") -> None:
+    _groups[group] = None
+    group._runtime.ended.add_done_callback(lambda _: _groups.pop(group, None))
+
+
+def _named(name: str) -> list["Group"]:
+    return [group for group in list(_groups) if group.name == name and not group.closed]
+
+
+def get_group(name: str = "default", rank: int | None = None) -> "Group":
+    """Return this process's open group of that name. Give ``rank`` if it holds several."""
+    found = [group for group in _named(name) if rank in (None, group.rank)]
+    if not found:
+        which = f"group {name!r}" if rank is None else f"rank {rank} of group {name!r}"
+        raise GroupClosedError(f"this process holds no open {which}. Join it first")
+    if len(found) > 1:
+        ranks = sorted(group.rank for group in found)
+        raise ValueError(
+            f"this process holds ranks {ranks} of group {name!r}. Say which, with rank="
+        )
+    return found[0]
+
+
+def is_initialized(name: str = "default") -> bool:
+    """Whether this process holds an open group of that name."""
+    return bool(_named(name))
+
+
+def destroy_group(name: str = "default") -> Future[None]:
+    """Close every rank of that name in this process. An unknown name is no error."""
+    return all_settled([group.close() for group in list(_groups) if group.name == name])
+
+
+def abort_all() -> None:
+    runtimes = [group._runtime for group in list(_groups)]
+    # All before any aborts, since that fails the operations of its peers in this process.
+    for runtime in runtimes:
+        runtime.dispatcher.exiting = True
+    unwinding = give_up_joins()
+    for runtime in runtimes:
+        runtime.abort()
+    with suppress(TimeoutError):
+        all_settled([*unwinding, *(runtime.ended for runtime in runtimes)]).wait(_EXIT_SECONDS)
+
+
+def _disown_all() -> None:
+    _inherited.extend(_groups)
+    for group in _groups:
+        group._runtime.disown()
+    _groups.clear()
+
+
+atexit.register(abort_all)
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,1 @@
+"""Finding backends, opening one on every rank, and driving it."""

@@ -1,0 +1,306 @@
+"""Opens the same working backend on every rank of a team, or fails on all of them."""
+
+import asyncio
+import concurrent.futures
+import dataclasses
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from aiocoll._backends import discovery
+from aiocoll._backends.engine_thread import EngineThread, run_last
+from aiocoll._backends.proof import Engine, Proof, ProofError
+from aiocoll._control import ControlChannel
+from aiocoll._core import reactor
+from aiocoll._core.errors import BackendError, CollectiveError, PeerLostError, name_ranks
+from aiocoll._core.threads import run_alone
+from aiocoll.backend import Backend, Context, MatchingBackend, StreamBackend
+
+if TYPE_CHECKING:
+    from aiocoll._cuda.stream_context import StreamContext
+
+T = TypeVar("T", bound=Engine)
+_OpenOnGpu = Callable[[str], Awaitable[StreamBackend]]
+
+_log = logging.getLogger("aiocoll")
+
+_TAG = "open"
+# Bad news takes the place of a rank's data, so that it reaches the others at any of their
+# exchanges. It sorts after all plain data, so a rank rules it out without a loop over the ranks.
+_MARK = b"\xff" * 8
+_QUOTED, _FAILED, _DESERTED = _MARK + b"+", _MARK + b"-", _MARK + b"?"
+_BUSY, _WAITING = _MARK + b"b", _MARK + b"w"
+# How long an engine may keep its rank from the next round. It doubles from one to the next.
+_FIRST_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 1.0, 4.0
+# Beyond this many ranks, a healthy opening takes that long, and each round costs more.
+_PATIENT_RANKS = 100
+# What an engine gets to connect, and again to move data, however little of join_timeout is left.
+_LEAST_SECONDS = 5.0
+# Before its first exchange an engine loads its libraries, which says nothing about the network.
+_LOADING_SECONDS = 120.0
+_PROOF_SECONDS = 60.0
+_MAX_REASONS = 5
+# A rank may leave over a failure that this one is about to hear of, and that says more.
+_DEPARTURE_GRACE_SECONDS = 0.25
+
+
+async def open_best_backend(
+    team: ControlChannel, group: str, deadline: float, open_on_gpu: _OpenOnGpu | None
+) -> tuple[str, Engine]:
+    """All ranks hear of a failure to open at the same exchange, so all move on together."""
+    discovery.wanted_for_cuda(group, team.offers)
+    failed: dict[str, BackendError] = {}
+    name = discovery.choose(group, team.offers, team.hosts, failed)
+    while True:
+        try:
+            return name, await _open(team, name, deadline, open_on_gpu)
+        except BackendError as error:
+            failed[name] = failure = error
+        name = discovery.choose(group, team.offers, team.hosts, failed)
+        _log.warning("%s. Rank %d falls back to %r", failure, team.rank, name)
+
+
+async def _open(
+    team: ControlChannel, name: str, deadline: float, open_on_gpu: _OpenOnGpu | None
+) -> Engine:
+    if open_on_gpu is not None and discovery.only_moves_cuda(team.offers[team.rank], name):
+        return await open_on_gpu(name)
+
+    def construct(context: Context) -> Backend | MatchingBackend:
+        backend = discovery.load(name)(context)
+        assert not isinstance(backend, StreamBackend)
+        return backend
+
+    return await open_backend(team, name, deadline, construct, lambda backend: backend.close())
+
+
+def context_of(team: ControlChannel, site: "StreamContext | None" = None) -> Context:
+    """For what is opened by one rank alone."""
+    context = Context(
+        rank=team.rank,
+        world_size=team.size,
+        hosts=team.hosts,
+        address=team.local_address,
+        exchange=_no_exchange,
+    )
+    if site is None:
+        return context
+    return dataclasses.replace(context, gpu=site.gpu, interrupted=site.interrupted)
+
+
+def _no_exchange(data: bytes) -> list[bytes]:
+    raise RuntimeError("the other ranks are not opening this backend")
+
+
+async def open_backend(
+    team: ControlChannel,
+    name: str,
+    deadline: float,
+    make: Callable[[Context], T],
+    discard: Callable[[T], None],
+    prove: Callable[[T, Context], Proof] = Proof,
+    site: "StreamContext | None" = None,
+    thread: EngineThread | None = None,
+) -> T:
+    """Make an engine, and prove that its data crosses. It is discarded if any rank failed.
+
+    ``make`` runs on a thread of its own. The proof runs on ``thread``, or else on one that stays
+    for `run_last`.
+    """
+    rounds = _Rounds(team, name)
+    # The other half is for the next backend.
+    seconds = max((deadline - monotonic()) / 2, _LEAST_SECONDS)
+
+    def exchange_data(data: bytes) -> list[bytes]:
+        part = bytes(memoryview(data))
+        return reactor.spawn(rounds.exchange(part if part < _MARK else _QUOTED + part)).result()
+
+    context = dataclasses.replace(context_of(team, site), exchange=exchange_data)
+    if site is not None:
+        # Its own, since the group may give this engine up and go on with another.
+        context = dataclasses.replace(context, interrupted=site.interrupted.branch())
+
+    def construct() -> T:
+        try:
+            return make(context)
+        except Exception:
+            raise
+        except BaseException as error:  # Raised in a task, SystemExit would stop the reactor.
+            raise RuntimeError(f"it raised {error!r}") from error
+
+    async def agree(
+        step: concurrent.futures.Future[Any], limit: float, proof: Proof | None
+    ) -> None:
+        """Return once the step has succeeded on every rank."""
+        # An engine that waits for a dead rank to connect may never return.
+        if gone := await _outlasted(step, team, rounds, limit):
+            team.contribute(_TAG, _DESERTED + msgspec.msgpack.encode(gone))
+            raise _deserted(team, name, gone)
+        if not step.done():
+            what = proof.outstanding() if proof else "connecting"
+            error: BaseException | None = ProofError(f"{what} did not end within {limit:.0f} s")
+        elif isinstance(error := step.exception(), _Reported):
+            raise error
+        try:
+            await rounds.exchange(
+                b"" if error is None else _FAILED + _explain(error, name, context)
+            )
+        except _Reported as reported:
+            raise reported from error
+
+    opening = run_alone(construct, "aiocoll-open")
+    proof = None
+    try:
+        await agree(opening, seconds, None)
+        engine = opening.result()
+        if team.size > 1:
+            proof = prove(engine, context)
+            if isinstance(engine, MatchingBackend):  # Any thread may call it.
+                proving = run_alone(proof.run, "aiocoll-open")
+            else:
+                proving = (thread or EngineThread.start_for(engine)).submit(proof.run)
+            await agree(proving, min(seconds, _PROOF_SECONDS), proof)
+    except BaseException as error:
+        if site is not None:
+            context.interrupted.set()
+        if proof is None:
+            opening.add_done_callback(partial(_discard, discard))
+        else:
+            proof.stop()
+            close = partial(_close_after, proof, discard, engine)
+            thread.submit(close) if thread else run_last(engine, close, "aiocoll-close")
+        if isinstance(error, _Reported):
+            raise BackendError(*error.args) from error.__cause__
+        raise
+    return engine
+
+
+def _explain(error: BaseException, name: str, context: Context) -> bytes:
+    """What this rank tells the others of its failure."""
+    why = str(error) if isinstance(error, ProofError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, ProofError | ConnectionError | TimeoutError):
+        with suppress(Exception):  # The others wait for this, whatever the plugin does.
+            why = f"over {discovery.load(name).describe_interface(context)}, {why}"
+    return discovery.one_line(why).encode()
+
+
+class _Rounds:
+    """The exchanges of one opening. For the reactor.
+
+    An engine may wait, by its own means, for a rank that has failed. So a rank whose engine is slow
+    takes part as busy, to hear any bad news, and the others go round again until it has its data.
+    """
+
+    def __init__(self, team: ControlChannel, name: str) -> None:
+        self._team = team
+        self._name = name
+        self._turn = asyncio.Lock()
+        self._early: dict[int, bytes] = {}
+        self._verdict: CollectiveError | None = None
+        self._began = monotonic()
+        self._exchanged: float | None = None
+
+    def seconds_left(self, limit: float) -> float:
+        """The time left to an engine that has ``limit`` from one exchange to the next."""
+        if self._turn.locked():  # It is waiting for the others.
+            return limit
+        if self._exchanged is None:
+            return self._began + max(limit, _LOADING_SECONDS) - monotonic()
+        return self._exchanged + limit - monotonic()
+
+    async def exchange(self, part: bytes) -> list[bytes]:
+        async with self._turn:
+            while (parts := await self._round(part)) is None:
+                part = _WAITING
+            self._exchanged = monotonic()
+            return parts
+
+    async def attend_as_busy(self) -> None:
+        if not self._turn.locked():
+            async with self._turn:
+                await self._round(_BUSY)
+
+    async def _round(self, part: bytes) -> list[bytes] | None:
+        """Every rank's data, or None while some is still to come."""
+        # An engine may swallow the error and go on, when the others no longer take part.
+        if self._verdict is None:
+            parts = await self._team.exchange(_TAG, part)
+            if max(parts) < _MARK:
+                return parts
+            self._verdict = _bad_news(self._team, self._name, parts)
+        if self._verdict is not None:
+            raise self._verdict
+        for rank, each in enumerate(parts):
+            if each not in (_BUSY, _WAITING):
+                self._early[rank] = each.removeprefix(_QUOTED)
+        return None if _BUSY in parts else [self._early.pop(rank) for rank in range(len(parts))]
+
+
+async def _outlasted(
+    opening: concurrent.futures.Future[Any], team: ControlChannel, rounds: _Rounds, limit: float
+) -> list[int]:
+    """Wait for a step to end or run out of time, or else list the ranks that left before that."""
+    opened, departure = asyncio.wrap_future(opening), asyncio.ensure_future(team.departure())
+    patience, scale = _FIRST_PATIENCE_SECONDS, max(1, len(team.hosts) / _PATIENT_RANKS)
+    try:
+        while True:
+            seconds = min(patience * scale, rounds.seconds_left(limit))
+            ended, _ = await asyncio.wait(
+                [opened, departure], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+            )
+            if ended:
+                break
+            if rounds.seconds_left(limit) <= 0:
+                return []
+            with suppress(PeerLostError):  # The departure tells of it.
+                await rounds.attend_as_busy()
+            patience = min(2 * patience, _LONGEST_PATIENCE_SECONDS)
+        await asyncio.wait([opened], timeout=_DEPARTURE_GRACE_SECONDS)
+        return [] if opening.done() else departure.result()
+    finally:
+        departure.cancel()
+        if not opened.cancel():
+            opened.exception()  # The caller reads it from the original.
+
+
+def _bad_news(team: ControlChannel, name: str, parts: list[bytes]) -> CollectiveError | None:
+    failures: dict[str, list[int]] = {}
+    for rank, part in enumerate(parts):
+        if part.startswith(_FAILED):
+            failures.setdefault(part.removeprefix(_FAILED).decode(), []).append(rank)
+        elif part.startswith(_DESERTED) and not failures:
+            gone = msgspec.msgpack.decode(part.removeprefix(_DESERTED), type=list[int])
+            return _deserted(team, name, gone)
+    if not failures:
+        return None
+    reasons = [f"on {name_ranks(ranks)}: {why}" for why, ranks in failures.items()]
+    if len(reasons) > _MAX_REASONS:
+        reasons[_MAX_REASONS:] = [f"and in {len(reasons) - _MAX_REASONS} more ways"]
+    return _Reported(f"group {team.name!r}: backend {name!r} failed to open {'; '.join(reasons)}")
+
+
+def _deserted(team: ControlChannel, name: str, ranks: list[int]) -> PeerLostError:
+    return PeerLostError(
+        f"group {team.name!r}: {name_ranks(ranks)} closed or died while backend {name!r} was "
+        "opening. Look there for the cause, and join again",
+        ranks,
+    )
+
+
+class _Reported(CollectiveError):
+    """Every rank has heard of this failure."""
+
+
+def _discard(discard: Callable[[T], None], opening: concurrent.futures.Future[T]) -> None:
+    with suppress(Exception):
+        run_alone(partial(discard, opening.result()), "aiocoll-close")
+
+
+def _close_after(proof: Proof, discard: Callable[[T], None], engine: T) -> None:
+    """``proof`` is passed to keep its buffers alive until the engine is closed."""
+    discard(engine)

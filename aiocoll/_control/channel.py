@@ -1,0 +1,417 @@
+"""A formed group's control channel, as the rest of aiocoll sees it."""
+
+import asyncio
+import contextlib
+import logging
+import operator
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+
+from aiocoll._control.membership.exchange import AMONG_SURVIVORS, ROLL_CALL
+from aiocoll._control.membership.links import Lineage, Links
+from aiocoll._control.membership.reconfiguration import Reconfiguration
+from aiocoll._control.membership.vote import Proposal
+from aiocoll._control.rendezvous.client import RendezvousClient
+from aiocoll._control.rendezvous.server import new_id
+from aiocoll._control.transport import network
+from aiocoll._control.transport.messages import Column, Failure, Key, Report, Result, Roster
+from aiocoll._control.transport.sockets import Listener, Options
+from aiocoll._core import reactor
+from aiocoll._core.errors import (
+    CollectiveError,
+    GroupClosedError,
+    PeerLostError,
+    RendezvousError,
+    name_ranks,
+)
+
+_log = logging.getLogger("aiocoll")
+
+_GOODBYE_TIMEOUT = 1.0
+# How long a new hub waits for its spokes before it calls them: a base, and more for each rank.
+_GRACE, _GRACE_PER_RANK = 0.02, 0.005
+_SEARCH_INTERVAL = 0.1
+_SPLIT_TAG = "aiocoll.split"
+
+
+class ControlListener(Protocol):
+    """Told what happens in a team: on the reactor, in order, never from inside a send."""
+
+    def peer_closed(self, rank: int) -> None:
+        """A rank closed cleanly. What it sent to the hub came first."""
+
+    def peers_lost(self, ranks: Sequence[int]) -> None:
+        """Ranks died, aborted, or were silent for the heartbeat timeout."""
+
+    def evicted(self) -> None:
+        """The others gave this rank up. Nothing follows."""
+
+    def hub_changed(self, hub: int) -> None:
+        """Follows the old hub's departure. Nothing sent before this call reaches the new hub."""
+
+    def from_rank(self, rank: int, data: bytes) -> None:
+        """On the hub: a rank called ``send_to_hub``."""
+
+    def from_hub(self, data: bytes) -> None:
+        """The hub called ``send_from_hub``."""
+
+    def report(self) -> list[tuple[str, float, list[int]]]:
+        """For ``aiocoll status``: operations, how long each has waited, and for which ranks."""
+
+
+class _Choice(msgspec.Struct, array_like=True, gc=False):
+    """A rank's part in a split. Numbers travel as text, which holds any size."""
+
+    color: str | None
+    order: str
+    port: int
+    id: str
+
+
+_choices = msgspec.msgpack.Decoder(_Choice)
+
+
+class ControlChannel:
+    """One rank's view of a formed group. Every method is called on the reactor."""
+
+    def __init__(
+        self,
+        name: str,
+        rank: int,
+        roster: Roster,
+        options: Options,
+        listener: Listener | None = None,
+        home: RendezvousClient | None = None,
+        lineage: Lineage | None = None,
+    ) -> None:
+        self.name = name
+        self.rank = rank
+        self.size = len(roster.ports)
+        self.id = roster.id
+        self.hosts: Sequence[bytes] = tuple(roster.hosts.unpack())
+        self.offers: Sequence[bytes] = tuple(roster.offers.unpack())
+        self.local_address = roster.ips.of(rank).decode()
+        self.hub = 0
+        self._options = options
+        self._home = home
+        # Where this rank listens, which may be a wildcard. A team of one need not listen.
+        self._bound = None if listener is None else listener.address.host
+        self._loop = reactor.loop()
+        self._listener: ControlListener | None = None
+        self._unheard: deque[tuple[Any, ...]] = deque()
+        self._exchanges: dict[Key, asyncio.Future[list[bytes]]] = {}
+        self._connected = asyncio.Event()
+        self._left = asyncio.Event()
+        self._departure = asyncio.Event()
+        self._grace: asyncio.TimerHandle | None = None
+        self._tidy_due = False
+        self._closing: asyncio.Task[None] | None = None
+        self._links = Links(rank, roster, options, listener, self._on_input, self._report)
+        self._state = self._links.state
+        self._succession = Reconfiguration(name, roster, self._state, home, self._tidy_soon)
+        self._roster = roster
+        self._lineage = lineage or Lineage()
+        self._lineage.open += 1
+        # The ranks below this are members. Newcomers are not, until the team is put to use.
+        self._members = self.size
+        if home is not None and listener is not None and rank == 0:
+            home.advertise(roster, self._state.gone)
+        self._tidy()
+
+    def listen(self, listener: ControlListener) -> None:
+        """Start delivering events, beginning with those that have already happened."""
+        if self._listener is None:
+            self.hub = 0  # The listener is about to hear of every change, and must stay in step.
+        self._listener = listener
+        self._members = self.size
+        self._state.events.extendleft(reversed(self._unheard))
+        self._unheard.clear()
+        self._tidy_soon()
+
+    async def connected(self) -> None:
+        """Wait until this rank's links are up, after which a death is never taken for a close."""
+        await self._connected.wait()
+
+    def awaited(self) -> list[int]:
+        """The ranks that ``connected`` waits for."""
+        return self._state.awaited()
+
+    async def departure(self) -> list[int]:
+        """Wait until a rank has closed or been lost, and list those that have."""
+        await self._departure.wait()
+        return sorted(self._state.gone) or [self.rank]
+
+    async def roll_call(self) -> None:
+        """Wait until every rank that is still there has called this."""
+        await self.exchange(ROLL_CALL, b"")
+
+    def contribute(self, tag: str, data: bytes) -> None:
+        """Take part in an `exchange` without waiting for its result."""
+        self._check_open()
+        self._state.contribute(tag, data)
+        self._tidy_soon()
+
+    async def exchange(self, tag: str, data: bytes) -> list[bytes]:
+        """Gather ``data`` from every rank. The k-th use of a tag meets its k-th use elsewhere."""
+        self._check_open()
+        outcome: asyncio.Future[list[bytes]] = self._loop.create_future()
+        self._exchanges[self._state.contribute(tag, data)] = outcome
+        self._tidy_soon()
+        return await outcome
+
+    def send_to_hub(self, data: bytes) -> None:
+        if self.hub == self._state.hub:
+            self._state.send_to_hub(data)
+            self._tidy_soon()
+
+    def send_from_hub(self, ranks: Iterable[int], data: bytes) -> None:
+        self._state.send_from_hub(ranks, data)
+        self._tidy_soon()
+
+    async def split(
+        self, color: int | str | None, order: int | None
+    ) -> "tuple[ControlChannel, list[int]] | None":
+        """Form a team of the ranks with this colour; also return each one's rank in this team."""
+        self._check_open()
+        label = None
+        if color is not None:
+            label = ascii(str(color) if isinstance(color, str) else operator.index(color))
+        position = str(self.rank if order is None else operator.index(order))
+        listener = None
+        if label is not None and self.size > 1:
+            listener = Listener(
+                network.listen_tcp(self._bound or self.local_address), self._options
+            )
+        try:
+            choice = _Choice(label, position, listener.address.port if listener else 0, new_id())
+            parts = await self.exchange(_SPLIT_TAG, msgspec.msgpack.encode(choice))
+            if label is None:
+                return None
+            roster, parents = self._roster_of(label, list(map(_choices.decode, parts)))
+            home = self._home and self._home.branch(color)
+            if len(parents) == 1:
+                return ControlChannel(self.name, 0, roster, self._options, None, home), parents
+            team = ControlChannel(
+                self.name, parents.index(self.rank), roster, self._options, listener, home
+            )
+            listener = None
+        finally:
+            if listener is not None:
+                await listener.close()
+        return await team._once_connected(), parents
+
+    async def shrink(
+        self, min_size: int | None, timeout: float
+    ) -> "tuple[ControlChannel, list[int]]":
+        """Form a team of the survivors, by default a majority. This team stays open."""
+        return await self._regroup(0, min_size, self._bound, time.monotonic() + timeout)
+
+    async def grow(self, count: int, timeout: float) -> "tuple[ControlChannel, list[int | None]]":
+        """Form a team of the survivors and ``count`` newcomers. This team stays open."""
+        deadline = time.monotonic() + timeout
+        home = self._need_home()
+        ip = self._bound or await home.local_ip(deadline)
+        team, parents = await self._regroup(count, None, ip, deadline)
+        return team, [*parents, *[None] * count]
+
+    def number_as(self, parents: Sequence[int], size: int) -> None:
+        """Make a shrink's errors speak of the team of ``size`` ranks that this one came from."""
+        self._succession.known_as, self._succession.known_size = parents, size
+
+    def keep_only(self, ranks: Iterable[int]) -> None:
+        """Give up on every other rank, so that none takes a later goodbye for a plain close."""
+        self._state.evict(set(range(self.size)).difference(ranks))
+        self._tidy_soon()
+
+    async def wait_joiners(self, timeout: float) -> int:
+        """Wait until a process waits to be admitted, and count those that do."""
+        count = await self._need_home().count_joiners(time.monotonic() + timeout)
+        self._check_open()
+        return count
+
+    async def close(self, clean: bool = True) -> None:
+        """Say goodbye and free every socket. Cancelling the wait does not stop that."""
+        if self._closing is None:
+            self._closing = self._loop.create_task(self._close(clean))
+        await asyncio.shield(self._closing)
+
+    async def _close(self, clean: bool) -> None:
+        # What has arrived may complete something that the others are owed.
+        self._links.drain()
+        self._deliver()
+        self._state.leave(clean)
+        self._fail_exchanges()
+        self._tidy()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GOODBYE_TIMEOUT):
+                await self._left.wait()
+        self._listener = None
+        lost = (rank for rank, closed in self._state.gone.items() if not closed)
+        await self._lineage.leave(self._links, any(rank < self._members for rank in lost))
+        if self._home is not None:
+            await self._home.close()
+
+    async def _regroup(
+        self, count: int, min_size: int | None, bound: str | None, deadline: float
+    ) -> "tuple[ControlChannel, list[int]]":
+        self._check_open()
+        listener = None if bound is None else Listener(network.listen_tcp(bound), self._options)
+        # A rank that only its own host has called so far may now be called from others.
+        ip = bound if bound and network.is_loopback(self.local_address) else self.local_address
+        port = listener.address.port if listener else 0
+        least = self.size // 2 + 1 if min_size is None else min_size
+        try:
+            wish = Proposal(new_id(), ip.encode(), port, count, least)
+            roster, parents = await self._succession.agree(wish, deadline)
+            self._check_open()
+            rank, home = parents.index(self.rank), self._home and self._home.successor()
+            team = ControlChannel(
+                self.name, rank, roster, self._options, listener, home, self._lineage
+            )
+            team._members = len(parents)
+            listener = None
+        finally:
+            if listener is not None:
+                await listener.close()
+        return await team._once_connected(), parents
+
+    async def _once_connected(self) -> "ControlChannel":
+        try:
+            await self.connected()
+        except asyncio.CancelledError:
+            await self.close(clean=False)
+            raise
+        return self
+
+    def _need_home(self) -> RendezvousClient:
+        self._check_open()
+        if self._home is None:
+            raise RendezvousError(
+                f"group {self.name!r} has no rendezvous at which others could wait to join it. "
+                "Give join() an address="
+            )
+        if self._bound is None:
+            self._home.advertise(self._roster, {})  # Until now, it has needed no socket.
+        return self._home
+
+    def _report(self) -> Report:
+        return self._succession.report([] if self._listener is None else self._listener.report())
+
+    def _roster_of(self, color: str, choices: list[_Choice]) -> tuple[Roster, list[int]]:
+        parents = [rank for rank, choice in enumerate(choices) if choice.color == color]
+        parents.sort(key=lambda rank: int(choices[rank].order))
+        ips, secrets = self._roster.ips.unpack(), self._roster.secrets.unpack()
+        roster = Roster(
+            choices[parents[0]].id,
+            Column.pack(ips[rank] for rank in parents),
+            tuple(choices[rank].port for rank in parents),
+            Column.pack(self.hosts[rank] for rank in parents),
+            Column.pack(self.offers[rank] for rank in parents),
+            Column.pack(secrets[rank] for rank in parents),
+        )
+        return roster, parents
+
+    def _on_input(self) -> None:
+        self._deliver()
+        self._tidy_soon()
+
+    def _tidy_soon(self) -> None:
+        if not self._tidy_due:
+            self._tidy_due = True
+            self._loop.call_soon(self._tidy)
+
+    def _tidy(self) -> None:
+        """Do what can wait for the end of a batch of inputs."""
+        self._tidy_due = False
+        state = self._state
+        self._deliver()
+        state.announce()
+        if state.left:
+            self._left.set()
+        if state.connected:
+            self._connected.set()
+            if self._grace is not None:
+                self._grace.cancel()
+                self._grace = None
+        elif state.hub == self.rank and self._grace is None:
+            delay = _GRACE + _GRACE_PER_RANK * self.size
+            self._grace = self._loop.call_later(delay, self._search)
+
+    def _search(self) -> None:
+        self._state.look_for(self._state.awaited())
+        self._grace = self._loop.call_later(_SEARCH_INTERVAL, self._search)
+        self._tidy_soon()
+
+    def _deliver(self) -> None:
+        events = self._state.events
+        while events:
+            name, *arguments = event = events.popleft()
+            if name == "outcome":
+                self._finish_exchange(*arguments)
+                continue
+            if name == "lacking":
+                self._succession.lacking(*arguments)
+                continue
+            if name == "abandoned":
+                self._succession.abandoned()
+                continue
+            if name in ("peer_closed", "peers_lost", "evicted"):
+                self._departure.set()
+            if name in ("peer_closed", "peers_lost"):
+                self._succession.review()
+            elif name == "hub_changed":
+                (self.hub,) = arguments
+                if self._home is not None and self.hub == self.rank:
+                    self._home.advertise(self._roster, self._state.gone)
+            elif name == "evicted":
+                self._fail_exchanges()
+                if self._home is not None:
+                    self._home.close()  # The others may want the address.
+            if self._listener is None:
+                self._unheard.append(event)
+                continue
+            try:
+                getattr(self._listener, name)(*arguments)
+            except Exception:
+                _log.exception("group %r, rank %d: handling %s failed", self.name, self.rank, name)
+
+    def _finish_exchange(self, outcome: Result | Failure) -> None:
+        if isinstance(outcome, Result) and outcome.key[0] == AMONG_SURVIVORS:
+            self._succession.advance(list(outcome.parts))
+            return
+        waiter = self._exchanges.pop(outcome.key, None)
+        if waiter is None or waiter.done():
+            return
+        if isinstance(outcome, Result):
+            waiter.set_result(list(outcome.parts))
+        else:
+            message = (
+                f"group {self.name!r}: {name_ranks(outcome.ranks)} closed or died without taking "
+                f"part in the exchange {outcome.key[0]!r}. Look there for the cause, and join again"
+            )
+            waiter.set_exception(PeerLostError(message, outcome.ranks))
+
+    def _fail_exchanges(self) -> None:
+        self._succession.fail(self._why_closed())
+        waiters, self._exchanges = self._exchanges, {}
+        for waiter in waiters.values():
+            if not waiter.done():
+                waiter.set_exception(self._why_closed())
+
+    def _check_open(self) -> None:
+        if self._closing is not None or self._state.leaving:
+            raise self._why_closed()
+
+    def _why_closed(self) -> CollectiveError:
+        if self._closing is not None:
+            return GroupClosedError(f"group {self.name!r} is closed on rank {self.rank}")
+        rank = self._succession.known_as[self.rank]
+        return PeerLostError(
+            f"group {self.name!r}: the other ranks gave up on rank {rank}, which was frozen or cut "
+            "off for longer than heartbeat_timeout, or cancelled a shrink too late. Join again",
+            [rank],
+        )

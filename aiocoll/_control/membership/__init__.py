@@ -1,0 +1,1 @@
+"""Who is in a formed group, and how the survivors form the next."""

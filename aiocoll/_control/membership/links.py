@@ -1,0 +1,204 @@
+"""Carries a membership state machine's messages over sockets."""
+
+import asyncio
+import functools
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from aiocoll._control.membership.state import Membership
+from aiocoll._control.transport.address import Address
+from aiocoll._control.transport.keys import for_callee
+from aiocoll._control.transport.messages import (
+    Evicted,
+    Hello,
+    Message,
+    ProtocolError,
+    Query,
+    Report,
+    Roster,
+    Stranger,
+    decode,
+    encode,
+)
+from aiocoll._control.transport.sockets import Dialer, Listener, Options
+from aiocoll._core import reactor
+
+_log = logging.getLogger("aiocoll")
+
+# Added to the time that it takes to give up on a frozen hub.
+_REDIAL_PATIENCE = 0.25
+# Each keeps a port and a few descriptors. One shrink may retire two teams.
+_MAX_RETIRED = 4
+
+
+class Links:
+    """One rank's sockets. ``on_input`` is called after each input to ``state``."""
+
+    def __init__(
+        self,
+        rank: int,
+        roster: Roster,
+        options: Options,
+        listener: Listener | None,
+        on_input: Callable[[], None],
+        report: Callable[[], Report],
+    ) -> None:
+        self._roster = roster
+        self._options = options
+        self._listener = listener
+        self._on_input = on_input
+        self._report = report
+        self._retired = False
+        self._dialers: dict[int, Dialer] = {}
+        self._ranks: dict[bytes, int] = {}
+        self._peers: dict[int, bytes] = {}
+        self.state = Membership(roster.id, rank, len(roster.ports), self)
+        self._awake_at, self._overslept_until = time.monotonic(), 0.0
+        self._pulse: asyncio.TimerHandle | None = None
+        if listener is not None and options.heartbeat_timeout != math.inf:
+            self._beat()
+        if listener is not None:
+            listener.start(self._from_caller, self._caller_down)
+
+    def dial(self, rank: int, briefly: bool) -> None:
+        roster = self._roster
+        address = Address("tcp", roster.ips.of(rank).decode(), roster.ports[rank])
+        keys = for_callee(self._options.keys, roster.secrets.of(rank))
+        options = replace(self._options, keys=keys)
+        timeout = self._options.heartbeat_timeout
+        # Two clocks time the same interval, so leave a margin.
+        silent_at = time.monotonic() + 0.9 * timeout
+        on_frame = functools.partial(self._from_callee, rank)
+        on_down = functools.partial(self._callee_down, rank, silent_at)
+        patience = min(timeout, _REDIAL_PATIENCE) if briefly else timeout
+        try:
+            self._dialers[rank] = Dialer(address, options, patience, on_frame, on_down)
+        except OSError as error:
+            _log.error("cannot open a connection to rank %d: %s", rank, error)
+            reactor.loop().call_soon(self._dial_failed, rank)
+
+    def hang_up(self, rank: int) -> None:
+        if dialer := self._dialers.pop(rank, None):
+            dialer.close()
+
+    def tell(self, rank: int, message: Message) -> None:
+        if dialer := self._dialers.get(rank):
+            dialer.send(encode(message))
+
+    def answer(self, ranks: Iterable[int], message: Message) -> None:
+        frame = encode(message)
+        for rank in ranks:
+            if self._listener is not None and (peer := self._peers.get(rank)):
+                self._listener.send(peer, frame)
+
+    def drain(self) -> None:
+        """Handle now whatever has arrived."""
+        for channel in (self._listener, *self._dialers.values()):
+            if channel is not None:
+                channel.drain()
+
+    def retire(self) -> None:
+        """Act as if closed, but tell the ranks that were given up so, should they wake and call."""
+        self._retired = True
+        for rank in list(self._dialers):
+            self.hang_up(rank)
+        self.answer(self._peers.keys() - self.state.gone.keys(), Stranger())
+        self._ranks.clear()
+        self._peers.clear()
+
+    async def close(self) -> None:
+        if self._pulse is not None:
+            self._pulse.cancel()
+        for rank in list(self._dialers):
+            self.hang_up(rank)
+        if self._listener is not None:
+            await self._listener.close()
+
+    def _beat(self) -> None:
+        self._check_clock()
+        self._pulse = reactor.loop().call_later(self._options.heartbeat_timeout / 5, self._beat)
+
+    def _check_clock(self) -> None:
+        now, timeout = time.monotonic(), self._options.heartbeat_timeout
+        if now - self._awake_at > 0.9 * timeout:
+            self._overslept_until = now + timeout
+        self._awake_at = now
+        self.state.overslept = now < self._overslept_until
+
+    def _from_callee(self, rank: int, frame: bytes) -> None:
+        self._check_clock()
+        try:
+            message = decode(frame)
+        except ProtocolError:
+            message = Stranger()
+        self.state.from_callee(rank, message)
+        self._on_input()
+
+    def _callee_down(self, rank: int, silent_at: float) -> None:
+        self.state.callee_down(rank, silent=time.monotonic() >= silent_at)
+        self._on_input()
+
+    def _dial_failed(self, rank: int) -> None:
+        self.state.dial_failed(rank)
+        self._on_input()
+
+    def _from_caller(self, peer: bytes, frame: bytes) -> None:
+        self._check_clock()
+        try:
+            message = decode(frame)
+        except ProtocolError:
+            return
+        if self._retired and self._listener is not None:
+            given_up = (
+                isinstance(message, Hello)
+                and message.team == self._roster.id
+                and message.caller in self.state.gone
+            )
+            self._listener.send(peer, encode(Evicted() if given_up else Stranger()))
+            return
+        if isinstance(message, Query) and self._listener is not None:
+            mine = (message.team, message.callee) == (self._roster.id, self.state.rank)
+            self._listener.send(peer, encode(self._report() if mine else Stranger()))
+            return
+        if isinstance(message, Hello) and peer not in self._ranks:
+            self._identify(peer, message)
+        if (rank := self._ranks.get(peer)) is not None:
+            self.state.from_caller(rank, message)
+            self._on_input()
+
+    def _identify(self, peer: bytes, hello: Hello) -> None:
+        roster, rank = self._roster, hello.caller
+        if (hello.team, hello.callee) == (roster.id, self.state.rank) and rank < len(roster.ports):
+            if rank in self._peers:
+                del self._ranks[self._peers[rank]]
+            self._ranks[peer], self._peers[rank] = rank, peer
+        elif self._listener is not None:
+            self._listener.send(peer, encode(Stranger()))
+
+    def _caller_down(self, peer: bytes) -> None:
+        if (rank := self._ranks.pop(peer, None)) is not None:
+            del self._peers[rank]
+            self.state.caller_down(rank)
+            self._on_input()
+
+
+class Lineage:
+    """A team and those that replace it. The last few to have lost ranks listen until all close."""
+
+    def __init__(self) -> None:
+        self.open = 0
+        self._retired: deque[Links] = deque()
+
+    async def leave(self, links: Links, lost_a_member: bool) -> None:
+        self.open -= 1
+        unwanted = [links]
+        if self.open and lost_a_member:
+            links.retire()
+            self._retired.append(unwanted.pop())
+        while len(self._retired) > (_MAX_RETIRED if self.open else 0):
+            unwanted.append(self._retired.popleft())
+        await asyncio.gather(*(each.close() for each in unwanted))

@@ -1,0 +1,236 @@
+"""Drives one rank through a shrink or a grow, up to the new team's roster."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+from aiocoll._control.membership.exchange import AMONG_SURVIVORS
+from aiocoll._control.membership.state import Membership
+from aiocoll._control.membership.vote import Intake, Plan, Proposal, Recruit, Refusal, Regroup
+from aiocoll._control.rendezvous.calls import Call
+from aiocoll._control.rendezvous.client import ANSWER_SECONDS, RendezvousClient, until
+from aiocoll._control.rendezvous.endpoints import check_reachable, settle
+from aiocoll._control.transport import network
+from aiocoll._control.transport.messages import Admit, Column, Report, Roster
+from aiocoll._core import reactor
+from aiocoll._core.errors import (
+    CollectiveError,
+    CollectiveTimeout,
+    MismatchError,
+    PeerLostError,
+    RendezvousError,
+    name_ranks,
+)
+from aiocoll._core.limits import MAX_RANKS
+
+_OVERTIME_STEP = 0.05
+
+
+class Reconfiguration:
+    """Lasts as long as its team, since a call that was given up still owes the others a vote."""
+
+    def __init__(
+        self,
+        name: str,
+        roster: Roster,
+        state: Membership,
+        home: RendezvousClient | None,
+        on_request: Callable[[], None],
+    ) -> None:
+        self._name = name
+        self._roster = roster
+        self._state = state
+        self._home = home
+        self._on_request = on_request
+        self._regroup = Regroup(state.rank, self._contribute, self._recall)
+        # For errors: each rank's number in the group that the caller holds, and that group's size.
+        self.known_as: Sequence[int] = range(len(roster.ports))
+        self.known_size = len(roster.ports)
+        self._key = (AMONG_SURVIVORS, 0)
+        # Of the call that is under way.
+        self._outcome: asyncio.Future[Plan | Refusal | CollectiveError] | None = None
+        self._count = 0
+        self._began = self._deadline = 0.0
+        self._recruiting: asyncio.Task[None] | None = None
+        self._reservation: Call | None = None
+        self._absentees: asyncio.Future[list[int]] | None = None
+
+    async def agree(self, wish: Proposal, deadline: float) -> tuple[Roster, list[int]]:
+        """Return the new roster, and the ranks of this team that come first in it."""
+        assert self._outcome is None
+        self._outcome = reactor.loop().create_future()
+        self._count, self._began, self._deadline = wish.count, time.monotonic(), deadline
+        try:
+            self._regroup.request(wish)
+            outcome = await self._await(self._outcome)
+            if isinstance(outcome, Refusal):
+                raise self._explain(outcome)
+            if isinstance(outcome, CollectiveError):
+                raise outcome
+            roster, parents = self._roster_of(outcome), list(outcome.members)
+            if self._reservation is not None and outcome.intake.joiners:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(ANSWER_SECONDS):
+                        await self._reservation.ask(Admit(roster, parents))
+            check_reachable(roster)
+            return roster, parents
+        finally:
+            self._outcome = None
+            self._stop_recruiting()
+            self._regroup.abandon()
+
+    def advance(self, parts: list[bytes]) -> None:
+        step = self._regroup.advance(parts)
+        if isinstance(step, Recruit):
+            self._stop_recruiting()
+            self._recruiting = reactor.loop().create_task(self._recruit())
+        elif step is not None:
+            self._finish(step)
+        self.review()
+
+    def review(self) -> None:
+        """Let go of newcomers that cannot be admitted, now that a rank or a round has gone."""
+        self._regroup.departed(self._state.gone)
+        decided = self._outcome is not None and self._outcome.done()
+        if not decided and not self._regroup.needs_newcomers:
+            self._stop_recruiting()
+
+    def abandoned(self) -> None:
+        self._regroup.interrupt()
+        self.review()
+
+    def lacking(self, ranks: list[int]) -> None:
+        if self._absentees is not None and not self._absentees.done():
+            self._absentees.set_result(ranks)
+
+    def fail(self, error: CollectiveError) -> None:
+        self._finish(error)
+
+    def report(self, waits: list[tuple[str, float, list[int]]]) -> Report:
+        report = Report(self._state.gone, waits)
+        if self._outcome is not None:
+            report.regrouping = (describe(self._count), time.monotonic() - self._began)
+        if not self._regroup.leading:  # Then it is newcomers that all wait for.
+            report.late = self._state.late_to_regroup()
+        return report
+
+    def _finish(self, outcome: Plan | Refusal | CollectiveError) -> None:
+        if self._outcome is not None and not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    def _contribute(self, part: bytes) -> None:
+        self._key = self._state.contribute(AMONG_SURVIVORS, part)
+        self._on_request()
+
+    def _recall(self) -> None:
+        self._state.abandon_grow()
+        self._on_request()
+
+    async def _await(
+        self, outcome: asyncio.Future[Plan | Refusal | CollectiveError]
+    ) -> Plan | Refusal | CollectiveError:
+        with contextlib.suppress(TimeoutError):
+            async with until(self._deadline):
+                return await asyncio.shield(outcome)
+        while not outcome.done():
+            # Once all have called, the steps that remain end by themselves.
+            late = await self._ask_who_is_late() if self._regroup.gathering else []
+            if late and self._regroup.gathering and not outcome.done():
+                late = [self.known_as[rank] for rank in late]
+                return CollectiveTimeout(
+                    f"group {self._name!r}: {describe(self._count)} timed out waiting for "
+                    f"{name_ranks(late)}. Every live rank must call it, within join_timeout",
+                    late,
+                )
+            await asyncio.wait([outcome], timeout=_OVERTIME_STEP)
+        return outcome.result()
+
+    async def _ask_who_is_late(self) -> list[int]:
+        self._absentees = reactor.loop().create_future()
+        self._state.poll(self._key)
+        self._on_request()
+        await asyncio.wait([self._absentees], timeout=ANSWER_SECONDS)
+        return self._absentees.result() if self._absentees.done() else [self._state.hub]
+
+    async def _recruit(self) -> None:
+        assert self._home is not None
+        try:
+            self._reservation, recruits = await self._home.recruit(self._count, self._deadline)
+            intake = Intake(recruits.joiners, recruits.outward)
+        except RendezvousError as error:
+            intake = Intake(error=str(error))
+        self._regroup.recruited(intake)
+
+    def _stop_recruiting(self) -> None:
+        if self._recruiting is not None:
+            self._recruiting.cancel()
+        if self._reservation is not None:
+            self._reservation.hang_up()
+        self._recruiting = self._reservation = None
+
+    def _roster_of(self, plan: Plan) -> Roster:
+        members, joiners = plan.members, plan.intake.joiners
+        old_hosts, old_offers = self._roster.hosts.unpack(), self._roster.offers.unpack()
+        ips = [each.ip for each in members.values()] + [each.ip for each in joiners]
+        hosts = [old_hosts[rank] for rank in members] + [each.host for each in joiners]
+        old_secrets = self._roster.secrets.unpack()
+        secrets = [old_secrets[rank] for rank in members] + [each.secret for each in joiners]
+        roster = Roster(
+            members[min(members)].id,
+            Column.pack(ips),
+            (*(each.port for each in members.values()), *(each.port for each in joiners)),
+            Column.pack(hosts),
+            Column.pack([old_offers[rank] for rank in members] + [each.offer for each in joiners]),
+            Column.pack(secrets),
+        )
+        # Ranks that listen everywhere share a host, whose address a member there may have.
+        places = list(zip((ip.decode(errors="replace") for ip in ips), hosts, strict=True))
+        unsettled = {host for ip, host in places if network.is_wildcard(ip)}
+        known = [
+            ip
+            for ip, host in places[: len(members)]
+            if host in unsettled and not network.is_wildcard(ip)
+        ]
+        return settle(roster, [*known, plan.intake.outward])
+
+    def _explain(self, refusal: Refusal) -> CollectiveError:
+        members = {self.known_as[rank]: each for rank, each in refusal.members.items()}
+        size = self.known_size
+        label = f"group {self._name!r}: {describe(self._count)}"
+        gone = [rank for rank in range(size) if rank not in members]
+        if refusal.why == "no joiners":
+            return RendezvousError(refusal.detail)
+        if refusal.why == "too many":
+            return RendezvousError(f"{label} would pass the limit of {MAX_RANKS} ranks")
+        if refusal.why == "lost":
+            return PeerLostError(
+                f"{label} lost {name_ranks(gone)} before it admitted anyone. Call shrink(), and "
+                "then grow() again: the newcomers go on waiting",
+                gone,
+            )
+        if refusal.why == "too few":
+            least = max(each.min_size for each in members.values())
+            without = f", without {name_ranks(gone)}" if gone else ""
+            return PeerLostError(
+                f"{label} needs {least} ranks and found {len(members)} of {size}{without}. If the "
+                "others cannot be going on by themselves, call shrink() with a lower min_size",
+                gone,
+            )
+        if gone and not all(each.count for each in members.values()):
+            return PeerLostError(
+                f"{label} met a shrink() on other ranks, which lost {name_ranks(gone)}. "
+                "Call shrink() here too",
+                gone,
+            )
+        calls = {rank: describe(each.count) for rank, each in members.items()}
+        callers = (
+            f"{call} on {name_ranks(rank for rank in calls if calls[rank] == call)}"
+            for call in dict.fromkeys(calls.values())
+        )
+        message = f"{label}: the ranks disagree: {'; '.join(callers)}. Make the calls agree"
+        return MismatchError(message, calls)
+
+
+def describe(count: int) -> str:
+    return f"grow({count})" if count else "shrink()"

@@ -1,0 +1,432 @@
+"""Who is in a formed group, as a state machine with no I/O and no clock.
+
+The ranks form a star around the hub, the lowest rank that has not gone. Each of the others, the
+spokes, keeps one link to it. The hub sees a spoke go and tells the rest; each spoke sees the hub go
+for itself, and calls the next rank. No rank takes another's word that the hub has gone, so one that
+was cut off cannot depose it.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from aiocoll._control.membership.exchange import AMONG_SURVIVORS, Collector, Contributor
+from aiocoll._control.membership.failure_probe import FailureProbe
+from aiocoll._control.transport.messages import (
+    Abandoned,
+    Attach,
+    Bye,
+    Data,
+    Evicted,
+    Failure,
+    Farewell,
+    Hello,
+    Key,
+    Lacking,
+    Left,
+    Message,
+    Part,
+    Poll,
+    Result,
+    Stranger,
+    Welcome,
+)
+
+# How many absent spokes a hub calls at a time; each call takes several descriptors.
+_MAX_SEARCHES = 32
+
+
+class Wires(Protocol):
+    """The links of one rank. No method may call back into the state machine."""
+
+    def dial(self, rank: int, briefly: bool) -> None:
+        """Open a link to a rank. Its end goes to ``callee_down`` or ``dial_failed``."""
+
+    def hang_up(self, rank: int) -> None:
+        """Close the link that was dialled to a rank, if there is one."""
+
+    def tell(self, rank: int, message: Message) -> None:
+        """Send on the link that this rank dialled."""
+
+    def answer(self, ranks: Iterable[int], message: Message) -> None:
+        """Send on the links that those ranks dialled."""
+
+
+class Membership:
+    """One rank's view.
+
+    ``events`` collects ``(name, *arguments)``: the methods of a team's listener, ``outcome``
+    for the end of an exchange, ``lacking`` for a poll, and ``abandoned`` for a grow. The driver
+    calls ``announce`` after each batch of inputs, and ``look_for`` with the ``awaited`` ranks while
+    they are slow to call.
+    """
+
+    def __init__(self, team: str, rank: int, size: int, wires: Wires) -> None:
+        self.rank = rank
+        self.hub = 0
+        self.gone: dict[int, bool] = {}  # Whether each closed cleanly.
+        self.leaving = False
+        self.overslept = False  # The driver's word that it has just stood still for a heartbeat.
+        self.events: deque[tuple[Any, ...]] = deque()
+        self._team = team
+        self._size = size
+        self._wires = wires
+        self._contributor = Contributor(rank)
+        self._collector = Collector(size)
+        # Whether ranks stay until they are called, so that one that refuses a call has died. Not so
+        # after a hub's clean close, when waiting would make all close one after another.
+        self._strict = True
+        # As a caller.
+        self._dialled: set[int] = set()
+        self._welcomed = False
+        self._redialled = False
+        # As a callee.
+        self._callers: set[int] = set()
+        self._met: set[int] = set()
+        self._early: list[tuple[int, Message | None]] = []  # For when this rank becomes the hub.
+        # As the hub.
+        self._spokes: set[int] = set()
+        self._absent: set[int] = set()
+        self._owed: dict[int, list[Message]] = {}
+        self._news: dict[int, bool] = {}
+        self._inquiry = FailureProbe()
+        # While leaving.
+        self._bye = Bye(True, [])
+        self._unconfirmed: set[int] = set()
+        self._attach()
+
+    # Questions.
+
+    @property
+    def connected(self) -> bool:
+        """Whether every link that this rank should have is up."""
+        return self.leaving or (not self._absent if self.hub == self.rank else self._welcomed)
+
+    @property
+    def left(self) -> bool:
+        """Whether this rank is leaving and everyone who must know does."""
+        return self.leaving and not self._unconfirmed
+
+    def awaited(self) -> list[int]:
+        if self.connected:
+            return []
+        return sorted(self._absent) if self.hub == self.rank else [self.hub]
+
+    def late_to_regroup(self) -> list[int]:
+        keys = [key for key in self._collector.undecided() if key[0] == AMONG_SURVIVORS]
+        return self._collector.lacking(min(keys), self.gone) if keys else []
+
+    # Requests from this rank.
+
+    def contribute(self, tag: str, data: bytes) -> Key:
+        part = self._contributor.start(tag, data)
+        self._to_hub(part)
+        return part.key
+
+    def poll(self, key: Key) -> None:
+        self._to_hub(Poll(key))
+
+    def abandon_grow(self) -> None:
+        self._to_hub(Abandoned())
+
+    def evict(self, ranks: Iterable[int]) -> None:
+        if not self.leaving:
+            self._depart(dict.fromkeys(ranks, False))
+
+    def send_to_hub(self, data: bytes) -> None:
+        self._to_hub(Data(data))
+
+    def send_from_hub(self, ranks: Iterable[int], data: bytes) -> None:
+        if self.hub == self.rank and not self.leaving:
+            self._to_spokes(ranks, Data(data))
+
+    def announce(self) -> None:
+        """Tell the spokes who has gone; in batches, since ranks tend to leave together."""
+        if self._news:
+            news, self._news = self._news, {}
+            self._wires.answer(sorted(self._spokes), Left(news))
+
+    def look_for(self, ranks: Iterable[int]) -> None:
+        """Call spokes that have not called, to learn whether they are slow or gone."""
+        for rank in ranks:
+            if len(self._dialled) >= _MAX_SEARCHES:
+                break
+            if rank in self._absent and rank not in self._dialled:
+                self._dial(rank)
+
+    def leave(self, clean: bool) -> None:
+        if self.leaving:
+            return
+        suspects = self._inquiry.deserters | self._inquiry.asked - self._callers
+        self._depart(dict.fromkeys(suspects, False))
+        self.announce()
+        self.leaving = True
+        self._bye = Bye(clean, self._collector.parts_of({self.rank, *self.gone}))
+        told = {rank for rank in self._callers if rank > self.rank and rank not in self.gone}
+        for rank in sorted(told):
+            self._say_bye(rank)
+        if self.hub in self._dialled:
+            self._wires.tell(self.hub, Bye(clean, []))
+            self._unconfirmed.add(self.hub)
+        # If a spoke that calls too late takes this rank as closed, wait only to say more.
+        assumed = clean and not self._strict
+        late = (self._absent & self._owed.keys() if assumed else self._absent) - told
+        self._unconfirmed |= late
+        self.look_for(sorted(late))
+
+    # Input from links that other ranks dialled.
+
+    def from_caller(self, rank: int, message: Message) -> None:
+        if isinstance(message, Hello):
+            self._greet(rank)
+        elif rank > self.rank and rank in self._callers:
+            if isinstance(message, Bye):
+                self._wires.answer([rank], Farewell())
+                self._callers.discard(rank)
+                self._unconfirmed.discard(rank)
+            self._from_spoke(rank, message)
+
+    def caller_down(self, rank: int) -> None:
+        if rank in self._callers:
+            self._callers.remove(rank)
+            if rank > self.rank:
+                self._unconfirmed.discard(rank)
+                self._from_spoke(rank, None)
+
+    # Input from links that this rank dialled.
+
+    def from_callee(self, rank: int, message: Message) -> None:
+        if rank not in self._dialled:
+            return
+        if isinstance(message, Stranger):
+            self.callee_down(rank, silent=False)
+        elif self.leaving:
+            if isinstance(message, Farewell | Bye | Evicted):
+                self.callee_down(rank, silent=False)
+        elif rank in self._inquiry.asked and self.overslept:
+            self._drop_out()  # The spoke lives, so it was this rank's silence that ended its link.
+        elif rank in self._inquiry.asked:
+            self._conclude(rank, deserted=isinstance(message, Evicted))
+        elif isinstance(message, Evicted):
+            self._hang_up(rank)
+            self._drop_out()
+        elif rank == self.hub:
+            self._from_hub(message)
+
+    def callee_down(self, rank: int, silent: bool) -> None:
+        """A dialled link ended: ``silent`` if that took a heartbeat timeout since the dial."""
+        if rank not in self._dialled:
+            return
+        self._hang_up(rank)
+        if self.leaving:
+            self._unconfirmed.discard(rank)
+        elif rank in self._inquiry.asked:
+            self._conclude(rank, deserted=False)
+        elif rank != self.hub or not self._welcomed:
+            self._depart({rank: not silent and not self._strict})
+        elif not self._redialled:
+            # A rank that wakes from a freeze sees the same as one whose hub died. Ask which it is.
+            self._redialled = True
+            self._dial(rank, briefly=True)
+        else:
+            self._depart({rank: False})
+
+    def dial_failed(self, rank: int) -> None:
+        """This rank could not even try, which says nothing about the one that it wanted."""
+        if rank in self._dialled:
+            self._hang_up(rank)
+            if self.leaving:
+                self._unconfirmed.discard(rank)
+            elif rank in self._inquiry.asked:
+                self._conclude(rank, deserted=False)
+            elif rank == self.hub:
+                self._drop_out()
+
+    # Transitions.
+
+    def _drop_out(self) -> None:
+        self._inquiry = FailureProbe()
+        self.events.append(("evicted",))
+        self.leave(clean=False)
+
+    def _ask(self, rank: int) -> None:
+        if rank not in self._inquiry.asked | self._inquiry.deserters:
+            self._inquiry.asked.add(rank)
+            self._dial(rank, briefly=True)
+
+    def _conclude(self, rank: int, deserted: bool) -> None:
+        self._hang_up(rank)
+        finding = self._inquiry.answered(rank, deserted, self._spokes & self._callers)
+        if finding.deposed:
+            self._drop_out()
+            return
+        self._depart(dict.fromkeys(finding.lost, False))
+        if finding.ask is not None:
+            self._ask(finding.ask)
+
+    def _greet(self, rank: int) -> None:
+        if self.overslept and self.hub == self.rank and rank in self._met - self.gone.keys():
+            # The spoke asks which of the two froze. It was this one, which must evict nobody.
+            self._met.remove(rank)
+            if not self.leaving:
+                self._drop_out()
+        if rank in self._met:
+            self.caller_down(rank)  # It calls again only when its first link has broken.
+            if rank in self._inquiry.asked:
+                self._conclude(rank, deserted=False)
+        if rank in self._met or rank in self.gone:
+            self._wires.answer([rank], Evicted())
+            return
+        self._callers.add(rank)
+        if rank > self.rank:
+            self._met.add(rank)
+            self._hang_up(rank)
+        if rank > self.rank and self.leaving:
+            self._say_bye(rank)
+        else:
+            self._wires.answer([rank], Welcome())
+
+    def _say_bye(self, rank: int) -> None:
+        if rank not in self._spokes and self.hub == self.rank:
+            self._catch_up(rank)
+        self._wires.answer([rank], self._bye)
+        self._unconfirmed.add(rank)  # It confirms by hanging up.
+
+    def _catch_up(self, rank: int) -> None:
+        if self.gone:
+            self._wires.answer([rank], Left(dict(self.gone)))
+        for message in self._owed.pop(rank, ()):
+            self._wires.answer([rank], message)
+
+    def _from_spoke(self, rank: int, message: Message | None) -> None:
+        """Handle what a spoke sent to its hub; ``None`` is the end of its link."""
+        if self.leaving or rank in self.gone:
+            return
+        if self.hub != self.rank:
+            self._early.append((rank, message))
+        elif isinstance(message, Data):
+            self.events.append(("from_rank", rank, message.data))
+        elif isinstance(message, Part):
+            self._collector.add(message)
+            self._decide([message.key])
+        elif isinstance(message, Attach):
+            self._admit(rank, message)
+        elif isinstance(message, Bye):
+            self._depart({rank: message.clean})
+        elif isinstance(message, Poll):
+            self._to_spokes([rank], Lacking(self._collector.lacking(message.key, self.gone)))
+        elif isinstance(message, Abandoned):
+            self.events.append(("abandoned",))
+        elif message is None and len(self._dialled) < _MAX_SEARCHES:
+            self._ask(rank)
+        elif message is None:
+            self._depart({rank: False})
+
+    def _admit(self, rank: int, attach: Attach) -> None:
+        if rank != self.rank:
+            self._spokes.add(rank)
+            self._catch_up(rank)
+        self._collector.recover(attach.results)
+        for part in attach.parts:
+            self._collector.add(part)
+        self._absent.discard(rank)
+        self._depart(attach.gone)
+        self._decide(self._collector.undecided())
+
+    def _from_hub(self, message: Message) -> None:
+        if isinstance(message, Data):
+            self.events.append(("from_hub", message.data))
+        elif isinstance(message, Result | Failure):
+            if self._contributor.finish(message):
+                self.events.append(("outcome", message))
+        elif isinstance(message, Lacking):
+            self.events.append(("lacking", message.ranks))
+        elif isinstance(message, Welcome):
+            self._welcomed = True
+        elif isinstance(message, Left):
+            self._depart(message.gone)
+        elif isinstance(message, Bye):
+            for part in message.parts:
+                self._collector.add(part, waiting=False)
+            if self.hub == 0:
+                self._contributor.results.clear()  # It sent each to everyone before this.
+            self._depart({self.hub: message.clean})
+
+    def _depart(self, ranks: Mapping[int, bool]) -> None:
+        fresh = {
+            rank: clean
+            for rank, clean in sorted(ranks.items())
+            if rank not in self.gone and rank != self.rank and rank < self._size
+        }
+        if not fresh:
+            return
+        self.gone.update(fresh)
+        for rank, clean in fresh.items():
+            self._hang_up(rank)
+            self._spokes.discard(rank)
+            self._absent.discard(rank)
+            self._owed.pop(rank, None)
+            self._inquiry.forget(rank)
+            if rank in self._callers:
+                self._wires.answer([rank], Evicted())
+            if clean:
+                self.events.append(("peer_closed", rank))
+        if lost := [rank for rank, clean in fresh.items() if not clean]:
+            self.events.append(("peers_lost", lost))
+        if self.hub == self.rank:
+            self._news.update(fresh)
+            self._decide(self._collector.undecided())
+        elif self.hub in self.gone:
+            self._strict = not self.gone[self.hub]
+            while self.hub in self.gone:
+                self.hub += 1
+            self.events.append(("hub_changed", self.hub))
+            self._attach()
+
+    def _attach(self) -> None:
+        self._welcomed = self._redialled = False
+        if self.hub == self.rank:
+            self._absent = set(range(self.rank, self._size)) - self.gone.keys()
+        else:
+            self._dial(self.hub)
+        pending, results = self._contributor.pending.values(), self._contributor.results
+        self._to_hub(Attach(dict(self.gone), list(pending), list(results)))
+        if self.hub == self.rank:
+            early, self._early = self._early, []
+            for rank, message in early:
+                self._from_spoke(rank, message)
+
+    def _decide(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            # A spoke that has yet to call may bring the result from the last hub.
+            if verdict := self._collector.decide(key, () if self._absent else self.gone):
+                self._to_spokes(*verdict)
+
+    def _to_hub(self, message: Message) -> None:
+        if self.hub == self.rank:
+            self._from_spoke(self.rank, message)
+        elif not self.leaving:
+            self._wires.tell(self.hub, message)
+
+    def _to_spokes(self, ranks: Iterable[int], message: Message) -> None:
+        self.announce()
+        attached = []
+        for rank in ranks:
+            if rank in self._spokes:
+                attached.append(rank)
+            elif rank == self.rank:
+                self._from_hub(message)
+            elif rank in self._absent:
+                self._owed.setdefault(rank, []).append(message)
+        if attached:
+            self._wires.answer(attached, message)
+
+    def _dial(self, rank: int, briefly: bool = False) -> None:
+        self._dialled.add(rank)
+        self._wires.dial(rank, briefly)
+        self._wires.tell(rank, Hello(self._team, self.rank, rank))
+
+    def _hang_up(self, rank: int) -> None:
+        if rank in self._dialled:
+            self._dialled.remove(rank)
+            self._wires.hang_up(rank)

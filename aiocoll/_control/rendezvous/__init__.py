@@ -1,0 +1,1 @@
+"""The server at which ranks meet, and its clients."""

@@ -1,0 +1,182 @@
+"""Runs a rendezvous on a socket: inside a rank 0, or as a program of its own."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+from aiocoll._control.rendezvous.endpoints import Venue, locate, settle
+from aiocoll._control.rendezvous.state import Rendezvous
+from aiocoll._control.rendezvous.waitlist import Reply
+from aiocoll._control.transport import forking, network
+from aiocoll._control.transport.address import Address, parse_address
+from aiocoll._control.transport.keys import Keys, derive, from_secret, new_secret
+from aiocoll._control.transport.messages import (
+    HEADER,
+    Joiners,
+    ProtocolError,
+    Recruits,
+    Roster,
+    VersionError,
+    Waiting,
+    decode,
+    encode,
+)
+from aiocoll._control.transport.same_user import Handover
+from aiocoll._control.transport.sockets import Listener, Options
+from aiocoll._core import reactor
+from aiocoll._core.errors import RendezvousError
+from aiocoll._core.limits import MAX_RENDEZVOUS_MESSAGE_BYTES
+
+HEARTBEAT_TIMEOUT = 10.0
+_FLUSH_TIMEOUT = 0.5
+
+_servers: dict[Address, "RendezvousServer"] = {}
+os.register_at_fork(after_in_child=_servers.clear)
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def host(venue: Venue, keys: Keys | None) -> "RendezvousServer | None":
+    """Take a share in this process's rendezvous there; ``None`` if another has the address."""
+    server = _servers.get(venue.address)
+    if server is None:
+        bound = venue.occupy()
+        if bound is None:
+            return None
+        try:
+            server = RendezvousServer(venue, bound, keys)
+        except OSError as error:
+            # A host that is dying may free its port before its handover socket.
+            if error.errno == errno.EADDRINUSE:
+                return None
+            raise
+        _servers[server.address] = server
+    elif server.keys != keys:
+        return None
+    server.shares += 1
+    return server
+
+
+class RendezvousServer:
+    """Serves for as long as anyone has a share in it."""
+
+    def __init__(self, venue: Venue, bound: socket.socket, keys: Keys | None) -> None:
+        self._handover = None
+        with contextlib.ExitStack() as undo:
+            undo.callback(venue.vacate)
+            undo.enter_context(bound)
+            here, own = forking.address_of(bound.getsockname()), keys
+            # Beyond loopback, a listener takes a token or AIOCOLL_INSECURE=1.
+            if keys is None and (here.path or network.is_loopback(here.host)):
+                own = from_secret(new_secret())
+                self._handover = Handover(here, own.secret)
+                undo.callback(self._handover.close)
+            self._listener = Listener(bound, Options(HEARTBEAT_TIMEOUT, own))
+            undo.pop_all()
+        self.address = self._listener.address if venue.address.scheme == "tcp" else venue.address
+        self.keys = keys
+        self.shares = 0
+        self.venue = venue
+        self._state = Rendezvous(new_id)
+        # A peer hangs up once it has its last answer; until then that may still be in flight.
+        self._answered: set[bytes] = set()
+        self._flushed = asyncio.Event()
+        self._flushed.set()
+        self._listener.start(self._on_frame, self._on_down)
+
+    async def release(self) -> None:
+        """Give a share back. The last one frees the address."""
+        try:
+            if self.shares == 1:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_FLUSH_TIMEOUT):
+                        await self._flushed.wait()
+        finally:
+            self.shares -= 1
+            if not self.shares:
+                del _servers[self.address]
+                if self._handover is not None:
+                    self._handover.close()
+                self.venue.vacate()
+                await self._listener.close()
+
+    def _on_frame(self, peer: bytes, frame: bytes) -> None:
+        if len(frame) > MAX_RENDEZVOUS_MESSAGE_BYTES:
+            return
+        try:
+            message = decode(frame)
+        except VersionError:
+            self._listener.send(peer, HEADER)
+            return
+        except ProtocolError:
+            return
+        self._send(self._state.receive(peer, message))
+
+    def _send(self, replies: list[Reply]) -> None:
+        for peers, reply in replies:
+            if isinstance(reply, Roster):
+                settle(reply, [self._outward(peers)])
+            elif isinstance(reply, Recruits):
+                reply.outward = self._outward([*peers, *self._state.lobby.reserved_by(peers[0])])
+            encoded = encode(reply)
+            reached = [each for each in peers if self._listener.send(each, encoded)]
+            if reached and not isinstance(reply, Waiting | Joiners | Recruits):
+                self._answered.update(reached)
+                self._flushed.clear()
+
+    def _outward(self, peers: list[bytes]) -> str:
+        """The address by which any of these called from another host; else an empty string."""
+        if not network.is_wildcard(self._listener.address.host):
+            return self._listener.address.host
+        ips = map(self._listener.reached_at, peers)
+        return next((ip for ip in ips if ip and not network.is_loopback(ip)), "")
+
+    def _on_down(self, peer: bytes) -> None:
+        self._send(self._state.disconnected(peer))
+        self._answered.discard(peer)
+        if not self._answered:
+            self._flushed.set()
+
+
+def serve_rendezvous(
+    address: str, on_ready: Callable[[str], None], token: str | None = None
+) -> None:
+    """Run a rendezvous until ``KeyboardInterrupt``, which is raised once the address is free.
+
+    ``on_ready`` is called on this thread with the address to give to ranks.
+    """
+    asked = parse_address(address)
+    server = reactor.spawn(_start(asked, token)).result()
+    try:
+        on_ready(str(_for_ranks(asked, server.address)))
+        threading.Event().wait()
+    finally:
+        reactor.spawn(server.release()).result()
+
+
+def _for_ranks(asked: Address, bound: Address) -> Address:
+    """A wildcard means nothing on another host."""
+    if not network.is_wildcard(bound.host):
+        return bound
+    names = network.outward_ips() if network.is_wildcard(asked.host) else [asked.host]
+    return Address("tcp", names[0], bound.port) if names else bound
+
+
+async def _start(address: Address, token: str | None) -> RendezvousServer:
+    try:
+        keys = await derive(token)
+        venue = await locate(address, keys is not None)
+        # A rank that looks for the rendezvous holds a file's lock for a moment.
+        for _ in range(5):
+            if (server := host(venue, keys)) is not None:
+                return server
+            await asyncio.sleep(0.01)
+        raise RendezvousError("it is in use. Stop the program that has it, or choose another")
+    except (OSError, RendezvousError) as error:
+        raise RendezvousError(f"cannot run a rendezvous at {address}: {error}") from None

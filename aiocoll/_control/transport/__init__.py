@@ -1,0 +1,1 @@
+"""Addresses, encrypted sockets, and the messages that they carry."""

@@ -1,0 +1,80 @@
+"""Finds out why a call to a rendezvous fails, which libzmq does not tell the caller."""
+
+import asyncio
+import contextlib
+import os
+import socket
+
+from aiocoll._control.transport import network, same_user
+from aiocoll._control.transport.address import Address
+from aiocoll._control.transport.keys import Keys
+
+# The start of a ZMTP 3 greeting. It makes the other side name its security mechanism, and stops
+# short of naming ours, at which that side might hang up first.
+_OPENING = b"\xff" + bytes(8) + b"\x7f\x03"
+_MECHANISM = slice(12, 32)
+_TIMEOUT = 1.0
+_ADVICE = (
+    "Give every rank and the rendezvous the same AIOCOLL_TOKEN or token=, and give jobs with "
+    "different tokens different addresses"
+)
+_NO_TOKEN_THERE = f"this rank has a token, and the rendezvous has none. {_ADVICE}"
+
+
+async def explain(address: Address, keys: Keys | None) -> str | None:
+    """Say why a rendezvous will not admit this process; ``None`` if nothing shows that."""
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(_TIMEOUT):
+            return await _explain(address, keys)
+    return None
+
+
+async def describe_silence(address: Address) -> str:
+    """Say what happens to a connection to an address at which no rendezvous has answered."""
+    try:
+        async with asyncio.timeout(_TIMEOUT):
+            if await _mechanism(address):
+                return f"{address} accepts connections, but its process did not answer in time"
+            return f"another program listens at {address}"
+    except OSError as error:
+        what = os.strerror(error.errno).lower() if error.errno else "no reply"
+        return f"{what} at {address}"
+
+
+async def _explain(address: Address, keys: Keys | None) -> str | None:
+    try:
+        mechanism = await _mechanism(address)
+    except PermissionError:
+        if not address.path:
+            raise
+        return "permission denied: the socket belongs to another user. Choose another path"
+    if mechanism == b"NULL" and keys is not None:
+        return _NO_TOKEN_THERE
+    if mechanism == b"NULL" and not network.may_be_public(has_token=False):
+        return (
+            "the rendezvous has no token, and does not show that it is this user's: it runs with "
+            f"AIOCOLL_INSECURE=1, or is of an older version of aiocoll. {_ADVICE}"
+        )
+    if mechanism != b"CURVE":
+        return None
+    try:
+        if await same_user.fetch(address) is not None:
+            return None if keys is None else _NO_TOKEN_THERE
+    except same_user.OtherUserError as error:
+        return str(error)
+    if keys is None:
+        return f"the rendezvous requires a token, and this rank has none. {_ADVICE}"
+    return f"the rendezvous has a different token from this rank's. {_ADVICE}"
+
+
+async def _mechanism(address: Address) -> bytes:
+    loop = asyncio.get_running_loop()
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    greeting = b""
+    with socket.socket(socket.AF_UNIX if address.path else family) as sock:
+        sock.setblocking(False)
+        await loop.sock_connect(sock, address.path or (address.host, address.port))
+        await loop.sock_sendall(sock, _OPENING)
+        while len(greeting) < _MECHANISM.stop and (more := await loop.sock_recv(sock, 64)):
+            greeting += more
+    return greeting[_MECHANISM].rstrip(b"\0") if greeting.startswith(_OPENING[:1]) else b""

@@ -1,0 +1,379 @@
+"""ZeroMQ sockets, driven from the reactor."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import math
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import zmq
+from zmq.utils import z85
+
+from aiocoll._control.transport import forking, network
+from aiocoll._control.transport.address import Address
+from aiocoll._control.transport.keys import Keys, is_token
+from aiocoll._core import reactor
+
+_BATCH = 256  # Messages read from one socket before the others get a turn.
+_CURVE_OVERHEAD = 33  # Bytes that encryption adds to a message.
+# libzmq allocates what a frame announces, and has one limit for before and after the handshake.
+# So the limit is low, and a longer message goes as several frames.
+_FRAME_BYTES = 2**16
+_LINGER_MS = 500
+_MAX_SOCKETS = 65535
+_NEVER_MS = 2**30
+_PROBE_DELAYS = (0.001, 0.002, 0.005, 0.02, 0.1, 0.5, 2.0)
+_EVENT = struct.Struct("=HI")
+# Plain integers: arithmetic on pyzmq's enums costs more than the calls that they go into.
+_POLLIN, _NOBLOCK, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+
+_Socket = zmq.Socket[bytes]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the two ends of a connection are set up with."""
+
+    heartbeat_timeout: float
+    keys: Keys | None = None
+
+
+class _Context(zmq.Context[_Socket]):
+    def __del__(self) -> None:
+        """Lives as long as the process: terminating it would hold up the exit."""
+
+
+_contexts: dict[int, _Context] = {}
+_monitor_ids = itertools.count()
+
+
+def _context() -> _Context:
+    pid = os.getpid()
+    if pid not in _contexts:
+        _contexts[pid] = _Context()
+        _contexts[pid].set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+    return _contexts[pid]
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, math.ceil(min(seconds * 1000, _NEVER_MS)))
+
+
+@functools.lru_cache(maxsize=32)
+def _public(secret: bytes) -> bytes:
+    return zmq.curve_public(z85.encode(secret))
+
+
+def _secure(sock: _Socket, keys: Keys, serving: bool) -> None:
+    if serving:
+        sock.set(zmq.CURVE_SERVER, 1)
+        sock.set(zmq.CURVE_SECRETKEY, keys.server)
+    else:
+        sock.set(zmq.CURVE_SERVERKEY, _public(keys.server))
+        sock.set(zmq.CURVE_PUBLICKEY, _public(keys.client))
+        sock.set(zmq.CURVE_SECRETKEY, keys.client)
+        sock.set(zmq.ROUTING_ID, keys.new_name())
+
+
+@contextlib.contextmanager
+def _opening() -> Iterator[contextlib.ExitStack]:
+    """Undo a half-finished set-up, and report it as the ``OSError`` that it is."""
+    with contextlib.ExitStack() as undo:
+        try:
+            yield undo
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, error.strerror) from None
+        undo.pop_all()
+
+
+class _Reader:
+    """Calls ``read`` once for each message that waits on a socket."""
+
+    def __init__(self, sock: _Socket, read: Callable[[], None]) -> None:
+        self._socket = sock
+        self._read = read
+        self._fd = sock.fileno()
+        self._loop = reactor.loop()
+        self._active = False
+        self._due = False
+
+    def start(self) -> None:
+        self._active = True
+        self._loop.add_reader(self._fd, self._poll)
+        self.recheck()
+
+    def stop(self) -> None:
+        self._active = False
+        self._loop.remove_reader(self._fd)
+
+    def recheck(self) -> None:
+        """Follow any other use of the socket, which may have swallowed a wake-up."""
+        if not self._due:
+            self._due = True
+            self._loop.call_soon(self._poll)
+
+    def drain(self) -> None:
+        while self._waiting():
+            self._read()
+
+    def _waiting(self) -> bool:
+        return self._active and bool(int(self._socket.get(zmq.EVENTS)) & _POLLIN)
+
+    def _poll(self) -> None:
+        self._due = False
+        try:
+            for _ in range(_BATCH):
+                if not self._waiting():
+                    return
+                self._read()
+        except Exception:
+            self.recheck()
+            raise
+        self.recheck()
+
+
+class _Channel:
+    """A socket and the monitor that reports on its connections."""
+
+    def __init__(self, kind: int, events: int, options: Options) -> None:
+        self._keys = keys = options.keys
+        if keys is not None and not zmq.has("curve"):
+            raise OSError("this libzmq lacks CURVE, which aiocoll needs. Install pyzmq's wheel")
+        with _opening() as undo:
+            self._socket = sock = undo.enter_context(_context().socket(kind))
+            if keys is not None:
+                _secure(sock, keys, serving=kind == zmq.ROUTER)
+            self._monitor = undo.enter_context(_context().socket(zmq.PAIR))
+            # libzmq's I/O thread would block on a full monitor.
+            self._monitor.set(zmq.RCVHWM, 0)
+            endpoint = f"inproc://monitor-{next(_monitor_ids)}"
+            sock.monitor(endpoint, events)
+            self._monitor.connect(endpoint)
+        sock.set(zmq.SNDHWM, 0)
+        sock.set(zmq.RCVHWM, 0)
+        sock.set(zmq.MAXMSGSIZE, _FRAME_BYTES + (_CURVE_OVERHEAD if keys else 0))
+        # With no domain, libzmq reads any garbage as ZMTP 1.0, which has no handshake.
+        sock.set(zmq.ZAP_DOMAIN, b"aiocoll")
+        timeout = options.heartbeat_timeout
+        sock.set(zmq.HANDSHAKE_IVL, _milliseconds(timeout))
+        if timeout != math.inf:
+            sock.set(zmq.HEARTBEAT_IVL, _milliseconds(timeout / 5))
+            sock.set(zmq.HEARTBEAT_TIMEOUT, _milliseconds(timeout))
+        self._messages = _Reader(sock, self._read_message)
+        self._events = _Reader(self._monitor, self._read_event)
+        self._closed = False
+
+    def drain(self) -> None:
+        """Deliver now every message that has arrived."""
+        self._messages.drain()
+
+    def _read_message(self) -> None:
+        raise NotImplementedError
+
+    def _on_event(self, event: int, value: int) -> None:
+        raise NotImplementedError
+
+    def _read_event(self) -> None:
+        event, value = _EVENT.unpack(self._monitor.recv(_NOBLOCK))
+        self._monitor.recv(_NOBLOCK)
+        self._on_event(event, value)
+
+    def _send_frames(self, message: bytes) -> None:
+        if len(message) <= _FRAME_BYTES:
+            self._socket.send(message, _NOBLOCK)
+            return
+        view = memoryview(message)
+        for start in range(0, len(view), _FRAME_BYTES):
+            end = start + _FRAME_BYTES
+            self._socket.send(view[start:end], _MORE if end < len(view) else _NOBLOCK)
+
+    def _with_rest(self, first: bytes) -> bytes:
+        """Return the whole message, given its first frame."""
+        frames = [first]
+        while self._socket.get(zmq.RCVMORE):
+            frames.append(self._socket.recv(_NOBLOCK))
+        return b"".join(frames)
+
+    def _release(self) -> None:
+        self._closed = True
+        self._messages.stop()
+        self._events.stop()
+        # In this order, or libzmq's I/O thread blocks on a monitor that nobody reads.
+        self._socket.monitor(None, 0)
+        self._monitor.close(0)
+        self._socket.close()
+
+
+class Dialer(_Channel):
+    """One attempt at one connection.
+
+    ``on_down`` is called once, after every message that arrived, when the attempt fails or the
+    connection ends; the dialer is closed by then. ``patience`` bounds the time to get through.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        options: Options,
+        patience: float,
+        on_frame: Callable[[bytes], None],
+        on_down: Callable[[], None],
+        on_up: Callable[[], None] | None = None,
+    ) -> None:
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        if on_up is not None:
+            events |= zmq.EVENT_HANDSHAKE_SUCCEEDED
+        super().__init__(zmq.DEALER, events, options)
+        self._on_frame, self._on_down, self._on_up = on_frame, on_down, on_up
+        self.reached = False  # After on_down: whether anything had accepted the connection.
+        sock = self._socket
+        sock.set(zmq.LINGER, 0)
+        sock.set(zmq.IPV6, ":" in address.host)
+        # Switching reconnection off would make libzmq discard messages that are still unread.
+        sock.set(zmq.RECONNECT_IVL, _NEVER_MS // 2)
+        sock.set(zmq.CONNECT_TIMEOUT, _milliseconds(patience))
+        sock.set(zmq.HANDSHAKE_IVL, _milliseconds(patience))
+        with _opening() as undo:
+            undo.callback(self.close)
+            forking.dialled[self] = address
+            sock.connect(str(address))
+        self._messages.start()
+        self._events.start()
+
+    def send(self, frame: bytes) -> None:
+        if not self._closed:
+            # Sending fails only once the connection is beyond use, which on_down reports.
+            with contextlib.suppress(zmq.Again):
+                self._send_frames(frame)
+            self._messages.recheck()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._release()
+            forking.dialled.pop(self, None)
+
+    def _read_message(self) -> None:
+        if frame := self._with_rest(self._socket.recv(_NOBLOCK)):
+            self._on_frame(frame)
+
+    def _on_event(self, event: int, value: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED and self._on_up is not None:
+            self._on_up()
+            return
+        self.reached = event == zmq.EVENT_DISCONNECTED
+        self.drain()
+        if not self._closed:
+            self.close()
+            self._on_down()
+
+
+class Listener(_Channel):
+    """Accepts connections on a listening socket, which it takes over.
+
+    Peers are known by opaque names, one for each connection. Nothing is read before ``start``.
+    """
+
+    def __init__(self, bound: socket.socket, options: Options) -> None:
+        with bound, _opening() as undo:
+            self.address = forking.address_of(bound.getsockname())
+            if self.address.scheme == "tcp":
+                network.check_private(self.address.host, is_token(options.keys))
+            super().__init__(zmq.ROUTER, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED, options)
+            undo.callback(self._release)
+            self._socket.set(zmq.LINGER, _LINGER_MS)
+            self._socket.set(zmq.ROUTER_MANDATORY, 1)
+            self._socket.set(zmq.IPV6, bound.family == socket.AF_INET6)
+            self._socket.set(zmq.USE_FD, bound.fileno())
+            self._socket.bind(str(self.address))
+            bound.detach()
+        forking.listening[self] = self.address
+        self._fds: dict[bytes, int] = {}
+        self._peers_by_fd: dict[int, set[bytes]] = {}
+        self._freed: asyncio.Future[None] | None = None
+
+    def start(
+        self, on_frame: Callable[[bytes, bytes], None], on_down: Callable[[bytes], None]
+    ) -> None:
+        """Deliver messages. ``on_down`` follows the last one of each peer that sent any."""
+        self._on_frame, self._on_down = on_frame, on_down
+        self._messages.start()
+        self._events.start()
+
+    def send(self, peer: bytes, frame: bytes) -> bool:
+        """Queue a frame, and say whether the peer is still connected."""
+        if self._freed is not None:
+            return False
+        self._messages.recheck()
+        try:
+            self._socket.send(peer, _MORE)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        self._send_frames(frame)
+        return True
+
+    def reached_at(self, peer: bytes) -> str | None:
+        """Return the IP address by which a peer called this host, if it is still connected."""
+        with contextlib.suppress(KeyError, OSError):
+            sock = socket.socket(fileno=self._fds[peer])
+            try:
+                here = forking.address_of(sock.getsockname())
+            finally:
+                sock.detach()
+            if here.host and here.port == self.address.port:
+                return network.plain(here.host)
+        return None
+
+    def close(self) -> asyncio.Future[None]:
+        """Stop at once. The future says when the port is free; cancelling it changes nothing."""
+        if self._freed is None:
+            self._freed = reactor.loop().create_future()
+            self._messages.stop()
+            self._events.start()
+            self._socket.unbind(self._socket.get_string(zmq.LAST_ENDPOINT))
+        return asyncio.shield(self._freed)
+
+    def _read_message(self) -> None:
+        peer = self._socket.recv(_NOBLOCK)
+        if peer in self._fds:
+            frame = self._socket.recv(_NOBLOCK)
+        elif self._keys is not None and not self._keys.made(peer):
+            self._with_rest(b"")
+            return
+        else:
+            first = self._socket.recv(_NOBLOCK, copy=False)
+            frame = first.bytes
+            self._fds[peer] = fd = int(first.get(zmq.SRCFD))
+            self._peers_by_fd.setdefault(fd, set()).add(peer)
+        if frame := self._with_rest(frame):
+            self._on_frame(peer, frame)
+
+    def _on_event(self, event: int, value: int) -> None:
+        if self._freed is None:
+            self.drain()
+            for peer in list(self._peers_by_fd.get(value, ())):
+                self._probe(peer, 0)
+        elif event == zmq.EVENT_CLOSED:
+            self._release()
+            del forking.listening[self]
+            self._freed.set_result(None)
+
+    def _probe(self, peer: bytes, attempt: int) -> None:
+        # The monitor names only a descriptor, which a new peer may already have been given.
+        # The one that left is the one that cannot be sent to, a moment after the event.
+        if self._freed is not None or peer not in self._fds:
+            return
+        if self.send(peer, b""):
+            if attempt < len(_PROBE_DELAYS):
+                reactor.loop().call_later(_PROBE_DELAYS[attempt], self._probe, peer, attempt + 1)
+            return
+        self.drain()
+        if self._freed is None:
+            self._peers_by_fd[self._fds.pop(peer)].discard(peer)
+            self._on_down(peer)

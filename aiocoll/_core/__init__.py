@@ -1,0 +1,1 @@
+"""Foundations that know nothing of groups: errors, futures, threads and timers."""

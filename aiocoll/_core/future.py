@@ -1,0 +1,268 @@
+"""The result of work that is already under way."""
+
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Generic, Self, TypeVar
+
+from aiocoll._core.wakeups import Alarm, yield_to_loop
+from aiocoll._cuda.handoff import OnStream
+from aiocoll.backend import PEEK, SPIN, WATCH
+
+T = TypeVar("T")
+
+_log = logging.getLogger("aiocoll")
+
+# Small operations end without sleeping, so a tight loop of them has to yield on purpose.
+_TURN_SECONDS = 0.0005
+_yield_at = 0.0
+
+_lock = threading.RLock()
+_reporting = threading.local()
+
+
+def _end_of_turn(now: float) -> float:
+    # By the host's clock, so that its ranks yield together and not each in turn while all wait.
+    return now - now % _TURN_SECONDS + _TURN_SECONDS
+
+
+class _Failure:
+    """Holds an error, and logs it if it is dropped unread."""
+
+    __slots__ = ("error", "pid", "read", "traceback")
+
+    def __init__(self, error: BaseException, read: bool) -> None:
+        self.error = error
+        self.traceback = error.__traceback__
+        self.read = read
+        self.pid = os.getpid()
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # The interpreter may be half gone.
+            if not self.read and self.pid == os.getpid():
+                _log.error(
+                    "nobody read this failure: %s: %s", type(self.error).__name__, self.error
+                )
+
+
+class Future(Generic[T]):
+    """Awaitable on asyncio and trio, any number of times, and usable from any thread.
+
+    Cancelling a task that awaits it ends only the wait, except for a receive.
+    """
+
+    # No slots, so that a backend's compiled class can be mixed in.
+    _callbacks: list[Callable[[Any], object]] | None = None
+    _done = False
+    _failure: _Failure | None = None
+    _handoff: "Future[Any] | None" = None  # Only an operation that may be on a GPU has one.
+    _value: Any = None
+
+    def __init__(self) -> None:
+        # Python 3.11 would make the dict at some later assignment, and can lose what another
+        # thread assigns meanwhile.
+        vars(self)
+
+    @property
+    def source(self) -> int | None:
+        """The rank that a finished receive got its message from. Otherwise None."""
+        return None
+
+    def done(self) -> bool:
+        if not self._done:
+            self._drive(PEEK)
+        return self._done
+
+    def result(self) -> T:
+        """Return the result or raise the failure. RuntimeError if it is not done."""
+        self._require_done()
+        if (failure := self._failure) is not None:
+            failure.read = True
+            raise failure.error.with_traceback(failure.traceback)
+        return self._value  # type: ignore[no-any-return]
+
+    def exception(self) -> BaseException | None:
+        """Return the failure, or None after success. RuntimeError if it is not done."""
+        self._require_done()
+        if (failure := self._failure) is None:
+            return None
+        failure.read = True
+        return failure.error
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Have ``callback(future)`` called when it is done, on any thread. It must not block."""
+        if not callable(callback):
+            raise TypeError(f"a callback must be callable, not {type(callback).__name__}")
+        self._subscribe(callback)
+        if not self._done:
+            self._drive(WATCH)
+
+    def withdraw(self) -> None:
+        """Call the operation off on every rank, unless it has matched. Awaiting it tells which."""
+
+    def on_stream(self, stream: Any) -> OnStream[T]:
+        """Await this for the result as soon as a CUDA stream has been made to wait for it.
+
+        That does not prove success, and only that stream's later work may use the arrays.
+        """
+        return OnStream(self, stream)
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Block this thread for the result. A TimeoutError from ``timeout`` withdraws nothing."""
+        if not self._done:
+            self._drive(SPIN)
+        if not self._done and not self._block(timeout):
+            raise TimeoutError(f"not done after {timeout} s; the operation goes on")
+        return self.result()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        global _yield_at
+        try:
+            if monotonic() > _yield_at:
+                yield from yield_to_loop()
+                _yield_at = _end_of_turn(monotonic())
+            if not self._done:
+                self._drive(SPIN)
+                if not self._done:
+                    yield from self._sleep().__await__()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._wait_cancelled()
+            raise
+        return self.result()
+
+    def _drive(self, mode: int) -> None:
+        """Give the work a chance to finish on this thread."""
+
+    def _wait_cancelled(self) -> None:
+        """A task that awaited it was cancelled."""
+
+    def _launched(self) -> "Future[None]":
+        """Resolves once an operation with a handoff is on the group's stream, or has ended."""
+        either: Promise[None] = Promise()
+        assert self._handoff is not None
+        for each in (self._handoff, self):
+            each.add_done_callback(lambda _: either._succeed(None))
+        return either
+
+    def _require_done(self) -> None:
+        if not self._done and not self.done():
+            raise RuntimeError("the future is not done yet: await it, or call wait()")
+
+    async def _settled(self) -> None:
+        """Wait until it is done, without reading the outcome."""
+        if not self._done:
+            self._drive(WATCH)
+        if not self._done:
+            await self._sleep()
+
+    async def _sleep(self) -> None:
+        global _yield_at
+        alarm = Alarm()
+        self._subscribe(alarm.ring)
+        try:
+            await alarm.sleep()
+        finally:
+            self._unsubscribe(alarm.ring)
+        # Not before it is up: a loop that wakes often would extend another thread's turn for ever.
+        if (now := monotonic()) > _yield_at:
+            _yield_at = _end_of_turn(now)
+
+    def _block(self, timeout: float | None) -> bool:
+        # A callback may run on the very thread that would have to produce the result.
+        if getattr(_reporting, "depth", 0):
+            raise RuntimeError("wait() in a done callback could deadlock: use add_done_callback()")
+        limit = threading.TIMEOUT_MAX if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+        gate = threading.Lock()
+        gate.acquire()
+
+        def release(_: object) -> None:
+            gate.release()
+
+        self._subscribe(release)
+        try:
+            if limit > 0:
+                gate.acquire(timeout=limit)
+        finally:
+            self._unsubscribe(release)
+        return self.done()
+
+    def _subscribe(self, callback: Callable[[Any], object]) -> None:
+        with _lock:
+            if self._callbacks is None:
+                self._callbacks = []
+            self._callbacks.append(callback)
+        # Whoever finishes sets _done and then looks for callbacks, so one of us runs this one.
+        if self._done:
+            self._run_callbacks()
+
+    def _unsubscribe(self, callback: Callable[[Any], object]) -> None:
+        with _lock:
+            if self._callbacks and callback in self._callbacks:
+                self._callbacks.remove(callback)
+
+    def _succeed(self, value: T) -> None:
+        self._value = value
+        self._complete()
+
+    def _fail(self, error: BaseException, *, expected: bool = False) -> None:
+        """End with an error. One that the user brought about on purpose is never logged."""
+        if self._failure is None:
+            self._failure = _Failure(error, read=expected)
+        self._value = None
+        self._complete()
+
+    def _complete(self) -> None:
+        self._done = True
+        if self._callbacks is not None:
+            self._run_callbacks()
+
+    def _run_callbacks(self) -> None:
+        with _lock:
+            callbacks, self._callbacks = self._callbacks, None
+        _reporting.depth = getattr(_reporting, "depth", 0) + 1
+        interrupted = False
+        try:
+            for callback in callbacks or ():
+                try:
+                    callback(self)
+                except KeyboardInterrupt:
+                    interrupted = True  # The other callbacks may be all that wakes a waiter.
+                except BaseException:  # Even SystemExit: other operations need this thread.
+                    _log.exception("the done callback %r failed", callback)
+        finally:
+            _reporting.depth -= 1
+        if interrupted and threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+
+
+class Promise(Future[T]):
+    """A future that plain code settles."""
+
+
+def all_settled(futures: Sequence[Future[Any]]) -> Future[None]:
+    """Resolves when all are done, without reading their outcomes."""
+    settled: Promise[None] = Promise()
+    countdown = itertools.count(len(futures), -1)
+
+    def count(_: object = None) -> None:
+        if not next(countdown):
+            settled._succeed(None)
+
+    for future in futures:
+        future.add_done_callback(count)
+    count()
+    return settled
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)

@@ -1,0 +1,86 @@
+"""Checks the small arguments: keys, ranks, names and times."""
+
+import math
+import numbers
+import operator
+
+from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
+
+# The first byte of an encoded key keeps these apart.
+_TEXT, _NUMBER, _INTERNAL = b"s", b"i", b"#"
+_SMALL = [_NUMBER + b"%d" % number for number in range(256)]  # Nearly every tag.
+
+
+def encode_key(key: object, name: str = "key") -> bytes:
+    if type(key) is int and 0 <= key < len(_SMALL):
+        return _SMALL[key]
+    if isinstance(key, str):
+        encoded = _TEXT + key.encode(errors="surrogatepass")
+    else:
+        number = integer(key, name, "a str or an int")
+        if number.bit_length() > 8 * MAX_NAME_BYTES:  # Python may refuse to print it.
+            raise ValueError(f"a {name} has at most {MAX_NAME_BYTES} bytes")
+        encoded = _NUMBER + b"%d" % number
+    if len(encoded) > MAX_NAME_BYTES + 1:
+        raise ValueError(f"a {name} has at most {MAX_NAME_BYTES} bytes, not {len(encoded) - 1}")
+    return encoded
+
+
+def internal_key(number: int) -> bytes:
+    """A key that no user can give."""
+    return _INTERNAL + b"%d" % number
+
+
+def decode_key(key: bytes) -> str | int | None:
+    if key.startswith(_TEXT):
+        return key[1:].decode(errors="surrogatepass")
+    return int(key[1:]) if key else None
+
+
+def integer(value: object, name: str, expected: str = "an int") -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)  # type: ignore[arg-type]
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be {expected}, not {type(value).__name__}")
+
+
+def check_rank(value: object, name: str, world_size: int) -> int:
+    rank = value if type(value) is int else integer(value, name)
+    if not 0 <= rank < world_size:
+        raise ValueError(f"{name}={rank} is out of range: the ranks are 0 to {world_size - 1}")
+    return rank
+
+
+def check_count(value: object, name: str) -> int:
+    """A number of ranks."""
+    count = integer(value, name)
+    if not 1 <= count <= MAX_RANKS:
+        raise ValueError(f"{name} must be from 1 to {MAX_RANKS}, not {count}")
+    return count
+
+
+def check_seconds(value: object, name: str) -> float:
+    """None means for ever."""
+    if value is None:
+        return math.inf
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    try:
+        seconds = float(value)
+    except OverflowError:
+        seconds = -math.inf if value < 0 else math.inf
+    if not seconds >= 0:
+        raise ValueError(f"{name} must be zero or more seconds, not {value}")
+    return seconds
+
+
+def check_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a group's name must be a str, not {type(name).__name__}")
+    if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+        raise ValueError(
+            f"a group's name has 1 to {MAX_NAME_BYTES} bytes, not {len(name.encode())}"
+        )
+    return name

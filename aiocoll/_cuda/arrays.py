@@ -1,0 +1,283 @@
+"""The CUDA arrays of one operation, and the streams that order the work on them.
+
+Of a CuPy array it uses ``data.ptr``, ``device.id``, ``shape``, ``strides``, ``dtype`` and slices.
+Of a tensor it uses what `adapter` does, and ``device.index``, ``detach`` and slices.
+"""
+
+import functools
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiocoll._arrays.adapter import Array, dlpack_gpu, from_torch, library_of, new_array, present
+from aiocoll._arrays.dtypes import identify, storage_of
+from aiocoll._arrays.libraries import FOREIGN, NATIVE, makers
+from aiocoll._cuda import dlpack
+from aiocoll._cuda.device import Device, Event, copy, get_device, ordinal_of
+from aiocoll._cuda.driver import LEGACY_STREAM, PER_THREAD_STREAM, CudaError
+from aiocoll._cuda.streams import SpareStream, handle_of, is_capturing, refuse_capture, require_on
+from aiocoll._cuda.strided import copy_elements
+from aiocoll._cuda.view import DeviceView
+
+if TYPE_CHECKING:
+    from aiocoll._cuda.binding import Binding
+
+
+class GpuArrays:
+    """Methods run in the caller and never block, except those that say "on a worker"."""
+
+    def __init__(self, binding: "Binding", stream: object) -> None:
+        self.ready: list[Event] = []
+        self.packing: list[Array] = []
+        """What a queued copy reads and writes, until ``ready``."""
+        self._binding = binding
+        self._given = None if stream is None else (handle_of(stream), stream)
+        self._current: dict[str, tuple[int, object]] = {}
+        self._producers: set[int] = set()
+        self._spare: SpareStream | None = None
+
+    @property
+    def device(self) -> Device:
+        """It may block if no array has been adapted."""
+        return self._binding.device or self._binding.default()
+
+    def adapt(self, given: Any, name: str) -> Array:
+        library = library_of(given)
+        if library == FOREIGN:
+            return self._foreign(given, name)
+        array = _native(given, library, name)
+        self._claim(array.data.device, name)
+        self._follow(self._stream_of(library))
+        return array
+
+    def expect(self, like: Any = None) -> None:
+        """Arrays may be made later, on another thread, so note this one's streams now."""
+        if like is not None:
+            self.adapt(like, "like")
+            self._producers.clear()  # It is never read.
+        if self._binding.device is not None:
+            for library in NATIVE:
+                self._stream_of(library)
+
+    def new(self, dtype: str, shape: tuple[int, ...], library: str) -> Array:
+        """From that library if it is at hand, and otherwise scratch memory."""
+        device = self.device
+        for maker in makers(library):
+            if NATIVE[maker].usable():
+                stream = self._stream_of(maker)
+                self._follow(stream)
+                if (made := NATIVE[maker].empty(dtype, shape, device, stream)) is not None:
+                    return _native(made, maker, "a new array")
+        self._producers.add(self._spare_stream())
+        count = int(np.prod(shape, dtype=np.int64))
+        flat = DeviceView.scratch(count, storage_of(dtype), device, self._spare_stream())
+        return Array(flat.reshape(*shape), dtype, FOREIGN)
+
+    def stand_in(self, array: Array) -> Array:
+        library = "numpy" if array.native is None else array.library
+        return self.new(array.dtype, array.shape, library)
+
+    def pack(self, pairs: Sequence[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
+        """Queue what copies the libraries can, record ``ready``, and return the other pairs."""
+        others = []
+        for target, source in pairs:
+            if target.native is None:
+                others.append((target, source))
+            else:
+                self.packing += target, source
+                self._copy(target, source, self._stream_of(target.library))
+        self._record()
+        return others
+
+    def pack_slowly(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """On a worker, for what `pack` left."""
+        with self._after_ready() as stream:
+            for target, source in pairs:
+                self.packing += target, source
+                self._copy(target, source, stream)
+
+    def allocate(self, wanted: Sequence[tuple[str, tuple[int, ...], str]]) -> list[Array]:
+        """On a worker: `new`, for shapes that the caller did not know."""
+        for library in {library for _, _, library in wanted}:
+            _load(library)
+        with self.device.in_background():
+            for library in NATIVE:
+                self._current[library] = self._from_afar(library)
+            self._given = None
+            arrays = [self.new(*each) for each in wanted]
+            self._record()  # The memory may be recycled, and still in use by the stream's work.
+        return arrays
+
+    def assign(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """On a worker: copy the second of each pair to the first, in order, and wait for it."""
+        try:
+            with self._after_ready() as stream:
+                for target, source in pairs:
+                    self._copy(target, source, stream)
+        finally:
+            self.settle()
+
+    def convert(self, arrays: Sequence[Array], libraries: Sequence[str]) -> list[Any]:
+        """On a worker: hand plain arrays to the user, each in its library and that one's memory."""
+        for library in set(libraries):
+            _load(library)
+        results, pairs = [], []
+        for array, library in zip(arrays, libraries, strict=True):
+            made = array
+            if array.native is None and any(NATIVE[each].usable() for each in makers(library)):
+                (made,) = self.allocate([(array.dtype, array.shape, library)])
+            if made.native is None:
+                made = new_array(array.dtype, array.shape) if array.on_cuda else array
+            if made is not array:
+                pairs.append((made, array))
+            results.append(present(made, library) if made.native is None else made.native)
+        if pairs:
+            self.assign(pairs)
+        return results
+
+    def settle(self) -> None:
+        """On a worker: wait for all that has been queued."""
+        with self.device.in_background():
+            for event in self.ready:
+                event.wait()
+        self.packing.clear()
+
+    @contextmanager
+    def _after_ready(self) -> Iterator[int]:
+        with self.device.in_background():
+            stream = self._spare_stream()
+            for event in self.ready:
+                event.precede(stream)
+            try:
+                yield stream
+            finally:
+                self.ready = [Event(self.device, stream)]
+
+    def _copy(self, target: Array, source: Array, stream: int) -> None:
+        if not target.data.size:
+            return
+        if target.plain and source.plain:
+            addresses = target.buffer().address, source.buffer().address
+            copy(self.device, *addresses, target.data.nbytes, stream)
+        elif target.native is not None and source.native is not None:
+            NATIVE[target.library].copy(target.native, source.native, self.device, stream)
+        else:
+            copy_elements(target.data, source.data, stream)
+
+    def _record(self) -> None:
+        self.ready += [Event(self.device, stream) for stream in self._producers]
+        self._producers.clear()
+
+    def _claim(self, device: Device, name: str) -> None:
+        try:
+            self._binding.claim(device)
+        except ValueError as error:
+            error.add_note(f"The array is {name}.")
+            raise
+        if self._given is not None:
+            require_on(device, self._given[1])
+
+    def _stream_of(self, library: str) -> int:
+        if self._given is not None:
+            return self._given[0]
+        if library not in self._current:
+            self._current[library] = NATIVE[library].current_stream(self.device)
+        return self._current[library][0]
+
+    def _from_afar(self, library: str) -> tuple[int, object]:
+        """The caller's stream, or the nearest that another thread can use at this moment."""
+        stream, owner = self._given or self._current.get(library, (0, None))
+        if stream == PER_THREAD_STREAM:
+            stream = LEGACY_STREAM  # which waits for every thread's
+        return (self._spare_stream() if is_capturing(self.device, stream) else stream), owner
+
+    def _follow(self, stream: int) -> None:
+        if stream not in self._producers:
+            refuse_capture(self.device, stream)
+            self._producers.add(stream)
+
+    def _spare_stream(self) -> int:
+        if self._spare is None:
+            self._spare = SpareStream(self.device)
+        return self._spare.handle
+
+    def _foreign(self, given: Any, name: str) -> Array:
+        if (ordinal := dlpack_gpu(given)) is None:
+            return self._from_interface(given, name)
+        self._claim(get_device(ordinal), name)
+        stream = self._spare_stream() if self._given is None else self._given[0]
+        self._follow(stream)
+        if stream == PER_THREAD_STREAM:  # Not every exporter takes it.
+            stream = self._spare_stream()
+            self._follow(stream)
+        view, dtype = dlpack.read(given, name, self.device, stream)
+        if self._spare is not None and is_capturing(self.device, stream):
+            self._spare.retire()  # The exporter has drawn it into a capture.
+        refuse_capture(self.device, stream)
+        return Array(view, dtype, FOREIGN)
+
+    def _from_interface(self, given: Any, name: str) -> Array:
+        interface = given.__cuda_array_interface__
+        try:
+            (address, read_only), shape = interface["data"], tuple(interface["shape"])
+            described, strides = np.dtype(interface["typestr"]), interface.get("strides")
+            stream, mask = interface.get("stream"), interface.get("mask")
+        except (KeyError, TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name} says that it is on a GPU, but its __cuda_array_interface__ is malformed "
+                f"({error!r}). Pass a torch or CuPy array"
+            ) from None
+        if mask is not None:
+            raise TypeError(f"{name} is a masked array, whose mask would be lost. Pass its data")
+        dtype, storage = _identify(described, name)
+        try:
+            device = get_device(ordinal_of(address)) if all(shape) else self.device
+        except CudaError as error:
+            raise ValueError(f"{name} does not point to a GPU's memory: {error}") from None
+        self._claim(device, name)
+        if stream is not None:
+            self._follow(handle_of(stream))
+        if self._given is not None:
+            self._follow(self._given[0])
+        view = DeviceView.at(address, shape, strides and tuple(strides), storage, device, given)
+        if read_only:
+            view.flags.writeable = False
+        return Array(view, dtype, FOREIGN)
+
+
+def _native(given: Any, library: str, name: str) -> Array:
+    if library == "cupy":
+        dtype, storage = _identify(given.dtype, name)
+        device = get_device(given.device.id)
+        view = DeviceView.at(given.data.ptr, given.shape, given.strides, storage, device, given)
+        return Array(view, dtype, library, native=given)
+    array = from_torch(given, name)
+    # Detached, so that it stays with this memory whatever is assigned to the tensor's data.
+    array.library, array.native = library, given.detach()
+    array.data = DeviceView(array.data, get_device(given.device.index), array.native)
+    return array
+
+
+def _identify(described: np.dtype[Any], name: str) -> tuple[str, np.dtype[Any]]:
+    if not described.isnative:
+        raise TypeError(f"{name} is big-endian, which a GPU cannot compute with. Convert it")
+    dtype = identify(described)[0]
+    return dtype, storage_of(dtype)
+
+
+def _load(library: str) -> None:
+    """Import what a new array needs, unless a library that will do is there."""
+    candidates = [NATIVE[maker] for maker in makers(library)]
+    for candidate in candidates:
+        if not any(each.usable() for each in candidates):
+            import_quietly(candidate.module)
+
+
+@functools.cache
+def import_quietly(module: str) -> None:
+    # Missing or broken, it only means that the arrays are NumPy's.
+    with suppress(Exception):
+        importlib.import_module(module)

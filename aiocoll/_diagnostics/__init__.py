@@ -1,0 +1,1 @@
+"""Statistics, stall warnings and traces."""

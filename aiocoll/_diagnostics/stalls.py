@@ -1,0 +1,80 @@
+"""Says who is missing when an operation has waited for long."""
+
+import heapq
+import logging
+import math
+import os
+import weakref
+from typing import TYPE_CHECKING
+
+from aiocoll._core.errors import name_ranks
+
+if TYPE_CHECKING:
+    from aiocoll._runtime.dispatcher import Dispatcher
+
+_log = logging.getLogger("aiocoll")
+
+_VARIABLE = "AIOCOLL_STALL_SECONDS"
+_MOST_SHOWN = 16
+# A backend may need this long to find out who is missing.
+_NAMING_SECONDS = 10
+
+
+def stall_seconds() -> float:
+    text = os.environ.get(_VARIABLE, "").strip() or "60"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(f"{_VARIABLE} must be a number of seconds above zero, not {text!r}")
+    return seconds
+
+
+def longest_waits(dispatcher: "Dispatcher") -> list[tuple[str, float, list[int]]]:
+    """Describe the oldest operations, each with its age and the ranks that it waits for."""
+    oldest = heapq.nlargest(_MOST_SHOWN, dispatcher.waiting(), key=lambda pair: pair[1].seconds)
+    prefix = f"group {dispatcher.name!r}: "
+    return [
+        (future._label().removeprefix(prefix), entry.seconds, list(entry.ranks))
+        for future, entry in oldest
+        if entry.ranks or not entry.matched
+    ]
+
+
+class StallWatch:
+    """Looks only when an operation could have become due, so it costs an operation nothing."""
+
+    def __init__(self, dispatcher: "Dispatcher", seconds: float) -> None:
+        self._dispatcher = dispatcher
+        self._seconds = seconds
+        self._warned: weakref.WeakSet[object] = weakref.WeakSet()
+        if seconds != math.inf:
+            dispatcher.deadlines.set(seconds, self._look)
+
+    def _look(self) -> None:
+        dispatcher = self._dispatcher
+        stalled, oldest = [], 0.0
+        for future, entry in dispatcher.waiting():
+            # A worker may sit in a receive for ever, with nothing amiss.
+            if entry.matched or future in self._warned or future._receives:
+                continue
+            if entry.seconds < self._seconds + (0 if entry.ranks else _NAMING_SECONDS):
+                oldest = max(oldest, entry.seconds)
+            else:
+                self._warned.add(future)
+                stalled.append((future, entry))
+        for future, entry in stalled[:_MOST_SHOWN]:
+            _log.warning(
+                "%s has waited %.1f s on rank %d for %s. See what they are doing, or give it a "
+                "timeout",
+                future._label(),
+                entry.seconds,
+                dispatcher.info.rank,
+                name_ranks(entry.ranks) if entry.ranks else "the other ranks",
+            )
+        if len(stalled) > _MOST_SHOWN:
+            more = len(stalled) - _MOST_SHOWN
+            _log.warning("group %r: %d more operations have stalled", dispatcher.name, more)
+        if not dispatcher.closed:
+            dispatcher.deadlines.set(max(self._seconds - oldest, self._seconds / 60), self._look)

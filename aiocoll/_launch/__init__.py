@@ -1,0 +1,1 @@
+"""How ranks are started, and how each learns its place."""

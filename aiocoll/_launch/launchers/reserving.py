@@ -1,0 +1,42 @@
+"""Chooses a free address for a rendezvous that this process is about to host."""
+
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from aiocoll._control.transport import network
+from aiocoll._control.transport.address import Address
+from aiocoll._core.errors import RendezvousError
+from aiocoll._core.folders import socket_root
+from aiocoll._launch.launchers.one_host import job_socket
+
+
+def socket_scope() -> str:
+    """A string that is equal in processes that can meet at ``reserve_address(None)``."""
+    mounts = ""
+    with suppress(OSError):
+        mounts = os.readlink("/proc/self/ns/mnt")
+    return f"{network.host_identity().hex()} {mounts} {socket_root()}"
+
+
+@contextmanager
+def reserve_address(host: str | None) -> Iterator[str]:
+    """A context manager that gives an address for `join`, and keeps it from other jobs.
+
+    It is a TCP port of ``host``, which must name this host, or for ``None`` a Unix socket.
+    """
+    address = None
+    if host is None:
+        with suppress(RendezvousError):  # The user's folder is unfit, so loopback must do.
+            address = job_socket(secrets.token_hex(16))
+    if address is not None:
+        yield str(address)
+        return
+    host = host or network.LOOPBACK
+    # While it is bound, the kernel gives the port to nobody, yet the rendezvous can listen.
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield str(Address("tcp", host, holder.getsockname()[1]))

@@ -1,0 +1,145 @@
+"""Collectives whose shapes every rank knows: each is one call to the backend."""
+
+from aiocoll._arrays import Array, bundle, check_reduction
+from aiocoll._core.validation import check_rank
+from aiocoll._ops.operands import Operands
+from aiocoll._ops.steps import Plan, Staged, share_of
+from aiocoll.backend import Call
+
+
+def barrier(name: str = "barrier") -> Plan[None]:
+    yield Call("barrier", signature=f"{name}()")
+
+
+def allreduce(operands: Operands, t: object, op: object) -> Plan[object]:
+    fused = bundle(t, operands.adapt, writable=True)
+    name = _reduction(op, fused.arrays)
+    staged = operands.stage(fused.arrays)
+    signature = f"allreduce({fused.text}{operands.suffix}, {name})"
+    call = Call("allreduce", staged.buffers, op=name, signature=signature)
+    return (yield from operands.run(call, staged, staged, t))
+
+
+def reduce(operands: Operands, t: object, root: object, op: object) -> Plan[object]:
+    root = check_rank(root, "root", operands.info.size)
+    is_root = operands.info.rank == root
+    fused = bundle(t, operands.adapt, writable=is_root)
+    name = _reduction(op, fused.arrays)
+    staged = operands.stage(fused.arrays)
+    signature = f"reduce({fused.text}{operands.suffix}, {name}, root={root})"
+    call = Call("reduce", staged.buffers, op=name, peer=root, signature=signature)
+    return (yield from operands.run(call, staged, staged if is_root else None, t))
+
+
+def broadcast(operands: Operands, t: object, root: object) -> Plan[object]:
+    root = check_rank(root, "root", operands.info.size)
+    fused = bundle(t, operands.adapt, writable=operands.info.rank != root)
+    signature = f"broadcast({fused.text}{operands.suffix}, root={root})"
+    return (yield from spread(operands, fused.arrays, root, signature, result=t))
+
+
+def spread(
+    operands: Operands,
+    arrays: list[Array],
+    root: int,
+    signature: str,
+    key: bytes = b"",
+    result: object = None,
+) -> Plan[object]:
+    """Copy the root's arrays into those of the other ranks."""
+    staged = operands.stage(arrays)
+    call = Call("broadcast", peer=root, key=key, signature=signature)
+    if operands.info.rank == root:
+        call.inputs = staged.buffers
+        return operands.run(call, staged, None, result)
+    call.outputs = staged.buffers
+    return operands.run(call, None, staged, result)
+
+
+def allgather(operands: Operands, t: object, out: object, concat: bool) -> Plan[object]:
+    array = operands.adapt(t, "t")
+    targets, result = _gathered(operands, array, out, concat)
+    call = Call("allgather", signature=f"allgather({array}{operands.suffix})")
+    return (
+        yield from run(
+            operands, call, operands.stage([array], targets), operands.stage(targets), result
+        )
+    )
+
+
+def gather(operands: Operands, t: object, root: object, out: object, concat: bool) -> Plan[object]:
+    root = check_rank(root, "root", operands.info.size)
+    array = operands.adapt(t, "t")
+    targets, result = (
+        _gathered(operands, array, out, concat) if operands.info.rank == root else ([], None)
+    )
+    call = Call("gather", peer=root, signature=f"gather({array}{operands.suffix}, root={root})")
+    return (
+        yield from run(
+            operands, call, operands.stage([array], targets), operands.stage(targets), result
+        )
+    )
+
+
+def reduce_scatter(operands: Operands, t: object, op: object, out: object) -> Plan[object]:
+    array = operands.adapt(t, "t")
+    name = check_reduction(op, array.dtype)
+    target, result = _target(operands, array, share_of(array, operands.info.size), out)
+    signature = f"reduce_scatter({array}{operands.suffix}, {name})"
+    call = Call("reduce_scatter", op=name, signature=signature)
+    return (
+        yield from run(
+            operands, call, operands.stage([array]), operands.stage([target], [array]), result
+        )
+    )
+
+
+def alltoall(operands: Operands, t: object, out: object) -> Plan[object]:
+    array = operands.adapt(t, "t")
+    share_of(array, operands.info.size)
+    target, result = _target(operands, array, array.shape, out)
+    call = Call("alltoall", signature=f"alltoall({array}{operands.suffix})")
+    return (
+        yield from run(
+            operands, call, operands.stage([array], [target]), operands.stage([target]), result
+        )
+    )
+
+
+def run(
+    operands: Operands, call: Call, inputs: Staged, outputs: Staged, result: object
+) -> Plan[object]:
+    call.inputs, call.outputs = inputs.buffers, outputs.buffers
+    return operands.run(call, inputs, outputs, result)
+
+
+def _reduction(op: object, arrays: list[Array]) -> str:
+    for dtype in {array.dtype for array in arrays}:
+        check_reduction(op, dtype)
+    return check_reduction(op)
+
+
+def _target(
+    operands: Operands, source: Array, shape: tuple[int, ...], out: object
+) -> tuple[Array, object]:
+    """Where the result goes, and what the operation resolves to."""
+    if out is not None:
+        return operands.output(out, source.dtype, shape), out
+    return operands.new(source, shape)
+
+
+def _gathered(
+    operands: Operands, source: Array, out: object, concat: bool
+) -> tuple[list[Array], object]:
+    if isinstance(out, list | tuple):
+        targets = operands.per_rank(out, "out", writable=True)
+        for rank, target in enumerate(targets):
+            if (target.dtype, target.shape) != (source.dtype, source.shape):
+                raise ValueError(f"out[{rank}] is {target}, but t is {source}")
+        return targets, out
+    if concat and not source.shape:
+        raise ValueError(f"t is {source}, which has no dimension 0 to concatenate on")
+    size = operands.info.size
+    shape = (size * source.shape[0], *source.shape[1:]) if concat else (size, *source.shape)
+    target, result = _target(operands, source, shape, out)
+    return [target], result

@@ -1,0 +1,239 @@
+"""Where one operation's arrays are, and the steps that differ between the host and a GPU."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from aiocoll._arrays import (
+    ON_CUDA,
+    Array,
+    Description,
+    adapt,
+    library_of,
+    makers,
+    new_array,
+    present,
+    require_apart,
+)
+from aiocoll._core.future import Promise
+from aiocoll._core.threads import run_alone
+from aiocoll._cuda.arrays import GpuArrays
+from aiocoll._cuda.calls import DeviceCall
+from aiocoll._ops.steps import Plan, RankInfo, Staged, load_libraries
+from aiocoll.backend import Call
+
+
+class Fresh(Struct):
+    """A result made of new arrays, each to be given in its library: one array, or a list."""
+
+    arrays: Sequence[Array]
+    libraries: Sequence[str]
+    single: bool = False
+
+    def shaped(self, presented: list[Any]) -> object:
+        return presented[0] if self.single else presented
+
+
+class Operands:
+    """A plan adapts and stages its arrays, and calls `begin`, before it first yields."""
+
+    on_cuda: bool | None = None
+    suffix = ""
+    """For a signature. It leaves out which GPU, as ranks differ in that."""
+    handoff: Promise[Any] | None = None
+    """For `Future.on_stream`: the device, the event that ends the work, and the result."""
+    _gpu: GpuArrays | None = None
+    _first = ""
+    _unpacked: Sequence[tuple[Array, Array]] | None = None
+
+    def __init__(self, info: RankInfo, stream: object) -> None:
+        self.info = info
+        self._stream = stream
+
+    @property
+    def gpu(self) -> GpuArrays:
+        if self._gpu is None:
+            self._gpu = GpuArrays(self.info.gpu, self._stream)
+        return self._gpu
+
+    def adapt(self, given: object, name: str) -> Array:
+        """View an array, which must be in the same kind of memory as those before it."""
+        array = adapt(given, name) or self.gpu.adapt(given, name)
+        if (on_cuda := array.library in ON_CUDA) is not self.on_cuda:
+            if self.on_cuda is not None:
+                there, here = (name, self._first) if on_cuda else (self._first, name)
+                raise ValueError(
+                    f"{there} is on a GPU and {here} is on the host, but the arrays of one call "
+                    "must be in the same kind of memory. Move one of them"
+                )
+            self.on_cuda = on_cuda
+            self._first = name
+            if on_cuda:
+                self._use_gpu()
+                self.handoff = Promise()
+            elif self._stream is not None:
+                raise _needless_stream(name)
+        return array
+
+    def adapt_freely(self, given: object, name: str) -> Array:
+        """View one of an object's arrays, which may be anywhere."""
+        return adapt(given, name) or self.gpu.adapt(given, name)
+
+    def output(self, given: object, dtype: str, shape: tuple[int, ...]) -> Array:
+        array = self.adapt(given, "out")
+        if array.dtype != dtype or array.shape != shape:
+            raise ValueError(f"out is {array}, but the result is {Description(dtype, shape, '')}")
+        array.prepare_write("out")
+        return array
+
+    def per_rank(self, given: object, name: str, *, writable: bool = False) -> list[Array]:
+        size = self.info.size
+        if not isinstance(given, list | tuple):
+            raise TypeError(f"{name} must be a list of {size} arrays, not {type(given).__name__}")
+        if len(given) != size:
+            raise ValueError(
+                f"{name} must hold one array for each of {size} ranks, not {len(given)}"
+            )
+        names = [f"{name}[{rank}]" for rank in range(size)]
+        arrays = list(map(self.adapt, given, names))
+        if writable:
+            for array, each in zip(arrays, names, strict=True):
+                array.prepare_write(each)
+            require_apart(arrays, names)
+        return arrays
+
+    def expect(self, like: object) -> str | None:
+        """Prepare for arrays of a kind that only the sender knows. Returns that of ``like``."""
+        if like is not None and adapt(like, "like") is None:
+            self.gpu.expect(like)
+        elif self._stream is not None or self.info.gpu.device is not None:
+            self.gpu.expect()
+        return None if like is None else library_of(like)
+
+    def stage(self, arrays: Sequence[Array], apart_from: Sequence[Array] = ()) -> Staged:
+        return Staged(arrays, apart_from, self.gpu.stand_in if self.on_cuda else Array.blank)
+
+    def begin(self, inputs: Staged | None) -> None:
+        """Fix the point in the caller's streams that the operation follows."""
+        if self.on_cuda and self._unpacked is None:
+            self._unpacked = self.gpu.pack(inputs.to_pack() if inputs else ())
+
+    def new(self, source: Array, shape: tuple[int, ...]) -> tuple[Array, object]:
+        """An output of the source's kind, and the result that stands for it."""
+        if self.on_cuda:
+            target = self.gpu.new(source.dtype, shape, source.library)
+            return target, Fresh([target], [source.library], single=True)
+        target = new_array(source.dtype, shape)
+        return target, present(target, source.library)
+
+    def blanks(self, wanted: Sequence[Description], libraries: Sequence[str]) -> Plan[list[Array]]:
+        """Outputs whose shapes have only now become known, in the memory that they come from."""
+        if not wanted[0].on_cuda:
+            return [new_array(each.dtype, each.shape) for each in wanted]
+        self._use_gpu()
+        self._unpacked = self._unpacked or ()
+        kinds = [(w.dtype, w.shape, lib) for w, lib in zip(wanted, libraries, strict=True)]
+        return (yield partial(self.gpu.allocate, kinds))  # type: ignore[no-any-return]
+
+    def run(
+        self, call: Call, inputs: Staged | None, outputs: Staged | None, result: object
+    ) -> Plan[Any]:
+        """Load the inputs, make the call that moves the data, store the outputs, and resolve."""
+        if self.on_cuda:
+            yield from self._run_on_gpu(call, inputs, outputs, result)
+        else:
+            if inputs and inputs.stand_ins:
+                yield from inputs.load()
+            yield call
+            if outputs and outputs.stand_ins:
+                yield from outputs.store()
+        if type(result) is Fresh:
+            return result.shaped((yield from self.deliver(result.arrays, result.libraries)))
+        return result
+
+    def before(self, first: Plan[Any], inputs: Staged) -> Plan[Any]:
+        """Take a plan's steps that come ahead of `run`."""
+        self.begin(inputs)
+        try:
+            return (yield from first)
+        except BaseException:
+            self._hold_packing()
+            raise
+
+    def deliver(self, arrays: Sequence[Array], libraries: Sequence[str]) -> Plan[list[Any]]:
+        """Hand plain arrays to the user, moving those that are in the wrong memory."""
+        if all(array.native is not None for array in arrays):
+            return [array.native for array in arrays]
+        yield from load_libraries(libraries)
+        if any(array.on_cuda for array in arrays) or any(map(makers, libraries)):
+            return (yield partial(self.gpu.convert, arrays, libraries))  # type: ignore[no-any-return]
+        return list(map(present, arrays, libraries))
+
+    def to_host(self, arrays: list[Array]) -> Plan[list[Array]]:
+        """The arrays of an object, with copies in place of those that are on a GPU."""
+        there = [array for array in arrays if array.on_cuda]
+        if not there:
+            return arrays
+        packed = {array: array if array.plain else self.gpu.stand_in(array) for array in there}
+        pairs = self.gpu.pack([(b, a) for a, b in packed.items() if b is not a])
+        copies = {array: new_array(array.dtype, array.shape) for array in there}
+        yield partial(self.gpu.assign, pairs + [(copies[a], packed[a]) for a in there])
+        return [copies.get(array, array) for array in arrays]
+
+    def _use_gpu(self) -> None:
+        self.on_cuda, self.suffix = True, " on cuda"
+
+    def _run_on_gpu(
+        self, call: Call, inputs: Staged | None, outputs: Staged | None, result: object
+    ) -> Plan[None]:
+        gpu = self.gpu
+        self.begin(inputs)
+        to_store = list(outputs.stand_ins) if outputs else []
+        try:
+            if self._unpacked:
+                yield partial(gpu.pack_slowly, self._unpacked)
+            outcome = yield DeviceCall(
+                call.kind,
+                call.inputs,
+                call.outputs,
+                call.op,
+                call.peer,
+                call.key,
+                call.signature,
+                device=gpu.device,
+                ready=tuple(gpu.ready),
+                queued=None if to_store else self._announcer(result),
+            )
+        except BaseException:
+            self._hold_packing()
+            raise
+        if outputs and getattr(outcome, "data", None) is not None:
+            # The message was meant for a receive that has been cancelled.
+            (landing,) = outputs.buffers
+            arrived = Array(outcome.data, "uint8")
+            to_store.insert(0, (Array(landing.array.view("uint8"), "uint8"), arrived))
+        if to_store:
+            yield partial(gpu.assign, to_store)
+
+    def _announcer(self, result: object) -> Any:
+        """What tells `Future.on_stream`, if the result needs no step after the call."""
+        handoff, device = self.handoff, self.gpu.device
+        if isinstance(result, Fresh):
+            if any(array.native is None for array in result.arrays):
+                return None
+            result = result.shaped([array.native for array in result.arrays])
+        return handoff and (lambda event: handoff._succeed((device, event, result)))
+
+    def _hold_packing(self) -> None:
+        """The operation ends early, and a copy that it queued may not have run yet."""
+        if self._gpu is not None and self._gpu.packing:
+            try:
+                run_alone(self._gpu.settle, "aiocoll-packing")
+            except RuntimeError:  # Python is exiting.
+                return
+
+
+def _needless_stream(name: str) -> ValueError:
+    return ValueError(f"stream= is for CUDA arrays, and {name} is on the host. Leave it out")

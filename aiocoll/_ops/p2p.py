@@ -1,0 +1,96 @@
+"""Sends and receives. A send's signature tells the receiver all that it needs to know."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from aiocoll._arrays import Array, Description, present, storage_of
+from aiocoll._ops import codec
+from aiocoll._ops.operands import Operands
+from aiocoll._ops.steps import Plan, copy
+from aiocoll.backend import Buffer, Call, Received
+
+# "on cuda" comes first, so that what a host array asks for is no prefix of it.
+_ARRAY = re.compile(r"array (?:on cuda )?(\w+)\[([\d,]*)\] from ([\w.]+)")
+_OBJECT = re.compile(r"object of (\d+) bytes")
+# An object's arrays arrive in one block of memory, and each has to start at a sound address.
+_PADDING = np.zeros(64, np.uint8)
+
+
+def send(operands: Operands, t: object, dst: int) -> Plan[None]:
+    array = operands.adapt(t, "t")
+    staged = operands.stage([array])
+    signature = f"array{operands.suffix} {array} from {array.library}"
+    call = Call("send", staged.buffers, peer=dst, signature=signature)
+    yield from operands.run(call, staged, None, None)
+
+
+def recv(operands: Operands, src: int | None, out: object, like: object) -> Plan[object]:
+    library = operands.expect(like)
+    if out is None:
+        received = yield Call("recv", peer=src, signature="array")
+        array = _array_in(received)
+        if not array.on_cuda and (library or array.library) == "numpy":
+            return present(array, "numpy")
+        return (yield from operands.deliver([array], [library or array.library]))[0]
+
+    target = operands.adapt(out, "out")
+    target.prepare_write("out")
+    staged = operands.stage([target])
+    call = Call("recv", (), staged.buffers, peer=src, signature=f"array{operands.suffix} {target}")
+    if operands.on_cuda:
+        return (yield from operands.run(call, None, staged, out))
+    received = yield call
+    if received.data is None:
+        yield from staged.store()
+    else:  # It was meant for a receive that has been cancelled.
+        yield from copy([(target, _array_in(received))])
+    return out
+
+
+def send_object(operands: Operands, o: object, dst: int) -> Plan[None]:
+    operands.expect(None)
+    encoded, arrays = codec.encode(operands, o)
+    staged = operands.stage((yield from operands.to_host(arrays)))
+    yield from staged.load()
+    buffers = [Buffer(np.frombuffer(encoded, np.uint8), "uint8")]
+    for buffer in staged.buffers:
+        buffers += Buffer(_PADDING[: -buffers[-1].nbytes % len(_PADDING)], "uint8"), buffer
+    yield Call("send", buffers, peer=dst, signature=f"object of {len(encoded)} bytes")
+
+
+def recv_object(operands: Operands, src: int | None, like: object) -> Plan[object]:
+    library = operands.expect(like)
+    received = yield Call("recv", peer=src, signature="object")
+    end = int(_fields(_OBJECT, received)[0])
+    parcel = codec.Parcel(received.data[:end].data)
+    arrays = []
+    for description in parcel.descriptions:
+        begin = end + -end % len(_PADDING)
+        end = begin + description.nbytes
+        arrays.append(_view(received.data[begin:end], description))
+    return (yield from parcel.open(operands, arrays, library))
+
+
+def _fields(pattern: re.Pattern[str], received: Received) -> tuple[str, ...]:
+    match = pattern.fullmatch(received.signature)
+    if match is None:
+        raise ValueError(f"rank {received.source} sent {received.signature!r}, which is unknown")
+    return match.groups()
+
+
+def _array_in(received: Received) -> Array:
+    dtype, dimensions, library = _fields(_ARRAY, received)
+    shape = tuple(map(int, dimensions.split(","))) if dimensions else ()
+    assert received.data is not None
+    return _view(received.data, Description(dtype, shape, library))
+
+
+def _view(data: Any, description: Description) -> Array:
+    storage = storage_of(description.dtype)
+    if isinstance(data, np.ndarray):
+        view = np.ndarray(description.shape, storage, data)
+    else:
+        view = data.view(storage).reshape(*description.shape)
+    return Array(view, description.dtype, description.library)

@@ -1,0 +1,95 @@
+"""Words a backend's verdict as the error that the user sees."""
+
+from collections.abc import Sequence
+
+from aiocoll._core.errors import (
+    BackendError,
+    BrokenTimeout,
+    CollectiveError,
+    CollectiveTimeout,
+    GroupClosedError,
+    MismatchError,
+    PeerLostError,
+    WithdrawnError,
+    WithdrawnTimeout,
+    name_ranks,
+)
+from aiocoll.backend import Gone, Lost, Mismatch, Outcome, Withdrawn
+
+_CALLS_SHOWN = 8
+_UNTOUCHED = "Its arrays are untouched and the group is usable"
+
+
+def explain(outcome: Outcome, label: str, rank: int, *, receives: bool = False) -> CollectiveError:
+    """``label`` names the group and the operation; ``rank`` is this one."""
+    match outcome:
+        case Mismatch(calls):
+            return _mismatch(calls, label)
+        case Withdrawn(by, "timeout"):
+            return _timed_out(outcome, label, counted=not (receives and by == rank))
+        case Withdrawn():
+            return _withdrawn(outcome, label)
+        case Gone(ranks):
+            return PeerLostError(
+                f"{label} cannot go ahead, because {name_ranks(ranks)} closed the group or exited. "
+                "Look there for the cause, then shrink() or join again",
+                ranks,
+            )
+        case Lost(ranks):
+            return PeerLostError(
+                f"{label} failed, and the group is broken: {name_ranks(ranks)} died, froze, was "
+                "cut off or gave up in the middle of an operation. shrink() or join again",
+                ranks,
+            )
+        case CollectiveError():
+            return outcome
+        case Exception():
+            error = BackendError(f"{label} failed: {type(outcome).__name__}: {outcome}")
+            error.__cause__ = outcome
+            return error
+    return GroupClosedError(f"{label} had not finished when rank {rank} closed the group")
+
+
+def overran(label: str, ranks: Sequence[int]) -> CollectiveTimeout:
+    waiting = f", waiting for {name_ranks(ranks)}" if ranks else ""
+    return BrokenTimeout(
+        f"{label} timed out and could not be withdrawn{waiting}. Its outputs are undefined and the "
+        "group is broken: shrink() or join again, and allow more time",
+        ranks,
+    )
+
+
+def _mismatch(calls: Sequence[tuple[int, str]], label: str) -> MismatchError:
+    ranks_by_call: dict[str, list[int]] = {}
+    for rank, call in calls:
+        ranks_by_call.setdefault(call, []).append(rank)
+    lines = [f"  {name_ranks(ranks)}: {call}" for call, ranks in ranks_by_call.items()]
+    if len(lines) > _CALLS_SHOWN:
+        lines[_CALLS_SHOWN:] = [f"  and {len(lines) - _CALLS_SHOWN} more, in the error's .calls"]
+    advice = "Make the calls agree. If their order can vary, give each its own key or tag."
+    return MismatchError("\n".join([f"{label}: the ranks disagree.", *lines, advice]), dict(calls))
+
+
+def _timed_out(outcome: Withdrawn, label: str, *, counted: bool) -> CollectiveTimeout:
+    """``counted`` is false for a receive whose own deadline passed, of which nobody else hears."""
+    missing = name_ranks(outcome.missing) if outcome.missing else "a partner"
+    what = f"{label} timed out: {missing} had not arrived"
+    if not counted:
+        return CollectiveTimeout(
+            f"{what}. {_UNTOUCHED}: the message goes to the next receive", outcome.missing
+        )
+    return WithdrawnTimeout(
+        f"{what} by the deadline of rank {outcome.rank}. {_UNTOUCHED}. Its other ranks get this "
+        "error too: all must retry, or all go on",
+        outcome.missing,
+    )
+
+
+def _withdrawn(outcome: Withdrawn, label: str) -> WithdrawnError:
+    cause = {
+        "refused": f"whose call was refused ({outcome.why})",
+        "key": "which gave up that key, so that it cannot be used again",
+    }.get(outcome.reason, "on request")
+    return WithdrawnError(
+        f"{label} was withdrawn by rank {outcome.rank}, {cause}. {_UNTOUCHED}", [outcome.rank]
+    )

@@ -1,0 +1,138 @@
+"""Calls that the backend takes straight from the user's arguments, with no plan."""
+
+import math
+import weakref
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from aiocoll._core.future import Future
+from aiocoll._runtime.base_operation import BaseOperation
+from aiocoll.backend import DONE, Outcome, Shortcut
+
+if TYPE_CHECKING:
+    from aiocoll._runtime.dispatcher import Dispatcher
+
+T = TypeVar("T")
+
+# A sweep holds the GIL, so it gives this many deadlines their timers and then pauses.
+_BATCH = 256
+_PAUSE_SECONDS = 0.001
+
+
+class FastPathFuture(BaseOperation[T]):
+    """The core's half of such a call's future. `aiocoll.backend.Shortcut` describes the other."""
+
+    _outcome: Outcome | None
+
+    @property
+    def source(self) -> int | None:
+        return self._peer if self._receives and self.done() and self._failure is None else None
+
+    def finish(self, outcome: Outcome = DONE, /) -> None:
+        if outcome is DONE or self._failure is not None:
+            self._complete()
+        else:
+            self._end_with(outcome)
+        self._release()  # Last, since a sweep may have given it a timer just now.
+
+    def _withdraw(self, reason: str) -> None:
+        with self._dispatcher.lock:
+            if self._withdrawal is None:
+                self._withdrawal = reason
+                self._dispatcher.backend.withdraw(self, reason)
+
+    def _wait_cancelled(self) -> None:
+        if self._receives:
+            self.withdraw()
+
+    def _drive(self, mode: int) -> None:
+        polled = self._dispatcher.poll(self, mode)
+        # Read second: once it has been polled, awaiting it no longer goes past the core.
+        if (outcome := self._outcome or polled) is not None:
+            self.finish(outcome)
+
+
+class _Due(weakref.ref[FastPathFuture[Any]]):
+    """The deadline of a call that has no timer of its own."""
+
+    __slots__ = ("at",)
+    at: float
+
+
+def _decline(*offered: object) -> None:
+    return None
+
+
+class FastPath:
+    """Offers one rank's calls to its backend."""
+
+    def __init__(self, dispatcher: "Dispatcher", op_timeout: float, *, allowed: bool) -> None:
+        self._dispatcher = dispatcher
+        self._op_timeout = op_timeout
+        self._backends = (
+            dispatcher.backend.shortcut(FastPathFuture) if allowed else None
+        ) or _decline
+        self._untimed: set[_Due] = set()
+        self._sweep_at = math.inf
+        self._timer: int | None = None
+        self.allow(True)
+
+    def allow(self, usable: bool) -> None:
+        self._take: Shortcut = self._backends if usable else _decline
+        # For a call with no timeout of its own.
+        self.take_plain: Shortcut = self._take if self._op_timeout == math.inf else self._take_timed
+
+    def offer(
+        self,
+        kind: str,
+        key: bytes,
+        peer: object,
+        t: object,
+        option: object,
+        out: object,
+        timeout: object,
+    ) -> Future[Any] | None:
+        if timeout is None:
+            timeout = self._op_timeout
+        elif type(timeout) is not float and (type(timeout) is not int or timeout.bit_length() > 63):
+            return None
+        if not timeout >= 0:
+            return None
+        future: FastPathFuture[Any] | None = self._take(
+            self._dispatcher, kind, key, peer, t, option, out
+        )
+        if future is not None and timeout != math.inf:
+            due = _Due(future, self._untimed.discard)
+            due.at = monotonic() + timeout
+            self._untimed.add(due)
+            if due.at < self._sweep_at:
+                self._sweep_by(due.at)
+        return future
+
+    def _take_timed(self, _: object, *call: Any) -> Future[Any] | None:
+        kind, key, peer, t, option, out = call
+        return self.offer(kind, key, peer, t, option, out, None)
+
+    def _sweep_by(self, due: float) -> None:
+        """Nearly all calls end in time, so they share one timer: that of the first to be due."""
+        deadlines = self._dispatcher.deadlines
+        with self._dispatcher.lock:
+            due = min(due, self._sweep_at)
+            timer = deadlines.set(due - monotonic(), self._sweep)
+            stale, self._timer, self._sweep_at = self._timer, timer, due
+            if stale is not None:
+                deadlines.clear(stale)
+
+    def _sweep(self) -> None:
+        with self._dispatcher.lock:  # First, so that a call which this misses sets another timer.
+            self._sweep_at = math.inf
+        for _ in range(_BATCH):
+            try:
+                due = self._untimed.pop()
+            except KeyError:
+                return
+            if (future := due()) is not None and not future.done():
+                future._set_deadline(due.at - monotonic())
+                if future.done():
+                    future._release()
+        self._sweep_by(monotonic() + _PAUSE_SECONDS)

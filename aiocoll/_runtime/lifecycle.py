@@ -1,0 +1,331 @@
+"""One rank's life in a group: its team, its backend, and how they end."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from aiocoll._backends.discovery import all_have_devices
+from aiocoll._backends.engine_thread import run_last
+from aiocoll._backends.opening import context_of, open_best_backend
+from aiocoll._control import ControlChannel
+from aiocoll._core import reactor
+from aiocoll._core.future import Future, Promise, all_settled
+from aiocoll._core.threads import run_alone, run_soon
+from aiocoll._cuda.binding import Binding
+from aiocoll._cuda.device import get_device
+from aiocoll._cuda.interruption import Interruption
+from aiocoll._cuda.scheduler import Scheduler
+from aiocoll._diagnostics.stalls import StallWatch, longest_waits
+from aiocoll._diagnostics.trace import Trace
+from aiocoll._ops.steps import RankInfo
+from aiocoll._runtime.dispatcher import Dispatcher
+from aiocoll.backend import Backend, MatchingBackend, StreamBackend
+
+if TYPE_CHECKING:
+    from aiocoll._cuda.stream_context import StreamContext
+    from aiocoll._matching import MatchedBackend
+
+_log = logging.getLogger("aiocoll")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a group hands on to those that are made from it."""
+
+    backend: str
+    cuda_backend: str | None
+    on_gpu: bool
+    ordinal: int | None
+    check: bool
+    op_timeout: float
+    join_timeout: float
+    heartbeat_timeout: float
+    stall_seconds: float
+    trace_folder: str | None
+
+
+class GroupRuntime:
+    """Hears the team's events on the reactor. `close` and `abort` are for any thread."""
+
+    def __init__(
+        self,
+        team: ControlChannel,
+        name: str,
+        settings: Settings,
+        backend_name: str,
+        backend: Backend | MatchingBackend,
+        gpu: Binding,
+        *,
+        carries_host: bool = False,
+    ) -> None:
+        self._matched: MatchedBackend | None = None
+        if isinstance(backend, Backend):
+            # Imported late: a group on one host never needs it.
+            from aiocoll import _matching
+
+            backend = self._matched = _matching.MatchedBackend(
+                backend, team, check=settings.check, heartbeat_timeout=settings.heartbeat_timeout
+            )
+        self.team = team
+        self._settings = settings
+        self.backend_name = backend_name
+        self._scheduler = Scheduler(
+            name,
+            team,
+            backend,
+            backend_name,
+            gpu,
+            heartbeat_timeout=settings.heartbeat_timeout,
+            join_timeout=settings.join_timeout,
+            carries_host=carries_host,
+        )
+        folder = settings.trace_folder
+        self._trace = Trace(folder, name, team.id, team.rank) if folder else None
+        self.dispatcher = Dispatcher(
+            name,
+            RankInfo(team.rank, team.size, gpu),
+            backend,
+            self._scheduler,
+            op_timeout=settings.op_timeout,
+            heartbeat_timeout=settings.heartbeat_timeout,
+            trace=self._trace,
+        )
+        StallWatch(self.dispatcher, settings.stall_seconds)
+        self.ended: Promise[None] = Promise()
+        self.regrouping: str | None = (
+            None  # The shrink or grow that is under way, or has succeeded.
+        )
+        self._endless_wait: Future[int] | None = None
+        self._leaving = False
+        self._splits = all_settled([])
+        team.listen(self)
+
+    @property
+    def settings(self) -> Settings:
+        device = self.dispatcher.gpu.device
+        return replace(self._settings, ordinal=device.ordinal) if device else self._settings
+
+    @property
+    def cuda_backend_name(self) -> str | None:
+        """None until the ranks have chosen."""
+        return self._scheduler.backend_name
+
+    @classmethod
+    async def open(cls, team: ControlChannel, name: str, settings: Settings) -> "GroupRuntime":
+        """Takes over the team, and closes it on failure."""
+        try:
+            return await cls.open_on(team, name, settings)
+        except BaseException:
+            await team.close()
+            raise
+
+    @classmethod
+    async def open_on(cls, team: ControlChannel, name: str, settings: Settings) -> "GroupRuntime":
+        """Leaves the team open on failure."""
+        deadline = monotonic() + settings.join_timeout
+        local_rank = team.hosts[: team.rank].count(team.hosts[team.rank])
+        gpu = Binding(
+            local_rank, None if settings.ordinal is None else get_device(settings.ordinal)
+        )
+        if settings.on_gpu:
+            context = await asyncio.wrap_future(run_alone(lambda: _site_on(gpu), "aiocoll-open"))
+            # Otherwise some rank cannot know its device until it has seen an array.
+            if all_have_devices(team.offers):
+                try:
+                    return await cls._open_with_gpu(team, name, settings, gpu, context, deadline)
+                except BaseException:
+                    context.interrupted.set()
+                    raise
+        chosen, backend = await open_best_backend(team, name, deadline, None)
+        assert not isinstance(backend, StreamBackend)
+        return cls(team, name, settings, chosen, backend, gpu)
+
+    @classmethod
+    async def _open_with_gpu(
+        cls,
+        team: ControlChannel,
+        name: str,
+        settings: Settings,
+        gpu: Binding,
+        context: "StreamContext",
+        deadline: float,
+    ) -> "GroupRuntime":
+        from aiocoll._cuda.engines import open_cuda_engine, open_engine
+        from aiocoll._matching import SoloBackend
+
+        chosen, backend = await open_best_backend(
+            team, name, deadline, lambda it: open_engine(team, it, context, deadline)
+        )
+        if isinstance(backend, StreamBackend):
+            idle = SoloBackend(context_of(team))
+            runtime = cls(team, name, settings, chosen, idle, gpu, carries_host=True)
+            runtime._scheduler.start(chosen, context, backend)
+            return runtime
+        try:
+            for_cuda, engine = await open_cuda_engine(team, context, chosen, deadline)
+        except BaseException:
+            run_last(backend, backend.close, "aiocoll-close")
+            raise
+        runtime = cls(team, name, settings, chosen, backend, gpu)
+        runtime._scheduler.start(for_cuda, context, engine)
+        return runtime
+
+    async def split(
+        self, agreed: Future[None], color: int | str | None, order: int | None
+    ) -> "tuple[GroupRuntime, list[int]] | None":
+        # Splits that overlap reach the team in the order of their calls, cancelled ones too.
+        turn: Promise[None] = Promise()
+        earlier, self._splits = self._splits, all_settled([self._splits, turn])
+
+        async def matched() -> bool:
+            await agreed._settled()
+            if agreed.exception() is None:
+                await earlier._settled()
+            return agreed.exception() is None
+
+        try:
+            try:
+                await matched()
+            except asyncio.CancelledError:
+                agreed.withdraw()
+                if await matched():
+                    await self.team.split(None, None)  # Too late: the others count on an answer.
+                raise
+            agreed.result()
+            formed = await self.team.split(color, order)
+        finally:
+            turn._succeed(None)
+        if formed is None:
+            return None
+        team, parents = formed
+        return await GroupRuntime.open(
+            team, f"{self.dispatcher.name}/{color}", self.settings
+        ), parents
+
+    def wait_joiners(self, timeout: float) -> Future[int]:
+        counted: Promise[int] = Promise()
+        if timeout == math.inf:
+            # Shared, or those whose tasks were cancelled would pile up.
+            if self._endless_wait is not None and not self._endless_wait.done():
+                return self._endless_wait
+            self._endless_wait = counted
+
+        async def count() -> None:
+            try:
+                counted._succeed(await self.team.wait_joiners(timeout))
+            except Exception as error:
+                counted._fail(error, expected=self.dispatcher.closed)
+
+        _spawn(count())
+        return counted
+
+    def close(self, timeout: float) -> Future[None]:
+        if not self.dispatcher.closed:
+            self.dispatcher.stop_admitting()
+            _spawn(self._finish_and_abort(timeout))
+        return self.ended
+
+    def abort(self) -> None:
+        with self.dispatcher.lock:
+            if self._leaving:
+                return
+            self._leaving = True
+        self.dispatcher.stop_admitting()
+        self.dispatcher.close()
+        _spawn(self._leave())
+
+    def disown(self) -> None:
+        """In a forked child: close without touching anything that the parent uses."""
+        self._leaving = True
+        self.dispatcher.disown()
+        self.ended = Promise()
+        self.ended._succeed(None)
+
+    def peer_closed(self, rank: int) -> None:
+        if self._matched:
+            self._matched.peer_closed(rank)
+
+    def peers_lost(self, ranks: Sequence[int]) -> None:
+        self._scheduler.broken(ranks, announce=False)  # Every rank hears of it as this one has.
+        self.dispatcher.break_group(ranks)
+        if self._trace:
+            run_soon(self._trace.write)  # A launcher may kill this rank before it closes.
+
+    def evicted(self) -> None:
+        self._scheduler.broken([self.team.rank], announce=False)
+        self.dispatcher.give_up()
+
+    def report(self) -> list[tuple[str, float, list[int]]]:
+        return longest_waits(self.dispatcher)
+
+    def hub_changed(self, hub: int) -> None:
+        self._scheduler.notices.hub_changed()
+        if self._matched:
+            self._matched.hub_changed(hub)
+
+    def from_rank(self, rank: int, data: bytes) -> None:
+        if not self._scheduler.notices.from_rank(rank, data) and self._matched:
+            self._matched.from_rank(rank, data)
+
+    def from_hub(self, data: bytes) -> None:
+        if not self._scheduler.notices.from_hub(data) and self._matched:
+            self._matched.from_hub(data)
+
+    async def _finish_and_abort(self, timeout: float) -> None:
+        end = monotonic() + timeout
+        try:
+            unfinished = self.dispatcher.unfinished()
+            receives = [each for each in unfinished if each._receives]
+            others = [each for each in unfinished if not each._receives]
+            await _until_done([*others, self._splits], end)
+            # Last, since a peer's send may need one before that peer takes our send. A message that
+            # is already on its way gets to finish, or its sender would find the group broken.
+            for receive in receives:
+                receive._withdraw_for_close()
+            await _until_done(receives, end)
+        finally:
+            self.abort()
+
+    async def _leave(self) -> None:
+        try:
+            await self._scheduler.announced()
+            if self._matched:
+                await self._matched.released()
+            await asyncio.gather(self.team.close(), self._scheduler.released())
+            # Whoever has awaited the close finds every operation ended.
+            await _until_done(self.dispatcher.unfinished(), monotonic() + 1)
+            if self._trace:
+                await asyncio.wrap_future(run_alone(self._trace.write, "aiocoll-trace"))
+        except Exception:
+            _log.exception("group %r did not close cleanly", self.dispatcher.name)
+        self.dispatcher.deadlines.close()
+        self.ended._succeed(None)
+
+
+def _site_on(gpu: Binding) -> "StreamContext":
+    # Imported late, and off the reactor: a group of host arrays never needs them.
+    from aiocoll._cuda import engines, launch_thread  # noqa: F401
+    from aiocoll._cuda.stream_context import StreamContext
+
+    return StreamContext(gpu.default(), Interruption())
+
+
+# The reactor holds its tasks only weakly.
+_running: set[object] = set()
+
+
+def _spawn(work: Coroutine[Any, Any, None]) -> None:
+    task = reactor.spawn(work)
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+
+
+async def _until_done(futures: Sequence[Future[Any]], end: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(min(end - monotonic(), 1e9)):
+            await all_settled(futures)

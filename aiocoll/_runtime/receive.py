@@ -1,0 +1,225 @@
+"""Receives, and how a message outlives the task that was cancelled while it was on its way."""
+
+import bisect
+import itertools
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from aiocoll._runtime.operation import Operation
+from aiocoll.backend import WATCH, Call, Mismatch, Outcome, Received, Withdrawn
+
+if TYPE_CHECKING:
+    from aiocoll._runtime.dispatcher import Dispatcher
+
+T = TypeVar("T")
+
+_places = itertools.count()
+
+
+class Receive(Operation[T]):
+    _call: Call | None = None  # until its outcome is known
+    _message: Received | None = None  # until somebody has read it
+    _place = 0  # of its message, among all that the backend hands out
+    _source: int | None = None
+    _abandoned = False
+    _taken_back = False
+
+    @property
+    def source(self) -> int | None:
+        return self._source if self.done() and self._failure is None else None
+
+    def result(self) -> T:
+        value = super().result()
+        self._message = None
+        return value
+
+    def _wait_cancelled(self) -> None:
+        if self._failure is None:
+            self._dispatcher.inbox.abandon(self)
+
+    def _take_turn(self) -> None:
+        assert isinstance(self._first, Call)
+        self._call = self._first
+        if not self._dispatcher.inbox.holds_back(self):
+            self._post()
+
+    def _post(self) -> None:
+        self._first, self._place = self._call, next(_places)
+        super()._take_turn()
+
+    def _resume(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Received) and outcome.turn is not None:
+            # Only the match. The sender counts on this end, even if it has been cancelled.
+            self._carried = self._call
+            super()._resume(outcome)
+        elif not self._dispatcher.inbox.intercepts(self, outcome):
+            super()._resume(outcome)
+
+
+class _Box:
+    """One tag that is out of its normal order."""
+
+    def __init__(self) -> None:
+        self.unsettled = 0  # receives that were taken back, and may yet get a message
+        self.parked: list[tuple[int, Received]] = []
+        self.held: deque[Receive[Any]] = deque()
+
+    def park(self, place: int, message: Received) -> None:
+        """Messages keep the order in which they were sent, whatever that of the cancellations."""
+        bisect.insort(self.parked, (place, message))
+
+
+class Inbox:
+    """While a cancelled receive might still get a message, new ones with its tag wait here."""
+
+    def __init__(self, dispatcher: "Dispatcher") -> None:
+        self._dispatcher = dispatcher
+        self._boxes: dict[bytes, _Box] = {}
+        self._without_out: set[weakref.ref[Receive[Any]]] = set()
+
+    def undisturbed(self) -> bool:
+        """Whether no message can come back, to be handed to a receive that is made now.
+
+        The dispatcher's lock is held.
+        """
+        return not (self._boxes or self._without_out)
+
+    def holds_back(self, receive: Receive[Any]) -> bool:
+        """The dispatcher's lock is held; it calls `sort` once it has let go."""
+        if receive._call is not None and not receive._call.outputs:
+            self._without_out.add(weakref.ref(receive, self._without_out.discard))
+        box = self._boxes.get(receive._key)
+        if box is not None:
+            box.held.append(receive)
+        return box is not None
+
+    def abandon(self, receive: Receive[Any]) -> None:
+        """The task that awaited it was cancelled."""
+        dispatcher = self._dispatcher
+        with dispatcher.lock:
+            call, message = receive._call, receive._message
+            if receive._abandoned or (call is None and message is None):
+                return
+            box = self._boxes.get(receive._key)
+            if box is not None and receive in box.held:
+                box.held.remove(receive)
+                receive._release()
+            elif call is not None and call.outputs:
+                receive.withdraw()
+                return
+            elif message is not None:
+                self._box(receive).park(receive._place, message)
+            elif not receive._taken_back:
+                self._take_back(receive)
+            receive._abandoned = True
+            receive._message = None
+        outcome = Withdrawn(dispatcher.info.rank, "withdrawn")
+        receive._fail(dispatcher.explain(outcome, receive._label()), expected=True)
+        receive._drive(WATCH)
+        self.sort(receive._key)
+
+    def intercepts(self, receive: Receive[Any], outcome: Outcome) -> bool:
+        """Note how a receive ended. True if its future is not to hear of it."""
+        with self._dispatcher.lock:
+            box = self._boxes.get(receive._key)
+            if box is None:
+                self._record(receive, outcome)
+                return False
+            taken_back, receive._taken_back = receive._taken_back, False
+            box.unsettled -= taken_back
+            # An older message may be parked or on its way there, so this one queues behind it.
+            if isinstance(outcome, Received) and receive._call and not receive._call.outputs:
+                box.park(receive._place, outcome)
+                intercepted = True
+            else:
+                again = taken_back and receive._withdrawal != "withdrawn" and self._is_ours(outcome)
+                intercepted = again or receive._abandoned
+            if not intercepted:
+                self._record(receive, outcome)
+            elif receive._abandoned:
+                receive._handle = None
+                receive._release()
+            else:
+                receive._handle = None
+                box.held.appendleft(receive)
+        self.sort(receive._key)
+        return intercepted
+
+    def sort(self, tag: bytes) -> None:
+        """Once nothing is in doubt, hand parked messages to the oldest receives that want them."""
+        if tag not in self._boxes:
+            return
+        deliveries: list[tuple[Receive[Any], Outcome]] = []
+        posted = []
+        with self._dispatcher.lock:
+            box = self._boxes.get(tag)
+            if box is None or box.unsettled:
+                return
+            while box.parked and (receive := self._oldest_that_wants(box, tag)):
+                if receive not in box.held:
+                    self._take_back(receive)
+                    posted.append(receive)
+                    break
+                box.held.remove(receive)
+                outcome = self._from_parked(box, receive)
+                self._record(receive, outcome)
+                deliveries.append((receive, outcome))
+            else:
+                while box.held:
+                    posted.append(box.held.popleft())
+                    posted[-1]._post()
+                if not box.parked:
+                    del self._boxes[tag]
+        for receive, outcome in deliveries:
+            Operation._resume(receive, outcome)
+        for receive in posted:
+            receive._drive(WATCH)
+
+    def _box(self, receive: Receive[Any]) -> _Box:
+        return self._boxes.setdefault(receive._key, _Box())
+
+    def _take_back(self, receive: Receive[Any]) -> None:
+        receive._taken_back = True
+        self._box(receive).unsettled += 1
+        if (handle := receive._handle) is not None:  # Else its message is on the GPU's lane.
+            self._dispatcher.backend.withdraw(handle, "withdrawn")
+
+    def _is_ours(self, outcome: Outcome) -> bool:
+        """Whether the receive itself was withdrawn, and not a send that it met."""
+        return (
+            isinstance(outcome, Withdrawn)
+            and outcome.rank == self._dispatcher.info.rank
+            and outcome.reason == "withdrawn"
+        )
+
+    def _record(self, receive: Receive[Any], outcome: Outcome) -> None:
+        call, receive._call = receive._call, None
+        if isinstance(outcome, Received) and call is not None:
+            receive._source = outcome.source
+            receive._message = None if call.outputs else outcome
+            if not call.outputs and outcome.data is not None:
+                self._dispatcher.tally.bytes += outcome.data.nbytes
+
+    def _from_parked(self, box: _Box, receive: Receive[Any]) -> Outcome:
+        assert receive._call is not None
+        wanted = receive._call.signature
+        place, message = next(e for e in box.parked if receive._peer in (None, e[1].source))
+        if not message.signature.startswith(wanted):
+            here = self._dispatcher.info.rank
+            return Mismatch(((message.source, message.signature), (here, wanted)))
+        box.parked.remove((place, message))
+        receive._place = place
+        return message
+
+    def _oldest_that_wants(self, box: _Box, tag: bytes) -> Receive[Any] | None:
+        sources = {None, *(message.source for _, message in box.parked)}
+        for each in list(self._dispatcher.operations):
+            if (
+                isinstance(each, Receive)
+                and each._call
+                and each._key == tag
+                and each._peer in sources
+            ):
+                return each
+        return None
