@@ -6,7 +6,7 @@ ARGS ?=
 JOBS ?= 3
 
 # The install is editable, so only these call for another. The folder stands for a deleted file.
-BUILD_INPUTS := pyproject.toml plugins/shm/CMakeLists.txt $(shell find plugins/shm/src)
+BUILD_INPUTS := pyproject.toml $(shell find native)
 
 .PHONY: demo test test-gpu lint bench chaos sanitize dev clean
 
@@ -34,7 +34,7 @@ chaos: dev
 	PYTHONPATH=tests/chaos .venv/bin/python -m havoc $(ARGS)
 
 sanitize:
-	plugins/shm/sanitize/run
+	tests/native/run
 
 dev: .venv/.installed .venv/.mpi-installed
 

@@ -1,7 +1,7 @@
 // Reads a user's NumPy array or torch tensor, if its memory can be used just as it is.
 #pragma once
 
-#include "calls.hpp"
+#include "python/calls.hpp"
 
 namespace aiocoll {
 

@@ -1,7 +1,7 @@
 // The compiled half of a shortcut's future: an `await` that succeeds at once runs no Python code.
 #pragma once
 
-#include "state.hpp"
+#include "python/state.hpp"
 
 #include <structmember.h>
 

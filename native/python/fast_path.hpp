@@ -4,8 +4,8 @@
 
 #include <charconv>
 
-#include "arrays.hpp"
-#include "calls.hpp"
+#include "python/arrays.hpp"
+#include "python/calls.hpp"
 
 namespace aiocoll {
 

@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(aiocoll_shm LANGUAGES CXX)
+project(aiocoll LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,13 +10,15 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  src/driving.cpp src/engine.cpp src/matcher.cpp src/simd.cpp src/transfer.cpp)
-target_include_directories(engine PUBLIC src)
+  endpoint/endpoint.cpp endpoint/progress.cpp match/matcher.cpp reduce/simd.cpp
+  transfer/transfer.cpp)
+target_include_directories(engine PUBLIC .)
 target_link_libraries(engine PUBLIC Threads::Threads)
 
 # The kernels are compiled once for each instruction set; simd.cpp picks one at run time.
 function(add_kernels name)
-  add_library(kernels_${name} OBJECT src/kernels.cpp)
+  add_library(kernels_${name} OBJECT reduce/kernels.cpp)
+  target_include_directories(kernels_${name} PRIVATE .)
   target_compile_definitions(kernels_${name} PRIVATE KERNELS=${name})
   target_compile_options(kernels_${name} PRIVATE -Wno-psabi ${ARGN})
   target_sources(engine PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
@@ -30,7 +32,7 @@ endif()
 
 if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
-  Python_add_library(_engine MODULE WITH_SOABI src/module.cpp)
+  Python_add_library(_engine MODULE WITH_SOABI python/module.cpp)
   target_link_libraries(_engine PRIVATE engine Python::NumPy)
   install(TARGETS _engine DESTINATION aiocoll_shm)
 endif()

@@ -1,7 +1,7 @@
 // Turns the core's calls into operations.
 #pragma once
 
-#include "python.hpp"
+#include "python/python.hpp"
 
 namespace aiocoll {
 

@@ -1,5 +1,5 @@
-// The calls, their records and their verdicts. driving.cpp has the loops that wait for them.
-#include "engine.hpp"
+// The calls, their records and their verdicts. progress.cpp has the loops that wait for them.
+#include "endpoint/endpoint.hpp"
 
 #include <sched.h>
 #include <sys/mman.h>

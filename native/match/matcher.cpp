@@ -1,4 +1,4 @@
-#include "matcher.hpp"
+#include "match/matcher.hpp"
 
 #include <numeric>
 #include <utility>

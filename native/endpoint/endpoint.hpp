@@ -9,7 +9,7 @@
 #include <mutex>
 #include <thread>
 
-#include "transfer.hpp"
+#include "transfer/transfer.hpp"
 
 namespace aiocoll {
 

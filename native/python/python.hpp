@@ -8,7 +8,7 @@
 
 #include <utility>
 
-#include "engine.hpp"
+#include "endpoint/endpoint.hpp"
 
 namespace aiocoll {
 

@@ -3,7 +3,7 @@
 
 #include <sys/mman.h>
 
-#include "calls.hpp"
+#include "python/calls.hpp"
 
 namespace aiocoll {
 

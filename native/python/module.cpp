@@ -1,7 +1,7 @@
 // The Python face of the engine; _engine.pyi describes it. It uses the plain C API, since the
 // call into it is a large share of a small operation. The GIL guards everything in this file.
-#include "futures.hpp"
-#include "offers.hpp"
+#include "python/futures.hpp"
+#include "python/fast_path.hpp"
 
 #include <linux/memfd.h>
 #include <pthread.h>

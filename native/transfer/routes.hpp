@@ -3,8 +3,8 @@
 
 #include <sys/uio.h>
 
-#include "kernels.hpp"
-#include "segment.hpp"
+#include "reduce/kernels.hpp"
+#include "log/segment.hpp"
 
 namespace aiocoll {
 

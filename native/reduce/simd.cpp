@@ -2,7 +2,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "kernels.hpp"
+#include "reduce/kernels.hpp"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>

@@ -3,7 +3,7 @@
 #include <sched.h>
 #include <signal.h>
 
-#include "engine.hpp"
+#include "endpoint/endpoint.hpp"
 
 namespace aiocoll {
 namespace {

@@ -1,8 +1,8 @@
 // Moves the data of a matched operation.
 #pragma once
 
-#include "matcher.hpp"
-#include "routes.hpp"
+#include "match/matcher.hpp"
+#include "transfer/routes.hpp"
 
 namespace aiocoll {
 
@@ -29,7 +29,7 @@ void run_inlined(const Round& round, int rank, Scratch& scratch);
 
 // A pipelined transfer through the ranks' cells. Each step has three parts: every producer fills
 // one of its cells, every consumer reads the producers' cells, and each producer then retires its
-// cell. For a reduction to a root or to all, each rank consumes its own lane of every cell and
+// cell. For a reduction to a root or to all, each rank consumes its own stripe of every cell and
 // writes the result back there, and retiring copies the results out.
 //
 // In a large exchange among all ranks, a producer lends its input instead of filling the cell, and
@@ -65,7 +65,7 @@ class Transfer {
   void publish(std::atomic<uint64_t> RankState::*counter, uint64_t steps, Ranks readers);
   void wake(Ranks readers) const;
   Range slice(uint64_t step, int owner) const;
-  char* lane(int producer, uint64_t step, int consumer) const;
+  char* stripe(int producer, uint64_t step, int consumer) const;
   void produce(uint64_t step, Scratch& scratch);
   size_t fill(uint64_t step, Copy* copy);
   void recall_loans();
@@ -83,7 +83,7 @@ class Transfer {
   const Kind kind_;
   const uint64_t extent_, first_step_;
   Ranks producers_, consumers_;
-  size_t lane_bytes_, bytes_;
+  size_t stripe_bytes_, bytes_;
   bool lending_;
   std::vector<size_t> borrowed_until_;  // for each producer
   uint64_t steps_, filled_ = 0, consumed_ = 0, retired_ = 0;

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <string_view>
 
-#include "op.hpp"
-#include "segment.hpp"
+#include "match/op.hpp"
+#include "log/segment.hpp"
 
 namespace aiocoll {
 

@@ -1,6 +1,6 @@
 // The reductions, in the compiler's portable vector types. Built once for each instruction set,
 // so it calls no inline library function: the linker could keep the copy that this CPU lacks.
-#include "kernels.hpp"
+#include "reduce/kernels.hpp"
 
 #include <type_traits>
 

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <random>
 
-#include "engine.hpp"
+#include "endpoint/endpoint.hpp"
 
 #define CHECK(condition) ((condition) ? void() : aiocoll::give_up(#condition, __FILE__, __LINE__))
 

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "log.hpp"
+#include "log/ring.hpp"
 
 namespace aiocoll {
 

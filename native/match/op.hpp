@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels.hpp"
+#include "reduce/kernels.hpp"
 
 namespace aiocoll {
 

@@ -1,12 +1,12 @@
-#include "transfer.hpp"
+#include "transfer/transfer.hpp"
 
 namespace aiocoll {
 namespace {
 
 // Every rank reads every record, so what a record may carry shrinks as the group grows.
 constexpr size_t kInlineBytesPerGroup = 8 * KiB;
-constexpr size_t kMinLane = 32 * KiB;
-constexpr size_t kMaxLane = 128 * KiB;
+constexpr size_t kMinStripe = 32 * KiB;
+constexpr size_t kMaxStripe = 128 * KiB;
 // A slice is touched again when its step retires, by when it should still be in the cache.
 constexpr size_t kMaxSlice = 64 * KiB;
 // A step cannot be broken off, so this bounds how long one holds a caller in a large group.
@@ -161,14 +161,14 @@ Transfer::Transfer(const Segment& segment, int rank, Op* source, Op* sink, int s
     consumers_ = only(source->peer);
   }
 
-  const bool in_lanes = is_sliced(kind_) || has_input_blocks(kind_);
-  const size_t widest = std::min({is_sliced(kind_) ? kMaxSlice : kMaxLane,
-                                  segment.cell_bytes() / (in_lanes ? size_ : 1),
+  const bool striped = is_sliced(kind_) || has_input_blocks(kind_);
+  const size_t widest = std::min({is_sliced(kind_) ? kMaxSlice : kMaxStripe,
+                                  segment.cell_bytes() / (striped ? size_ : 1),
                                   kMaxStep / (producers_.end - producers_.begin)});
   // Several steps even for a modest message, so that the ranks' copies overlap.
   const size_t wanted = (is_sliced(kind_) ? extent / size_ : extent) / kCells;
-  lane_bytes_ = std::min(std::max(wanted, kMinLane), widest) / kLine * kLine;
-  const size_t step_bytes = lane_bytes_ * (is_sliced(kind_) ? size_ : 1);
+  stripe_bytes_ = std::min(std::max(wanted, kMinStripe), widest) / kLine * kLine;
+  const size_t step_bytes = stripe_bytes_ * (is_sliced(kind_) ? size_ : 1);
   steps_ = (extent + step_bytes - 1) / step_bytes;
   const bool one_stream = is_sliced(kind_) || kind_ == Kind::Send || kind_ == Kind::Broadcast;
   bytes_ = one_stream ? extent : extent * size_;
@@ -251,20 +251,20 @@ void Transfer::wake(Ranks readers) const {
 
 // The part of a step that one rank reduces. The last step, too, is shared out evenly.
 Transfer::Range Transfer::slice(uint64_t step, int owner) const {
-  const size_t begin = step * size_ * lane_bytes_;
-  const size_t length = std::min(size_ * lane_bytes_, extent_ - begin);
+  const size_t begin = step * size_ * stripe_bytes_;
+  const size_t length = std::min(size_ * stripe_bytes_, extent_ - begin);
   const size_t share = round_up((length + size_ - 1) / size_, kLine);
   return {begin + std::min(length, owner * share), begin + std::min(length, (owner + 1) * share)};
 }
 
-char* Transfer::lane(int producer, uint64_t step, int consumer) const {
-  return segment_.cell(producer, step) + consumer * lane_bytes_;
+char* Transfer::stripe(int producer, uint64_t step, int consumer) const {
+  return segment_.cell(producer, step) + consumer * stripe_bytes_;
 }
 
 void Transfer::produce(uint64_t step, Scratch& scratch) {
   if (lending_) {
     RankState& me = segment_.state(rank_);
-    const char* first = source->inputs.list[0].data + step * lane_bytes_;
+    const char* first = source->inputs.list[0].data + step * stripe_bytes_;
     me.lent_stride.store(has_input_blocks(kind_) ? extent_ : 0, std::memory_order_relaxed);
     me.lent[step % kCells].store(reinterpret_cast<uintptr_t>(first), std::memory_order_relaxed);
   } else if (kind_ == Kind::Allreduce) {
@@ -276,21 +276,21 @@ void Transfer::produce(uint64_t step, Scratch& scratch) {
 
 size_t Transfer::fill(uint64_t step, Copy* copy) {
   const Pieces& inputs = source->inputs;
-  const size_t at = step * lane_bytes_;
+  const size_t at = step * stripe_bytes_;
   size_t filled = 0;
   if (is_sliced(kind_) || has_input_blocks(kind_)) {
     for (int r = 0; r < size_; ++r) {
       if (r == rank_) continue;
       if (is_sliced(kind_)) {
         const Range range = slice(step, r);
-        filled += copy_from(inputs, range.begin, range.end, lane(rank_, step, r), copy);
-      } else if (const size_t bytes = part_of(inputs.list[r], at, lane_bytes_)) {
-        copy(lane(rank_, step, r), inputs.list[r].data + at, bytes);
+        filled += copy_from(inputs, range.begin, range.end, stripe(rank_, step, r), copy);
+      } else if (const size_t bytes = part_of(inputs.list[r], at, stripe_bytes_)) {
+        copy(stripe(rank_, step, r), inputs.list[r].data + at, bytes);
         filled += bytes;
       }
     }
   } else if (kind_ != Kind::Gather || rank_ != source->peer) {
-    filled = copy_from(inputs, at, at + lane_bytes_, segment_.cell(rank_, step), copy);
+    filled = copy_from(inputs, at, at + stripe_bytes_, segment_.cell(rank_, step), copy);
   }
   return filled;
 }
@@ -306,7 +306,7 @@ void Transfer::recall_loans() {
 
 bool Transfer::consume(uint64_t step, Scratch& scratch) {
   const Pieces& outputs = sink->outputs;
-  const size_t at = step * lane_bytes_;
+  const size_t at = step * stripe_bytes_;
   bool whole = true;
   if (is_sliced(kind_)) {
     reduce_slice(step, scratch);
@@ -315,12 +315,12 @@ bool Transfer::consume(uint64_t step, Scratch& scratch) {
     scratch.sources.resize(size_);
     for (int r = 0; r < size_; ++r) scratch.sources[r] = block_from(r, step);
     scratch.targets.assign(1, output.data + at);
-    reduce_into(output.dtype, sink->reduction, scratch, part_of(output, at, lane_bytes_));
+    reduce_into(output.dtype, sink->reduction, scratch, part_of(output, at, stripe_bytes_));
   } else {
     const bool streams = outputs.bytes >= kLeastStreamed;
     Copy* copy = streams ? stream_bytes : copy_bytes;
     if (kind_ == Kind::Send || kind_ == Kind::Broadcast) {
-      copy_into(outputs, at, at + lane_bytes_, segment_.cell(producers_.begin, step), copy);
+      copy_into(outputs, at, at + stripe_bytes_, segment_.cell(producers_.begin, step), copy);
     } else {
       whole = collect_blocks(step, copy);
     }
@@ -331,18 +331,18 @@ bool Transfer::consume(uint64_t step, Scratch& scratch) {
 
 const char* Transfer::block_from(int producer, uint64_t step) const {
   const int mine = has_input_blocks(kind_) ? rank_ : 0;
-  return producer == rank_ ? source->inputs.list[mine].data + step * lane_bytes_
-                           : lane(producer, step, mine);
+  return producer == rank_ ? source->inputs.list[mine].data + step * stripe_bytes_
+                           : stripe(producer, step, mine);
 }
 
 // False if a producer has yet to recall a loan that cannot be read.
 bool Transfer::collect_blocks(uint64_t step, Copy* copy) {
-  const size_t at = step * lane_bytes_;
+  const size_t at = step * stripe_bytes_;
   const int count = producers_.end - producers_.begin;
   for (int i = 1; i <= count; ++i) {
     const int block = (i + rank_) % count;  // ranks start at different producers
     const Piece& output = sink->outputs.list[block];
-    const size_t bytes = part_of(output, at, lane_bytes_);
+    const size_t bytes = part_of(output, at, stripe_bytes_);
     if (!bytes) continue;
     const int producer = producers_.begin + block;
     const uintptr_t lent = segment_.state(producer).lent[step % kCells];
@@ -362,8 +362,8 @@ bool Transfer::borrow(int producer, uintptr_t lent, size_t at) {
   if (at < borrowed_until_[producer]) return true;
   const RankState& state = segment_.state(producer);
   const Piece& output = sink->outputs.list[producer];
-  const size_t lanes = std::max<size_t>(kBorrowedPerStep / (size_ - 1) / lane_bytes_, 1);
-  const size_t bytes = part_of(output, at, lanes * lane_bytes_);
+  const size_t stripes = std::max<size_t>(kBorrowedPerStep / (size_ - 1) / stripe_bytes_, 1);
+  const size_t bytes = part_of(output, at, stripes * stripe_bytes_);
   if (segment_.lending_refused() ||
       !read_directly(state, lent + rank_ * state.lent_stride, output.data + at, bytes)) {
     return false;
@@ -378,7 +378,7 @@ void Transfer::reduce_slice(uint64_t step, Scratch& scratch) {
     scratch.sources.resize(size_);
     scratch.targets.clear();
     for (int r = 0; r < size_; ++r) {
-      char* place = r == rank_ ? data : lane(r, step, rank_) + at;
+      char* place = r == rank_ ? data : stripe(r, step, rank_) + at;
       scratch.sources[r] = place;
       if (kind_ == Kind::Allreduce || r == source->peer) scratch.targets.push_back(place);
     }
@@ -390,15 +390,15 @@ void Transfer::reduce_slice(uint64_t step, Scratch& scratch) {
 // Whether a step can retire, and the next one in its cell be produced, in one pass.
 bool Transfer::can_trade(uint64_t step) const {
   return kind_ == Kind::Allreduce && source->inputs.list.size() == 1 &&
-         (step + kCells + 1) * size_ * lane_bytes_ <= extent_;
+         (step + kCells + 1) * size_ * stripe_bytes_ <= extent_;
 }
 
 void Transfer::trade(uint64_t step) {
   char* data = source->inputs.list[0].data;
   for (int r = 0; r < size_; ++r) {
     if (r == rank_) continue;
-    trade_bytes(data + slice(step, r).begin, lane(rank_, step, r),
-                data + slice(step + kCells, r).begin, lane_bytes_);
+    trade_bytes(data + slice(step, r).begin, stripe(rank_, step, r),
+                data + slice(step + kCells, r).begin, stripe_bytes_);
   }
 }
 
@@ -408,7 +408,7 @@ void Transfer::retire(uint64_t step) {
   for (int r = 0; r < size_; ++r) {
     if (r == rank_) continue;
     const Range range = slice(step, r);
-    copy_into(source->inputs, range.begin, range.end, lane(rank_, step, r));
+    copy_into(source->inputs, range.begin, range.end, stripe(rank_, step, r));
   }
 }
 
