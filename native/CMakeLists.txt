@@ -9,11 +9,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
 find_package(Threads REQUIRED)
-add_library(engine STATIC
-  endpoint/endpoint.cpp endpoint/progress.cpp match/matcher.cpp reduce/simd.cpp
-  transfer/transfer.cpp)
-target_include_directories(engine PUBLIC .)
-target_link_libraries(engine PUBLIC Threads::Threads)
+file(GLOB sources endpoint/*.cpp log/*.cpp match/*.cpp transfer/*.cpp reduce/simd.cpp)
+add_library(core STATIC ${sources})
+target_include_directories(core PUBLIC .)
+target_link_libraries(core PUBLIC Threads::Threads)
 
 # The kernels are compiled once for each instruction set; simd.cpp picks one at run time.
 function(add_kernels name)
@@ -21,7 +20,7 @@ function(add_kernels name)
   target_include_directories(kernels_${name} PRIVATE .)
   target_compile_definitions(kernels_${name} PRIVATE KERNELS=${name})
   target_compile_options(kernels_${name} PRIVATE -Wno-psabi ${ARGN})
-  target_sources(engine PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
 add_kernels(portable)
@@ -32,7 +31,7 @@ endif()
 
 if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
-  Python_add_library(_engine MODULE WITH_SOABI python/module.cpp)
-  target_link_libraries(_engine PRIVATE engine Python::NumPy)
-  install(TARGETS _engine DESTINATION aiocoll_shm)
+  Python_add_library(_native MODULE WITH_SOABI python/module.cpp)
+  target_link_libraries(_native PRIVATE core Python::NumPy)
+  install(TARGETS _native DESTINATION aiocoll)
 endif()

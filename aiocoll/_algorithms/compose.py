@@ -14,19 +14,17 @@ from aiocoll._algorithms.memory import HOST, Memory
 from aiocoll._algorithms.packing import (
     CHUNK_BYTES,
     as_bytes,
-    chunks,
     joined,
     paced,
     packs,
     room_for,
     unpack,
 )
-from aiocoll._matching.launcher import Last, Plan
-from aiocoll._matching.protocol import Pair
-from aiocoll.backend import Backend, Buffer, Call, Received, StreamBackend
+from aiocoll._algorithms.plan import Last, Plan
+from aiocoll.backend import Backend, Buffer, Call, StreamBackend
 
 _REDUCING = frozenset({"allreduce", "reduce", "reduce_scatter"})
-COLLECTIVES = _REDUCING | {"barrier", "broadcast", "allgather", "gather", "alltoall"}
+COLLECTIVES = _REDUCING | {"broadcast", "allgather", "gather", "alltoall"}
 """Those that an engine can have. The others, whose sizes vary, are always composed."""
 
 # Below this, summed over the ranks, one rank reduces everything: that takes far fewer messages.
@@ -51,7 +49,7 @@ class Composer:
         self._memory = memory
         self._moves = moves.Moves(rank, size, native, memory)
 
-    def is_native(self, call: Call) -> bool:
+    def _is_native(self, call: Call) -> bool:
         """Whether the engine's own collective does all of it."""
         return call.kind in self._native and (
             call.kind not in _REDUCING
@@ -64,37 +62,24 @@ class Composer:
             yield from self._reduce(call)
         elif call.kind == "broadcast":
             yield from self._broadcast(call)
-        elif not scattered and self.is_native(call):
+        elif not scattered and self._is_native(call):
             yield from self._native_blocks(call)
         elif call.kind == "reduce_scatter":
             yield from self._reduce_scatter(call)
-        elif call.kind != "barrier":  # The match was the barrier.
+        else:
             yield Last(self._swap(call))
 
-    def message(self, calls: Sequence[Call], pair: Pair) -> Plan:
-        """``calls`` holds this rank's side, or the send and then the receive if it has both."""
-        sent, call = pair.send.call, calls[-1]
+    def message(self, call: Call, nbytes: int) -> Plan:
+        """A message to oneself has both inputs and an output. A receive may lack the memory."""
+        assert call.peer is not None
         if call.kind == "send":
-            if not sent.scattered:
-                arrays = [each.array for each in call.inputs if each.count]
-                yield Last([moves.send(array, pair.receive.rank) for array in arrays])
-                return
-            for chunk in chunks(call.inputs):
-                yield [moves.send(chunk, pair.receive.rank)]
+            yield Last([moves.send(joined(call.inputs, HOST).array, call.peer)])
             return
-
-        target = as_bytes(call.outputs[0]).array if call.outputs else np.empty(sent.nbytes, "u1")
-        if target.size != sent.nbytes:
-            raise ValueError(f"a message of {sent.nbytes} bytes met an output of {target.size}")
-        outcome = Received(pair.send.rank, sent.signature, None if call.outputs else target)
-        step = CHUNK_BYTES if sent.scattered or len(calls) == 2 else max(target.size, 1)
-        places = [target[at : at + step] for at in range(0, target.size, step)]
-        if len(calls) == 1:
-            yield Last([moves.receive(place, pair.send.rank) for place in places], outcome)
-            return
-        for place, chunk in zip(places, chunks(calls[0].inputs), strict=True):
-            place[:] = chunk
-        yield Last([], outcome)
+        target = call.outputs[0].array if call.outputs else np.empty(nbytes, "u1")
+        if call.peer == self._rank:
+            target[:] = joined(call.inputs, HOST).array
+        else:
+            yield Last([moves.receive(target, call.peer)])
 
     def _engine_op(self, kind: str, dtype: str, op: str) -> str | None:
         dtype = COMPONENTS.get(dtype, dtype)
@@ -176,9 +161,6 @@ class Composer:
                 unpack(whole, pack, self._memory)
 
     def _native_blocks(self, call: Call) -> Plan:
-        if call.kind == "barrier":
-            yield Last([Call("barrier")])
-            return
         if not call.inputs[0].count:
             return
         op, convert = "", as_bytes

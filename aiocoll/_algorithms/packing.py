@@ -7,7 +7,7 @@ from typing import Final, TypeVar
 import numpy as np
 
 from aiocoll._algorithms.arithmetic import Array
-from aiocoll._algorithms.memory import HOST, Memory
+from aiocoll._algorithms.memory import Memory
 from aiocoll.backend import Buffer
 
 T = TypeVar("T")
@@ -74,19 +74,3 @@ def _places(pack: Sequence[Buffer], whole: Buffer) -> Iterator[tuple[Array, Arra
         for buffer in paced(pack):
             yield buffer.array, whole.array[at : at + buffer.count]
             at += buffer.count
-
-
-def chunks(buffers: Iterable[Buffer]) -> Iterator[Array]:
-    """Their bytes end to end, cut every `CHUNK_BYTES`."""
-    pack: list[Buffer] = []
-    room = CHUNK_BYTES
-    for buffer in paced(buffers):
-        rest = as_bytes(buffer).array
-        while rest.size:
-            pack.append(Buffer(rest[:room], "uint8"))
-            rest, room = rest[room:], room - pack[-1].count
-            if not room:
-                yield joined(pack, HOST).array
-                pack, room = [], CHUNK_BYTES
-    if pack:
-        yield joined(pack, HOST).array

@@ -333,7 +333,7 @@ class Group:
         """Give up a key on every rank: its unmatched uses, and all later ones."""
         encoded = self._encode(key)
         self._dispatcher.require_open("withdraw")
-        self._dispatcher.backend.ban(encoded)
+        self._dispatcher.native.ban(encoded)
 
     @overload
     def split(self, color: int | str, order: int | None = None) -> Join["Group"]: ...
@@ -420,7 +420,7 @@ class Group:
         timeout: object,
         stream: object,
     ) -> Future[Any] | None:
-        """Start a collective through the backend's shortcut, if that takes it."""
+        """Start a collective on the fast path, if that takes it."""
         if stream is not None:
             return None
         encoded = b"" if key is None else self._encode(key)
@@ -435,7 +435,7 @@ class Group:
         operands: Operands | None = None,
     ) -> Future[Any]:
         encoded = b"" if key is None else self._encode(key)
-        future = self._dispatcher.start(kind, encoded, None, plan, timeout)
+        future = self._dispatcher.start(kind, encoded, None, plan, timeout, operands)
         if operands is not None and operands.handoff is not None:
             future._handoff = operands.handoff
         return future
@@ -449,7 +449,7 @@ class Group:
         timeout: object,
         operands: Operands,
     ) -> Future[Any]:
-        future = self._dispatcher.start(kind, tag, peer, plan, timeout)
+        future = self._dispatcher.start(kind, tag, peer, plan, timeout, operands)
         if operands.handoff is not None:
             future._handoff = operands.handoff
         return future

@@ -2,7 +2,7 @@
 
 from aiocoll._arrays.adapter import Array, Description, adapt, library_of, new_array, present
 from aiocoll._arrays.dtypes import ReduceOp, check_reduction, numpy_dtype, storage_of
-from aiocoll._arrays.fusion import Bundle, bundle, require_apart
+from aiocoll._arrays.fusion import Bundle, abridge, bundle, require_apart
 from aiocoll._arrays.libraries import ON_CUDA, imported, makers
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Bundle",
     "Description",
     "ReduceOp",
+    "abridge",
     "adapt",
     "bundle",
     "check_reduction",

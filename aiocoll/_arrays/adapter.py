@@ -61,6 +61,7 @@ class Array(Struct, eq=False, gc=False):
     """For CUDA memory of torch or CuPy, that library's array."""
     tensor: Any = None
     """The user's torch tensor, whose version a write must increment."""
+    written: bool = False
 
     @property
     def on_cuda(self) -> bool:
@@ -116,6 +117,7 @@ class Array(Struct, eq=False, gc=False):
             raise ValueError(f"{name} cannot be written: its elements share memory. Pass a copy")
         if not flags.writeable:
             raise ValueError(f"{name} is read-only, and the result goes there. Pass a copy")
+        self.written = True
         if self.tensor is not None:
             sys.modules["torch"].autograd.graph.increment_version(self.tensor)
 

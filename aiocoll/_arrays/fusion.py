@@ -1,5 +1,6 @@
 """Several arrays that travel as one operation."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,9 +9,9 @@ from msgspec import Struct
 from numpy.lib.array_utils import byte_bounds
 
 from aiocoll._arrays.adapter import Array
-from aiocoll.backend import abridge
 
 _LISTS = (list, tuple)
+_MAX_TEXT_BYTES = 4000
 
 _Adapt = Callable[[object, str], Array]
 
@@ -41,6 +42,16 @@ def bundle(given: object, adapt: _Adapt, *, writable: bool) -> Bundle:
     if writable:
         array.prepare_write("t")
     return Bundle([array], str(array))
+
+
+def abridge(text: str, count: int) -> str:
+    """What stands between the brackets of a signature for ``count`` fused arrays."""
+    encoded = text.encode(errors="replace")
+    if len(encoded) <= _MAX_TEXT_BYTES:
+        return text
+    digest = hashlib.blake2b(encoded, digest_size=16).hexdigest()
+    head = encoded[:_MAX_TEXT_BYTES].decode(errors="ignore")
+    return f"{head}... {count} arrays, digest {digest}"
 
 
 def require_apart(arrays: Sequence[Array], names: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 import configparser
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,13 +13,15 @@ from typing import Any, TypeAlias
 import entrypoints
 import msgspec
 
+from aiocoll import _native
 from aiocoll._core.errors import BackendError, BackendUnavailableError, RendezvousError, name_ranks
 from aiocoll._core.libcuda import load_libcuda
-from aiocoll.backend import API_VERSION, Backend, MatchingBackend, StreamBackend
+from aiocoll.backend import API_VERSION, Backend, Call, SharedMemoryBackend, StreamBackend
 
-Plugin: TypeAlias = type[Backend] | type[MatchingBackend] | type[StreamBackend]
+Plugin: TypeAlias = type[Backend] | type[SharedMemoryBackend] | type[StreamBackend]
 
 AUTO = "auto"
+SHM = "shm"
 # What serves a group of one where no plugin can run.
 _SOLO = "solo"
 _GROUP = "aiocoll.backends"
@@ -32,6 +35,18 @@ class BackendInfo:
     available: bool
     reason: str | None
     devices: tuple[str, ...]
+
+
+class SoloBackend(Backend):
+    """Stands where no engine is needed: a lone rank's calls are composed of local copies."""
+
+    api_version = 1
+
+    def start(self, call: Call) -> None:
+        raise ValueError(f"there is no engine for a {call.kind}")
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
 def backends() -> dict[str, BackendInfo]:
@@ -120,7 +135,7 @@ def _flaw(plugin: Any) -> str | None:
     if version is not None and version != API_VERSION:
         return f"it is written for plugin API {version!r}, and this is {API_VERSION}"
     if not isinstance(plugin, type) or not issubclass(
-        plugin, Backend | MatchingBackend | StreamBackend
+        plugin, Backend | SharedMemoryBackend | StreamBackend
     ):
         return "its entry point does not name a class derived from Backend"
     if version is None:
@@ -145,6 +160,7 @@ class _Usable(msgspec.Struct, array_like=True):
     source: str
     through_gpu: bool = False
     """Host arrays would have to go by way of the GPU, which is the last resort."""
+    shared_memory: bool = False
 
 
 class Offer(msgspec.Struct, array_like=True):
@@ -155,6 +171,8 @@ class Offer(msgspec.Struct, array_like=True):
     backends: dict[str, _Usable | str]
     wanted_for_cuda: str = AUTO
     has_device: bool = False
+    shares_memory: bool = sys.platform == "linux"
+    bypass: bool = True
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -181,7 +199,8 @@ def make_offer(
                 f"serve 'cpu' too, in place of {wanted!r}"
             )
         wanted = for_cuda
-    offer = Offer(wanted, check, {}, for_cuda, has_device)
+    _choose_simd()
+    offer = Offer(wanted, check, {}, for_cuda, has_device, bypass=_bypass())
     if wanted != AUTO:
         plugin = _require(wanted)
         if _needs_gpu(plugin) or "cpu" not in plugin.devices:
@@ -224,12 +243,41 @@ def _require(name: str) -> Plugin:
 
 
 def _moves_cuda(plugin: Plugin) -> bool:
-    return "cuda" in plugin.devices and not issubclass(plugin, MatchingBackend)
+    return "cuda" in plugin.devices and not issubclass(plugin, SharedMemoryBackend)
 
 
 def _usable(name: str, plugin: Plugin, *, through_gpu: bool = False) -> _Usable:
     (source,) = _entry_points()[name].values()
-    return _Usable(int(plugin.priority), bool(plugin.crosses_hosts), source, through_gpu)
+    shared = issubclass(plugin, SharedMemoryBackend)
+    return _Usable(int(plugin.priority), bool(plugin.crosses_hosts), source, through_gpu, shared)
+
+
+def _choose_simd() -> None:
+    wanted = os.environ.get("AIOCOLL_SHM_SIMD", "").strip().lower()
+    if _native.select_simd(wanted or None) is None:
+        raise BackendUnavailableError(
+            f"AIOCOLL_SHM_SIMD={wanted} is not avx512, avx2 or portable, or this CPU lacks it"
+        )
+
+
+def _bypass() -> bool:
+    text = os.environ.get("AIOCOLL_BYPASS", "").strip() or "1"
+    if text not in ("0", "1"):
+        raise ValueError(f"AIOCOLL_BYPASS must be 0 or 1, not {text!r}")
+    return text == "1"
+
+
+def is_shared_memory(encoded: bytes, name: str) -> bool:
+    entry = _offers.decode(encoded).backends.get(name)
+    return isinstance(entry, _Usable) and entry.shared_memory
+
+
+def all_share_memory(encoded: Sequence[bytes]) -> bool:
+    return all(_offers.decode(each).shares_memory for each in set(encoded))
+
+
+def all_bypass(encoded: Sequence[bytes]) -> bool:
+    return all(_offers.decode(each).bypass for each in set(encoded))
 
 
 def only_moves_cuda(encoded: bytes, name: str) -> bool:
@@ -283,7 +331,7 @@ def choose(
             f"group {group!r}: only {ranks_with(unchecked)} passed check=False. All must agree"
         )
     wanted = _agreed(group, encoded, {each: offer.wanted for each, offer in offers.items()})
-    if wanted and failed:
+    if wanted and wanted[0] in failed:
         raise failed[wanted[0]]
 
     host_count = len(set(hosts))
@@ -323,8 +371,6 @@ def choose(
 
 def load(name: str) -> Plugin:
     if name == _SOLO and name not in _entry_points():
-        from aiocoll._matching import SoloBackend
-
         return SoloBackend
     plugin: Plugin = _import(name)
     return plugin

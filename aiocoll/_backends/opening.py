@@ -19,13 +19,13 @@ from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
 from aiocoll._core.errors import BackendError, CollectiveError, PeerLostError, name_ranks
 from aiocoll._core.threads import run_alone
-from aiocoll.backend import Backend, Context, MatchingBackend, StreamBackend
+from aiocoll.backend import Backend, Context, StreamBackend
 
 if TYPE_CHECKING:
     from aiocoll._cuda.stream_context import StreamContext
 
-T = TypeVar("T", bound=Engine)
-_OpenOnGpu = Callable[[str], Awaitable[StreamBackend]]
+T = TypeVar("T")
+OpenOnGpu = Callable[[str], Awaitable[StreamBackend]]
 
 _log = logging.getLogger("aiocoll")
 
@@ -50,33 +50,38 @@ _DEPARTURE_GRACE_SECONDS = 0.25
 
 
 async def open_best_backend(
-    team: ControlChannel, group: str, deadline: float, open_on_gpu: _OpenOnGpu | None
-) -> tuple[str, Engine]:
+    team: ControlChannel,
+    group: str,
+    deadline: float,
+    failed: dict[str, BackendError],
+    open_on_gpu: OpenOnGpu | None,
+) -> tuple[str, Engine | None]:
     """All ranks hear of a failure to open at the same exchange, so all move on together."""
-    discovery.wanted_for_cuda(group, team.offers)
-    failed: dict[str, BackendError] = {}
-    name = discovery.choose(group, team.offers, team.hosts, failed)
+    told: set[str] = set()
     while True:
-        try:
-            return name, await _open(team, name, deadline, open_on_gpu)
-        except BackendError as error:
-            failed[name] = failure = error
         name = discovery.choose(group, team.offers, team.hosts, failed)
-        _log.warning("%s. Rank %d falls back to %r", failure, team.rank, name)
+        for each in failed.keys() - told:
+            _log.warning("%s. Rank %d falls back to %r", failed[each], team.rank, name)
+            told.add(each)
+        try:
+            if open_on_gpu is not None and discovery.only_moves_cuda(team.offers[team.rank], name):
+                return name, await open_on_gpu(name)
+            if discovery.is_shared_memory(team.offers[team.rank], name):
+                return name, None
+            make = partial(_construct, name)
+            return name, await open_backend(team, name, deadline, make, _close, Proof)
+        except BackendError as error:
+            failed[name] = error
 
 
-async def _open(
-    team: ControlChannel, name: str, deadline: float, open_on_gpu: _OpenOnGpu | None
-) -> Engine:
-    if open_on_gpu is not None and discovery.only_moves_cuda(team.offers[team.rank], name):
-        return await open_on_gpu(name)
+def _construct(name: str, context: Context) -> Backend:
+    backend = discovery.load(name)(context)
+    assert isinstance(backend, Backend)
+    return backend
 
-    def construct(context: Context) -> Backend | MatchingBackend:
-        backend = discovery.load(name)(context)
-        assert not isinstance(backend, StreamBackend)
-        return backend
 
-    return await open_backend(team, name, deadline, construct, lambda backend: backend.close())
+def _close(backend: Backend) -> None:
+    backend.close()
 
 
 def context_of(team: ControlChannel, site: "StreamContext | None" = None) -> Context:
@@ -103,7 +108,7 @@ async def open_backend(
     deadline: float,
     make: Callable[[Context], T],
     discard: Callable[[T], None],
-    prove: Callable[[T, Context], Proof] = Proof,
+    prove: Callable[[T, Context], Proof] | None,
     site: "StreamContext | None" = None,
     thread: EngineThread | None = None,
 ) -> T:
@@ -158,12 +163,9 @@ async def open_backend(
     try:
         await agree(opening, seconds, None)
         engine = opening.result()
-        if team.size > 1:
+        if team.size > 1 and prove is not None:
             proof = prove(engine, context)
-            if isinstance(engine, MatchingBackend):  # Any thread may call it.
-                proving = run_alone(proof.run, "aiocoll-open")
-            else:
-                proving = (thread or EngineThread.start_for(engine)).submit(proof.run)
+            proving = (thread or EngineThread.start_for(engine)).submit(proof.run)
             await agree(proving, min(seconds, _PROOF_SECONDS), proof)
     except BaseException as error:
         if site is not None:

@@ -10,24 +10,11 @@ import numpy as np
 import numpy.typing as npt
 
 from aiocoll._core.errors import name_ranks
-from aiocoll._core.validation import internal_key
-from aiocoll.backend import (
-    DONE,
-    WATCH,
-    Backend,
-    Buffer,
-    Call,
-    Context,
-    Done,
-    MatchingBackend,
-    Outcome,
-    Received,
-    StreamBackend,
-)
+from aiocoll._core.outcomes import Received
+from aiocoll.backend import DONE, Backend, Buffer, Call, Context, Done, Outcome, StreamBackend
 
-Engine = Backend | MatchingBackend | StreamBackend
+Engine = Backend | StreamBackend
 
-_KEY = internal_key(-2)
 # More than a jumbo frame, since a link with a wrong MTU carries short messages.
 _MESSAGE_BYTES = 10_000
 _ALL_PAIRS_RANKS = 16
@@ -69,8 +56,6 @@ class Proof:
 
     def _sum_dtype(self) -> str | None:
         engine = self._engine
-        if isinstance(engine, MatchingBackend):
-            return _SUM_DTYPES[0]
         if "allreduce" not in engine.operations:
             return None
         return next((dtype for dtype in _SUM_DTYPES if engine.reduces(dtype, "sum")), None)
@@ -123,11 +108,7 @@ class Proof:
         _unfinished.add(call)
         call.finish = partial(_finish, call, self._reports)
         try:
-            if isinstance(engine, Backend):
-                return engine.start(call)
-            call.key, call.signature = _KEY, "the test of a new backend"
-            if (outcome := engine.poll(engine.submit(call), WATCH)) is not None:
-                call.finish(outcome)
+            engine.start(call)
         except Exception as error:
             call.finish(error)
             raise self._failure([call], error) from error

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import operator
+import socket
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from aiocoll._control.membership.vote import Proposal
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.server import new_id
 from aiocoll._control.transport import network
+from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.messages import Column, Failure, Key, Report, Result, Roster
 from aiocoll._control.transport.sockets import Listener, Options
 from aiocoll._core import reactor
@@ -163,6 +165,13 @@ class ControlChannel:
         self._tidy_soon()
         return await outcome
 
+    def listen_tcp(self) -> socket.socket:
+        """Return a socket that the other ranks can call, at `address_of` this rank and its port."""
+        return network.listen_tcp(self._bound or self.local_address)
+
+    def address_of(self, rank: int, port: int) -> Address:
+        return Address("tcp", self._roster.ips.of(rank).decode(), port)
+
     def send_to_hub(self, data: bytes) -> None:
         if self.hub == self._state.hub:
             self._state.send_to_hub(data)
@@ -183,9 +192,7 @@ class ControlChannel:
         position = str(self.rank if order is None else operator.index(order))
         listener = None
         if label is not None and self.size > 1:
-            listener = Listener(
-                network.listen_tcp(self._bound or self.local_address), self._options
-            )
+            listener = Listener(self.listen_tcp(), self._options)
         try:
             choice = _Choice(label, position, listener.address.port if listener else 0, new_id())
             parts = await self.exchange(_SPLIT_TAG, msgspec.msgpack.encode(choice))

@@ -7,13 +7,21 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Final, Generic, Self, TypeVar
 
+from aiocoll._core.locks import locks_released, new_lock
 from aiocoll._core.wakeups import Alarm, yield_to_loop
 from aiocoll._cuda.handoff import OnStream
-from aiocoll.backend import PEEK, SPIN, WATCH
 
 T = TypeVar("T")
+
+# The modes in which a future is driven, as in Endpoint::Mode.
+PEEK: Final = 0
+"""Look, and return at once."""
+SPIN: Final = 1
+"""The caller has nothing else to do: take less than a millisecond, then do as `WATCH`."""
+WATCH: Final = 2
+"""Return at once. The caller is going to sleep, so report without delay."""
 
 _log = logging.getLogger("aiocoll")
 
@@ -21,7 +29,7 @@ _log = logging.getLogger("aiocoll")
 _TURN_SECONDS = 0.0005
 _yield_at = 0.0
 
-_lock = threading.RLock()
+_lock = new_lock()
 _reporting = threading.local()
 
 
@@ -55,7 +63,7 @@ class Future(Generic[T]):
     Cancelling a task that awaits it ends only the wait, except for a receive.
     """
 
-    # No slots, so that a backend's compiled class can be mixed in.
+    # No slots, so that the fast path's compiled class can be mixed in.
     _callbacks: list[Callable[[Any], object]] | None = None
     _done = False
     _failure: _Failure | None = None
@@ -187,7 +195,8 @@ class Future(Generic[T]):
         self._subscribe(release)
         try:
             if limit > 0:
-                gate.acquire(timeout=limit)
+                with locks_released():
+                    gate.acquire(timeout=limit)
         finally:
             self._unsubscribe(release)
         return self.done()
@@ -262,7 +271,7 @@ def all_settled(futures: Sequence[Future[Any]]) -> Future[None]:
 
 def _new_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = new_lock()
 
 
 os.register_at_fork(after_in_child=_new_lock)

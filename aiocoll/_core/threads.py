@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from aiocoll._core.locks import new_lock
+
 T = TypeVar("T")
 
 _MAX_THREADS = 4
@@ -19,7 +21,7 @@ _IDLE_SECONDS = 5
 class _Pool:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._threads = 0
         self._unfinished = 0
 

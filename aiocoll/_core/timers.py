@@ -4,11 +4,11 @@ import asyncio
 import heapq
 import itertools
 import logging
-import threading
 from collections.abc import Callable
 from time import monotonic
 
 from aiocoll._core import reactor
+from aiocoll._core.locks import new_lock
 
 _log = logging.getLogger("aiocoll")
 
@@ -17,7 +17,7 @@ class Deadlines:
     """Any thread sets and clears them. Their actions run on the reactor."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._heap: list[tuple[float, int]] = []
         self._actions: dict[int, Callable[[], None]] = {}
         self._numbers = itertools.count()

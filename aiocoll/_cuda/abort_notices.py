@@ -15,8 +15,8 @@ import msgspec
 from aiocoll._control import ControlChannel
 from aiocoll._core.errors import CollectiveError
 
-# No msgpack, which is what the matcher sends, starts with this byte.
-_MARK = b"\xc1parting"
+# No msgpack, which is what the log's link sends, starts with this byte.
+MARK = b"\xc1parting"
 _ECHO_SECONDS = 0.5
 
 
@@ -46,7 +46,7 @@ class AbortNotices:
         self._answer: asyncio.Task[None] | None = None
 
     def announce(self, parting: AbortNotice) -> None:
-        self._mine.append(_MARK + msgspec.msgpack.encode(parting))
+        self._mine.append(MARK + msgspec.msgpack.encode(parting))
         self._team.send_to_hub(self._mine[-1])
 
     async def call_the_roll(self, lost: tuple[int, ...], seconds: float) -> None:
@@ -98,7 +98,7 @@ class AbortNotices:
 
 
 def _decode(data: bytes) -> AbortNotice | None:
-    if data[: len(_MARK)] == _MARK:
+    if data[: len(MARK)] == MARK:
         with suppress(msgspec.DecodeError):
-            return _partings.decode(data[len(_MARK) :])
+            return _partings.decode(data[len(MARK) :])
     return None

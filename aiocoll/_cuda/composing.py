@@ -11,10 +11,10 @@ from aiocoll._algorithms.arithmetic import as_real
 from aiocoll._algorithms.compose import COLLECTIVES, Composer
 from aiocoll._algorithms.memory import HOST, Memory
 from aiocoll._algorithms.packing import as_bytes, paced
+from aiocoll._algorithms.plan import Last
 from aiocoll._cuda.device import Device
 from aiocoll._cuda.pinned import SLAB_BYTES, HostDeviceCopier
 from aiocoll._cuda.view import DeviceView
-from aiocoll._matching.launcher import Last
 from aiocoll.backend import Call, StreamBackend
 
 

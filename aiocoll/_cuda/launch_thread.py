@@ -13,6 +13,7 @@ from aiocoll._backends.engine_thread import EngineThread
 from aiocoll._backends.opening import context_of
 from aiocoll._core import reactor
 from aiocoll._core.errors import BackendError, BackendUnavailableError, PeerLostError
+from aiocoll._core.outcomes import Gone, Lost
 from aiocoll._core.threads import run_alone
 from aiocoll._cuda.completing import CompletingEngine
 from aiocoll._cuda.device import Event
@@ -21,7 +22,7 @@ from aiocoll._cuda.launch_order import Job
 from aiocoll._cuda.running import Run, Runner
 from aiocoll._cuda.staging import StagingEngine, StagingError
 from aiocoll._cuda.stream_context import StreamContext
-from aiocoll.backend import Gone, Lost, StreamBackend
+from aiocoll.backend import StreamBackend
 
 if TYPE_CHECKING:
     from aiocoll._cuda.scheduler import Scheduler

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from aiocoll._core.outcomes import Received
 from aiocoll._cuda.calls import DeviceCall
 from aiocoll._cuda.composing import DeviceComposer
 from aiocoll._cuda.device import Event, copy
 from aiocoll._cuda.launch_order import Job, Part
 from aiocoll._cuda.stream_context import OwnedStream, StreamContext
 from aiocoll._cuda.view import DeviceView
-from aiocoll.backend import DONE, Buffer, Call, Received, StreamBackend
+from aiocoll.backend import DONE, Buffer, Call, StreamBackend
 
 _BYTE = np.dtype(np.uint8)
 

@@ -16,22 +16,14 @@ import numpy as np
 from aiocoll._backends.engine_thread import run_last
 from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
+from aiocoll._core.locks import new_lock
+from aiocoll._core.outcomes import Aborted, Lost, Received
 from aiocoll._cuda.abort_notices import AbortNotice, AbortNotices
 from aiocoll._cuda.binding import Binding
 from aiocoll._cuda.interruption import Interruption
 from aiocoll._cuda.launch_order import Job, Part, Turns
-from aiocoll.backend import (
-    Aborted,
-    Buffer,
-    Call,
-    Done,
-    Lost,
-    MatchingBackend,
-    Outcome,
-    Received,
-    StreamBackend,
-    Waiting,
-)
+from aiocoll._log.endpoint import Log, Waiting
+from aiocoll.backend import Buffer, Call, Done, Outcome, StreamBackend
 
 if TYPE_CHECKING:
     from aiocoll._cuda.stream_context import StreamContext
@@ -54,7 +46,7 @@ class Scheduler:
         self,
         name: str,
         team: ControlChannel,
-        host: MatchingBackend,
+        host: Log,
         host_name: str,
         gpu: Binding,
         *,
@@ -77,7 +69,7 @@ class Scheduler:
         self.notices = AbortNotices(team, self._hear)
         self.break_group: Callable[[Sequence[int]], None] = self.broken
         self._gpu = gpu
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._turns = Turns(team.rank)
         self._parted: dict[int, AbortNotice] = {}
         self._interrupted = Interruption()
@@ -121,20 +113,33 @@ class Scheduler:
     def pending(self) -> int:
         return self._turns.parts
 
+    def moves(self) -> int:
+        return self._turns.finished.total()
+
+    def progress(self, finish: object) -> tuple[int, tuple[int, ...]]:
+        """If the call with this ``finish`` is next to end: a count above zero, and its peers."""
+        with self._lock:
+            job = next(iter(self._turns.unreported.values()), None)
+        if job is None or all(part.call.finish != finish for part in job.parts):
+            return 0, ()
+        return self.moves() + 1, self._peers_of(job)
+
+    def _peers_of(self, job: Job) -> tuple[int, ...]:
+        peers = range(self.team.size) if job.peer is None else [job.peer]
+        return tuple(rank for rank in peers if rank != self.team.rank)
+
     def waiting(self) -> list[Waiting]:
         now = monotonic()
         found: list[Waiting] = []
         for job in self._turns.unreported.copy().values():
-            peers = range(self.team.size) if job.peer is None else [job.peer]
-            ranks = tuple(rank for rank in peers if rank != self.team.rank)
+            ranks = self._peers_of(job)
             found += (Waiting(part.call, now - job.since, True, ranks) for part in job.parts)
         return found
 
     # How it ends.
 
-    def broken(self, lost: Sequence[int], *, announce: bool = True) -> None:
-        if self._end(Lost(tuple(lost))) and announce:
-            self._announce(AbortNotice(self.team.rank, tuple(lost)))
+    def broken(self, lost: Sequence[int]) -> None:
+        self._end(Lost(tuple(lost)))
 
     def close(self, doubtful: Iterable[int | None]) -> None:
         """``doubtful``: the peers of calls that may have matched unheard. None stands for any."""
@@ -190,8 +195,7 @@ class Scheduler:
     def fail(self, error: Exception) -> None:
         """The engine is out of step with its peers."""
         lost = (self.team.rank,)
-        if self._end(Lost(lost), error):
-            self._announce(AbortNotice(self.team.rank, lost))
+        self._end(Lost(lost), error)
         self.break_group(lost)
 
     def _start(self, site: "StreamContext | None", engine: StreamBackend | None) -> None:
@@ -244,7 +248,7 @@ class Scheduler:
 
     def _hear(self, parting: AbortNotice) -> None:
         if parting.lost:
-            return self.broken(parting.lost, announce=False)
+            return self.break_group(parting.lost)
         with self._lock:
             self._parted[parting.rank] = parting
             lost = self._stranding(self._turns.unreported.values())

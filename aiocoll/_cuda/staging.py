@@ -9,22 +9,15 @@ from msgspec import Struct
 
 from aiocoll._algorithms.arithmetic import Array
 from aiocoll._algorithms.compose import COLLECTIVES
+from aiocoll._core.future import WATCH
+from aiocoll._core.outcomes import Received
 from aiocoll._core.validation import internal_key
 from aiocoll._cuda.device import Device
 from aiocoll._cuda.pausing import Report
 from aiocoll._cuda.pinned import SLAB_BYTES, HostDeviceCopier
 from aiocoll._cuda.view import DeviceView
-from aiocoll.backend import (
-    WATCH,
-    Buffer,
-    Call,
-    Context,
-    Done,
-    MatchingBackend,
-    Outcome,
-    Received,
-    StreamBackend,
-)
+from aiocoll._log.endpoint import Log
+from aiocoll.backend import Buffer, Call, Context, Done, Outcome, StreamBackend
 
 KEY: Final = internal_key(-1)
 """The key or tag of every chunk."""
@@ -67,10 +60,10 @@ class StagingEngine(StreamBackend):
     def reduces(cls, dtype: str, op: str) -> bool:
         return True
 
-    def __init__(self, context: Context, host: MatchingBackend, device: Device) -> None:
+    def __init__(self, context: Context, host: Log, device: Device) -> None:
         super().__init__(context)
         assert context.gpu is not None
-        self._host = host
+        self._host = host.native
         self._ferry = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
 
     def launch(self, calls: Sequence[Call]) -> None:
@@ -104,7 +97,7 @@ class StagingEngine(StreamBackend):
         signature = f"staged chunk of {first[0].nbytes if first else 0} bytes"
         report = Report()
         call = Call(like.kind, inputs, outputs, like.op, like.peer, KEY, signature, report)
-        if (outcome := self._host.poll(self._host.submit(call), WATCH)) is not None:
+        if (outcome := self._host.poll(self._host.submit(call, None), WATCH)) is not None:
             report(outcome)
         return _Flight(report, results)
 

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import weakref
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from aiocoll._core.errors import name_ranks
@@ -16,7 +17,7 @@ _log = logging.getLogger("aiocoll")
 
 _VARIABLE = "AIOCOLL_STALL_SECONDS"
 _MOST_SHOWN = 16
-# A backend may need this long to find out who is missing.
+# Between hosts, the log may need this long to find out who is missing.
 _NAMING_SECONDS = 10
 
 
@@ -49,15 +50,19 @@ class StallWatch:
         self._dispatcher = dispatcher
         self._seconds = seconds
         self._warned: weakref.WeakSet[object] = weakref.WeakSet()
+        self._moves, self._moved_at = dispatcher.moves(), monotonic()
         if seconds != math.inf:
             dispatcher.deadlines.set(seconds, self._look)
 
     def _look(self) -> None:
         dispatcher = self._dispatcher
         stalled, oldest = [], 0.0
+        if (moves := dispatcher.moves()) != self._moves:
+            self._moves, self._moved_at = moves, monotonic()
+        moving = monotonic() < self._moved_at + self._seconds
         for future, entry in dispatcher.waiting():
             # A worker may sit in a receive for ever, with nothing amiss.
-            if entry.matched or future in self._warned or future._receives:
+            if future in self._warned or (moving if entry.matched else future._receives):
                 continue
             if entry.seconds < self._seconds + (0 if entry.ranks else _NAMING_SECONDS):
                 oldest = max(oldest, entry.seconds)
@@ -70,7 +75,7 @@ class StallWatch:
                 "timeout",
                 future._label(),
                 entry.seconds,
-                dispatcher.info.rank,
+                dispatcher.rank,
                 name_ranks(entry.ranks) if entry.ranks else "the other ranks",
             )
         if len(stalled) > _MOST_SHOWN:

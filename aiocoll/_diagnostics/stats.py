@@ -1,9 +1,10 @@
 """What one rank has done so far."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from aiocoll.backend import Call, MatchingBackend
+from aiocoll.backend import Call
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,19 @@ class Tally:
             taken += buffer.nbytes
         self.bytes += given if given > taken else taken
 
-    def stats(self, backend: MatchingBackend, rank: int, pending: int) -> Stats:
-        counted = backend.counters()
-        operations = self.operations.copy() + Counter(counted.shortcut_calls)
+    def stats(
+        self,
+        waited: Sequence[float],
+        calls: Mapping[str, int],
+        nbytes: int,
+        rank: int,
+        pending: int,
+    ) -> Stats:
+        """``calls`` and ``nbytes`` are those of the fast path."""
         return Stats(
-            dict(operations),
-            dict(self.failures),
-            self.bytes + counted.shortcut_bytes,
-            pending,
-            {peer: seconds for peer, seconds in enumerate(counted.waited) if peer != rank},
+            operations=dict(self.operations + Counter(calls)),
+            failures=dict(self.failures),
+            bytes=self.bytes + nbytes,
+            pending=pending,
+            waited={peer: seconds for peer, seconds in enumerate(waited) if peer != rank},
         )

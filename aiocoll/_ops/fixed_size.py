@@ -45,10 +45,12 @@ def spread(
     signature: str,
     key: bytes = b"",
     result: object = None,
+    *,
+    encrypted: bool = False,
 ) -> Plan[object]:
     """Copy the root's arrays into those of the other ranks."""
     staged = operands.stage(arrays)
-    call = Call("broadcast", peer=root, key=key, signature=signature)
+    call = Call("broadcast", peer=root, key=key, signature=signature, encrypted=encrypted)
     if operands.info.rank == root:
         call.inputs = staged.buffers
         return operands.run(call, staged, None, result)

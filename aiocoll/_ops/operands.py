@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from aiocoll import _native
 from aiocoll._arrays import (
     ON_CUDA,
     Array,
@@ -17,8 +18,8 @@ from aiocoll._arrays import (
     present,
     require_apart,
 )
-from aiocoll._core.future import Promise
-from aiocoll._core.threads import run_alone
+from aiocoll._core.future import Future, Promise, all_settled
+from aiocoll._core.threads import run_alone, run_soon
 from aiocoll._cuda.arrays import GpuArrays
 from aiocoll._cuda.calls import DeviceCall
 from aiocoll._ops.steps import Plan, RankInfo, Staged, load_libraries
@@ -46,11 +47,16 @@ class Operands:
     """For `Future.on_stream`: the device, the event that ends the work, and the result."""
     _gpu: GpuArrays | None = None
     _first = ""
+    _claim: object = None
+    _pins: object = None
+    _free: Promise[None] | None = None
+    _earlier: Future[None] | None = None
     _unpacked: Sequence[tuple[Array, Array]] | None = None
 
     def __init__(self, info: RankInfo, stream: object) -> None:
         self.info = info
         self._stream = stream
+        self._on_host: list[Array] = []
 
     @property
     def gpu(self) -> GpuArrays:
@@ -60,7 +66,7 @@ class Operands:
 
     def adapt(self, given: object, name: str) -> Array:
         """View an array, which must be in the same kind of memory as those before it."""
-        array = adapt(given, name) or self.gpu.adapt(given, name)
+        array = self.adapt_freely(given, name)
         if (on_cuda := array.library in ON_CUDA) is not self.on_cuda:
             if self.on_cuda is not None:
                 there, here = (name, self._first) if on_cuda else (self._first, name)
@@ -79,7 +85,33 @@ class Operands:
 
     def adapt_freely(self, given: object, name: str) -> Array:
         """View one of an object's arrays, which may be anywhere."""
-        return adapt(given, name) or self.gpu.adapt(given, name)
+        if (array := adapt(given, name)) is None:
+            return self.gpu.adapt(given, name)
+        self._on_host.append(array)
+        return array
+
+    def claim(self, *, sending: bool = False) -> Plan[None]:
+        """Wait for the unfinished calls that write this one's memory, or read what it writes."""
+        arrays, self._on_host = self._on_host, []
+        if not arrays:
+            return
+        if tensors := [each.tensor for each in arrays if hasattr(each.tensor, "_cdata")]:
+            self._pins = _native.pin([tensor.untyped_storage() for tensor in tensors])
+        self._free = Promise()
+        spans = [(each.data, each.written) for each in arrays]
+        self._claim, earlier = self.info.native.claim(self._free, spans, sending)
+        if earlier:
+            self._earlier = all_settled(earlier)
+            yield self._earlier
+
+    def release(self) -> None:
+        """The operation has ended. Later ones that waited for it may also have to wait for more."""
+        self._pins = None
+        if self._earlier is not None and not self._earlier.done():
+            return self._earlier.add_done_callback(lambda _: run_soon(self.release))
+        self._claim = None
+        if self._free is not None:
+            self._free._succeed(None)
 
     def output(self, given: object, dtype: str, shape: tuple[int, ...]) -> Array:
         array = self.adapt(given, "out")
@@ -144,6 +176,7 @@ class Operands:
         if self.on_cuda:
             yield from self._run_on_gpu(call, inputs, outputs, result)
         else:
+            yield from self.claim(sending=call.kind == "send")
             if inputs and inputs.stand_ins:
                 yield from inputs.load()
             yield call
@@ -157,6 +190,7 @@ class Operands:
         """Take a plan's steps that come ahead of `run`."""
         self.begin(inputs)
         try:
+            yield from self.claim()
             return (yield from first)
         except BaseException:
             self._hold_packing()
@@ -173,6 +207,7 @@ class Operands:
 
     def to_host(self, arrays: list[Array]) -> Plan[list[Array]]:
         """The arrays of an object, with copies in place of those that are on a GPU."""
+        yield from self.claim()
         there = [array for array in arrays if array.on_cuda]
         if not there:
             return arrays

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from aiocoll._arrays import Array, Description, present, storage_of
+from aiocoll._core.outcomes import Received
 from aiocoll._ops import codec
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan, copy
-from aiocoll.backend import Buffer, Call, Received
+from aiocoll.backend import Buffer, Call
 
 # "on cuda" comes first, so that what a host array asks for is no prefix of it.
 _ARRAY = re.compile(r"array (?:on cuda )?(\w+)\[([\d,]*)\] from ([\w.]+)")
@@ -41,6 +42,7 @@ def recv(operands: Operands, src: int | None, out: object, like: object) -> Plan
     call = Call("recv", (), staged.buffers, peer=src, signature=f"array{operands.suffix} {target}")
     if operands.on_cuda:
         return (yield from operands.run(call, None, staged, out))
+    yield from operands.claim()
     received = yield call
     if received.data is None:
         yield from staged.store()
@@ -57,12 +59,14 @@ def send_object(operands: Operands, o: object, dst: int) -> Plan[None]:
     buffers = [Buffer(np.frombuffer(encoded, np.uint8), "uint8")]
     for buffer in staged.buffers:
         buffers += Buffer(_PADDING[: -buffers[-1].nbytes % len(_PADDING)], "uint8"), buffer
-    yield Call("send", buffers, peer=dst, signature=f"object of {len(encoded)} bytes")
+    yield Call(
+        "send", buffers, peer=dst, signature=f"object of {len(encoded)} bytes", encrypted=True
+    )
 
 
 def recv_object(operands: Operands, src: int | None, like: object) -> Plan[object]:
     library = operands.expect(like)
-    received = yield Call("recv", peer=src, signature="object")
+    received = yield Call("recv", peer=src, signature="object", encrypted=True)
     end = int(_fields(_OBJECT, received)[0])
     parcel = codec.Parcel(received.data[:end].data)
     arrays = []

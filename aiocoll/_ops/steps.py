@@ -5,16 +5,20 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct
 
+from aiocoll import _native
 from aiocoll._arrays import Array, imported
+from aiocoll._core.future import Future
 from aiocoll._cuda.arrays import import_quietly
 from aiocoll._cuda.binding import Binding
 from aiocoll.backend import Buffer, Call
 
 T = TypeVar("T")
 
-Plan: TypeAlias = Generator[Call | Callable[[], object], Any, T]
+Step: TypeAlias = Call | Callable[[], object] | Future[None]
+"""A call for the log, work for another thread, or earlier operations to wait for."""
+Plan: TypeAlias = Generator[Step, Any, T]
 
 # Strided copies cost by the element. This many take well under a millisecond.
 _INLINE_ELEMENTS = 32_768
@@ -25,7 +29,8 @@ class RankInfo(Struct, frozen=True):
 
     rank: int
     size: int
-    gpu: Binding = field(default_factory=Binding)
+    gpu: Binding
+    native: _native.Endpoint
 
 
 class Disagreement(Exception):

@@ -51,7 +51,7 @@ def _share_notes(
     width = _HEADER.size + _INLINE_BYTES
     header = (_HEADER.pack(len(note), next(_tickets)) + note[:_INLINE_BYTES]).ljust(width, b"\0")
     table = _room(info.size * width)
-    yield Call("allgather", [_bytes(header)], [table], signature=signature)
+    yield Call("allgather", [_bytes(header)], [table], signature=signature, encrypted=True)
     rows = table.array.data
     key = internal_key(_HEADER.unpack_from(rows)[1])
     starts = range(0, len(rows), width)
@@ -59,7 +59,7 @@ def _share_notes(
     if max(lengths) <= _INLINE_BYTES:
         return [rows[at + _HEADER.size :][:n] for at, n in zip(starts, lengths, strict=True)], key
     notes = list(map(_room, lengths))
-    yield Call("allgatherv", [_bytes(note)], notes, key=key, signature=signature)
+    yield Call("allgatherv", [_bytes(note)], notes, key=key, signature=signature, encrypted=True)
     return [each.array.data for each in notes], key
 
 
@@ -202,7 +202,7 @@ def _share_objects(
     arrays[info.rank] = own_arrays
     for sender in senders:
         if arrays[sender]:
-            yield from spread(operands, arrays[sender], sender, signature, key)
+            yield from spread(operands, arrays[sender], sender, signature, key, encrypted=True)
     # Only now, so that a rank which cannot open a parcel leaves no other waiting.
     objects = {info.rank: o}
     for sender, parcel in parcels.items():

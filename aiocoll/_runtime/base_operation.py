@@ -1,24 +1,24 @@
 """What every operation has, whoever runs it: a name, a way to be withdrawn, and a deadline."""
 
+import math
 from functools import partial
-from time import monotonic
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from aiocoll._core.future import Future
+from aiocoll._core.outcomes import Aborted, Lost, Outcome, Withdrawn
 from aiocoll._runtime.failures import overran
-from aiocoll.backend import Aborted, Lost, Outcome, Withdrawn
-
-if TYPE_CHECKING:
-    from aiocoll._runtime.dispatcher import Dispatcher
+from aiocoll._runtime.submitter import Submitter
 
 T = TypeVar("T")
 
-# A match that wins the race with its deadline gets this long to finish before the group breaks.
-_GRACE_SECONDS = 1.0
+# Standing still is counted in looks, so that no time passes while this process is stopped.
+_LOOKS_PER_HEARTBEAT = 4
 
 
 class BaseOperation(Future[T]):
-    _dispatcher: "Dispatcher"
+    """The future of a call to a group."""
+
+    _dispatcher: Submitter
     _kind: str
     _key: bytes
     _peer: int | None
@@ -63,23 +63,34 @@ class BaseOperation(Future[T]):
 
     def _set_deadline(self, seconds: float) -> None:
         self._deadline = self._dispatcher.deadlines.set(seconds, self._expire)
+        if self._done:  # Its end came first, and found no timer to clear.
+            self._dispatcher.deadlines.clear(self._deadline)
+
+    def _progress(self) -> tuple[int, tuple[int, ...]]:
+        """Zero until its data has begun to move, and then a count that changes when any does."""
+        raise NotImplementedError
 
     def _expire(self) -> None:
         self._withdraw("timeout")
-        self._await_verdict(monotonic() + self._dispatcher.heartbeat_timeout)
+        self._look_later(0, 0)
 
-    def _await_verdict(self, until: float) -> None:
-        if not self.done():
-            grace = min(_GRACE_SECONDS, self._dispatcher.heartbeat_timeout)
-            self._deadline = self._dispatcher.deadlines.set(grace, partial(self._overdue, until))
+    def _look_later(self, progress: int, looks: int) -> None:
+        dispatcher = self._dispatcher
+        if not self._done and dispatcher.heartbeat_timeout != math.inf:
+            seconds = dispatcher.heartbeat_timeout / _LOOKS_PER_HEARTBEAT
+            self._deadline = dispatcher.deadlines.set(seconds, partial(self._look, progress, looks))
 
-    def _overdue(self, until: float) -> None:
+    def _look(self, before: int, looks: int) -> None:
+        """Past the deadline, break the group if the data has begun to move and then stopped."""
         if self.done():
             return
-        waiting = self._dispatcher.waiting_of(self)
-        # With nothing in the backend it is busy with local work, which waits for no one.
-        if waiting is None or not (waiting.matched or self._matched or monotonic() >= until):
-            self._await_verdict(until)
-        else:
-            self._overran = waiting.ranks
-            self._dispatcher.give_up()
+        progress, ranks = self._progress()
+        looks = looks + 1 if progress and progress == before else 0
+        if looks < _LOOKS_PER_HEARTBEAT:
+            return self._look_later(progress, looks)
+        mine = (each for each in self._dispatcher.log.waiting() if self._owns(each.ticket.finish))
+        self._overran = next((each.ranks for each in mine), ranks)
+        self._dispatcher.give_up()
+
+    def _owns(self, finish: object) -> bool:
+        return getattr(finish, "__self__", None) is self

@@ -14,7 +14,8 @@ from aiocoll._core.errors import (
     WithdrawnTimeout,
     name_ranks,
 )
-from aiocoll.backend import Gone, Lost, Mismatch, Outcome, Withdrawn
+from aiocoll._core.outcomes import Gone, Lost, Mismatch, Withdrawn
+from aiocoll.backend import Outcome
 
 _CALLS_SHOWN = 8
 _UNTOUCHED = "Its arrays are untouched and the group is usable"

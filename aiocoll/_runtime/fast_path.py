@@ -1,16 +1,17 @@
-"""Calls that the backend takes straight from the user's arguments, with no plan."""
+"""The fast path: calls that native code takes straight from the user's arguments, with no plan."""
 
 import math
 import weakref
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from aiocoll._core.future import Future
+from aiocoll import _native
+from aiocoll._core.future import PEEK, Future
+from aiocoll._core.outcomes import DONE, Outcome
+from aiocoll._core.threads import run_soon
 from aiocoll._runtime.base_operation import BaseOperation
-from aiocoll.backend import DONE, Outcome, Shortcut
-
-if TYPE_CHECKING:
-    from aiocoll._runtime.dispatcher import Dispatcher
+from aiocoll._runtime.submitter import Submitter
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ _PAUSE_SECONDS = 0.001
 
 
 class FastPathFuture(BaseOperation[T]):
-    """The core's half of such a call's future. `aiocoll.backend.Shortcut` describes the other."""
+    """Such a call's future, which is also its handle. native/python/futures.hpp has the rest."""
 
     _outcome: Outcome | None
 
@@ -39,17 +40,28 @@ class FastPathFuture(BaseOperation[T]):
         with self._dispatcher.lock:
             if self._withdrawal is None:
                 self._withdrawal = reason
-                self._dispatcher.backend.withdraw(self, reason)
+                self._dispatcher.native.withdraw(self, reason)
 
     def _wait_cancelled(self) -> None:
         if self._receives:
             self.withdraw()
 
     def _drive(self, mode: int) -> None:
-        polled = self._dispatcher.poll(self, mode)
-        # Read second: once it has been polled, awaiting it no longer goes past the core.
-        if (outcome := self._outcome or polled) is not None:
-            self.finish(outcome)
+        try:
+            polled = self._dispatcher.poll(self, mode)
+            # Read second: once it has been polled, awaiting it no longer goes past Python.
+            if (outcome := self._outcome or polled) is not None:
+                self.finish(outcome)
+        except BaseException:  # A signal handler raised, and others may be waiting for this.
+            if self._outcome is not None:
+                run_soon(partial(self._drive, PEEK))
+            raise
+
+    def _progress(self) -> tuple[int, tuple[int, ...]]:
+        return self._dispatcher.native.progress(self), ()
+
+
+_COMPILED: Any = type("FastPathFuture", (_native.FastFuture, FastPathFuture), {"__slots__": ()})
 
 
 class _Due(weakref.ref[FastPathFuture[Any]]):
@@ -64,23 +76,22 @@ def _decline(*offered: object) -> None:
 
 
 class FastPath:
-    """Offers one rank's calls to its backend."""
+    """Offers one rank's calls to the native core, and keeps their deadlines."""
 
-    def __init__(self, dispatcher: "Dispatcher", op_timeout: float, *, allowed: bool) -> None:
+    def __init__(self, dispatcher: Submitter, op_timeout: float, *, allowed: bool) -> None:
         self._dispatcher = dispatcher
         self._op_timeout = op_timeout
-        self._backends = (
-            dispatcher.backend.shortcut(FastPathFuture) if allowed else None
-        ) or _decline
+        dispatcher.native.use_futures(_COMPILED, FastPathFuture.__await__)
+        self._offer: Any = dispatcher.native.offer if allowed else _decline
         self._untimed: set[_Due] = set()
         self._sweep_at = math.inf
         self._timer: int | None = None
         self.allow(True)
 
     def allow(self, usable: bool) -> None:
-        self._take: Shortcut = self._backends if usable else _decline
+        self._take: Any = self._offer if usable else _decline
         # For a call with no timeout of its own.
-        self.take_plain: Shortcut = self._take if self._op_timeout == math.inf else self._take_timed
+        self.take_plain: Any = self._take if self._op_timeout == math.inf else self._take_timed
 
     def offer(
         self,
@@ -133,6 +144,4 @@ class FastPath:
                 return
             if (future := due()) is not None and not future.done():
                 future._set_deadline(due.at - monotonic())
-                if future.done():
-                    future._release()
         self._sweep_by(monotonic() + _PAUSE_SECONDS)

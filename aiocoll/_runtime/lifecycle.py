@@ -10,25 +10,24 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aiocoll._backends.discovery import all_have_devices
-from aiocoll._backends.engine_thread import run_last
-from aiocoll._backends.opening import context_of, open_best_backend
 from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
 from aiocoll._core.future import Future, Promise, all_settled
 from aiocoll._core.threads import run_alone, run_soon
+from aiocoll._cuda.abort_notices import MARK
 from aiocoll._cuda.binding import Binding
 from aiocoll._cuda.device import get_device
 from aiocoll._cuda.interruption import Interruption
 from aiocoll._cuda.scheduler import Scheduler
 from aiocoll._diagnostics.stalls import StallWatch, longest_waits
 from aiocoll._diagnostics.trace import Trace
+from aiocoll._log.link import LogLink
+from aiocoll._log.opening import open_log
 from aiocoll._ops.steps import RankInfo
 from aiocoll._runtime.dispatcher import Dispatcher
-from aiocoll.backend import Backend, MatchingBackend, StreamBackend
 
 if TYPE_CHECKING:
     from aiocoll._cuda.stream_context import StreamContext
-    from aiocoll._matching import MatchedBackend
 
 _log = logging.getLogger("aiocoll")
 
@@ -58,26 +57,19 @@ class GroupRuntime:
         name: str,
         settings: Settings,
         backend_name: str,
-        backend: Backend | MatchingBackend,
+        link: LogLink,
         gpu: Binding,
         *,
         carries_host: bool = False,
     ) -> None:
-        self._matched: MatchedBackend | None = None
-        if isinstance(backend, Backend):
-            # Imported late: a group on one host never needs it.
-            from aiocoll import _matching
-
-            backend = self._matched = _matching.MatchedBackend(
-                backend, team, check=settings.check, heartbeat_timeout=settings.heartbeat_timeout
-            )
+        self._link = link
         self.team = team
         self._settings = settings
         self.backend_name = backend_name
         self._scheduler = Scheduler(
             name,
             team,
-            backend,
+            link.log,
             backend_name,
             gpu,
             heartbeat_timeout=settings.heartbeat_timeout,
@@ -88,8 +80,8 @@ class GroupRuntime:
         self._trace = Trace(folder, name, team.id, team.rank) if folder else None
         self.dispatcher = Dispatcher(
             name,
-            RankInfo(team.rank, team.size, gpu),
-            backend,
+            RankInfo(team.rank, team.size, gpu, link.log.native),
+            link,
             self._scheduler,
             op_timeout=settings.op_timeout,
             heartbeat_timeout=settings.heartbeat_timeout,
@@ -141,9 +133,8 @@ class GroupRuntime:
                 except BaseException:
                     context.interrupted.set()
                     raise
-        chosen, backend = await open_best_backend(team, name, deadline, None)
-        assert not isinstance(backend, StreamBackend)
-        return cls(team, name, settings, chosen, backend, gpu)
+        link, chosen, _ = await open_log(team, name, deadline, settings.heartbeat_timeout, None)
+        return cls(team, name, settings, chosen, link, gpu)
 
     @classmethod
     async def _open_with_gpu(
@@ -156,22 +147,25 @@ class GroupRuntime:
         deadline: float,
     ) -> "GroupRuntime":
         from aiocoll._cuda.engines import open_cuda_engine, open_engine
-        from aiocoll._matching import SoloBackend
 
-        chosen, backend = await open_best_backend(
-            team, name, deadline, lambda it: open_engine(team, it, context, deadline)
+        link, chosen, backend = await open_log(
+            team,
+            name,
+            deadline,
+            settings.heartbeat_timeout,
+            lambda it: open_engine(team, it, context, deadline),
         )
-        if isinstance(backend, StreamBackend):
-            idle = SoloBackend(context_of(team))
-            runtime = cls(team, name, settings, chosen, idle, gpu, carries_host=True)
+        if backend is not None:
+            runtime = cls(team, name, settings, chosen, link, gpu, carries_host=True)
             runtime._scheduler.start(chosen, context, backend)
             return runtime
         try:
             for_cuda, engine = await open_cuda_engine(team, context, chosen, deadline)
         except BaseException:
-            run_last(backend, backend.close, "aiocoll-close")
+            link.log.close()
+            link.release()
             raise
-        runtime = cls(team, name, settings, chosen, backend, gpu)
+        runtime = cls(team, name, settings, chosen, link, gpu)
         runtime._scheduler.start(for_cuda, context, engine)
         return runtime
 
@@ -247,17 +241,14 @@ class GroupRuntime:
         self.ended._succeed(None)
 
     def peer_closed(self, rank: int) -> None:
-        if self._matched:
-            self._matched.peer_closed(rank)
+        self._link.peer_closed(rank)
 
     def peers_lost(self, ranks: Sequence[int]) -> None:
-        self._scheduler.broken(ranks, announce=False)  # Every rank hears of it as this one has.
         self.dispatcher.break_group(ranks)
         if self._trace:
             run_soon(self._trace.write)  # A launcher may kill this rank before it closes.
 
     def evicted(self) -> None:
-        self._scheduler.broken([self.team.rank], announce=False)
         self.dispatcher.give_up()
 
     def report(self) -> list[tuple[str, float, list[int]]]:
@@ -265,16 +256,13 @@ class GroupRuntime:
 
     def hub_changed(self, hub: int) -> None:
         self._scheduler.notices.hub_changed()
-        if self._matched:
-            self._matched.hub_changed(hub)
+        self._link.hub_changed(hub)
 
     def from_rank(self, rank: int, data: bytes) -> None:
-        if not self._scheduler.notices.from_rank(rank, data) and self._matched:
-            self._matched.from_rank(rank, data)
+        (self._scheduler.notices if data.startswith(MARK) else self._link).from_rank(rank, data)
 
     def from_hub(self, data: bytes) -> None:
-        if not self._scheduler.notices.from_hub(data) and self._matched:
-            self._matched.from_hub(data)
+        (self._scheduler.notices if data.startswith(MARK) else self._link).from_hub(data)
 
     async def _finish_and_abort(self, timeout: float) -> None:
         end = monotonic() + timeout
@@ -294,8 +282,7 @@ class GroupRuntime:
     async def _leave(self) -> None:
         try:
             await self._scheduler.announced()
-            if self._matched:
-                await self._matched.released()
+            await self._link.flush()
             await asyncio.gather(self.team.close(), self._scheduler.released())
             # Whoever has awaited the close finds every operation ended.
             await _until_done(self.dispatcher.unfinished(), monotonic() + 1)
@@ -303,6 +290,7 @@ class GroupRuntime:
                 await asyncio.wrap_future(run_alone(self._trace.write, "aiocoll-trace"))
         except Exception:
             _log.exception("group %r did not close cleanly", self.dispatcher.name)
+        self._link.release()
         self.dispatcher.deadlines.close()
         self.ended._succeed(None)
 

@@ -1,39 +1,54 @@
-"""An operation under way: its plan, run step by step."""
+"""`Operation`: the future of a call that has a plan, which it runs step by step."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from aiocoll._core.future import WATCH, Future
+from aiocoll._core.outcomes import DONE, Done, Mismatch, Outcome, Received, Withdrawn
 from aiocoll._core.threads import run_soon
-from aiocoll._ops.steps import Disagreement, Plan
+from aiocoll._ops.operands import Operands
+from aiocoll._ops.steps import Disagreement, Plan, Step
 from aiocoll._runtime.base_operation import BaseOperation
-from aiocoll.backend import DONE, WATCH, Call, Done, Mismatch, Outcome, Received
-
-if TYPE_CHECKING:
-    from aiocoll._runtime.dispatcher import Dispatcher
+from aiocoll._runtime.submitter import Submitter
+from aiocoll.backend import Call
 
 T = TypeVar("T")
 
 _MAX_WHY = 300
 
 
-def refusal(error: BaseException) -> str:
+class Refusal(NamedTuple):
     """What the other ranks are told about a call that was not made."""
-    return f"{type(error).__name__}: {error}"[:_MAX_WHY].encode(errors="replace").decode()
+
+    reason: str
+    why: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Refusal":
+        why = f"{type(error).__name__}: {error}"[:_MAX_WHY]
+        return cls("refused", why.encode(errors="replace").decode())
 
 
 class Operation(BaseOperation[T]):
     """One thread at a time moves it on: whichever learns that its current step has ended."""
 
     _signature = ""
-    # The call that takes this operation's turn, or why there is none, until that turn comes.
-    _first: Call | str | None = None
+    # The call that takes this operation's place in the log, or why there is none, until it does.
+    _first: Call | Refusal | None = None
     _handle: object = None
-    # A call for the GPU, while the host backend matches its stand-in.
+    # A call for the GPU, while the log matches its stand-in.
     _carried: Call | None = None
+    _blocked = False  # It waits for earlier operations that use its memory.
 
     def __init__(
-        self, dispatcher: "Dispatcher", kind: str, key: bytes, peer: int | None, plan: Plan[T]
+        self,
+        dispatcher: Submitter,
+        kind: str,
+        key: bytes,
+        peer: int | None,
+        plan: Plan[T],
+        operands: Operands | None,
     ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
@@ -41,59 +56,105 @@ class Operation(BaseOperation[T]):
         self._key = key
         self._peer = peer
         self._plan = plan
+        self._operands = operands
 
-    def _launch(self, step: Call | Callable[[], object], timeout: float | None) -> None:
+    @property
+    def _queue(self) -> object:
+        return self._dispatcher.counts_as(self._kind), self._peer, self._key
+
+    @property
+    def _ready(self) -> bool:
+        return self._first is not None
+
+    def _launch(self, step: Step, timeout: float | None) -> None:
         """Take the plan's first step, in the caller."""
-        if timeout is not None:
-            self._set_deadline(timeout)
         if isinstance(step, Call):
             self._first = step
-            self._dispatcher.admit(self)
-        else:
-            self._dispatcher.admit(self)
-            run_soon(partial(self._work, step))
+        self._dispatcher.admit(self)
+        if not isinstance(step, Call):
+            self._do_later(step)
+        if timeout is not None:
+            self._set_deadline(timeout)
 
-    def _take_turn(self) -> None:
+    def _enter_log(self) -> None:
         """Count this operation against its key. The dispatcher's lock is held."""
         first, self._first = self._first, None
-        backend = self._dispatcher.backend
+        native = self._dispatcher.native
         if isinstance(first, Call):
             first.key, first.finish = self._key, self._finish
             self._signature = first.signature
-            handle = self._handle = self._submit(first)
-            self._dispatcher.tally.add_call(first)
+            self._submit(first)
             if self._withdrawal is not None:
-                backend.withdraw(handle, self._withdrawal)
-        elif first is not None:
-            backend.refuse(self._dispatcher.counts_as(self._kind), self._key, self._peer, first)
+                native.withdraw(self._handle, self._withdrawal)
+        elif first is not None and (first.reason == "refused" or not self._receives):
+            native.refuse(self._dispatcher.counts_as(self._kind), self._key, self._peer, *first)
 
-    def _submit(self, call: Call) -> object:
+    def _submit(self, call: Call) -> None:
         dispatcher = self._dispatcher
-        if type(call) is not Call or dispatcher.carries_host:
+        dispatcher.tally.add_call(call)
+        if type(call) is not Call or (dispatcher.carries_host and not call.encrypted):
             self._carried, call = call, dispatcher.scheduler.stand_in(call)
-        return dispatcher.backend.submit(call)
+        dispatcher.native.submit(call, self)
 
     def _withdraw(self, reason: str) -> None:
-        with self._dispatcher.lock:
-            if self._withdrawal is None and not self._matched:
-                self._withdrawal = reason
-                # Read in this order, a handle cannot be that of a later step.
-                handle = self._handle
-                if handle is not None and not self._matched:
-                    self._dispatcher.backend.withdraw(handle, reason)
+        dispatcher = self._dispatcher
+        with dispatcher.lock:
+            if self._withdrawal is not None or self._matched:
+                return
+            self._withdrawal = reason
+            # Read in this order, a handle cannot be that of a later step.
+            handle = self._handle
+            if handle is not None and not self._matched:
+                dispatcher.native.withdraw(handle, reason)
+        self._leave_queue()
 
-    def _disown(self) -> None:
+    def _leave_queue(self) -> None:
+        """End at once if withdrawn while it waits for others, which may take for ever."""
+        dispatcher, reason = self._dispatcher, self._withdrawal
+        with dispatcher.lock:
+            waits = self._blocked or (self in dispatcher.queued and isinstance(self._first, Call))
+            if reason is None or not waits:
+                return
+            self._blocked, self._first = False, Refusal(reason)
+        dispatcher.advance(self)
+        late = (dispatcher.rank,) if reason == "timeout" else ()
+        self._end_with(Withdrawn(dispatcher.rank, reason, late))
+
+    def _disown(self, inbox: Any) -> None:
         """A forked child lacks the thread that was moving it on, so its next poll ends it."""
         self._handle = object()
 
+    def _progress(self) -> tuple[int, tuple[int, ...]]:
+        if (handle := self._handle) is None:
+            return self._dispatcher.scheduler.progress(self._finish)
+        return self._dispatcher.native.progress(handle), ()
+
     def _drive(self, mode: int) -> None:
         while (handle := self._handle) is not None:
-            outcome = self._dispatcher.poll(handle, mode)
-            if outcome is None:
-                return
-            self._resume(outcome)
+            taken: list[Outcome | None] = []
+            try:
+                # In one step, since a signal handler may raise between any two.
+                taken.extend(map(self._dispatcher.poll, (handle,), (mode,)))
+                if taken[0] is None:
+                    return
+                self._resume(taken[0])
+            except BaseException:
+                if taken and taken[0] is not None:
+                    unread = self._handle is handle
+                    run_soon(partial(self._finish, taken[0]) if unread else self._recover)
+                raise
             if self._carried is not None:
-                mode = mode or WATCH  # Other ranks' GPUs wait while its turn goes unnoticed.
+                mode = mode or WATCH  # Other ranks' GPUs wait while its match goes unnoticed.
+
+    def _recover(self) -> None:
+        """A signal handler raised in the thread that was moving it on. This is another thread."""
+        if self._done:
+            self._release()
+            self._complete()
+        elif self._handle is not None:
+            self._drive(WATCH)
+        else:
+            self._break_off(InterruptedError("a signal handler raised in the middle of it"))
 
     def _finish(self, outcome: Outcome = DONE, /) -> None:
         self._resume(outcome)
@@ -110,6 +171,20 @@ class Operation(BaseOperation[T]):
         else:
             self._end_with(outcome)
 
+    def _do_later(self, step: Callable[[], object] | Future[None]) -> None:
+        if isinstance(step, Future):
+            self._blocked = True
+            # On a worker, or a chain of operations on one array would recurse.
+            step.add_done_callback(lambda _: run_soon(self._unblock))
+        else:
+            run_soon(partial(self._work, step))
+
+    def _unblock(self) -> None:
+        with self._dispatcher.lock:
+            blocked, self._blocked = self._blocked, False
+        if blocked:
+            self._work(lambda: None)
+
     def _work(self, job: Callable[[], object]) -> None:
         try:
             result = job()
@@ -120,13 +195,13 @@ class Operation(BaseOperation[T]):
             self._drive(WATCH)
 
     def _advance(self, value: Any) -> None:
+        if self._done:
+            return
         try:
             step = self._plan.send(value)
             if isinstance(step, Call) and self._matched:
                 step.finish = self._finish
-                self._dispatcher.tally.add_call(step)
-                self._handle = self._submit(step)
-                return
+                return self._submit(step)
         except StopIteration as stop:
             self._release()
             self._succeed(stop.value)
@@ -134,27 +209,29 @@ class Operation(BaseOperation[T]):
             self._end_with(Mismatch(disagreement.calls))
         except Exception as error:
             self._break_off(error)
-        except KeyboardInterrupt:  # It has ended the plan, so nothing else would end the future.
-            self._break_off(InterruptedError("Ctrl-C arrived in the middle of it"))
-            raise
         else:
             if isinstance(step, Call):
                 self._first = step
                 self._dispatcher.advance(self)
+                self._leave_queue()
             else:
-                run_soon(partial(self._work, step))
+                self._do_later(step)
 
     def _break_off(self, error: Exception) -> None:
         """A local step failed. The other ranks must not be left waiting for the next one."""
-        if not self._matched:
-            self._first = refusal(error)
+        if self in self._dispatcher.queued:
+            self._blocked, self._first = False, Refusal.of(error)
             self._dispatcher.advance(self)
-        elif self._dispatcher.counts_as(self._kind) == "barrier":
+        elif self._signature and self._dispatcher.counts_as(self._kind) == "barrier":
             self._dispatcher.give_up()
         self._end_with(error)
 
     def _release(self) -> None:
         self._carried = None
-        self._plan.close()
+        if not self._plan.gi_running:  # type: ignore[attr-defined]
+            self._plan.close()
+        operands, self._operands = self._operands, None
+        if operands is not None:
+            operands.release()
         self._dispatcher.operations.pop(self, None)
         super()._release()

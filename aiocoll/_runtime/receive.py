@@ -4,13 +4,13 @@ import bisect
 import itertools
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from aiocoll._core.future import WATCH
+from aiocoll._core.outcomes import Mismatch, Received, Withdrawn
 from aiocoll._runtime.operation import Operation
-from aiocoll.backend import WATCH, Call, Mismatch, Outcome, Received, Withdrawn
-
-if TYPE_CHECKING:
-    from aiocoll._runtime.dispatcher import Dispatcher
+from aiocoll._runtime.submitter import Submitter
+from aiocoll.backend import Call, Outcome
 
 T = TypeVar("T")
 
@@ -18,9 +18,12 @@ _places = itertools.count()
 
 
 class Receive(Operation[T]):
+    """The future of a receive that has a plan."""
+
+    _inbox: "Inbox"
     _call: Call | None = None  # until its outcome is known
     _message: Received | None = None  # until somebody has read it
-    _place = 0  # of its message, among all that the backend hands out
+    _place = 0  # of its message, among all that the log hands out
     _source: int | None = None
     _abandoned = False
     _taken_back = False
@@ -35,25 +38,32 @@ class Receive(Operation[T]):
         return value
 
     def _wait_cancelled(self) -> None:
-        if self._failure is None:
-            self._dispatcher.inbox.abandon(self)
+        if self in self._dispatcher.queued:
+            self.withdraw()
+        elif self._failure is None:
+            self._inbox.abandon(self)
 
-    def _take_turn(self) -> None:
-        assert isinstance(self._first, Call)
+    def _disown(self, inbox: Any) -> None:
+        super()._disown(inbox)
+        self._inbox = inbox
+
+    def _enter_log(self) -> None:
+        if not isinstance(self._first, Call):
+            return super()._enter_log()
         self._call = self._first
-        if not self._dispatcher.inbox.holds_back(self):
+        if not self._inbox.holds_back(self):
             self._post()
 
     def _post(self) -> None:
         self._first, self._place = self._call, next(_places)
-        super()._take_turn()
+        super()._enter_log()
 
     def _resume(self, outcome: Outcome) -> None:
         if isinstance(outcome, Received) and outcome.turn is not None:
             # Only the match. The sender counts on this end, even if it has been cancelled.
             self._carried = self._call
             super()._resume(outcome)
-        elif not self._dispatcher.inbox.intercepts(self, outcome):
+        elif not self._inbox.intercepts(self, outcome):
             super()._resume(outcome)
 
 
@@ -73,7 +83,7 @@ class _Box:
 class Inbox:
     """While a cancelled receive might still get a message, new ones with its tag wait here."""
 
-    def __init__(self, dispatcher: "Dispatcher") -> None:
+    def __init__(self, dispatcher: Submitter) -> None:
         self._dispatcher = dispatcher
         self._boxes: dict[bytes, _Box] = {}
         self._without_out: set[weakref.ref[Receive[Any]]] = set()
@@ -114,7 +124,7 @@ class Inbox:
                 self._take_back(receive)
             receive._abandoned = True
             receive._message = None
-        outcome = Withdrawn(dispatcher.info.rank, "withdrawn")
+        outcome = Withdrawn(dispatcher.rank, "withdrawn")
         receive._fail(dispatcher.explain(outcome, receive._label()), expected=True)
         receive._drive(WATCH)
         self.sort(receive._key)
@@ -183,13 +193,13 @@ class Inbox:
         receive._taken_back = True
         self._box(receive).unsettled += 1
         if (handle := receive._handle) is not None:  # Else its message is on the GPU's lane.
-            self._dispatcher.backend.withdraw(handle, "withdrawn")
+            self._dispatcher.native.withdraw(handle, "withdrawn")
 
     def _is_ours(self, outcome: Outcome) -> bool:
         """Whether the receive itself was withdrawn, and not a send that it met."""
         return (
             isinstance(outcome, Withdrawn)
-            and outcome.rank == self._dispatcher.info.rank
+            and outcome.rank == self._dispatcher.rank
             and outcome.reason == "withdrawn"
         )
 
@@ -206,7 +216,7 @@ class Inbox:
         wanted = receive._call.signature
         place, message = next(e for e in box.parked if receive._peer in (None, e[1].source))
         if not message.signature.startswith(wanted):
-            here = self._dispatcher.info.rank
+            here = self._dispatcher.rank
             return Mismatch(((message.source, message.signature), (here, wanted)))
         box.parked.remove((place, message))
         receive._place = place

@@ -1,61 +1,26 @@
 """The plugin interface: all that a backend may import. docs/backends.md teaches it."""
 
-from aiocoll._core.limits import KEY_MEMORY_SECONDS, MAX_PENDING
-from aiocoll.backend._calls import (
-    DONE,
-    Aborted,
-    Buffer,
-    Call,
-    Done,
-    Gone,
-    Lost,
-    Mismatch,
-    Outcome,
-    Received,
-    Ticket,
-    Withdrawn,
-)
+from aiocoll._core.outcomes import DONE, Done, Outcome
+from aiocoll.backend._calls import Buffer, Call
 from aiocoll.backend._classes import (
     API_VERSION,
-    PEEK,
-    SPIN,
-    WATCH,
     Backend,
     Context,
-    Counters,
     Gpu,
-    MatchingBackend,
+    SharedMemoryBackend,
     StreamBackend,
-    Waiting,
 )
-from aiocoll.backend._shortcut import Shortcut, abridge
 
 __all__ = [
     "API_VERSION",
     "DONE",
-    "KEY_MEMORY_SECONDS",
-    "MAX_PENDING",
-    "PEEK",
-    "SPIN",
-    "WATCH",
-    "Aborted",
     "Backend",
     "Buffer",
     "Call",
     "Context",
-    "Counters",
     "Done",
-    "Gone",
     "Gpu",
-    "Lost",
-    "MatchingBackend",
-    "Mismatch",
     "Outcome",
-    "Received",
-    "Shortcut",
+    "SharedMemoryBackend",
     "StreamBackend",
-    "Ticket",
-    "Waiting",
-    "Withdrawn",
-    "abridge",
 ]

@@ -1,10 +1,12 @@
 """What a backend is asked to do, and how it says that it ended."""
 
 from collections.abc import Sequence
-from typing import Any, Final, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec import Struct
+
+from aiocoll._core.outcomes import DONE, Outcome
 
 
 class Buffer(Struct, frozen=True, eq=False, gc=False):
@@ -36,72 +38,8 @@ class Buffer(Struct, frozen=True, eq=False, gc=False):
         return int(self.array.size)
 
 
-class Done(Struct, frozen=True):
-    """The call succeeded. ``turn`` is set if it was `Call.ordered`."""
-
-    turn: int | None = None
-
-
-DONE: Final = Done()
-
-
-class Received(Struct, frozen=True, eq=False):
-    """A receive succeeded. If it had no output, ``data`` holds the send's inputs, end to end."""
-
-    source: int
-    signature: str
-    data: Any
-    """A one-dimensional uint8 array, or None."""
-    turn: int | None = None
-    """Set if the send was `Call.ordered`."""
-
-
-class Mismatch(Struct, frozen=True):
-    """The signatures differ: a (rank, signature) pair for each call."""
-
-    calls: tuple[tuple[int, str], ...]
-
-
-class Withdrawn(Struct, frozen=True):
-    """``rank`` called it off before the match, when ``missing`` had not arrived.
-
-    ``reason`` is ``"timeout"``, ``"withdrawn"``, ``"key"``, or ``"refused"`` with its ``why``.
-    """
-
-    rank: int
-    reason: str
-    missing: tuple[int, ...] = ()
-    why: str = ""
-
-
-class Gone(Struct, frozen=True):
-    """The call cannot match because ``ranks`` have closed. Calls that do not need them can."""
-
-    ranks: tuple[int, ...]
-
-
-class Lost(Struct, frozen=True):
-    """The group is broken, because of ``ranks``."""
-
-    ranks: tuple[int, ...]
-
-
-class Aborted(Struct, frozen=True):
-    """This rank's backend was closed first."""
-
-
-Outcome: TypeAlias = Done | Received | Mismatch | Withdrawn | Gone | Lost | Aborted | Exception
-
-
 class Finish(Protocol):
     def __call__(self, outcome: Outcome = DONE, /) -> None: ...
-
-
-class Ticket(Protocol):
-    """Whatever a backend reports to: a `Call`, or the future of a `Shortcut`."""
-
-    @property
-    def finish(self) -> Finish: ...
 
 
 class Call(Struct, eq=False):
@@ -124,8 +62,9 @@ class Call(Struct, eq=False):
     recv                                               one, or none (see `Received`)
     ==================  =============================  ================================
 
-    "n blocks" are of equal size, in one buffer or in n. Inputs never overlap outputs. A `Backend`
-    that does not match for itself is always given the form with a single buffer.
+    "n blocks" are of equal size, in one buffer or in n. Inputs never overlap outputs. A backend is
+    always given the form with a single buffer. The fields after ``peer``, but for ``finish``, are
+    for the core's matcher.
     """
 
     kind: str
@@ -140,9 +79,11 @@ class Call(Struct, eq=False):
     """Equal on all ranks if they agree. A receive's must be a prefix of the send's."""
     finish: Finish = lambda outcome=DONE: None
     ordered: bool = False
-    """For a `MatchingBackend`, in a barrier or a send of a few bytes: report the ``turn``.
+    """In a barrier or a send of a few bytes: report the ``turn``.
 
     A rank's turns count 0, 1, 2 and so on, with no gaps, over its ordered calls that match and its
     receives that meet an ordered send. They follow one order of all the group's matches. A send to
     oneself takes one turn, which its receive reports too.
     """
+    encrypted: bool = False
+    """Its data must not cross a network in the clear."""

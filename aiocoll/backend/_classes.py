@@ -1,25 +1,15 @@
 """The classes that a plugin derives from, and what it is given."""
 
+import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Final
+from typing import ClassVar, Final
 
-from msgspec import Struct
-
-from aiocoll._core.cpus import count_cores
-from aiocoll.backend._calls import Call, Outcome, Ticket
-from aiocoll.backend._shortcut import Shortcut
+from aiocoll.backend._calls import Call
 
 API_VERSION: Final = 1
-
-PEEK: Final = 0
-"""Look, and return at once."""
-SPIN: Final = 1
-"""The caller has nothing else to do: take less than a millisecond, then do as `WATCH`."""
-WATCH: Final = 2
-"""Return at once. The caller is going to sleep, so report without delay."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +41,6 @@ class Context:
 
     So it is when a rank has failed to open. It is only ever set where there is a ``gpu``.
     """
-
-    def count_cores(self) -> int:
-        """The cores that this host's ranks have between them, within their cgroups' CPU quotas.
-
-        It calls ``exchange``, so every rank must call it.
-        """
-
-        def on_this_host(own: bytes) -> list[bytes]:
-            given = zip(self.hosts, self.exchange(own), strict=True)
-            return [each for host, each in given if host == self.hosts[self.rank]]
-
-        return count_cores(on_this_host)
 
 
 class _Plugin(ABC):
@@ -116,7 +94,7 @@ class _Mover(_Plugin):
 
 
 class Backend(_Mover):
-    """An engine that moves data. The core matches calls first, and composes those it lacks.
+    """An engine that moves large arrays. The core matches calls first, and composes those it lacks.
 
     A call has at most one input and one output, neither empty, and no key or signature. Inputs
     that are only read may be read-only. The ``peer`` of a send or receive is another rank. The
@@ -124,8 +102,6 @@ class Backend(_Mover):
 
     All calls of the group have one order, and each rank starts its own in that order. So an engine
     may run them one at a time, blocking in each until its peers take part, or may overlap them.
-    With ``check=False``, the collectives in `operations` have one order and messages another: a
-    collective may wait for a rank indefinitely, and must not hold up messages meanwhile.
 
     With ``"cuda"`` among its `devices` it also gets CUDA buffers, once they are ready. Without,
     the core stages CUDA arrays through host memory.
@@ -173,72 +149,11 @@ class StreamBackend(_Mover):
         """Release everything. With ``abort``, end the queued work, whatever the other ranks do."""
 
 
-class Waiting(Struct, frozen=True, eq=False):
-    """A call that has not been reported, and the ranks that it waits for."""
+class SharedMemoryBackend(_Plugin):
+    """Names the core's own transfers through shared memory, as shm does. It is never opened."""
 
-    ticket: Ticket
-    seconds: float
-    matched: bool
-    ranks: tuple[int, ...]
+    crosses_hosts: ClassVar[bool] = False
 
-
-class Counters(Struct, frozen=True):
-    waited: tuple[float, ...]
-    """For each rank, the total seconds by which it arrived later than this one."""
-    shortcut_calls: Mapping[str, int] = {}
-    """How many the shortcut took, by kind."""
-    shortcut_bytes: int = 0
-
-
-class MatchingBackend(_Plugin):
-    """An engine that matches for itself, and has every operation, dtype and reduction.
-
-    No method may block, and any thread may call any of them, also after `close`. Each submitted
-    call is reported once: by `poll` returning its outcome, or else through its ``finish``, which
-    is never called from inside one of these methods.
-    """
-
-    @abstractmethod
-    def submit(self, call: Call) -> object:
-        """Count the call against its key now, and return a handle to it that is not None."""
-
-    def shortcut(self, base: type[Any]) -> Shortcut | None:
-        """Optionally, a `Shortcut` whose futures are of a class derived from ``base``."""
-        return None
-
-    def poll(self, handle: object, mode: int) -> Outcome | None:
-        """Take the outcome, if the call has ended. ``mode`` is `PEEK`, `SPIN` or `WATCH`."""
-        return None
-
-    @abstractmethod
-    def withdraw(self, handle: object, reason: str) -> None:
-        """Call it off, unless it has matched. It keeps its turn, except for a receive."""
-
-    @abstractmethod
-    def refuse(self, kind: str, key: bytes, peer: int | None, why: str) -> None:
-        """Count a call as made and at once withdrawn. Here a receive keeps its turn too."""
-
-    @abstractmethod
-    def ban(self, key: bytes) -> None:
-        """Withdraw the key's unmatched uses, and all later ones.
-
-        So it is with a key whose withdrawn use still lacks a rank after `KEY_MEMORY_SECONDS`.
-        """
-
-    @abstractmethod
-    def pending(self) -> int:
-        """How many calls have not been reported."""
-
-    @abstractmethod
-    def waiting(self) -> Sequence[Waiting]:
-        """The calls that have not been reported."""
-
-    @abstractmethod
-    def counters(self) -> Counters: ...
-
-    @abstractmethod
-    def close(self, lost: Sequence[int] = ()) -> None:
-        """End every call, as `Aborted` here and `Gone` elsewhere, and release everything.
-
-        With ``lost``, the group is broken, and calls end as `Lost` on every rank.
-        """
+    @classmethod
+    def unavailable(cls) -> str | None:
+        return None if sys.platform == "linux" else "shared memory is supported on Linux only"

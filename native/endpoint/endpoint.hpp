@@ -1,14 +1,17 @@
-// One rank's engine. Nothing here knows about Python, and every member is safe from any thread.
+// An endpoint is one rank's end of its group: it appends the rank's calls to the log, and sees them
+// through. Nothing here knows about Python, and every member is safe from any thread.
 //
 // Waking a thread costs more than a small operation does, so whoever waits for an operation
-// finishes it in poll(). The engine thread attends to the rest: large operations, those whose
+// finishes it in poll(). The progress thread attends to the rest: large operations, those whose
 // caller stopped spinning, and those that nobody has asked about for a tick.
 #pragma once
 
 #include <condition_variable>
-#include <mutex>
 #include <thread>
 
+#include "log/network_log.hpp"
+#include "log/shared_log.hpp"
+#include "transfer/slices.hpp"
 #include "transfer/transfer.hpp"
 
 namespace aiocoll {
@@ -16,7 +19,8 @@ namespace aiocoll {
 struct Options {
   uint64_t salt = 0;  // random, and the same on every rank
   uint64_t key_memory_ns = 600'000'000'000;
-  bool crowded = false;  // ranks outnumber cores, so a spinning rank would hold up another
+  bool crowded = false;  // ranks outnumber cores
+  bool bypass = true;    // small calls skip the backend
 };
 
 struct Waiting {
@@ -29,20 +33,26 @@ struct Waiting {
 struct Counters {
   std::vector<uint64_t> waited_ns;  // how long after this rank each other rank arrived, summed
   size_t remembered;                // keys and tags that take up memory
+  uint64_t moves;                   // changes whenever the data of a transfer moves
 };
 
-class Engine final : Verdicts {
+class Endpoint final : Listener {
  public:
-  static constexpr size_t kMaxKey = 1 * KiB;
-  static constexpr size_t kMaxText = 8 * KiB;
-
   enum Mode { Peek, Spin, Watch };
 
-  Engine(char* memory, int rank, int size, const Options& options);
-  ~Engine();
+  // Without shared `memory`, the log goes over the network.
+  Endpoint(char* memory, int rank, int size, const Options& options);
+  ~Endpoint();
 
   // Starts to fetch what submit() needs from other cores.
-  void expect_call() const { log_.prefetch_tail(); }
+  void expect_call() const {
+    if (shared_) shared_->ring.prefetch_tail();
+  }
+  // Whether submit() is sure to copy all that the call needs of its memory.
+  bool is_sent_at_once(Kind kind, size_t bytes) const {
+    return kind == Kind::Send && bypass_ &&
+           bytes <= std::min(log_->most_inlined(kind), Log::kAlwaysRoom);
+  }
   // The caller keeps `op` and its buffers alive until poll() or take_finished() hands it back.
   void submit(Op* op);
   // True if `op` has finished, which hands it back. After Spin or Watch, an operation that has
@@ -50,78 +60,113 @@ class Engine final : Verdicts {
   bool poll(Op* op, Mode mode, uint64_t now = now_ns());
   void withdraw(Op* op, Reason reason);
   // Counts a call that was never made, so that the other ranks do not wait for it.
-  void refuse(Kind kind, std::string_view key, int peer, std::string_view why);
+  void refuse(Kind kind, std::string_view key, int peer, Reason reason, std::string_view why);
   void ban(std::string_view key);
 
-  // Blocks until there is something to take. False once there never will be again.
-  bool await_finished();
+  // Blocks until an operation or a slice can be taken. False once none ever will be again.
+  bool await_work();
   Op* take_finished();
 
+  // Calls take(number, slice), under the lock, with the next slice that is a backend's to move.
+  // Every rank gets its slices in one order, and says of each how it ended.
+  template <class Take>
+  void take_slice(Take take) {
+    Lock lock(control_);
+    if (const auto next = launched_.find(next_to_take_); next != launched_.end()) {
+      take(next_to_take_++, next->second);
+    }
+  }
+  void end_slice(uint64_t number, bool succeeded);
+
+  // Zero unless the operation's data has begun to move. Then it changes whenever any data does.
+  uint64_t progress(const Op* op);
+  // The same for the transfers that involve that rank.
+  uint64_t progress_with(int rank);
   std::vector<Waiting> waiting();
+  // Between hosts, waiting() knows only as much about absent ranks as this has asked for.
+  void ask_who_is_missing();
   Counters counters();
+
+  // Calls use(log), under the lock, if the log goes over the network.
+  template <class Use>
+  void with_network(Use use) {
+    Lock lock(control_);
+    if (!shared_) use(static_cast<NetworkLog&>(*log_));
+  }
 
   // Ends every operation and stops touching the shared memory. With `lost`, the group is broken.
   void close(std::vector<int> lost);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-  // How often the engine thread looks for operations that nobody has asked about.
+  // How often the progress thread looks for operations that nobody has asked about.
   enum class Pace { Still, Slow, Quick };
 
-  // The largest transfer that a caller drives.
-  static constexpr size_t kCallerBytes = 8192 * KiB;
+  struct Queued : Slice {
+    Queued(Slice slice, const Segment& segment, int rank)
+        : Slice(std::move(slice)),
+          transfer(segment, rank, source(), sink(), match.sender, match.extent, match.first_step) {}
+    Transfer transfer;
+  };
 
-  // All but relax() and run() are called under the control lock.
-  void matched(const Round& round, uint64_t first_step) override;
-  void paired(const Post& send, const Post& receive, uint64_t first_step) override;
-  void failed(Op* op, Outcome outcome) override;
-  void concerns(int rank) override;
+  // The largest transfer that a caller drives.
+  static constexpr size_t kCallerBytes = 8 * MiB;
+
+  // All but run() are called under the control lock.
+  void matched(const Match& match) override;
+  void paired(const Match& match, std::string_view signature, std::string_view payload) override;
+  void failed(Op* op, const Failure& failure) override;
+  void continued(std::string_view key, int sender, int receiver, uint64_t first_step) override;
+  void waited(int rank, uint64_t ns) override { waited_ns_[rank] += ns; }
+  void departed(int rank) override;
+  void broken(std::vector<int> ranks) override { shut_down(Code::Lost, std::move(ranks)); }
 
   Record header(Record::Type type, Kind kind, std::string_view key, int peer) const;
-  void append(Record header, std::string_view key, std::string_view text, const Pieces* payload);
-  void commit(uint64_t position);
-  void flush_outbox();
-  void read_log(uint64_t announce_from = Log::kFull);
-  void start_transfer(Op* source, Op* sink, int sender, uint64_t extent, uint64_t first_step);
-  void end_transfer(bool completed);
+  void append(Record header, std::string_view key, std::string_view text = {}, Op* op = nullptr);
   void finish(Op* op);
   void attend(Op* op);
   void listen();
-  void note_wait(int rank, uint64_t mine_ns, uint64_t theirs_ns);
-  void shut_down(Outcome::Code code, std::vector<int> ranks);
-  Outcome ending() const;
+  void shut_down(Code code, std::vector<int> ranks);
+  Failure ending(const Op& op) const;
+  std::vector<int> awaited_by(const Op& op);
+
+  void start_transfer(const Match& match);
+  void enqueue(Slice slice);
+  void request_slice(const Slice& after);
+  void conclude(const Slice& slice);
+  bool has_transfer_to_drive() const { return attended_transfers_ && !queued_.empty(); }
 
   void spin(Op* op, Lock& lock, uint64_t start);
   bool drive(Lock& lock, uint64_t patience_ns, uint64_t deadline_ns);
-  void relax(uint64_t idle_ns) const;
   void attend_unhurried(bool callers_busy, uint64_t now);
   void run();
 
-  const Segment segment_;
-  const int rank_;
-  const bool crowded_;
-  RankState& me_;
+  const int rank_, size_;
+  const bool bypass_;
 
   std::mutex control_;
   std::condition_variable collectable_;
-  Log log_;
-  Matcher matcher_;
-  Scratch inline_scratch_, transfer_scratch_;
+  const std::unique_ptr<Log> log_;
+  SharedLog* const shared_;
   OpList fresh_, attended_, finished_;
   OpList unhurried_;  // as fresh_, but their records are all that the other ranks need of them
-  std::deque<Op*> unread_;  // calls whose records this rank has not yet read back
-  std::deque<std::string> outbox_;  // records that found the log full
-  std::deque<Transfer> transfers_;
   std::vector<uint64_t> waited_ns_;
   std::vector<int> lost_;
-  Outcome::Code ended_ = Outcome::Done;
+  Code ended_ = Code::Done;
   Pace pace_ = Pace::Still;
-  uint64_t serial_ = 0, last_hurried_ = 0, handed_back_ = 0, spin_again_ns_ = 0, turns_ = 0;
-  size_t attended_transfers_ = 0;
+  uint64_t serial_ = 0, last_hurried_ = 0, handed_back_ = 0, spin_again_ns_ = 0, orders_ = 0;
   int spinners_ = 0;
-  bool driving_ = false;  // a thread works on the first transfer, without the lock
-  bool announcing_ = false, closing_ = false, closed_ = false;
-  std::atomic<uint64_t> proof_;  // see RankState
+
+  Slicer slicer_;
+  Scratch scratch_;
+  std::deque<Queued> queued_;            // slices for the cells
+  std::map<uint64_t, Slice> launched_;  // slices for a backend, by number
+  uint64_t next_number_ = 0, next_to_take_ = 0;
+  uint64_t finished_external_ = 0;  // see Matcher::leave
+  uint64_t moves_ = 1;
+  size_t attended_transfers_ = 0;  // of those through the cells
+  bool driving_ = false;           // a thread works on the first of queued_, without the lock
+
+  bool closing_ = false, closed_ = false;
   std::thread::id thread_id_;
   std::thread thread_;
 };

@@ -1,51 +1,24 @@
 // A ring of records that every rank appends to and every rank reads, in the same order.
 #pragma once
 
-#include <cstring>
-#include <string_view>
-
-#include "match/op.hpp"
 #include "log/segment.hpp"
+#include "match/record.hpp"
 
 namespace aiocoll {
 
-// The key, the text and the payload follow the header.
-struct Record {
-  enum Type : uint8_t { Call, Refusal, Withdrawal, Ban, Leave };
-
-  uint64_t stamp;  // written last, by Log::commit
-  uint64_t time_ns;
-  uint64_t number;  // Call: the bytes of its longest block. Withdrawal: the serial of the call.
-  uint16_t key_bytes, text_bytes, payload_bytes;
-  int16_t rank, peer;
-  Type type;
-  Kind kind;
-  Reason reason;
-  bool inlined;  // the payload is the call's whole input
-  bool ordered;
-
-  const char* body() const { return reinterpret_cast<const char*>(this + 1); }
-  std::string_view key() const { return {body(), key_bytes}; }
-  std::string_view text() const { return {body() + key_bytes, text_bytes}; }
-  std::string_view payload() const { return {body() + key_bytes + text_bytes, payload_bytes}; }
-  size_t bytes() const {
-    return round_up(sizeof(Record) + key_bytes + text_bytes + payload_bytes, kLine);
-  }
-};
-
-class Log {
+class Ring {
  public:
   static constexpr uint64_t kFull = ~uint64_t{0};
 
   // The salt is random, so that bytes left from an earlier lap do not pass for a stamp.
-  Log(const Segment& segment, int rank, uint64_t salt)
+  Ring(const Segment& segment, int rank, uint64_t salt)
       : segment_(segment), cursor_(segment.state(rank).log_cursor), salt_(salt | 1) {}
 
   void prefetch_tail() const { prefetch_to_write(&segment_.log_tail()); }
 
   // Reserves room for a record and returns its position, or kFull.
   uint64_t claim(const Record& header) {
-    const size_t bytes = header.bytes();
+    const size_t bytes = header.bytes(kLine);
     // Room for every rank's last record is kept back, so leaving never waits.
     const size_t room = segment_.log_bytes() -
         (header.type == Record::Leave ? 0 : segment_.size() * Segment::kMaxLeaveRecord);
@@ -67,7 +40,7 @@ class Log {
 
   uint64_t position() const { return position_; }
 
-  // Safe without the engine's lock for a position that is being watched.
+  // Safe without the endpoint's lock for a position that is being watched.
   bool has_record(uint64_t position) const {
     __builtin_prefetch(at(position) + kLine);  // Most records have a second line.
     return stamp(position).load(std::memory_order_acquire) == (position ^ salt_);
@@ -78,7 +51,7 @@ class Log {
   }
 
   void pop(const Record& record) {
-    position_ += record.bytes();
+    position_ += record.bytes(kLine);
     publish_cursor();
   }
 

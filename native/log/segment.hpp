@@ -1,43 +1,16 @@
 // The memory that a group shares: a log of calls, each rank's counters, and each rank's cells.
 #pragma once
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <atomic>
-#include <cstddef>
-#include <cstdint>
+
+#include "platform/system.hpp"
 
 namespace aiocoll {
 
-constexpr size_t KiB = 1024;
-constexpr size_t kLine = 64;
 // CPUs fetch lines in pairs, so words with different writers stay two lines apart.
 constexpr size_t kApart = 2 * kLine;
 
-constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
-
-inline uint64_t now_ns() {
-  timespec t;
-  clock_gettime(CLOCK_MONOTONIC, &t);
-  return uint64_t(t.tv_sec) * 1'000'000'000 + t.tv_nsec;
-}
-
-inline void full_fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
-
-// Asks for the line to itself, where a load followed by a store would go to the other core twice.
-inline void prefetch_to_write(const void* address) {
-#if defined(__x86_64__)
-  asm volatile("prefetchw (%0)" : : "r"(address));  // The builtin needs a newer baseline.
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
-
-// What a sleeping engine thread asks to be woken for.
+// What a sleeping progress thread asks to be woken for.
 enum Interest : uint32_t { kVerdicts = 1, kData = 2 };
 
 constexpr int kCells = 4;
@@ -59,19 +32,13 @@ struct RankState {
 
   void ring() {
     bell.fetch_add(1);
-    syscall(SYS_futex, &bell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+    futex_wake(bell);
   }
 
   // The caller has published its news and fenced. The sleeper sets its interest, fences, and
   // looks for news once more, so one of the two always sees the other.
   void wake_for(uint32_t news) {
     if ((interests.load(std::memory_order_relaxed) & news) && interests.exchange(0)) ring();
-  }
-
-  // Sleeps unless the bell has rung since it read `seen`. A timeout of 0 is none.
-  void sleep(uint32_t seen, long timeout_ns) {
-    const timespec timeout{0, timeout_ns};
-    syscall(SYS_futex, &bell, FUTEX_WAIT, seen, timeout_ns ? &timeout : nullptr, nullptr, 0);
   }
 };
 

@@ -1,124 +1,40 @@
-// Pairs calls up. Every rank feeds its own Matcher the same records in the same order, so all
-// reach the same verdicts without asking each other. No I/O, no clock and no lock is used here.
+// The matcher pairs calls up, as a state machine with no I/O, no clock and no lock. On one host
+// every rank feeds its own the same records in the same order, so all reach the same verdicts
+// without asking each other. Between hosts the sequencer runs one for all.
 #pragma once
 
-#include <deque>
-#include <unordered_map>
-#include <utility>
+#include <map>
 
-#include "log/ring.hpp"
+#include "match/encoding.hpp"
+#include "match/record.hpp"
+#include "match/rounds.hpp"
 
 namespace aiocoll {
 
-// Why a call that has not matched never will.
-struct Cancellation {
-  Outcome::Code code = Outcome::Done;
-  int rank = 0;
-  Reason reason = Reason::None;
-  std::vector<int> ranks;
-  std::string text;
-
-  explicit operator bool() const { return code != Outcome::Done; }
-};
-
-// The k-th use of one key by every rank.
-struct Round {
-  struct Arrival {
-    uint64_t serial = 0;  // 0 until the rank arrives
-    uint64_t time_ns = 0;
-    uint32_t at = 0;
-    uint16_t text_bytes = 0, payload_bytes = 0;
-  };
-
-  std::vector<Arrival> arrivals;
-  std::string store;
-  int count = 0;
-  uint64_t extent = 0;
-  bool inlined = true;
-  Op* mine = nullptr;
-  Cancellation cancelled;
-
-  std::string_view signature(int rank) const {
-    return {store.data() + arrivals[rank].at, arrivals[rank].text_bytes};
-  }
-  std::string_view payload(int rank) const {
-    const Arrival& a = arrivals[rank];
-    return {store.data() + a.at + a.text_bytes, a.payload_bytes};
-  }
-  std::vector<int> missing() const;
-};
-
-// A key's rounds, oldest first. Most keys have one, for which a deque would allocate over 500 bytes.
-class Rounds {
- public:
-  using Item = std::unique_ptr<Round>;
-
-  const Item* begin() const { return items_.data() + taken_; }
-  const Item* end() const { return items_.data() + items_.size(); }
-  size_t size() const { return items_.size() - taken_; }
-  bool empty() const { return !size(); }
-  Round& operator[](size_t index) const { return *begin()[index]; }
-
-  Round& push(Item round) { return *items_.emplace_back(std::move(round)); }
-
-  Item pop() {
-    Item oldest = std::move(items_[taken_++]);
-    if (taken_ >= size()) items_.erase(items_.begin(), items_.begin() + std::exchange(taken_, 0));
-    return oldest;
-  }
-
- private:
-  std::vector<Item> items_;
-  size_t taken_ = 0;
+// One rank's call. `mine` is what was given with its record.
+struct Caller {
+  int rank;
+  uint64_t serial;
+  Op* mine;
 };
 
 // A send or a receive that waits for its partner.
-struct Post {
-  int rank, peer;
-  uint64_t serial, time_ns, extent;
-  bool inlined, ordered;
+struct Post : Caller {
+  int peer;
+  uint64_t time_ns, extent, position;
+  uint8_t flags;
   std::string signature, payload;
-  Op* mine;
-  Cancellation cancelled;
+  Failure failure;
 };
 
-// Keys that can no longer be used, each with the rank that gave it up. Only a hash is kept.
-class RetiredKeys {
- public:
-  static constexpr size_t kMost = 1 << 18;  // MAX_RETIRED_KEYS
-
-  void add(std::string_view key, int rank) {
-    if (by_.try_emplace(hash(key), rank).second) order_.push_back(hash(key));
-    if (order_.size() <= kMost) return;
-    by_.erase(order_.front());
-    order_.pop_front();
-  }
-
-  // -1 if the key is not retired.
-  int given_up_by(std::string_view key) const {
-    const auto found = by_.empty() ? by_.end() : by_.find(hash(key));
-    return found == by_.end() ? -1 : found->second;
-  }
-
- private:
-  // FNV-1a, since std::hash may differ between the ranks' builds.
-  static uint64_t hash(std::string_view key) {
-    uint64_t value = 0xcbf29ce484222325;
-    for (const unsigned char byte : key) value = (value ^ byte) * 0x100000001b3;
-    return value;
-  }
-
-  std::unordered_map<uint64_t, int> by_;
-  std::deque<uint64_t> order_;
-};
-
+// `first_step` is the first of the numbers that a transfer through shared memory may use.
 class Verdicts {
  public:
   virtual void matched(const Round& round, uint64_t first_step) = 0;
   virtual void paired(const Post& send, const Post& receive, uint64_t first_step) = 0;
-  virtual void failed(Op* op, Outcome outcome) = 0;
-  // Called for every verdict, also those that concern other ranks only. kAnyRank means all.
-  virtual void concerns(int rank) = 0;
+  virtual void failed(const Caller& caller, const Failure& failure) = 0;
+  virtual void continued(const Record& record, uint64_t first_step) = 0;
+  virtual void broken(std::vector<int> ranks) = 0;
 
  protected:
   ~Verdicts() = default;
@@ -126,57 +42,77 @@ class Verdicts {
 
 class Matcher {
  public:
-  // A withdrawn key is retired once it has gone unused for `memory_ns`.
+  // What Leave's number is when the rank has not said.
+  static constexpr uint64_t kUnknown = ~uint64_t{0};
+
+  // It keeps the payloads of the sends to `rank`, or to all for kAnyRank. A withdrawn key is retired
+  // once it has gone unused for `memory_ns`.
   Matcher(int rank, int size, uint64_t memory_ns, Verdicts& verdicts);
 
-  // `mine` is the operation behind the record, if this rank posted it as a call.
   void apply(const Record& record, Op* mine);
+  // `finished` is how many transfers the rank's backend saw to their end. If it was matched into
+  // more, another rank is waiting for it, and the group is broken.
+  void leave(int rank, uint64_t finished);
 
+  // For which ranks a collective waits. Empty once it has a verdict.
+  std::vector<int> missing(std::string_view key, int rank, uint64_t serial);
   const std::vector<int>& departed() const { return departed_; }
+  bool has_left(int rank) const { return has_left_[rank]; }
   size_t remembered() const { return keyed_.size() + channels_.size(); }
 
+  // Hands the state on, once a rank has left: from then on no collective can match.
+  void save(Writer to) const;
+  void restore(Reader from, uint64_t now);
+
  private:
-  struct Lane {
+  // The unfinished uses of one key.
+  struct Uses {
     Rounds rounds;
     std::vector<uint32_t> reached;  // how many of `rounds` each rank has arrived at
     int banned_by = -1;
     bool expiring = false;
     uint64_t used_ns = 0;
   };
-  // The calls with one tag and one receiving rank.
+  // The calls with one tag and one receiving rank, by their sender.
   struct Channel {
-    std::deque<Post> sends, receives;
+    using Side = std::map<int, std::deque<Post>>;
+    Side sends, receives;
+    size_t posts = 0;
   };
   using Channels = std::unordered_map<std::string, Channel>;
 
-  Lane* find_lane(const Record& record, bool create);
-  void arrive(const Record& record, uint64_t serial, Op* mine);
+  Uses* find_uses(std::string_view key, bool create);
+  Round* find_round(const Uses* uses, int rank, uint64_t serial) const;
+  void arrive(const Record& record, Op* mine);
   void conclude(Round& round);
   void withdraw_round(const Record& record);
   void ban(const Record& record);
-  void cancel(Round& round, Cancellation why);
-  void expire_later(Lane& lane, const Record& record);
+  void cancel(Round& round, Failure why);
+  void expire_later(Uses& uses, const Record& record);
   void expire(uint64_t time_ns);
 
   const std::string& channel_key(const Record& record);
-  Channels::iterator open_channel(const Record& record);
-  void post(const Record& record, uint64_t serial, Op* mine);
+  void post(const Record& record, Op* mine);
+  std::deque<Post>* partners_of(const Post& post, Channel::Side& side, int sender) const;
   void pair(const Post& send, const Post& receive);
   void withdraw_post(const Record& record);
-  bool hopeless(const Post& post) const;
+  void release(Channels::iterator channel);
+  Failure hopeless(const Post& post) const;
+  void drop_posts_of(int rank);
 
-  void leave(int rank);
-  void fail(Op* op, const Cancellation& why);
   uint64_t reserve_steps(uint64_t extent);
 
   const int rank_, size_;
   const uint64_t memory_ns_;
   Verdicts& verdicts_;
-  std::vector<uint64_t> serials_;
   std::vector<int> departed_;
-  uint64_t next_step_ = 0;
-  Lane unkeyed_;
-  std::unordered_map<std::string, Lane> keyed_;
+  std::vector<bool> has_left_;
+  uint64_t next_step_ = 0, next_position_ = 0;
+  // The transfers that were given to backends: collectives, and each rank's messages.
+  uint64_t external_rounds_ = 0;
+  std::map<int, uint64_t> external_messages_;
+  Uses unkeyed_;
+  std::unordered_map<std::string, Uses> keyed_;
   RetiredKeys retired_;
   Channels channels_;
   std::deque<std::pair<uint64_t, std::string>> expiries_;
@@ -185,5 +121,20 @@ class Matcher {
   Channels::node_type spare_channel_;
   std::string lookup_;
 };
+
+inline Failure withdrawal(const Record& record, std::vector<int> missing) {
+  // Its deadline passed while it still waited for other calls of its own rank.
+  if (record.type == Record::Refusal && record.reason == Reason::Timeout) missing = {record.rank};
+  return {Code::Withdrawn, record.rank, record.reason, std::move(missing),
+          {std::string(record.text())}};
+}
+
+inline Failure gone(std::vector<int> ranks) {
+  return {Code::Gone, 0, Reason::None, std::move(ranks), {}};
+}
+
+inline bool is_external(uint8_t flags) {
+  return (flags & (Record::kInlined | Record::kExternal)) == Record::kExternal;
+}
 
 }  // namespace aiocoll

@@ -108,10 +108,6 @@ inline struct Torch {
   }
 } torch;
 
-inline Ref ask(PyObject* object, PyObject* method) {
-  return own(PyObject_CallMethodNoArgs(object, method));
-}
-
 // Returns the storage, since assigning to `tensor.data` would let go of this memory.
 inline Ref view_tensor(PyObject* object, bool written, View& view) {
   dlpack::Tensor tensor;

@@ -22,8 +22,13 @@ const T* find(const Named<T> (&table)[N], std::string_view name) {
 template <class T, size_t N>
 T require(const Named<T> (&table)[N], PyObject* name) {
   if (const T* value = find(table, to_text(name))) return *value;
-  PyErr_Format(PyExc_ValueError, "the shared-memory engine does not know %R", name);
+  PyErr_Format(PyExc_ValueError, "the native core does not know %R", name);
   throw PythonError{};
+}
+
+template <class T, size_t N>
+std::string_view name_of(const Named<T> (&table)[N], T value) {
+  return std::find_if(table, table + N, [&](auto& entry) { return entry.value == value; })->name;
 }
 
 constexpr Named<Kind> kKinds[] = {
@@ -36,7 +41,7 @@ constexpr Named<Kind> kKinds[] = {
     {"alltoallv", Kind::Alltoall},
 };
 
-// The engine makes no difference between these and their even forms.
+// Only a backend makes a difference between these and their even forms.
 inline bool is_uneven(std::string_view kind) { return kind == "allgatherv" || kind == "alltoallv"; }
 
 constexpr Named<Reduction> kReductions[] = {
@@ -50,20 +55,32 @@ struct Element {
   Dtype dtype;
   char kind;  // NumPy's letter
   size_t bytes;
+  int numpy;  // the type that holds it
 };
 
 constexpr char kBrainFloat = 'E';  // NumPy has none, and no number of its own has this letter.
 
 // The commonest come first.
 constexpr Element kElements[] = {
-    {"float32", Dtype::F32, 'f', 4}, {"float64", Dtype::F64, 'f', 8},
-    {"float16", Dtype::F16, 'f', 2}, {"bfloat16", Dtype::BF16, kBrainFloat, 2},
-    {"int64", Dtype::I64, 'i', 8},   {"int32", Dtype::I32, 'i', 4},
-    {"int16", Dtype::I16, 'i', 2},   {"int8", Dtype::I8, 'i', 1},
-    {"uint64", Dtype::U64, 'u', 8},  {"uint32", Dtype::U32, 'u', 4},
-    {"uint16", Dtype::U16, 'u', 2},  {"uint8", Dtype::U8, 'u', 1},
-    {"bool", Dtype::Bool, 'b', 1},
+    {"float32", Dtype::F32, 'f', 4, NPY_FLOAT32},
+    {"float64", Dtype::F64, 'f', 8, NPY_FLOAT64},
+    {"float16", Dtype::F16, 'f', 2, NPY_FLOAT16},
+    {"bfloat16", Dtype::BF16, kBrainFloat, 2, NPY_UINT16},
+    {"int64", Dtype::I64, 'i', 8, NPY_INT64},
+    {"int32", Dtype::I32, 'i', 4, NPY_INT32},
+    {"int16", Dtype::I16, 'i', 2, NPY_INT16},
+    {"int8", Dtype::I8, 'i', 1, NPY_INT8},
+    {"uint64", Dtype::U64, 'u', 8, NPY_UINT64},
+    {"uint32", Dtype::U32, 'u', 4, NPY_UINT32},
+    {"uint16", Dtype::U16, 'u', 2, NPY_UINT16},
+    {"uint8", Dtype::U8, 'u', 1, NPY_UINT8},
+    {"bool", Dtype::Bool, 'b', 1, NPY_BOOL},
 };
+
+inline const Element& element_of(Dtype dtype) {
+  return *std::find_if(std::begin(kElements), std::end(kElements),
+                       [&](const Element& element) { return element.dtype == dtype; });
+}
 
 constexpr Named<Dtype> kComplexDtypes[] = {{"complex64", Dtype::F32}, {"complex128", Dtype::F64}};
 
@@ -79,6 +96,9 @@ constexpr Named<Reason> kReasons[] = {
     {"timeout", Reason::Timeout}, {"withdrawn", Reason::Withdrawn},
     {"refused", Reason::Refused}, {"key", Reason::Key},
 };
+
+constexpr Named<Route> kRoutes[] = {
+    {"cells", Route::Cells}, {"engine", Route::Engine}, {"log", Route::Log}};
 
 inline bool needs_peer(Kind kind) {
   return kind == Kind::Reduce || kind == Kind::Broadcast || kind == Kind::Gather ||
@@ -106,17 +126,15 @@ inline size_t output_blocks(Kind kind, int size) {
 inline void add_buffer(Pieces& pieces, Kind kind, char* data, size_t bytes, Dtype dtype,
                        size_t cuts) {
   // Elements must not straddle the boundary between two ranks' slices.
-  if (cuts == 1) return pieces.add(data, bytes, dtype, is_sliced(kind) ? sizeof(double) : 1);
+  if (cuts == 1) return pieces.add(data, bytes, dtype, reduces_in_place(kind) ? sizeof(double) : 1);
   for (size_t cut = 0; cut < cuts; ++cut) {
     pieces.add(data + cut * (bytes / cuts), bytes / cuts, dtype);
   }
 }
 
 inline void read_buffers(PyObject* buffers, Kind kind, Pieces& pieces, size_t blocks) {
-  const Ref sequence = own(PySequence_Fast(buffers, "buffers must be a sequence"));
-  const size_t count = PySequence_Fast_GET_SIZE(sequence.get());
-  for (size_t i = 0; i < count; ++i) {
-    PyObject* buffer = PySequence_Fast_GET_ITEM(sequence.get(), i);
+  const bool lone = PyObject_Length(buffers) == 1;
+  for_each_item(buffers, [&](PyObject* buffer) {
     const Ref object = get(buffer, NAME("array"));
     auto* array = reinterpret_cast<PyArrayObject*>(object.get());
     if (!PyArray_Check(object.get()) || !PyArray_IS_C_CONTIGUOUS(array)) {
@@ -124,8 +142,8 @@ inline void read_buffers(PyObject* buffers, Kind kind, Pieces& pieces, size_t bl
     }
     const Dtype dtype = is_reduction(kind) ? to_dtype(get(buffer, NAME("dtype")).get()) : Dtype::U8;
     add_buffer(pieces, kind, PyArray_BYTES(array), PyArray_NBYTES(array), dtype,
-               count == 1 ? blocks : 1);
-  }
+               lone ? blocks : 1);
+  });
 }
 
 inline void read_call(PyObject* call, int size, Op& op) {

@@ -5,21 +5,19 @@
 #include <charconv>
 
 #include "python/arrays.hpp"
-#include "python/calls.hpp"
+#include "python/state.hpp"
 
 namespace aiocoll {
 
-// The arguments of `MatchingBackend.shortcut`'s function, in their order.
+// The arguments of `Endpoint.offer`, in their order.
 struct Offer {
   PyObject *dispatcher, *kind, *key, *peer, *t, *option, *out;
 };
 
 class OfferReader {
  public:
-  // `held` takes whatever keeps the operation's memory alive.
-  OfferReader(const Offer& offer, int rank, int size, PyObject* abridge, Op& op,
-              std::vector<Ref>& held)
-      : offer_(offer), rank_(rank), size_(size), abridge_(abridge), op_(op), held_(held) {}
+  OfferReader(const Offer& offer, int rank, int size, PyObject* abridge, Slot& op)
+      : offer_(offer), rank_(rank), size_(size), abridge_(abridge), op_(op) {}
 
   // Returns what the operation resolves to, or null to decline.
   Ref read() {
@@ -44,7 +42,7 @@ class OfferReader {
     const Kind* kind = find(kKinds, name);
     if (!kind) return nullptr;
     op_.kind = *kind;
-    op_.ordered = false;
+    op_.ordered = op_.uneven = false;
     op_.last_step = true;
     const std::string_view key = to_key(offer_.key);
     key.empty() ? op_.key.clear() : void(op_.key = key);
@@ -223,7 +221,10 @@ class OfferReader {
   bool hold(PyObject* array, bool written, View& view) {
     Ref keeper = view_of(array, written, view);
     if (!keeper) return false;
-    held_.push_back(std::move(keeper));
+    if (view.is_tensor) op_.pins.emplace_back(share(keeper.get()));
+    op_.held.push_back(std::move(keeper));
+    const auto begin = reinterpret_cast<uintptr_t>(view.data);
+    Claims::add(op_.claim, {begin, begin + view.bytes, 0, view.bytes, written}, &op_.holder);
     if (written && view.is_tensor) {
       if (!written_tensors_) written_tensors_ = own(PyList_New(0));
       if (PyList_Append(written_tensors_.get(), array)) throw PythonError{};
@@ -263,8 +264,7 @@ class OfferReader {
   const Offer& offer_;
   const int rank_, size_;
   PyObject* const abridge_;
-  Op& op_;
-  std::vector<Ref>& held_;
+  Slot& op_;
   Ref written_tensors_;
   size_t used_ = 0;
   char text_[256];

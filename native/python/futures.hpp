@@ -1,4 +1,4 @@
-// The compiled half of a shortcut's future: an `await` that succeeds at once runs no Python code.
+// The compiled half of a fast-path future: an `await` that succeeds at once runs no Python code.
 #pragma once
 
 #include "python/state.hpp"
@@ -44,14 +44,14 @@ inline void delete_ready(PyObject* self) {
 
 inline PyObject* await_taken(PyObject* self) {
   return guarded([&]() -> PyObject* {
-    Taken& taken = *reinterpret_cast<Taken*>(self);
-    if (!taken.engine) raise(PyExc_RuntimeError, "this future belongs to no operation");
-    State& s = state_of(taken.engine);
+    FastFuture& taken = *reinterpret_cast<FastFuture*>(self);
+    if (!taken.endpoint) raise(PyExc_RuntimeError, "this future belongs to no operation");
+    State& s = state_of(taken.endpoint);
     const uint64_t now = now_ns();
     if (now >= s.turn_ends_ns) {
       s.turn_ends_ns = now - now % kTurnNs + kTurnNs;
     } else if (taken.slot && !taken.seen && !s.inherited()) {
-      if (!s.engine->poll(taken.slot, Engine::Spin, now)) {
+      if (!s.endpoint->poll(taken.slot, Endpoint::Spin, now)) {
         taken.seen = taken.spun = true;
       } else if (const Ref outcome = s.take(*taken.slot); outcome != s.done) {
         own(PyObject_CallMethodOneArg(self, NAME("finish"), outcome.get()));
@@ -77,7 +77,7 @@ inline int assign_taken(PyObject* self, PyObject* name, PyObject* value) {
 }
 
 inline int traverse_taken(PyObject* self, visitproc visit, void* arg) {
-  const Taken& taken = *reinterpret_cast<Taken*>(self);
+  const FastFuture& taken = *reinterpret_cast<FastFuture*>(self);
   Py_VISIT(taken.dispatcher);
   Py_VISIT(taken.value);
   Py_VISIT(taken.outcome);
@@ -86,7 +86,7 @@ inline int traverse_taken(PyObject* self, visitproc visit, void* arg) {
 }
 
 inline int clear_taken(PyObject* self) {
-  Taken& taken = *reinterpret_cast<Taken*>(self);
+  FastFuture& taken = *reinterpret_cast<FastFuture*>(self);
   Py_CLEAR(taken.dispatcher);
   Py_CLEAR(taken.value);
   Py_CLEAR(taken.outcome);
@@ -96,8 +96,8 @@ inline int clear_taken(PyObject* self) {
 inline void delete_taken(PyObject* self) {
   PyObject_GC_UnTrack(self);
   clear_taken(self);
-  const Taken& taken = *reinterpret_cast<Taken*>(self);
-  for (PyObject* field : {taken.engine, taken.kind, taken.key, taken.peer}) Py_XDECREF(field);
+  const FastFuture& taken = *reinterpret_cast<FastFuture*>(self);
+  for (PyObject* field : {taken.endpoint, taken.kind, taken.key, taken.peer}) Py_XDECREF(field);
   PyTypeObject* type = Py_TYPE(self);
   type->tp_free(self);
   Py_DECREF(type);
@@ -118,17 +118,17 @@ inline void make_future_types() {
       slot_of(Py_tp_iter, PyObject_SelfIter), slot_of(Py_tp_dealloc, delete_ready),
       {Py_tp_methods, ready_methods},      {},
   };
-  static PyType_Spec ready_spec = {"aiocoll_shm._engine.Ready", sizeof(Ready), 0,
+  static PyType_Spec ready_spec = {"aiocoll._native.Ready", sizeof(Ready), 0,
                                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                                    ready_slots};
 
   static PyMemberDef members[] = {
-      {"_dispatcher", T_OBJECT_EX, offsetof(Taken, dispatcher), READONLY, nullptr},
-      {"_kind", T_OBJECT_EX, offsetof(Taken, kind), READONLY, nullptr},
-      {"_key", T_OBJECT_EX, offsetof(Taken, key), READONLY, nullptr},
-      {"_peer", T_OBJECT_EX, offsetof(Taken, peer), READONLY, nullptr},
-      {"_value", T_OBJECT_EX, offsetof(Taken, value), 0, nullptr},
-      {"_outcome", T_OBJECT, offsetof(Taken, outcome), READONLY, nullptr},
+      {"_dispatcher", T_OBJECT_EX, offsetof(FastFuture, dispatcher), READONLY, nullptr},
+      {"_kind", T_OBJECT_EX, offsetof(FastFuture, kind), READONLY, nullptr},
+      {"_key", T_OBJECT_EX, offsetof(FastFuture, key), READONLY, nullptr},
+      {"_peer", T_OBJECT_EX, offsetof(FastFuture, peer), READONLY, nullptr},
+      {"_value", T_OBJECT_EX, offsetof(FastFuture, value), 0, nullptr},
+      {"_outcome", T_OBJECT, offsetof(FastFuture, outcome), READONLY, nullptr},
       {},
   };
   static PyType_Slot taken_slots[] = {
@@ -138,7 +138,7 @@ inline void make_future_types() {
       {},
   };
   static PyType_Spec taken_spec = {
-      "aiocoll_shm._engine.Taken", sizeof(Taken), 0,
+      "aiocoll._native.FastFuture", sizeof(FastFuture), 0,
       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, taken_slots};
 
   ready_type = reinterpret_cast<PyTypeObject*>(own(PyType_FromSpec(&ready_spec)).release());

@@ -1,25 +1,24 @@
-// The Python face of the engine; _engine.pyi describes it. It uses the plain C API, since the
+// The Python face of the endpoint; _native.pyi describes it. It uses the plain C API, since the
 // call into it is a large share of a small operation. The GIL guards everything in this file.
 #include "python/futures.hpp"
 #include "python/fast_path.hpp"
+#include "python/network.hpp"
+#include "python/operands.hpp"
+#include "python/slices.hpp"
 
-#include <linux/memfd.h>
-#include <pthread.h>
 
 namespace aiocoll {
 namespace {
 
-using Args = PyObject* const*;
-
-Taken* as_taken(PyObject* handle) {
+FastFuture* as_taken(PyObject* handle) {
   return PyLong_Check(handle) || !PyObject_TypeCheck(handle, taken_type)
-             ? nullptr : reinterpret_cast<Taken*>(handle);
+             ? nullptr : reinterpret_cast<FastFuture*>(handle);
 }
 
-// A handle is a future that the shortcut made, or a slot's use and index as one number.
+// A handle is a future that the fast path made, or a slot's use and index as one number.
 Slot* find_slot(State& s, PyObject* handle) {
-  if (Taken* taken = as_taken(handle)) {
-    return taken->slot && &state_of(taken->engine) == &s ? taken->slot : nullptr;
+  if (FastFuture* taken = as_taken(handle)) {
+    return taken->slot && &state_of(taken->endpoint) == &s ? taken->slot : nullptr;
   }
   const uint64_t number = to_long(handle);
   const size_t index = number & 0xfffff;
@@ -32,7 +31,13 @@ PyObject* submit(PyObject*, State& s, Args args) {
   State::Blank slot = s.blank();
   slot->last_step = false;
   read_call(args[0], s.size, *slot);
+  slot->uneven = is_uneven(to_text(get(args[0], NAME("kind")).get()));
+  const bool encrypted = get(args[0], NAME("encrypted")).get() == Py_True;
+  slot->route = encrypted ? s.object_route : s.array_route;
   Ref handle = own(PyLong_FromUnsignedLongLong(uint64_t(slot->use) << 20 | slot->index));
+  if (args[1] != Py_None && PyObject_SetAttr(args[1], NAME("_handle"), handle.get())) {
+    throw PythonError{};
+  }
   s.start(std::move(slot), args[0]);
   return handle.release();
 }
@@ -40,7 +45,7 @@ PyObject* submit(PyObject*, State& s, Args args) {
 PyObject* use_futures(PyObject*, State& s, Args args) {
   if (!PyType_Check(args[0]) ||
       !PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(args[0]), taken_type)) {
-    raise(PyExc_TypeError, "futures must derive from Taken");
+    raise(PyExc_TypeError, "futures must derive from FastFuture");
   }
   s.future_type = share(args[0]);
   s.core_await = share(args[1]);
@@ -48,78 +53,106 @@ PyObject* use_futures(PyObject*, State& s, Args args) {
 }
 
 PyObject* offer(PyObject* self, State& s, Args args) {
-  if (!s.future_type || !s.memory) Py_RETURN_NONE;
-  s.engine->expect_call();
+  if (!s.future_type || !s.open) Py_RETURN_NONE;
+  s.endpoint->expect_call();
   const Offer offer{args[0], args[1], args[2], args[3], args[4], args[5], args[6]};
   State::Blank slot = s.blank();
-  Ref value = OfferReader(offer, s.rank, s.size, s.abridge.get(), *slot, slot->held).read();
+  Ref value = OfferReader(offer, s.rank, s.size, s.abridge.get(), *slot).read();
   if (!value) Py_RETURN_NONE;
   auto* type = reinterpret_cast<PyTypeObject*>(s.future_type.get());
   Ref future = own(type->tp_alloc(type, 0));
   // Other threads may have run since. Once closed, no collector reports what nobody polls.
-  if (!s.memory || s.pending >= s.max_pending) Py_RETURN_NONE;
+  if (!s.open || s.pending >= s.max_pending) Py_RETURN_NONE;
+  // A call that has to wait for another's memory needs a plan.
+  bool races = false;
+  if (!s.claims.empty()) s.claims.find(slot->claim, [&](void*) { races = true; });
+  if (races) Py_RETURN_NONE;
+  slot->route = s.array_route;
+  slot->holder = future.get();
+  if (!s.endpoint->is_sent_at_once(slot->kind, slot->inputs.bytes)) s.claims.insert(slot->claim);
 
-  Taken& taken = *(slot->taken = reinterpret_cast<Taken*>(future.get()));
+  FastFuture& taken = *(slot->taken = reinterpret_cast<FastFuture*>(future.get()));
   taken.slot = slot.get();
-  taken.engine = Py_NewRef(self);
+  taken.endpoint = Py_NewRef(self);
   taken.dispatcher = Py_NewRef(offer.dispatcher);
   taken.kind = Py_NewRef(offer.kind);
   taken.key = Py_NewRef(offer.key);
   taken.peer = Py_NewRef(slot->kind >= Kind::Send ? offer.peer : Py_None);
   taken.value = value.release();
-  ++s.shortcut_calls[size_t(slot->kind)];
-  s.shortcut_bytes += std::max(slot->inputs.bytes, slot->outputs.bytes);
+  ++s.fast_path_calls[size_t(slot->kind)];
+  s.fast_path_bytes += std::max(slot->inputs.bytes, slot->outputs.bytes);
   s.start(std::move(slot), future.get());
   return future.release();
 }
 
 PyObject* poll(PyObject*, State& s, Args args) {
-  auto mode = Engine::Mode(to_long(args[1]));
-  if (Taken* taken = as_taken(args[0])) {
+  auto mode = Endpoint::Mode(to_long(args[1]));
+  if (FastFuture* taken = as_taken(args[0])) {
     taken->seen = true;
     // Spinning twice over would hold the loop for too long.
-    if (mode == Engine::Spin && std::exchange(taken->spun, false)) mode = Engine::Watch;
+    if (mode == Endpoint::Spin && std::exchange(taken->spun, false)) mode = Endpoint::Watch;
   }
   Slot* slot = find_slot(s, args[0]);
-  if (!slot || !s.engine->poll(slot, mode)) Py_RETURN_NONE;
+  if (!slot || !s.endpoint->poll(slot, mode)) Py_RETURN_NONE;
   return s.take(*slot).release();
 }
 
 PyObject* withdraw(PyObject*, State& s, Args args) {
-  if (Slot* slot = find_slot(s, args[0])) s.engine->withdraw(slot, require(kReasons, args[1]));
+  if (Slot* slot = find_slot(s, args[0])) s.endpoint->withdraw(slot, require(kReasons, args[1]));
   Py_RETURN_NONE;
 }
 
 PyObject* refuse(PyObject*, State& s, Args args) {
   const Kind kind = require(kKinds, args[0]);
   const int peer = kind >= Kind::Send ? to_peer(args[2], kind, s.size) : kAnyRank;
-  s.engine->refuse(kind, to_key(args[1]), peer, to_text(args[3]));
+  s.endpoint->refuse(kind, to_key(args[1]), peer, require(kReasons, args[3]), to_text(args[4]));
   Py_RETURN_NONE;
 }
 
 PyObject* ban(PyObject*, State& s, Args args) {
   const std::string_view key = to_key(args[0]);
   if (key.empty()) raise(PyExc_ValueError, "only a key can be withdrawn");
-  s.engine->ban(key);
+  s.endpoint->ban(key);
   Py_RETURN_NONE;
 }
 
-PyObject* await_finished(PyObject*, State& s, Args) {
+PyObject* await_work(PyObject*, State& s, Args) {
   PyThreadState* thread = PyEval_SaveThread();
-  const bool any = s.engine->await_finished();
+  const bool any = s.endpoint->await_work();
   PyEval_RestoreThread(thread);
   return PyBool_FromLong(any);
 }
 
 PyObject* take_finished(PyObject*, State& s, Args) {
-  Op* op = s.engine->take_finished();
+  Op* op = s.endpoint->take_finished();
   if (!op) Py_RETURN_NONE;
   const auto [ticket, outcome] = s.retire(*static_cast<Slot*>(op));
   return PyTuple_Pack(2, ticket.get(), outcome.get());
 }
 
+PyObject* take_slice(PyObject*, State& s, Args) {
+  std::optional<SliceCopy> copy;
+  s.endpoint->take_slice([&](auto number, auto& slice) { copy.emplace(number, slice, s.rank); });
+  if (!copy) Py_RETURN_NONE;
+  return to_python(std::move(*copy)).release();
+}
+
+PyObject* end_slice(PyObject*, State& s, Args args) {
+  s.endpoint->end_slice(to_long(args[0]), args[1] == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyObject* progress(PyObject*, State& s, Args args) {
+  const Slot* slot = find_slot(s, args[0]);
+  return PyLong_FromUnsignedLongLong(slot ? s.endpoint->progress(slot) : 0);
+}
+
+PyObject* progress_with(PyObject*, State& s, Args args) {
+  return PyLong_FromUnsignedLongLong(s.endpoint->progress_with(to_long(args[0])));
+}
+
 PyObject* waiting(PyObject*, State& s, Args) {
-  const std::vector<Waiting> all = s.engine->waiting();
+  const std::vector<Waiting> all = s.endpoint->waiting();
   // Building tuples can run the garbage collector, and so let another thread retire a ticket.
   std::vector<Ref> tickets;
   for (const Waiting& w : all) tickets.emplace_back(Py_NewRef(static_cast<PyObject*>(w.owner)));
@@ -132,26 +165,23 @@ PyObject* waiting(PyObject*, State& s, Args) {
 PyObject* pending(PyObject*, State& s, Args) { return PyLong_FromSize_t(s.pending); }
 
 PyObject* counters(PyObject*, State& s, Args) {
-  const Counters counted = s.engine->counters();
+  const Counters counted = s.endpoint->counters();
   const Ref waited =
       to_tuple(counted.waited_ns, [](uint64_t ns) { return PyFloat_FromDouble(ns / 1e9); });
   const Ref calls = own(PyDict_New());
   for (const auto& [name, kind] : kKinds) {
-    const uint64_t count = is_uneven(name) ? 0 : s.shortcut_calls[size_t(kind)];
+    const uint64_t count = is_uneven(name) ? 0 : s.fast_path_calls[size_t(kind)];
     if (count && PyDict_SetItemString(calls.get(), name.data(),
                                       own(PyLong_FromUnsignedLongLong(count)).get())) {
       throw PythonError{};
     }
   }
-  return Py_BuildValue("OOK", waited.get(), calls.get(), s.shortcut_bytes);
+  return Py_BuildValue("OOKK", waited.get(), calls.get(), s.fast_path_bytes, counted.moves);
 }
 
 PyObject* close(PyObject*, State& s, Args args) {
-  const Ref sequence = own(PySequence_Fast(args[0], "ranks must be a sequence"));
   std::vector<int> lost;
-  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence.get()); ++i) {
-    lost.push_back(to_long(PySequence_Fast_GET_ITEM(sequence.get(), i)));
-  }
+  for_each_item(args[0], [&](PyObject* rank) { lost.push_back(to_long(rank)); });
   s.close(std::move(lost));
   Py_RETURN_NONE;
 }
@@ -170,15 +200,27 @@ PyMethodDef method(const char* name) {
           nullptr};
 }
 
-PyMethodDef engine_methods[] = {
-    method<submit, 1>("submit"),
+PyMethodDef endpoint_methods[] = {
+    method<submit, 2>("submit"),
     method<use_futures, 2>("use_futures"),
     method<offer, 7>("offer"),
     method<poll, 2>("poll"),
     method<withdraw, 2>("withdraw"),
-    method<refuse, 4>("refuse"),
+    method<refuse, 5>("refuse"),
     method<ban, 1>("ban"),
-    method<await_finished, 0>("await_finished"),
+    method<claim, 3>("claim"),
+    method<await_work, 0>("await_work"),
+    method<take_slice, 0>("take_slice"),
+    method<end_slice, 2>("end_slice"),
+    method<progress, 1>("progress"),
+    method<progress_with, 1>("progress_with"),
+    method<attach, 4>("attach"),
+    method<detach, 0>("detach"),
+    method<follow, 1>("follow"),
+    method<depart, 1>("depart"),
+    method<ping, 0>("ping"),
+    method<unacknowledged, 1>("unacknowledged"),
+    method<deliver, 2>("deliver"),
     method<take_finished, 0>("take_finished"),
     method<waiting, 0>("waiting"),
     method<pending, 0>("pending"),
@@ -187,48 +229,60 @@ PyMethodDef engine_methods[] = {
     {},
 };
 
-PyObject* new_engine(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+char* map_segment(int fd, int size) {
+  const size_t bytes = Segment(nullptr, size).bytes();
+  // Page tables for every cell of a large group would cost more than the faults that they save.
+  const int populate = bytes <= 64 * MiB ? kMapPopulated : 0;
+  void* memory;
+  Py_BEGIN_ALLOW_THREADS
+  memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | populate, fd, 0);
+  Py_END_ALLOW_THREADS
+  if (memory == MAP_FAILED) own(PyErr_SetFromErrno(PyExc_OSError));
+  keep_from_children(memory, bytes);
+  return static_cast<char*>(memory);
+}
+
+PyObject* new_endpoint(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   return guarded([&] {
-    static const char* names[] = {"fd",      "rank", "size",     "salt",    "key_memory", "max_pending",
-                                  "crowded", "done", "describe", "abridge", nullptr};
-    int fd, rank, size, crowded;
+    static const char* names[] = {"fd", "rank", "size", "salt", "key_memory", "max_pending",
+                                  "crowded", "bypass", "array_route", "object_route", "done",
+                                  "describe", "abridge", nullptr};
+    int fd, rank, size, crowded, bypass;
     unsigned long long salt;
     double key_memory;
     Py_ssize_t max_pending;
-    PyObject *done, *describe, *abridge;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiKdnpOOO", const_cast<char**>(names), &fd,
-                                     &rank, &size, &salt, &key_memory, &max_pending, &crowded,
-                                     &done, &describe, &abridge)) {
+    PyObject *array_route, *object_route, *done, *describe, *abridge;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiKdnppOOOOO", const_cast<char**>(names),
+                                     &fd, &rank, &size, &salt, &key_memory, &max_pending, &crowded,
+                                     &bypass, &array_route, &object_route, &done, &describe,
+                                     &abridge)) {
       throw PythonError{};
     }
     if (rank < 0 || rank >= size) raise(PyExc_ValueError, "no such rank");
     Ref self = own(type->tp_alloc(type, 0));
-    State& s = *(reinterpret_cast<EngineObject*>(self.get())->state = new State);
+    State& s = *(reinterpret_cast<EndpointObject*>(self.get())->state = new State);
     s.rank = rank;
     s.size = size;
     s.max_pending = max_pending;
     s.done = share(done);
     s.describe = share(describe);
     s.abridge = share(abridge);
-
-    const size_t bytes = Segment(nullptr, size).bytes();
-    // Page tables for every cell of a large group would cost more than the faults that they save.
-    const int populate = bytes <= 64 * KiB * KiB ? MAP_POPULATE : 0;
-    void* memory;
-    Py_BEGIN_ALLOW_THREADS
-    memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | populate, fd, 0);
-    Py_END_ALLOW_THREADS
-    if (memory == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError);
-    s.memory = static_cast<char*>(memory);
-    madvise(memory, bytes, MADV_DONTFORK);
-    const Options options{salt, uint64_t(key_memory * 1e9), bool(crowded)};
-    s.engine = std::make_unique<Engine>(s.memory, rank, size, options);
+    s.array_route = require(kRoutes, array_route);
+    s.object_route = require(kRoutes, object_route);
+    if (fd >= 0) {
+      s.memory = map_segment(fd, size);
+    } else if (s.array_route == Route::Cells || s.object_route == Route::Cells) {
+      raise(PyExc_ValueError, "there are no cells without shared memory");
+    }
+    const Options options{salt, uint64_t(key_memory * 1e9), bool(crowded), bool(bypass)};
+    s.endpoint = std::make_unique<Endpoint>(s.memory, rank, size, options);
+    s.open = true;
     return self.release();
   });
 }
 
-void delete_engine(PyObject* self) {
-  State* state = reinterpret_cast<EngineObject*>(self)->state;
+void delete_endpoint(PyObject* self) {
+  State* state = reinterpret_cast<EndpointObject*>(self)->state;
   if (state && !state->inherited()) {
     state->close({});
     for (Slot& slot : state->slots) Py_XDECREF(static_cast<PyObject*>(slot.owner));
@@ -239,22 +293,21 @@ void delete_engine(PyObject* self) {
   Py_DECREF(type);
 }
 
-PyType_Slot engine_slots[] = {
-    {Py_tp_new, reinterpret_cast<void*>(new_engine)},
-    {Py_tp_dealloc, reinterpret_cast<void*>(delete_engine)},
-    {Py_tp_methods, engine_methods},
+PyType_Slot endpoint_slots[] = {
+    {Py_tp_new, reinterpret_cast<void*>(new_endpoint)},
+    {Py_tp_dealloc, reinterpret_cast<void*>(delete_endpoint)},
+    {Py_tp_methods, endpoint_methods},
     {},
 };
-PyType_Spec engine_spec = {"aiocoll_shm._engine.Engine", sizeof(EngineObject), 0,
-                           Py_TPFLAGS_DEFAULT, engine_slots};
+PyType_Spec endpoint_spec = {"aiocoll._native.Endpoint", sizeof(EndpointObject), 0,
+                           Py_TPFLAGS_DEFAULT, endpoint_slots};
 
 PyObject* segment_bytes(PyObject*, PyObject* size) {
   return guarded([&] { return PyLong_FromSize_t(Segment(nullptr, to_long(size)).bytes()); });
 }
 
-// Python has it too, but not when it was built against an old C library, as conda's is.
-PyObject* anonymous_file(PyObject*, PyObject*) {
-  const long fd = syscall(SYS_memfd_create, "aiocoll", MFD_CLOEXEC);
+PyObject* new_file(PyObject*, PyObject*) {
+  const int fd = anonymous_file();
   return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
 }
 
@@ -267,25 +320,26 @@ PyObject* select_simd(PyObject*, PyObject* name) {
 
 PyMethodDef functions[] = {
     {"segment_bytes", segment_bytes, METH_O, nullptr},
-    {"anonymous_file", anonymous_file, METH_NOARGS, nullptr},
+    {"pin", pin, METH_O, nullptr},
+    {"anonymous_file", new_file, METH_NOARGS, nullptr},
     {"select_simd", select_simd, METH_O, nullptr},
     {},
 };
 PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_engine", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+    PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace aiocoll
 
-PyMODINIT_FUNC PyInit__engine() {
+PyMODINIT_FUNC PyInit__native() {
   using namespace aiocoll;
   import_array();
   return guarded([] {
     make_future_types();
     pthread_atfork(nullptr, nullptr, [] { ++forks; });
     Ref module = own(PyModule_Create(&definition));
-    const Ref type = own(PyType_FromSpec(&engine_spec));
-    if (PyModule_AddObjectRef(module.get(), "Engine", type.get()) ||
+    const Ref type = own(PyType_FromSpec(&endpoint_spec));
+    if (PyModule_AddObjectRef(module.get(), "Endpoint", type.get()) ||
         PyModule_AddType(module.get(), taken_type)) {
       throw PythonError{};
     }

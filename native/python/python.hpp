@@ -12,6 +12,8 @@
 
 namespace aiocoll {
 
+using Args = PyObject* const*;
+
 // Thrown once a Python exception has been set.
 struct PythonError {};
 
@@ -34,6 +36,21 @@ inline Ref share(PyObject* object) { return Ref(Py_NewRef(object)); }
 
 inline Ref get(PyObject* object, PyObject* name) { return own(PyObject_GetAttr(object, name)); }
 
+inline Ref ask(PyObject* object, PyObject* method) {
+  return own(PyObject_CallMethodNoArgs(object, method));
+}
+
+// A Python object that owns `value`.
+template <class T>
+Ref capsule(T value) {
+  auto held = std::make_unique<T>(std::move(value));
+  Ref object = own(PyCapsule_New(held.get(), nullptr, [](PyObject* self) {
+    delete static_cast<T*>(PyCapsule_GetPointer(self, nullptr));
+  }));
+  held.release();
+  return object;
+}
+
 // Interned at its first use, and kept.
 #define NAME(text)                                                                 \
   ([] {                                                                            \
@@ -51,12 +68,12 @@ inline std::string_view to_text(PyObject* object) {
   Py_ssize_t size;
   const char* text = PyUnicode_AsUTF8AndSize(object, &size);
   if (!text) throw PythonError{};
-  if (size_t(size) > Engine::kMaxText) raise(PyExc_ValueError, "the text is too long");
+  if (size_t(size) > kMaxText) raise(PyExc_ValueError, "the text is too long");
   return {text, size_t(size)};
 }
 
 inline std::string_view to_key(PyObject* object) {
-  if (!PyBytes_Check(object) || size_t(PyBytes_GET_SIZE(object)) > Engine::kMaxKey) {
+  if (!PyBytes_Check(object) || size_t(PyBytes_GET_SIZE(object)) > kMaxKey) {
     raise(PyExc_ValueError, "a key must be at most 1 KiB of bytes");
   }
   return {PyBytes_AS_STRING(object), size_t(PyBytes_GET_SIZE(object))};
@@ -74,6 +91,20 @@ PyObject* guarded(Body body) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
   return nullptr;
+}
+
+// Calls visit(item) for each item of a list or tuple.
+template <class Visit>
+void for_each_item(PyObject* items, Visit visit) {
+  const Ref tuple = own(PySequence_Tuple(items));
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple.get()); ++i) {
+    visit(PyTuple_GET_ITEM(tuple.get(), i));
+  }
+}
+
+inline std::string_view to_bytes(PyObject* object) {
+  if (!PyBytes_Check(object)) raise(PyExc_TypeError, "bytes are needed");
+  return {PyBytes_AS_STRING(object), size_t(PyBytes_GET_SIZE(object))};
 }
 
 template <class Items, class Convert>

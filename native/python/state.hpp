@@ -1,27 +1,27 @@
-// What Python holds of an engine, and of its calls. The GIL guards all of it.
+// What Python holds of an endpoint, and of its calls. The GIL guards all of it.
 #pragma once
 
-#include <sys/mman.h>
-
 #include "python/calls.hpp"
+#include "python/claims.hpp"
+#include "python/pins.hpp"
 
 namespace aiocoll {
 
-// A child of fork has neither the engine's thread nor its memory, so it leaves engines alone.
+// A child of fork has neither the endpoint's thread nor its memory, so it leaves endpoints alone.
 inline unsigned forks = 0;
 
 struct Slot;
 struct State;
 
-struct EngineObject {
+struct EndpointObject {
   PyObject_HEAD
   State* state;
 };
 
-// The future of a call that the shortcut took, and so its ticket and its handle too.
-struct Taken {
+// The future of a call that the fast path took, and so its ticket and its handle too.
+struct FastFuture {
   PyObject_HEAD
-  PyObject *engine, *dispatcher, *kind, *key, *peer, *value;
+  PyObject *endpoint, *dispatcher, *kind, *key, *peer, *value;
   PyObject* outcome;  // once a caller has taken it: Ctrl-C can lose a value that is returned
   Slot* slot;         // until its outcome is taken
   bool seen;          // the core has asked about it, and so has to be told
@@ -31,8 +31,13 @@ struct Taken {
 struct Slot : Op {
   uint32_t index = 0;
   uint32_t use = 0;  // part of the handle, so a stale handle finds nothing
-  Taken* taken = nullptr;
+  FastFuture* taken = nullptr;
+  bool uneven = false;
+  // These are for the fast path. A plan holds its own.
   std::vector<Ref> held;
+  std::vector<Pin> pins;
+  Claims::Claim claim;
+  PyObject* holder = nullptr;  // the future that ends with the claim
 };
 
 struct State {
@@ -40,13 +45,16 @@ struct State {
   int rank = 0, size = 0;
   size_t max_pending = 0;
   char* memory = nullptr;
+  bool open = false;
+  Route array_route = Route::Cells, object_route = Route::Cells;
+  Claims claims;
   Ref done, describe, abridge;
   Ref future_type, core_await;
   uint64_t turn_ends_ns = 0;
   std::deque<Slot> slots;
   std::vector<Slot*> idle;
-  uint64_t shortcut_calls[size_t(Kind::Recv) + 1] = {}, shortcut_bytes = 0;
-  std::unique_ptr<Engine> engine;
+  uint64_t fast_path_calls[size_t(Kind::Recv) + 1] = {}, fast_path_bytes = 0;
+  std::unique_ptr<Endpoint> endpoint;
   size_t pending = 0;
 
   bool inherited() const { return forks_at_birth != forks; }
@@ -75,7 +83,7 @@ struct State {
     Slot& slot = *blank.release();
     slot.owner = Py_NewRef(ticket);
     ++pending;
-    engine->submit(&slot);
+    endpoint->submit(&slot);
   }
 
   // Ends the slot's call, and hands over its ticket and outcome.
@@ -85,26 +93,28 @@ struct State {
     Ref ticket(static_cast<PyObject*>(std::exchange(slot.owner, nullptr)));
     ++slot.use;
     --pending;
-    const bool plain = slot.outcome.code == Outcome::Done && slot.outcome.turn < 0;
-    Taken* taken = std::exchange(slot.taken, nullptr);
+    const bool plain = slot.outcome.code == Code::Done && slot.outcome.order < 0;
+    FastFuture* taken = std::exchange(slot.taken, nullptr);
     if (taken) taken->slot = nullptr;
     if (plain) return {std::move(ticket), share(done.get())};
     Outcome outcome = std::exchange(slot.outcome, {});
-    if (taken && outcome.code == Outcome::Received) return {std::move(ticket), share(done.get())};
+    if (taken && outcome.code == Code::Received) return {std::move(ticket), share(done.get())};
     return {std::move(ticket), to_python(std::move(outcome))};
   }
 
   // As retire(), for the caller whose poll has ended the call.
   Ref take(Slot& slot) {
-    Taken* taken = slot.taken;
+    FastFuture* taken = slot.taken;
     // Set first, since letting go of arrays can run other threads, which must not miss the end.
-    if (taken && slot.outcome.code <= Outcome::Received) taken->outcome = Py_NewRef(done.get());
+    if (taken && slot.outcome.code <= Code::Received) taken->outcome = Py_NewRef(done.get());
     auto [ticket, outcome] = retire(slot);
     if (taken && !taken->outcome) taken->outcome = Py_NewRef(outcome.get());
     return std::move(outcome);
   }
 
   void recycle(Slot& slot) {
+    claims.erase(slot.claim);
+    slot.pins.clear();
     slot.held.clear();
     slot.signature.clear();
     slot.inputs.clear();
@@ -115,21 +125,19 @@ struct State {
   Ref to_python(Outcome outcome) const;
 
   void close(std::vector<int> lost) {
-    if (engine) engine->close(std::move(lost));
+    open = false;
+    if (endpoint) endpoint->close(std::move(lost));
     if (memory) munmap(std::exchange(memory, nullptr), Segment(nullptr, size).bytes());
   }
 };
 
-inline State& state_of(PyObject* engine) { return *reinterpret_cast<EngineObject*>(engine)->state; }
+inline State& state_of(PyObject* endpoint) { return *reinterpret_cast<EndpointObject*>(endpoint)->state; }
 
 inline Ref to_array(Outcome& outcome) {
   if (!outcome.data) return Ref(Py_NewRef(Py_None));
   npy_intp bytes = outcome.data_bytes;
   Ref array = own(PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, outcome.data.get()));
-  Ref keeper = own(PyCapsule_New(outcome.data.get(), nullptr, [](PyObject* capsule) {
-    std::free(PyCapsule_GetPointer(capsule, nullptr));
-  }));
-  outcome.data.release();
+  Ref keeper = capsule(std::move(outcome.data));
   if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.get()), keeper.release())) {
     throw PythonError{};
   }
@@ -138,16 +146,17 @@ inline Ref to_array(Outcome& outcome) {
 
 inline Ref State::to_python(Outcome outcome) const {
   static const char* const codes[] = {"done", "received", "mismatch", "withdrawn",
-                                      "gone", "lost",     "aborted",  "no memory"};
-  const char* reason = outcome.reason == Reason::None
-                           ? "" : kReasons[int(outcome.reason) - 1].name.data();
+                                      "gone", "lost",     "aborted",  "no memory",
+                                      "engine failed"};
+  const char* reason =
+      outcome.reason == Reason::None ? "" : name_of(kReasons, outcome.reason).data();
   const Ref ranks = to_tuple(outcome.ranks, PyLong_FromLong);
   const Ref texts = to_tuple(outcome.texts, [](const std::string& text) {
     return PyUnicode_DecodeUTF8(text.data(), text.size(), "replace");
   });
-  return own(PyObject_CallFunction(describe.get(), "sisOOOL", codes[outcome.code], outcome.rank,
+  return own(PyObject_CallFunction(describe.get(), "sisOOOL", codes[int(outcome.code)], outcome.rank,
                                    reason, ranks.get(), texts.get(), to_array(outcome).get(),
-                                   static_cast<long long>(outcome.turn)));
+                                   static_cast<long long>(outcome.order)));
 }
 
 }  // namespace aiocoll

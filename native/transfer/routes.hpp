@@ -1,8 +1,6 @@
 // The ways in which a producer's bytes can reach a consumer, other than by plain stores to a cell.
 #pragma once
 
-#include <sys/uio.h>
-
 #include "reduce/kernels.hpp"
 #include "log/segment.hpp"
 
@@ -52,7 +50,7 @@ inline bool read_directly(const RankState& owner, uintptr_t from, char* to, size
   const iovec here[] = {{to, bytes}, {&shown, sizeof shown}};
   const iovec there[] = {{reinterpret_cast<void*>(from), bytes},
                          {reinterpret_cast<void*>(owner.proof_at), sizeof shown}};
-  return process_vm_readv(owner.pid, here, 2, there, 2, 0) == ssize_t(bytes + sizeof shown) &&
+  return read_process(owner.pid, here, there, 2) == ssize_t(bytes + sizeof shown) &&
          shown == owner.proof;
 }
 

@@ -1,14 +1,14 @@
 #include "transfer/transfer.hpp"
 
+#include <utility>
+
 namespace aiocoll {
 namespace {
 
-// Every rank reads every record, so what a record may carry shrinks as the group grows.
-constexpr size_t kInlineBytesPerGroup = 8 * KiB;
 constexpr size_t kMinStripe = 32 * KiB;
 constexpr size_t kMaxStripe = 128 * KiB;
-// A slice is touched again when its step retires, by when it should still be in the cache.
-constexpr size_t kMaxSlice = 64 * KiB;
+// A share is touched again when its step retires, by when it should still be in the cache.
+constexpr size_t kMaxShare = 64 * KiB;
 // A step cannot be broken off, so this bounds how long one holds a caller in a large group.
 constexpr size_t kMaxStep = 2048 * KiB;
 // What one step may read of the other ranks' loans. Each read costs microseconds before any byte.
@@ -19,128 +19,29 @@ constexpr size_t kLeastLent = 4096 * KiB;
 // An output of this size would not stay in the caches, so fetching its old lines is a waste.
 constexpr size_t kLeastStreamed = 8192 * KiB;
 
-size_t most_inlined(Kind kind, int size) {
-  return kInlineBytesPerGroup / (kind >= Kind::Send ? 2 : std::max(size, 2));
-}
-
-// Calls visit(data, offset from `begin`, bytes, dtype) for each piece's share of the range.
-template <class Visit>
-void for_each_part(const Pieces& pieces, size_t begin, size_t end, Visit visit) {
-  auto piece = std::partition_point(pieces.list.begin(), pieces.list.end(), [&](const Piece& p) {
-    return p.offset + p.bytes <= begin;
-  });
-  for (; piece != pieces.list.end() && piece->offset < end; ++piece) {
-    const size_t from = std::max(begin, piece->offset);
-    const size_t to = std::min(end, piece->offset + piece->bytes);
-    if (from >= to) continue;
-    visit(piece->data + (from - piece->offset), from - begin, to - from, piece->dtype);
-  }
-}
-
 // The bytes of a block that fall within `length` of `at`. Blocks can be shorter than the extent.
 size_t part_of(const Piece& block, size_t at, size_t length) {
   return block.bytes > at ? std::min(length, block.bytes - at) : 0;
 }
 
-bool lie_in_a_row(const Pieces& blocks, size_t bytes) {
-  return std::all_of(blocks.list.begin(), blocks.list.end(), [&](const Piece& block) {
-    return block.bytes == bytes && block.data == blocks.list[0].data + block.offset;
-  });
+// From the start of one block to that of the next, if there are several.
+uintptr_t stride_of(const Pieces& blocks) {
+  const auto address = [&](size_t index) { return uintptr_t(blocks.list[index].data); };
+  return blocks.list.size() > 1 ? address(1) - address(0) : 0;
 }
 
-void reduce_into(Dtype dtype, Reduction reduction, const Scratch& scratch, size_t bytes) {
-  reduce(dtype, reduction,
-         {scratch.sources.data(), int(scratch.sources.size()), scratch.targets.data(),
-          int(scratch.targets.size()), bytes});
+bool evenly_spaced(const Pieces& blocks, size_t bytes) {
+  uintptr_t address = uintptr_t(blocks.list[0].data);
+  return std::all_of(blocks.list.begin(), blocks.list.end(), [&](const Piece& block) {
+    return block.bytes == bytes &&
+           uintptr_t(block.data) == std::exchange(address, address + stride_of(blocks));
+  });
 }
 
 }  // namespace
 
-uint64_t extent_of(const Op& op) {
-  if (!has_input_blocks(op.kind)) return op.inputs.bytes;
-  size_t longest = 0;
-  for (const Piece& block : op.inputs.list) longest = std::max(longest, block.bytes);
-  return longest;
-}
-
-bool fits_in_record(const Op& op, int size) {
-  if (op.inputs.bytes > most_inlined(op.kind, size)) return false;
-  return !has_input_blocks(op.kind) || extent_of(op) * size == op.inputs.bytes;
-}
-
-// A last step is one of an even collective, or a message of known size. So if it matches, every
-// rank's input is as large as this one's, or else follows from this one's output.
-bool ends_with_record(const Op& op, int size) {
-  const size_t bytes = op.inputs.list.empty()
-                           ? op.outputs.bytes * (has_input_blocks(op.kind) ? size : 1)
-                           : op.inputs.bytes;
-  return op.last_step && bytes <= most_inlined(op.kind, size);
-}
-
-size_t copy_from(const Pieces& pieces, size_t begin, size_t end, char* to, Copy* copy) {
-  size_t copied = 0;
-  for_each_part(pieces, begin, end, [&](char* data, size_t at, size_t bytes, Dtype) {
-    copy(to + at, data, bytes);
-    copied += bytes;
-  });
-  return copied;
-}
-
-void copy_into(const Pieces& pieces, size_t begin, size_t end, const char* from, Copy* copy) {
-  for_each_part(pieces, begin, end, [&](char* data, size_t at, size_t bytes, Dtype) {
-    copy(data, from + at, bytes);
-  });
-}
-
-void run_inlined(const Round& round, int rank, Scratch& scratch) {
-  const Op& op = *round.mine;
-  const int size = round.arrivals.size();
-  auto reduce_at = [&](const Piece& target, size_t at) {
-    scratch.sources.resize(size);
-    for (int r = 0; r < size; ++r) scratch.sources[r] = round.payload(r).data() + at;
-    scratch.targets.assign(1, target.data);
-    reduce_into(target.dtype, op.reduction, scratch, target.bytes);
-  };
-  auto block_for_me = [&](int sender) {
-    const std::string_view all = round.payload(sender);
-    return all.substr(all.size() / size * rank, all.size() / size);
-  };
-  auto deliver = [](const Piece& target, std::string_view bytes) {
-    if (target.bytes) bytes.copy(target.data, target.bytes);
-  };
-
-  switch (op.kind) {
-    case Kind::Reduce:
-      if (rank != op.peer) break;
-      [[fallthrough]];
-    case Kind::Allreduce:
-      for (const Piece& piece : op.inputs.list) reduce_at(piece, piece.offset);
-      break;
-    case Kind::ReduceScatter:
-      reduce_at(op.outputs.list[0], op.inputs.list[rank].offset);
-      break;
-    case Kind::Broadcast:
-      copy_into(op.outputs, 0, round.payload(op.peer).size(), round.payload(op.peer).data());
-      break;
-    case Kind::Allgather:
-    case Kind::Gather:
-      for (size_t r = 0; r < op.outputs.list.size(); ++r) {
-        deliver(op.outputs.list[r], round.payload(r));
-      }
-      break;
-    case Kind::Scatter:
-      deliver(op.outputs.list[0], block_for_me(op.peer));
-      break;
-    case Kind::Alltoall:
-      for (int r = 0; r < size; ++r) deliver(op.outputs.list[r], block_for_me(r));
-      break;
-    default:
-      break;
-  }
-}
-
-Transfer::Transfer(const Segment& segment, int rank, Op* source, Op* sink, int sender,
-                   uint64_t extent, uint64_t first_step)
+Transfer::Transfer(const Segment& segment, int rank, const Op* source, const Op* sink,
+                   int sender, uint64_t extent, uint64_t first_step)
     : source(source),
       sink(sink),
       segment_(segment),
@@ -161,19 +62,18 @@ Transfer::Transfer(const Segment& segment, int rank, Op* source, Op* sink, int s
     consumers_ = only(source->peer);
   }
 
-  const bool striped = is_sliced(kind_) || has_input_blocks(kind_);
-  const size_t widest = std::min({is_sliced(kind_) ? kMaxSlice : kMaxStripe,
+  const bool striped = reduces_in_place(kind_) || has_input_blocks(kind_);
+  const size_t widest = std::min({reduces_in_place(kind_) ? kMaxShare : kMaxStripe,
                                   segment.cell_bytes() / (striped ? size_ : 1),
                                   kMaxStep / (producers_.end - producers_.begin)});
   // Several steps even for a modest message, so that the ranks' copies overlap.
-  const size_t wanted = (is_sliced(kind_) ? extent / size_ : extent) / kCells;
+  const size_t wanted = (reduces_in_place(kind_) ? extent / size_ : extent) / kCells;
   stripe_bytes_ = std::min(std::max(wanted, kMinStripe), widest) / kLine * kLine;
-  const size_t step_bytes = stripe_bytes_ * (is_sliced(kind_) ? size_ : 1);
+  const size_t step_bytes = stripe_bytes_ * (reduces_in_place(kind_) ? size_ : 1);
   steps_ = (extent + step_bytes - 1) / step_bytes;
-  const bool one_stream = is_sliced(kind_) || kind_ == Kind::Send || kind_ == Kind::Broadcast;
-  bytes_ = one_stream ? extent : extent * size_;
+  bytes_ = is_flat(kind_) ? extent : extent * size_;
   lending_ = (kind_ == Kind::Allgather || kind_ == Kind::Alltoall) && bytes_ >= kLeastLent &&
-             size_ <= kMostLenders && lie_in_a_row(source->inputs, extent) &&
+             size_ <= kMostLenders && evenly_spaced(source->inputs, extent) &&
              !segment.lending_refused();
 }
 
@@ -250,11 +150,11 @@ void Transfer::wake(Ranks readers) const {
 }
 
 // The part of a step that one rank reduces. The last step, too, is shared out evenly.
-Transfer::Range Transfer::slice(uint64_t step, int owner) const {
+Transfer::Range Transfer::share(uint64_t step, int owner) const {
   const size_t begin = step * size_ * stripe_bytes_;
   const size_t length = std::min(size_ * stripe_bytes_, extent_ - begin);
-  const size_t share = round_up((length + size_ - 1) / size_, kLine);
-  return {begin + std::min(length, owner * share), begin + std::min(length, (owner + 1) * share)};
+  const size_t each = round_up((length + size_ - 1) / size_, kLine);
+  return {begin + std::min(length, owner * each), begin + std::min(length, (owner + 1) * each)};
 }
 
 char* Transfer::stripe(int producer, uint64_t step, int consumer) const {
@@ -265,7 +165,7 @@ void Transfer::produce(uint64_t step, Scratch& scratch) {
   if (lending_) {
     RankState& me = segment_.state(rank_);
     const char* first = source->inputs.list[0].data + step * stripe_bytes_;
-    me.lent_stride.store(has_input_blocks(kind_) ? extent_ : 0, std::memory_order_relaxed);
+    me.lent_stride.store(stride_of(source->inputs), std::memory_order_relaxed);
     me.lent[step % kCells].store(reinterpret_cast<uintptr_t>(first), std::memory_order_relaxed);
   } else if (kind_ == Kind::Allreduce) {
     fill(step, copy_bytes);  // Retiring has brought the cell's lines back to this core.
@@ -278,19 +178,19 @@ size_t Transfer::fill(uint64_t step, Copy* copy) {
   const Pieces& inputs = source->inputs;
   const size_t at = step * stripe_bytes_;
   size_t filled = 0;
-  if (is_sliced(kind_) || has_input_blocks(kind_)) {
+  if (reduces_in_place(kind_) || has_input_blocks(kind_)) {
     for (int r = 0; r < size_; ++r) {
       if (r == rank_) continue;
-      if (is_sliced(kind_)) {
-        const Range range = slice(step, r);
-        filled += copy_from(inputs, range.begin, range.end, stripe(rank_, step, r), copy);
+      if (reduces_in_place(kind_)) {
+        const Range range = share(step, r);
+        filled += inputs.copy_to(stripe(rank_, step, r), range.begin, range.end, copy);
       } else if (const size_t bytes = part_of(inputs.list[r], at, stripe_bytes_)) {
         copy(stripe(rank_, step, r), inputs.list[r].data + at, bytes);
         filled += bytes;
       }
     }
   } else if (kind_ != Kind::Gather || rank_ != source->peer) {
-    filled = copy_from(inputs, at, at + stripe_bytes_, segment_.cell(rank_, step), copy);
+    filled = inputs.copy_to(segment_.cell(rank_, step), at, at + stripe_bytes_, copy);
   }
   return filled;
 }
@@ -308,19 +208,19 @@ bool Transfer::consume(uint64_t step, Scratch& scratch) {
   const Pieces& outputs = sink->outputs;
   const size_t at = step * stripe_bytes_;
   bool whole = true;
-  if (is_sliced(kind_)) {
-    reduce_slice(step, scratch);
+  if (reduces_in_place(kind_)) {
+    reduce_share(step, scratch);
   } else if (kind_ == Kind::ReduceScatter) {
     const Piece& output = outputs.list[0];
     scratch.sources.resize(size_);
     for (int r = 0; r < size_; ++r) scratch.sources[r] = block_from(r, step);
     scratch.targets.assign(1, output.data + at);
-    reduce_into(output.dtype, sink->reduction, scratch, part_of(output, at, stripe_bytes_));
+    scratch.run(output.dtype, sink->reduction, part_of(output, at, stripe_bytes_));
   } else {
     const bool streams = outputs.bytes >= kLeastStreamed;
     Copy* copy = streams ? stream_bytes : copy_bytes;
     if (kind_ == Kind::Send || kind_ == Kind::Broadcast) {
-      copy_into(outputs, at, at + stripe_bytes_, segment_.cell(producers_.begin, step), copy);
+      outputs.fill_from(segment_.cell(producers_.begin, step), at, at + stripe_bytes_, copy);
     } else {
       whole = collect_blocks(step, copy);
     }
@@ -372,8 +272,8 @@ bool Transfer::borrow(int producer, uintptr_t lent, size_t at) {
   return true;
 }
 
-void Transfer::reduce_slice(uint64_t step, Scratch& scratch) {
-  const Range range = slice(step, rank_);
+void Transfer::reduce_share(uint64_t step, Scratch& scratch) {
+  const Range range = share(step, rank_);
   auto reduce_part = [&](char* data, size_t at, size_t bytes, Dtype dtype) {
     scratch.sources.resize(size_);
     scratch.targets.clear();
@@ -382,9 +282,9 @@ void Transfer::reduce_slice(uint64_t step, Scratch& scratch) {
       scratch.sources[r] = place;
       if (kind_ == Kind::Allreduce || r == source->peer) scratch.targets.push_back(place);
     }
-    reduce_into(dtype, source->reduction, scratch, bytes);
+    scratch.run(dtype, source->reduction, bytes);
   };
-  for_each_part(source->inputs, range.begin, range.end, reduce_part);
+  source->inputs.for_each_part(range.begin, range.end, reduce_part);
 }
 
 // Whether a step can retire, and the next one in its cell be produced, in one pass.
@@ -397,8 +297,8 @@ void Transfer::trade(uint64_t step) {
   char* data = source->inputs.list[0].data;
   for (int r = 0; r < size_; ++r) {
     if (r == rank_) continue;
-    trade_bytes(data + slice(step, r).begin, stripe(rank_, step, r),
-                data + slice(step + kCells, r).begin, stripe_bytes_);
+    trade_bytes(data + share(step, r).begin, stripe(rank_, step, r),
+                data + share(step + kCells, r).begin, stripe_bytes_);
   }
 }
 
@@ -407,8 +307,8 @@ void Transfer::retire(uint64_t step) {
   if (kind_ != Kind::Allreduce && (kind_ != Kind::Reduce || rank_ != source->peer)) return;
   for (int r = 0; r < size_; ++r) {
     if (r == rank_) continue;
-    const Range range = slice(step, r);
-    copy_into(source->inputs, range.begin, range.end, stripe(rank_, step, r));
+    const Range range = share(step, r);
+    source->inputs.fill_from(stripe(rank_, step, r), range.begin, range.end);
   }
 }
 

@@ -13,7 +13,7 @@ from core_helpers import PATIENCE, assert_usable, eventually, failure, in_thread
 
 import aiocoll
 from aiocoll._arrays import Array
-from aiocoll.backend import MAX_PENDING
+from aiocoll._core.limits import MAX_PENDING
 
 LOOPS = [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]
 

@@ -13,11 +13,12 @@ import staging_rig
 from components import require
 from staging_rig import Partial, in_threads, rig
 
+from aiocoll._core.outcomes import Gone
 from aiocoll._cuda import pinned, staging
 from aiocoll._cuda.pausing import Interrupted
 from aiocoll._cuda.staging import SLOT_BYTES, StagingError
 from aiocoll._cuda.view import DeviceView
-from aiocoll.backend import Buffer, Call, Gone
+from aiocoll.backend import Buffer, Call
 
 REDUCTIONS = [
     *(("float32", op) for op in ("sum", "avg", "min")),

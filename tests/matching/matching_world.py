@@ -4,11 +4,12 @@ from collections import deque
 from functools import partial
 
 import numpy as np
-
 from aiocoll._matching.hub import Hub
 from aiocoll._matching.ledger import Ledger
 from aiocoll._matching.protocol import Pair, decode_batch, decode_bulletin, encode
-from aiocoll.backend import DONE, Buffer, Call, Received
+
+from aiocoll._core.outcomes import Received
+from aiocoll.backend import DONE, Buffer, Call
 
 
 class Made:

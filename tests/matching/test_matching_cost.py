@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from aiocoll._matching import backends
 
 from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
-from aiocoll._matching import backends
 from aiocoll.testing import local_groups
 
 ONE_ROUND_TRIP = {(way, rank): 1 for way in ("to hub", "from hub") for rank in range(3)}

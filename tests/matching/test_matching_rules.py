@@ -3,12 +3,14 @@
 import contextlib
 
 import pytest
+from aiocoll._matching import protocol
 from hypothesis import given
 from hypothesis import strategies as st
 from matching_world import World
 
-from aiocoll._matching import protocol
-from aiocoll.backend import DONE, KEY_MEMORY_SECONDS, Aborted, Gone, Lost, Mismatch, Withdrawn
+from aiocoll._core.limits import KEY_MEMORY_SECONDS
+from aiocoll._core.outcomes import Aborted, Gone, Lost, Mismatch, Withdrawn
+from aiocoll.backend import DONE
 
 
 @pytest.fixture

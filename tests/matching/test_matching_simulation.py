@@ -13,7 +13,8 @@ from functools import partial
 import pytest
 from matching_world import World
 
-from aiocoll.backend import DONE, Aborted, Done, Gone, Lost, Mismatch, Received, Withdrawn
+from aiocoll._core.outcomes import Aborted, Gone, Lost, Mismatch, Received, Withdrawn
+from aiocoll.backend import DONE, Done
 
 SCHEDULES = int(os.environ.get("AIOCOLL_SCHEDULES", "500"))
 KEYS = [b"", b"a", b"b"]

@@ -5,7 +5,8 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from aiocoll.backend import DONE, Buffer, Call, Done, Mismatch
+from aiocoll._core.outcomes import Mismatch
+from aiocoll.backend import DONE, Buffer, Call, Done
 from aiocoll.testing import local_groups
 
 

@@ -8,9 +8,9 @@ import weakref
 
 import numpy as np
 import pytest
+from aiocoll._matching import backends
 
 import aiocoll
-from aiocoll._matching import backends
 from aiocoll.testing import local_groups
 
 

@@ -190,7 +190,7 @@ def test_many_deadlines_are_all_kept(ranks):
 def test_an_outcome_outlives_ctrl_c(ranks, size):
     first, second = ranks(2)
     future, other = first.allreduce(np.ones(1)), second.allreduce(np.ones(size))
-    first._dispatcher.poll(future, aiocoll.backend.SPIN)  # Ctrl-C drops what this returns.
+    first._dispatcher.poll(future, SPIN)  # Ctrl-C drops what this returns.
     if size == 1:
         assert results([future, other]) == [2, 2]
     else:

@@ -52,7 +52,7 @@ _contexts: dict[int, _Context] = {}
 _monitor_ids = itertools.count()
 
 
-def _context() -> _Context:
+def context() -> _Context:
     pid = os.getpid()
     if pid not in _contexts:
         _contexts[pid] = _Context()
@@ -69,7 +69,7 @@ def _public(secret: bytes) -> bytes:
     return zmq.curve_public(z85.encode(secret))
 
 
-def _secure(sock: _Socket, keys: Keys, serving: bool) -> None:
+def secure(sock: _Socket, keys: Keys, serving: bool) -> None:
     if serving:
         sock.set(zmq.CURVE_SERVER, 1)
         sock.set(zmq.CURVE_SECRETKEY, keys.server)
@@ -80,8 +80,16 @@ def _secure(sock: _Socket, keys: Keys, serving: bool) -> None:
         sock.set(zmq.ROUTING_ID, keys.new_name())
 
 
+def configure(sock: _Socket, keys: Keys | None) -> None:
+    sock.set(zmq.SNDHWM, 0)
+    sock.set(zmq.RCVHWM, 0)
+    sock.set(zmq.MAXMSGSIZE, _FRAME_BYTES + (_CURVE_OVERHEAD if keys else 0))
+    # With no domain, libzmq reads any garbage as ZMTP 1.0, which has no handshake.
+    sock.set(zmq.ZAP_DOMAIN, b"aiocoll")
+
+
 @contextlib.contextmanager
-def _opening() -> Iterator[contextlib.ExitStack]:
+def opening() -> Iterator[contextlib.ExitStack]:
     """Undo a half-finished set-up, and report it as the ``OSError`` that it is."""
     with contextlib.ExitStack() as undo:
         try:
@@ -144,21 +152,17 @@ class _Channel:
         self._keys = keys = options.keys
         if keys is not None and not zmq.has("curve"):
             raise OSError("this libzmq lacks CURVE, which aiocoll needs. Install pyzmq's wheel")
-        with _opening() as undo:
-            self._socket = sock = undo.enter_context(_context().socket(kind))
+        with opening() as undo:
+            self._socket = sock = undo.enter_context(context().socket(kind))
             if keys is not None:
-                _secure(sock, keys, serving=kind == zmq.ROUTER)
-            self._monitor = undo.enter_context(_context().socket(zmq.PAIR))
+                secure(sock, keys, serving=kind == zmq.ROUTER)
+            self._monitor = undo.enter_context(context().socket(zmq.PAIR))
             # libzmq's I/O thread would block on a full monitor.
             self._monitor.set(zmq.RCVHWM, 0)
             endpoint = f"inproc://monitor-{next(_monitor_ids)}"
             sock.monitor(endpoint, events)
             self._monitor.connect(endpoint)
-        sock.set(zmq.SNDHWM, 0)
-        sock.set(zmq.RCVHWM, 0)
-        sock.set(zmq.MAXMSGSIZE, _FRAME_BYTES + (_CURVE_OVERHEAD if keys else 0))
-        # With no domain, libzmq reads any garbage as ZMTP 1.0, which has no handshake.
-        sock.set(zmq.ZAP_DOMAIN, b"aiocoll")
+        configure(sock, keys)
         timeout = options.heartbeat_timeout
         sock.set(zmq.HANDSHAKE_IVL, _milliseconds(timeout))
         if timeout != math.inf:
@@ -238,7 +242,7 @@ class Dialer(_Channel):
         sock.set(zmq.RECONNECT_IVL, _NEVER_MS // 2)
         sock.set(zmq.CONNECT_TIMEOUT, _milliseconds(patience))
         sock.set(zmq.HANDSHAKE_IVL, _milliseconds(patience))
-        with _opening() as undo:
+        with opening() as undo:
             undo.callback(self.close)
             forking.dialled[self] = address
             sock.connect(str(address))
@@ -279,7 +283,7 @@ class Listener(_Channel):
     """
 
     def __init__(self, bound: socket.socket, options: Options) -> None:
-        with bound, _opening() as undo:
+        with bound, opening() as undo:
             self.address = forking.address_of(bound.getsockname())
             if self.address.scheme == "tcp":
                 network.check_private(self.address.host, is_token(options.keys))

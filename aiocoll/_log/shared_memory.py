@@ -12,17 +12,29 @@ import struct
 import threading
 from contextlib import suppress
 
+from aiocoll import _native
+from aiocoll._core.cpus import count_cores
 from aiocoll.backend import Context
-
-from . import _engine
 
 _HANDOVER_SECONDS = 60
 
 
-def share_memory(context: Context, size: int) -> tuple[int, int]:
+class SharedMemory:
+    """The memory of a group on one host. All its ranks make this together, and may block."""
+
+    def __init__(self, context: Context) -> None:
+        self.cores = count_cores(context.exchange)
+        fd, self.salt = _share(context, _native.segment_bytes(context.world_size))
+        self.file = os.fdopen(fd, "rb", buffering=0)
+
+    def close(self) -> None:
+        self.file.close()
+
+
+def _share(context: Context, size: int) -> tuple[int, int]:
     """Return a descriptor of ``size`` zeroed bytes, and a random number, both common to all."""
     if context.rank == 0:
-        fd = _engine.anonymous_file()
+        fd = _native.anonymous_file()
         try:
             # Backed now, so that running out of memory is an error here and not a SIGBUS later.
             os.posix_fallocate(fd, 0, size)

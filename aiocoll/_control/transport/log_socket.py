@@ -1,0 +1,62 @@
+"""The ZeroMQ sockets of a log that spans hosts. Once one is set up, only native code uses it."""
+
+import ctypes
+import functools
+import socket
+import struct
+
+import zmq
+
+from aiocoll._control.transport import forking, keys
+from aiocoll._control.transport.address import Address
+from aiocoll._control.transport.sockets import configure, context, opening, secure
+
+# The members of ZmqLink::Library, in order.
+LIBZMQ = ("send", "msg_init", "msg_recv", "msg_data", "msg_more", "msg_close")
+
+
+@functools.cache
+def _functions() -> bytes:
+    """The addresses of those in the libzmq that pyzmq has loaded."""
+    library = ctypes.CDLL(zmq.backend.cython._zmq.__file__)  # type: ignore[attr-defined]
+    found = (ctypes.cast(library[f"zmq_{name}"], ctypes.c_void_p).value for name in LIBZMQ)
+    return struct.pack(f"{len(LIBZMQ)}P", *found)
+
+
+class LogSocket:
+    """The sequencer's socket, given one that listens, or else a rank's, given where to call.
+
+    Only a holder of ``secret`` can connect, or read what is sent.
+    """
+
+    def __init__(self, place: socket.socket | Address, secret: bytes, rank: int) -> None:
+        derived = keys.from_secret(secret)
+        serving = isinstance(place, socket.socket)
+        prefix = b"n" + derived.naming[:16]  # Names that begin with a zero are libzmq's own.
+        with opening() as undo:
+            kind = zmq.ROUTER if serving else zmq.DEALER
+            self._socket = sock = undo.enter_context(context().socket(kind))
+            secure(sock, derived, serving)
+            configure(sock, derived)
+            sock.set(zmq.LINGER, 0)
+            if isinstance(place, Address):
+                self.address = place
+                sock.set(zmq.ROUTING_ID, prefix + struct.pack("=h", rank))
+                sock.set(zmq.IPV6, ":" in place.host)
+                sock.connect(str(place))
+            else:
+                self.address = forking.address_of(place.getsockname())
+                sock.set(zmq.ROUTER_MANDATORY, 1)
+                sock.set(zmq.ROUTER_HANDOVER, 1)
+                sock.set(zmq.IPV6, place.family == socket.AF_INET6)
+                sock.set(zmq.USE_FD, place.fileno())
+                sock.bind(str(self.address))
+                place.detach()
+        self._registry = forking.listening if serving else forking.dialled
+        self._registry[self] = self.address
+        self.arguments = _functions(), sock.underlying, sock.fileno(), prefix if serving else b""
+        """For ``Endpoint.attach``."""
+
+    def close(self) -> None:
+        self._socket.close()
+        self._registry.pop(self, None)

@@ -1,0 +1,62 @@
+"""How a call to the log, or to a backend, can end."""
+
+from typing import Any, Final, TypeAlias
+
+from msgspec import Struct
+
+
+class Done(Struct, frozen=True):
+    """The call succeeded. ``turn`` is set if it was `Call.ordered`."""
+
+    turn: int | None = None
+
+
+DONE: Final = Done()
+
+
+class Received(Struct, frozen=True, eq=False):
+    """A receive succeeded. If it had no output, ``data`` holds the send's inputs, end to end."""
+
+    source: int
+    signature: str
+    data: Any
+    """A one-dimensional uint8 array, or None."""
+    turn: int | None = None
+    """Set if the send was `Call.ordered`."""
+
+
+class Mismatch(Struct, frozen=True):
+    """The signatures differ: a (rank, signature) pair for each call."""
+
+    calls: tuple[tuple[int, str], ...]
+
+
+class Withdrawn(Struct, frozen=True):
+    """``rank`` called it off before the match, when ``missing`` had not arrived.
+
+    ``reason`` is ``"timeout"``, ``"withdrawn"``, ``"key"``, or ``"refused"`` with its ``why``.
+    """
+
+    rank: int
+    reason: str
+    missing: tuple[int, ...] = ()
+    why: str = ""
+
+
+class Gone(Struct, frozen=True):
+    """The call cannot match because ``ranks`` have closed. Calls that do not need them can."""
+
+    ranks: tuple[int, ...]
+
+
+class Lost(Struct, frozen=True):
+    """The group is broken, because of ``ranks``."""
+
+    ranks: tuple[int, ...]
+
+
+class Aborted(Struct, frozen=True):
+    """This rank's backend was closed first."""
+
+
+Outcome: TypeAlias = Done | Received | Mismatch | Withdrawn | Gone | Lost | Aborted | Exception

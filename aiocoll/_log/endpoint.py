@@ -1,0 +1,163 @@
+"""`Log`: where a rank submits its calls, to be matched with those of the other ranks."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+from msgspec import Struct
+
+from aiocoll import _native
+from aiocoll._arrays import abridge
+from aiocoll._backends.launcher import Launcher
+from aiocoll._core import limits, outcomes
+from aiocoll._core.outcomes import DONE, Outcome
+from aiocoll._log.messenger import Messenger
+from aiocoll._log.shared_memory import SharedMemory
+from aiocoll.backend import Backend, Buffer, Call
+
+
+class Ticket(Protocol):
+    """Whatever the log reports to: a `Call`, or a future of the fast path."""
+
+    @property
+    def finish(self) -> Callable[[Outcome], None]: ...
+
+
+class Waiting(Struct, frozen=True, eq=False):
+    """A call that has not been reported, and the ranks that it waits for."""
+
+    ticket: Ticket
+    seconds: float
+    matched: bool
+    ranks: tuple[int, ...]
+
+
+class Log:
+    """One rank's native endpoint, and the threads that call Python on its behalf. For any thread.
+
+    Each call is reported once: by ``native.poll`` returning its outcome, or else through its
+    ``finish``. Without ``memory`` the log goes over the network, once a `LogLink` has connected it.
+    Without an ``engine``, large arrays go through ``memory`` too.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        memory: SharedMemory | None,
+        engine: Backend | None,
+        *,
+        bypass: bool = True,
+    ) -> None:
+        self.rank, self.size = rank, size
+        self.shared = memory is not None
+        self.on_engine_error: Callable[[], None] = lambda: self.close([rank])
+        self._errors: list[Exception] = []
+        array_route = "cells" if engine is None or (memory and size == 1) else "engine"
+        self.native = _native.Endpoint(
+            memory.file.fileno() if memory else -1,
+            rank,
+            size,
+            salt=memory.salt if memory else 0,
+            key_memory=limits.KEY_MEMORY_SECONDS,
+            max_pending=limits.MAX_PENDING,
+            crowded=memory is not None and memory.cores < size,
+            bypass=bypass,
+            array_route=array_route,
+            object_route="log" if memory is None else "cells" if bypass else array_route,
+            done=DONE,
+            describe=partial(_describe, self._errors),
+            abridge=abridge,
+        )
+        # By whether they are for data that must be encrypted.
+        self._launchers = {} if engine is None else {False: Launcher(engine, rank, size)}
+        self._closed = False
+        threading.Thread(target=self._collect, name="aiocoll-collector", daemon=True).start()
+
+    def waiting(self) -> list[Waiting]:
+        return [Waiting(*entry) for entry in self.native.waiting()]
+
+    def close(self, lost: Sequence[int] = ()) -> None:
+        """End every call, as `Aborted` here and `Gone` elsewhere, and close the engine.
+
+        With ``lost``, the group is broken, and calls end as `Lost` on every rank.
+        """
+        self._closed = True
+        self.native.close(lost)
+        for launcher in self.launchers():
+            launcher.close()
+
+    def launchers(self) -> list[Launcher]:
+        return list(self._launchers.values())
+
+    def _collect(self) -> None:
+        # The progress thread never takes the GIL; this one does, on its behalf.
+        while self.native.await_work():
+            while self._launch_one() or self._report_one():
+                pass
+
+    # Functions of their own, so that the sleeping collector holds on to no arrays.
+
+    def _report_one(self) -> bool:
+        if (finished := self.native.take_finished()) is not None:
+            finished[0].finish(finished[1])
+        return finished is not None
+
+    def _launch_one(self) -> bool:
+        if (taken := self.native.take_slice()) is None:
+            return False
+        number, kind, op, peer, inputs, outputs, extent, scattered, encrypted = taken
+        if encrypted not in self._launchers:
+            messenger = Messenger(self.native)
+            self._launchers[encrypted] = launcher = Launcher(messenger, self.rank, self.size)
+            if self._closed:
+                launcher.close()
+        call = Call(
+            kind,
+            [Buffer(*each) for each in inputs],
+            [Buffer(*each) for each in outputs],
+            op,
+            None if peer < 0 else peer,
+            finish=partial(self._end_slice, number),
+        )
+        self._launchers[encrypted].launch(call, extent, scattered=scattered)
+        return True
+
+    def _end_slice(self, number: int, outcome: Outcome = DONE, /) -> None:
+        self.native.end_slice(number, not isinstance(outcome, Exception))
+        if isinstance(outcome, Exception) and not self._errors and not self._closed:
+            self._errors.append(outcome)
+            self.on_engine_error()
+
+
+def _describe(
+    errors: list[Exception],
+    code: str,
+    rank: int,
+    reason: str,
+    ranks: tuple[int, ...],
+    texts: tuple[str, ...],
+    data: npt.NDArray[np.uint8] | None,
+    order: int,
+) -> Any:
+    match code:
+        case "done":
+            return outcomes.Done(order)
+        case "received":
+            return outcomes.Received(rank, texts[0], data, None if order < 0 else order)
+        case "mismatch":
+            return outcomes.Mismatch(tuple(zip(ranks, texts, strict=True)))
+        case "withdrawn":
+            return outcomes.Withdrawn(rank, reason, ranks, "".join(texts))
+        case "gone":
+            return outcomes.Gone(ranks)
+        case "engine failed" if errors:
+            return errors[0]
+        case "lost" | "engine failed":
+            return outcomes.Lost(ranks)
+        case "aborted":
+            return outcomes.Aborted()
+    return MemoryError(f"there is no memory for the message from rank {rank}")

@@ -1,0 +1,61 @@
+"""Opens a group's backend and its log, on all its ranks together."""
+
+from contextlib import ExitStack
+
+from aiocoll._backends import discovery
+from aiocoll._backends.engine_thread import run_last
+from aiocoll._backends.opening import (
+    OpenOnGpu,
+    context_of,
+    open_backend,
+    open_best_backend,
+)
+from aiocoll._control import ControlChannel
+from aiocoll._core.errors import BackendError
+from aiocoll._log.endpoint import Log
+from aiocoll._log.link import LogLink
+from aiocoll._log.shared_memory import SharedMemory
+from aiocoll.backend import Backend, StreamBackend
+
+
+async def open_log(
+    control: ControlChannel,
+    group: str,
+    deadline: float,
+    heartbeat_timeout: float,
+    open_on_gpu: OpenOnGpu | None,
+) -> tuple[LogLink, str, StreamBackend | None]:
+    """The log, the backend's name, and that backend if host arrays have to go by way of the GPU."""
+    discovery.wanted_for_cuda(group, control.offers)
+    discovery.choose(group, control.offers, control.hosts, {})  # A hopeless wish fails at once.
+    memory, failed = None, {}
+    if len(set(control.hosts)) == 1 and discovery.all_share_memory(control.offers):
+        try:
+            memory = await open_backend(
+                control, discovery.SHM, deadline, SharedMemory, SharedMemory.close, None
+            )
+        except BackendError as error:
+            failed[discovery.SHM] = error
+    with ExitStack() as undo, memory.file if memory else ExitStack():
+        name, backend = await open_best_backend(control, group, deadline, failed, open_on_gpu)
+        on_gpu = backend if isinstance(backend, StreamBackend) else None
+        engine = backend if isinstance(backend, Backend) else None
+        if engine is None and memory is None:
+            engine = discovery.SoloBackend(context_of(control))
+        if engine is not None:
+            undo.callback(run_last, engine, engine.close, "aiocoll-close")
+        if on_gpu is not None:
+            undo.callback(run_last, on_gpu, lambda: on_gpu.close(abort=True), "aiocoll-close")
+        bypass = discovery.all_bypass(control.offers)
+        log = Log(control.rank, control.size, memory, engine, bypass=bypass)
+        undo.pop_all()
+    link = LogLink(log, control, heartbeat_timeout)
+    try:
+        await link.connect(deadline)
+    except BaseException:
+        log.close()
+        link.release()
+        if on_gpu is not None:
+            run_last(on_gpu, lambda: on_gpu.close(abort=True), "aiocoll-close")
+        raise
+    return link, name, on_gpu

@@ -1,0 +1,119 @@
+"""`Submitter`: gives one rank's operations to the log, in call order for each key."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from aiocoll._core.errors import CollectiveError
+from aiocoll._core.future import WATCH
+from aiocoll._core.locks import new_lock
+from aiocoll._core.outcomes import Lost, Outcome
+from aiocoll._core.timers import Deadlines
+from aiocoll._core.validation import decode_key
+from aiocoll._cuda.scheduler import Scheduler
+from aiocoll._diagnostics.stats import Tally
+from aiocoll._log.link import LogLink
+from aiocoll._runtime.failures import explain
+
+_MESSAGES = {"send": "send", "send_object": "send", "recv": "recv", "recv_object": "recv"}
+
+
+class Queued(Protocol):
+    """An operation that may have to wait for those before it."""
+
+    @property
+    def _queue(self) -> object:
+        """Equal for operations that must reach the log in the order of their calls."""
+
+    @property
+    def _ready(self) -> bool:
+        """Whether its first call is known."""
+
+    def _enter_log(self) -> None: ...
+
+    def _drive(self, mode: int) -> None: ...
+
+
+class Submitter:
+    """What operations need of their rank. One that is not ready keeps its place in a queue."""
+
+    def __init__(
+        self, name: str, link: LogLink, scheduler: Scheduler, heartbeat_timeout: float
+    ) -> None:
+        self.name = name
+        self.rank = link.log.rank
+        self.link = link
+        self.log = link.log
+        self.native = link.log.native
+        self.poll: Any = self.native.poll
+        self.scheduler = scheduler
+        self.carries_host = scheduler.carries_host
+        self.heartbeat_timeout = heartbeat_timeout
+        self.closed = self.broken = self.exiting = False
+        self.lock = new_lock()
+        self.operations: dict[Any, None] = {}
+        """The unfinished ones that have a plan."""
+        self.deadlines = Deadlines()
+        self.tally = Tally()
+        self.queued: set[Queued] = set()
+        self._queues: dict[object, deque[Queued]] = {}
+        link.on_break = scheduler.break_group = self.break_group
+
+    def admit(self, operation: Queued) -> None:
+        """Give a new operation its place."""
+        with self.lock:
+            if operation._ready and not (self._queues and operation._queue in self._queues):
+                return operation._enter_log()
+            self._queues.setdefault(operation._queue, deque()).append(operation)
+            self.queued.add(operation)
+            self._state_changed()
+
+    def advance(self, operation: Queued) -> None:
+        """An operation in a queue has become ready."""
+        started = []
+        with self.lock:
+            queue = self._queues.get(operation._queue)
+            while queue and queue[0]._ready:
+                started.append(queue.popleft())
+                self.queued.discard(started[-1])
+                started[-1]._enter_log()
+            if not queue:
+                self._queues.pop(operation._queue, None)
+                self._state_changed()
+        for each in started:
+            each._drive(WATCH)
+
+    def give_up(self) -> None:
+        """Break the group, since this rank cannot finish what the others count on."""
+        self.break_group([self.rank])
+
+    def break_group(self, lost: Sequence[int]) -> None:
+        with self.lock:
+            self.broken = True
+            self._state_changed()
+        self.scheduler.broken(lost)
+        self.link.close(lost)
+
+    def label(self, kind: str, key: bytes, peer: int | None) -> str:
+        """Name the group and an operation, for a message."""
+        text = f"group {self.name!r}: {kind}"
+        if kind not in _MESSAGES:
+            return f"{text} with key {decode_key(key)!r}" if key else text
+        direction = "to" if _MESSAGES[kind] == "send" else "from"
+        whom = "any rank" if peer is None else f"rank {peer}"
+        return f"{text} {direction} {whom} with tag {decode_key(key)!r}"
+
+    @staticmethod
+    def counts_as(kind: str) -> str:
+        """The simplest call that takes the same place in the log as an operation of this kind."""
+        return _MESSAGES.get(kind, "barrier")
+
+    def explain(self, outcome: Outcome, label: str, *, receives: bool = False) -> CollectiveError:
+        if isinstance(outcome, Lost) and not self.broken:
+            self.break_group(outcome.ranks)
+        error = explain(outcome, label, self.rank, receives=receives)
+        self.tally.failures[type(error).__name__] += 1
+        return error
+
+    def _state_changed(self) -> None:
+        """Called under the lock when a queue comes or goes, or the group closes or breaks."""

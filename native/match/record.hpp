@@ -1,0 +1,52 @@
+// A record: one entry of a group's log, in shared memory or on the network.
+#pragma once
+
+#include <string_view>
+
+#include "match/op.hpp"
+
+namespace aiocoll {
+
+constexpr size_t kMaxKey = 1 * KiB;
+constexpr size_t kMaxText = 8 * KiB;
+
+// The key, the text and the payload follow this header.
+struct Record {
+  enum Type : uint8_t {
+    Call,        // number: the bytes of its longest block. text: its signature
+    Refusal,     // a call that counts but was never made. text: why
+    Withdrawal,  // of the call with that serial
+    Ban,         // of the key
+    Leave,       // number: see Matcher::leave. text: the ranks that broke the group, as int16
+    Continue,    // the next slice of the key's oldest large transfer takes its turn here
+    Query,       // for which ranks does the call with that serial wait?
+  };
+  enum Flag : uint8_t {
+    kInlined = 1,    // the payload is the call's whole input
+    kOrdered = 2,    // see Op
+    kScattered = 4,  // its blocks do not lie in a row
+    kExternal = 8,   // unless inlined, its data is moved by a backend
+  };
+
+  uint64_t stamp;  // written last, by Ring::commit
+  uint64_t time_ns;
+  uint64_t serial;  // a rank numbers its calls from 1
+  uint64_t number;
+  uint32_t payload_bytes;
+  uint16_t key_bytes, text_bytes;
+  int16_t rank, peer;
+  Type type;
+  Kind kind;
+  Reason reason;
+  uint8_t flags;
+
+  const char* body() const { return reinterpret_cast<const char*>(this + 1); }
+  std::string_view key() const { return {body(), key_bytes}; }
+  std::string_view text() const { return {body() + key_bytes, text_bytes}; }
+  std::string_view payload() const { return {body() + key_bytes + text_bytes, payload_bytes}; }
+  size_t bytes(size_t alignment) const {
+    return round_up(sizeof(Record) + key_bytes + text_bytes + payload_bytes, alignment);
+  }
+};
+
+}  // namespace aiocoll
