@@ -28,10 +28,10 @@ lint: dev
 	.venv/bin/lint-imports --no-cache --no-logo
 
 bench: dev .conda/.installed .venv/peers/.installed
-	PYTHONPATH=tests/bench:tests .venv/bin/python -m race --mpi-prefix .conda $(ARGS)
+	PYTHONPATH=tests/bench:tests .venv/bin/python -m benchmarks --mpi-prefix .conda $(ARGS)
 
 chaos: dev
-	PYTHONPATH=tests/chaos .venv/bin/python -m havoc $(ARGS)
+	PYTHONPATH=tests/chaos .venv/bin/python -m chaos $(ARGS)
 
 sanitize:
 	tests/native/run

@@ -4,9 +4,9 @@ import dataclasses
 import sys
 
 import pytest
-from havoc import crew, rounds
-from havoc.judge import Outcome, judge
-from havoc.plan import FAULTS, MOMENTS, Call, make_plan
+from chaos import processes, rounds
+from chaos.judge import Outcome, judge
+from chaos.plan import FAULTS, MOMENTS, Call, make_plan
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -29,7 +29,7 @@ def test_the_seeds_cover_every_fault_and_moment(backend):
 def test_a_hang_shows_the_seed_and_every_stack(monkeypatch):
     def probe_alone(game, plan):
         game._join()
-        monkeypatch.setattr(crew, "PATIENCE", 0.5)
+        monkeypatch.setattr(processes, "PATIENCE", 0.5)
         game.ranks[0].tell("probe")
         game.ranks[0].hear()
 
