@@ -54,12 +54,12 @@ class Group:
     @property
     def local_rank(self) -> int:
         """This rank's place among the group's ranks on its host."""
-        hosts = self._runtime.team.hosts
+        hosts = self._runtime.control.hosts
         return hosts[: self.rank].count(hosts[self.rank])
 
     @property
     def local_world_size(self) -> int:
-        hosts = self._runtime.team.hosts
+        hosts = self._runtime.control.hosts
         return hosts.count(hosts[self.rank])
 
     @property

@@ -63,8 +63,8 @@ def _start(name: str, place: Placement, settings: Settings) -> Join[Group]:
 
     async def form() -> Group:
         offer = await _offer(settings)
-        team = await meet(spec, offer, place.store or place.derived, place.advice)
-        return Group(await GroupRuntime.open(team, name, settings))
+        control = await meet(spec, offer, place.store or place.derived, place.advice)
+        return Group(await GroupRuntime.open(control, name, settings))
 
     return Join(form)
 
@@ -88,7 +88,7 @@ def join_running(
 
     async def form() -> Group:
         assert place.address is not None
-        team, parents = await _control.join_running_team(
+        control, parents = await _control.join_running_channel(
             name,
             place.address,
             place.token,
@@ -96,7 +96,7 @@ def join_running(
             settings.heartbeat_timeout,
             await _offer(settings),
         )
-        return Group(await GroupRuntime.open(team, name, settings), parents)
+        return Group(await GroupRuntime.open(control, name, settings), parents)
 
     return Join(form)
 

@@ -1,4 +1,4 @@
-"""Opens the same working backend on every rank of a team, or fails on all of them."""
+"""Opens the same working backend on every rank of a group, or fails on all of them."""
 
 import asyncio
 import concurrent.futures
@@ -50,7 +50,7 @@ _DEPARTURE_GRACE_SECONDS = 0.25
 
 
 async def open_best_backend(
-    team: ControlChannel,
+    control: ControlChannel,
     group: str,
     deadline: float,
     failed: dict[str, BackendError],
@@ -59,17 +59,19 @@ async def open_best_backend(
     """All ranks hear of a failure to open at the same exchange, so all move on together."""
     told: set[str] = set()
     while True:
-        name = discovery.choose(group, team.offers, team.hosts, failed)
+        name = discovery.choose(group, control.offers, control.hosts, failed)
         for each in failed.keys() - told:
-            _log.warning("%s. Rank %d falls back to %r", failed[each], team.rank, name)
+            _log.warning("%s. Rank %d falls back to %r", failed[each], control.rank, name)
             told.add(each)
         try:
-            if open_on_gpu is not None and discovery.only_moves_cuda(team.offers[team.rank], name):
+            if open_on_gpu is not None and discovery.only_moves_cuda(
+                control.offers[control.rank], name
+            ):
                 return name, await open_on_gpu(name)
-            if discovery.is_shared_memory(team.offers[team.rank], name):
+            if discovery.is_shared_memory(control.offers[control.rank], name):
                 return name, None
             make = partial(_construct, name)
-            return name, await open_backend(team, name, deadline, make, _close, Proof)
+            return name, await open_backend(control, name, deadline, make, _close, Proof)
         except BackendError as error:
             failed[name] = error
 
@@ -84,13 +86,13 @@ def _close(backend: Backend) -> None:
     backend.close()
 
 
-def context_of(team: ControlChannel, site: "StreamContext | None" = None) -> Context:
+def context_of(control: ControlChannel, site: "StreamContext | None" = None) -> Context:
     """For what is opened by one rank alone."""
     context = Context(
-        rank=team.rank,
-        world_size=team.size,
-        hosts=team.hosts,
-        address=team.local_address,
+        rank=control.rank,
+        world_size=control.size,
+        hosts=control.hosts,
+        address=control.local_address,
         exchange=_no_exchange,
     )
     if site is None:
@@ -103,7 +105,7 @@ def _no_exchange(data: bytes) -> list[bytes]:
 
 
 async def open_backend(
-    team: ControlChannel,
+    control: ControlChannel,
     name: str,
     deadline: float,
     make: Callable[[Context], T],
@@ -117,7 +119,7 @@ async def open_backend(
     ``make`` runs on a thread of its own. The proof runs on ``thread``, or else on one that stays
     for `run_last`.
     """
-    rounds = _Rounds(team, name)
+    rounds = _Rounds(control, name)
     # The other half is for the next backend.
     seconds = max((deadline - monotonic()) / 2, _LEAST_SECONDS)
 
@@ -125,7 +127,7 @@ async def open_backend(
         part = bytes(memoryview(data))
         return reactor.spawn(rounds.exchange(part if part < _MARK else _QUOTED + part)).result()
 
-    context = dataclasses.replace(context_of(team, site), exchange=exchange_data)
+    context = dataclasses.replace(context_of(control, site), exchange=exchange_data)
     if site is not None:
         # Its own, since the group may give this engine up and go on with another.
         context = dataclasses.replace(context, interrupted=site.interrupted.branch())
@@ -143,9 +145,9 @@ async def open_backend(
     ) -> None:
         """Return once the step has succeeded on every rank."""
         # An engine that waits for a dead rank to connect may never return.
-        if gone := await _outlasted(step, team, rounds, limit):
-            team.contribute(_TAG, _DESERTED + msgspec.msgpack.encode(gone))
-            raise _deserted(team, name, gone)
+        if gone := await _outlasted(step, control, rounds, limit):
+            control.contribute(_TAG, _DESERTED + msgspec.msgpack.encode(gone))
+            raise _deserted(control, name, gone)
         if not step.done():
             what = proof.outstanding() if proof else "connecting"
             error: BaseException | None = ProofError(f"{what} did not end within {limit:.0f} s")
@@ -163,7 +165,7 @@ async def open_backend(
     try:
         await agree(opening, seconds, None)
         engine = opening.result()
-        if team.size > 1 and prove is not None:
+        if control.size > 1 and prove is not None:
             proof = prove(engine, context)
             proving = (thread or EngineThread.start_for(engine)).submit(proof.run)
             await agree(proving, min(seconds, _PROOF_SECONDS), proof)
@@ -198,8 +200,8 @@ class _Rounds:
     takes part as busy, to hear any bad news, and the others go round again until it has its data.
     """
 
-    def __init__(self, team: ControlChannel, name: str) -> None:
-        self._team = team
+    def __init__(self, control: ControlChannel, name: str) -> None:
+        self._control = control
         self._name = name
         self._turn = asyncio.Lock()
         self._early: dict[int, bytes] = {}
@@ -231,10 +233,10 @@ class _Rounds:
         """Every rank's data, or None while some is still to come."""
         # An engine may swallow the error and go on, when the others no longer take part.
         if self._verdict is None:
-            parts = await self._team.exchange(_TAG, part)
+            parts = await self._control.exchange(_TAG, part)
             if max(parts) < _MARK:
                 return parts
-            self._verdict = _bad_news(self._team, self._name, parts)
+            self._verdict = _bad_news(self._control, self._name, parts)
         if self._verdict is not None:
             raise self._verdict
         for rank, each in enumerate(parts):
@@ -244,11 +246,11 @@ class _Rounds:
 
 
 async def _outlasted(
-    opening: concurrent.futures.Future[Any], team: ControlChannel, rounds: _Rounds, limit: float
+    opening: concurrent.futures.Future[Any], control: ControlChannel, rounds: _Rounds, limit: float
 ) -> list[int]:
     """Wait for a step to end or run out of time, or else list the ranks that left before that."""
-    opened, departure = asyncio.wrap_future(opening), asyncio.ensure_future(team.departure())
-    patience, scale = _FIRST_PATIENCE_SECONDS, max(1, len(team.hosts) / _PATIENT_RANKS)
+    opened, departure = asyncio.wrap_future(opening), asyncio.ensure_future(control.departure())
+    patience, scale = _FIRST_PATIENCE_SECONDS, max(1, len(control.hosts) / _PATIENT_RANKS)
     try:
         while True:
             seconds = min(patience * scale, rounds.seconds_left(limit))
@@ -270,25 +272,27 @@ async def _outlasted(
             opened.exception()  # The caller reads it from the original.
 
 
-def _bad_news(team: ControlChannel, name: str, parts: list[bytes]) -> CollectiveError | None:
+def _bad_news(control: ControlChannel, name: str, parts: list[bytes]) -> CollectiveError | None:
     failures: dict[str, list[int]] = {}
     for rank, part in enumerate(parts):
         if part.startswith(_FAILED):
             failures.setdefault(part.removeprefix(_FAILED).decode(), []).append(rank)
         elif part.startswith(_DESERTED) and not failures:
             gone = msgspec.msgpack.decode(part.removeprefix(_DESERTED), type=list[int])
-            return _deserted(team, name, gone)
+            return _deserted(control, name, gone)
     if not failures:
         return None
     reasons = [f"on {name_ranks(ranks)}: {why}" for why, ranks in failures.items()]
     if len(reasons) > _MAX_REASONS:
         reasons[_MAX_REASONS:] = [f"and in {len(reasons) - _MAX_REASONS} more ways"]
-    return _Reported(f"group {team.name!r}: backend {name!r} failed to open {'; '.join(reasons)}")
+    return _Reported(
+        f"group {control.name!r}: backend {name!r} failed to open {'; '.join(reasons)}"
+    )
 
 
-def _deserted(team: ControlChannel, name: str, ranks: list[int]) -> PeerLostError:
+def _deserted(control: ControlChannel, name: str, ranks: list[int]) -> PeerLostError:
     return PeerLostError(
-        f"group {team.name!r}: {name_ranks(ranks)} closed or died while backend {name!r} was "
+        f"group {control.name!r}: {name_ranks(ranks)} closed or died while backend {name!r} was "
         "opening. Look there for the cause, and join again",
         ranks,
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import click
 
-from aiocoll._control import Status, parse_address, survey
+from aiocoll._control import Status, parse_address, query_status
 from aiocoll._core import reactor
 from aiocoll._core.errors import name_ranks
 
@@ -33,7 +33,7 @@ def status(address: str, as_json: bool, timeout: float) -> None:
     if not 0 < timeout < math.inf:
         raise click.BadParameter("give a number of seconds above zero", param_hint="--timeout")
     token = os.environ.get("AIOCOLL_TOKEN", "").strip() or None
-    found = reactor.spawn(survey(parse_address(address), token, timeout)).result()
+    found = reactor.spawn(query_status(parse_address(address), token, timeout)).result()
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(found), indent=2))
     else:

@@ -1,9 +1,9 @@
 """The control plane: how ranks find each other, and how they learn that one has gone."""
 
 from aiocoll._control.channel import ControlChannel, ControlListener
-from aiocoll._control.joining import JoinSpec, join_running_team, join_team
+from aiocoll._control.joining import JoinSpec, join_channel, join_running_channel
 from aiocoll._control.rendezvous.server import serve_rendezvous
-from aiocoll._control.status_query import Status, survey
+from aiocoll._control.status_query import Status, query_status
 from aiocoll._control.transport.address import Address, parse_address
 
 __all__ = [
@@ -12,9 +12,9 @@ __all__ = [
     "ControlListener",
     "JoinSpec",
     "Status",
-    "join_running_team",
-    "join_team",
+    "join_channel",
+    "join_running_channel",
     "parse_address",
+    "query_status",
     "serve_rendezvous",
-    "survey",
 ]

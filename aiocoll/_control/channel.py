@@ -41,7 +41,7 @@ _SPLIT_TAG = "aiocoll.split"
 
 
 class ControlListener(Protocol):
-    """Told what happens in a team: on the reactor, in order, never from inside a send."""
+    """Told what happens in a group: on the reactor, in order, never from inside a send."""
 
     def peer_closed(self, rank: int) -> None:
         """A rank closed cleanly. What it sent to the hub came first."""
@@ -87,7 +87,7 @@ class ControlChannel:
         roster: Roster,
         options: Options,
         listener: Listener | None = None,
-        home: RendezvousClient | None = None,
+        rendezvous: RendezvousClient | None = None,
         lineage: Lineage | None = None,
     ) -> None:
         self.name = name
@@ -99,8 +99,8 @@ class ControlChannel:
         self.local_address = roster.ips.of(rank).decode()
         self.hub = 0
         self._options = options
-        self._home = home
-        # Where this rank listens, which may be a wildcard. A team of one need not listen.
+        self._rendezvous = rendezvous
+        # Where this rank listens, which may be a wildcard. A group of one need not listen.
         self._bound = None if listener is None else listener.address.host
         self._loop = reactor.loop()
         self._listener: ControlListener | None = None
@@ -114,14 +114,16 @@ class ControlChannel:
         self._closing: asyncio.Task[None] | None = None
         self._links = Links(rank, roster, options, listener, self._on_input, self._report)
         self._state = self._links.state
-        self._succession = Reconfiguration(name, roster, self._state, home, self._tidy_soon)
+        self._reconfiguration = Reconfiguration(
+            name, roster, self._state, rendezvous, self._tidy_soon
+        )
         self._roster = roster
         self._lineage = lineage or Lineage()
         self._lineage.open += 1
-        # The ranks below this are members. Newcomers are not, until the team is put to use.
+        # The ranks below this are members. Newcomers are not, until the group is put to use.
         self._members = self.size
-        if home is not None and listener is not None and rank == 0:
-            home.advertise(roster, self._state.gone)
+        if rendezvous is not None and listener is not None and rank == 0:
+            rendezvous.advertise(roster, self._state.gone)
         self._tidy()
 
     def listen(self, listener: ControlListener) -> None:
@@ -184,7 +186,7 @@ class ControlChannel:
     async def split(
         self, color: int | str | None, order: int | None
     ) -> "tuple[ControlChannel, list[int]] | None":
-        """Form a team of the ranks with this colour; also return each one's rank in this team."""
+        """Form a group of the ranks with this colour; also return each one's rank in this group."""
         self._check_open()
         label = None
         if color is not None:
@@ -199,35 +201,37 @@ class ControlChannel:
             if label is None:
                 return None
             roster, parents = self._roster_of(label, list(map(_choices.decode, parts)))
-            home = self._home and self._home.branch(color)
+            rendezvous = self._rendezvous and self._rendezvous.branch(color)
             if len(parents) == 1:
-                return ControlChannel(self.name, 0, roster, self._options, None, home), parents
-            team = ControlChannel(
-                self.name, parents.index(self.rank), roster, self._options, listener, home
+                return ControlChannel(
+                    self.name, 0, roster, self._options, None, rendezvous
+                ), parents
+            channel = ControlChannel(
+                self.name, parents.index(self.rank), roster, self._options, listener, rendezvous
             )
             listener = None
         finally:
             if listener is not None:
                 await listener.close()
-        return await team._once_connected(), parents
+        return await channel._once_connected(), parents
 
     async def shrink(
         self, min_size: int | None, timeout: float
     ) -> "tuple[ControlChannel, list[int]]":
-        """Form a team of the survivors, by default a majority. This team stays open."""
+        """Form a group of the survivors, by default a majority. This group stays open."""
         return await self._regroup(0, min_size, self._bound, time.monotonic() + timeout)
 
     async def grow(self, count: int, timeout: float) -> "tuple[ControlChannel, list[int | None]]":
-        """Form a team of the survivors and ``count`` newcomers. This team stays open."""
+        """Form a group of the survivors and ``count`` newcomers. This group stays open."""
         deadline = time.monotonic() + timeout
-        home = self._need_home()
-        ip = self._bound or await home.local_ip(deadline)
-        team, parents = await self._regroup(count, None, ip, deadline)
-        return team, [*parents, *[None] * count]
+        rendezvous = self._need_rendezvous()
+        ip = self._bound or await rendezvous.local_ip(deadline)
+        channel, parents = await self._regroup(count, None, ip, deadline)
+        return channel, [*parents, *[None] * count]
 
     def number_as(self, parents: Sequence[int], size: int) -> None:
-        """Make a shrink's errors speak of the team of ``size`` ranks that this one came from."""
-        self._succession.known_as, self._succession.known_size = parents, size
+        """Make a shrink's errors speak of the group of ``size`` ranks that this one came from."""
+        self._reconfiguration.known_as, self._reconfiguration.known_size = parents, size
 
     def keep_only(self, ranks: Iterable[int]) -> None:
         """Give up on every other rank, so that none takes a later goodbye for a plain close."""
@@ -236,7 +240,7 @@ class ControlChannel:
 
     async def wait_joiners(self, timeout: float) -> int:
         """Wait until a process waits to be admitted, and count those that do."""
-        count = await self._need_home().count_joiners(time.monotonic() + timeout)
+        count = await self._need_rendezvous().count_joiners(time.monotonic() + timeout)
         self._check_open()
         return count
 
@@ -259,8 +263,8 @@ class ControlChannel:
         self._listener = None
         lost = (rank for rank, closed in self._state.gone.items() if not closed)
         await self._lineage.leave(self._links, any(rank < self._members for rank in lost))
-        if self._home is not None:
-            await self._home.close()
+        if self._rendezvous is not None:
+            await self._rendezvous.close()
 
     async def _regroup(
         self, count: int, min_size: int | None, bound: str | None, deadline: float
@@ -273,18 +277,21 @@ class ControlChannel:
         least = self.size // 2 + 1 if min_size is None else min_size
         try:
             wish = Proposal(new_id(), ip.encode(), port, count, least)
-            roster, parents = await self._succession.agree(wish, deadline)
+            roster, parents = await self._reconfiguration.agree(wish, deadline)
             self._check_open()
-            rank, home = parents.index(self.rank), self._home and self._home.successor()
-            team = ControlChannel(
-                self.name, rank, roster, self._options, listener, home, self._lineage
+            rank, rendezvous = (
+                parents.index(self.rank),
+                self._rendezvous and self._rendezvous.successor(),
             )
-            team._members = len(parents)
+            channel = ControlChannel(
+                self.name, rank, roster, self._options, listener, rendezvous, self._lineage
+            )
+            channel._members = len(parents)
             listener = None
         finally:
             if listener is not None:
                 await listener.close()
-        return await team._once_connected(), parents
+        return await channel._once_connected(), parents
 
     async def _once_connected(self) -> "ControlChannel":
         try:
@@ -294,19 +301,21 @@ class ControlChannel:
             raise
         return self
 
-    def _need_home(self) -> RendezvousClient:
+    def _need_rendezvous(self) -> RendezvousClient:
         self._check_open()
-        if self._home is None:
+        if self._rendezvous is None:
             raise RendezvousError(
                 f"group {self.name!r} has no rendezvous at which others could wait to join it. "
                 "Give join() an address="
             )
         if self._bound is None:
-            self._home.advertise(self._roster, {})  # Until now, it has needed no socket.
-        return self._home
+            self._rendezvous.advertise(self._roster, {})  # Until now, it has needed no socket.
+        return self._rendezvous
 
     def _report(self) -> Report:
-        return self._succession.report([] if self._listener is None else self._listener.report())
+        return self._reconfiguration.report(
+            [] if self._listener is None else self._listener.report()
+        )
 
     def _roster_of(self, color: str, choices: list[_Choice]) -> tuple[Roster, list[int]]:
         parents = [rank for rank, choice in enumerate(choices) if choice.color == color]
@@ -361,23 +370,23 @@ class ControlChannel:
                 self._finish_exchange(*arguments)
                 continue
             if name == "lacking":
-                self._succession.lacking(*arguments)
+                self._reconfiguration.lacking(*arguments)
                 continue
             if name == "abandoned":
-                self._succession.abandoned()
+                self._reconfiguration.abandoned()
                 continue
             if name in ("peer_closed", "peers_lost", "evicted"):
                 self._departure.set()
             if name in ("peer_closed", "peers_lost"):
-                self._succession.review()
+                self._reconfiguration.review()
             elif name == "hub_changed":
                 (self.hub,) = arguments
-                if self._home is not None and self.hub == self.rank:
-                    self._home.advertise(self._roster, self._state.gone)
+                if self._rendezvous is not None and self.hub == self.rank:
+                    self._rendezvous.advertise(self._roster, self._state.gone)
             elif name == "evicted":
                 self._fail_exchanges()
-                if self._home is not None:
-                    self._home.close()  # The others may want the address.
+                if self._rendezvous is not None:
+                    self._rendezvous.close()  # The others may want the address.
             if self._listener is None:
                 self._unheard.append(event)
                 continue
@@ -388,7 +397,7 @@ class ControlChannel:
 
     def _finish_exchange(self, outcome: Result | Failure) -> None:
         if isinstance(outcome, Result) and outcome.key[0] == AMONG_SURVIVORS:
-            self._succession.advance(list(outcome.parts))
+            self._reconfiguration.advance(list(outcome.parts))
             return
         waiter = self._exchanges.pop(outcome.key, None)
         if waiter is None or waiter.done():
@@ -403,7 +412,7 @@ class ControlChannel:
             waiter.set_exception(PeerLostError(message, outcome.ranks))
 
     def _fail_exchanges(self) -> None:
-        self._succession.fail(self._why_closed())
+        self._reconfiguration.fail(self._why_closed())
         waiters, self._exchanges = self._exchanges, {}
         for waiter in waiters.values():
             if not waiter.done():
@@ -416,7 +425,7 @@ class ControlChannel:
     def _why_closed(self) -> CollectiveError:
         if self._closing is not None:
             return GroupClosedError(f"group {self.name!r} is closed on rank {self.rank}")
-        rank = self._succession.known_as[self.rank]
+        rank = self._reconfiguration.known_as[self.rank]
         return PeerLostError(
             f"group {self.name!r}: the other ranks gave up on rank {rank}, which was frozen or cut "
             "off for longer than heartbeat_timeout, or cancelled a shrink too late. Join again",

@@ -11,7 +11,7 @@ from aiocoll._control.channel import ControlChannel
 from aiocoll._control.rendezvous import server
 from aiocoll._control.rendezvous.calls import RendezvousCall
 from aiocoll._control.rendezvous.client import RendezvousClient
-from aiocoll._control.rendezvous.endpoints import Venue, check_reachable
+from aiocoll._control.rendezvous.endpoints import Endpoint, check_reachable
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
@@ -59,7 +59,7 @@ class JoinSpec:
     outlasts_refusals: bool = False  # For an address at which another job may listen for a while.
 
 
-async def join_team(spec: JoinSpec, offer: bytes) -> ControlChannel:
+async def join_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
     """Meet the other ranks, on the reactor. However it fails, it leaves nothing open."""
     options = Options(spec.heartbeat_timeout, keys=await derive(spec.token))
     if spec.world_size == 1:
@@ -72,11 +72,11 @@ async def join_team(spec: JoinSpec, offer: bytes) -> ControlChannel:
             Column.pack([offer]),
             Column.pack([own.secret]),
         )
-        home = None
+        rendezvous = None
         if spec.address is not None and (spec.address.path or spec.address.port):
             locator = Locator(spec.address, options.keys is not None)
-            home = RendezvousClient(spec.name, locator, options.keys, hosting=True)
-        return ControlChannel(spec.name, 0, roster, replace(options, keys=own), None, home)
+            rendezvous = RendezvousClient(spec.name, locator, options.keys, hosting=True)
+        return ControlChannel(spec.name, 0, roster, replace(options, keys=own), None, rendezvous)
     where = "" if spec.address is None else f" at {spec.address}"
     try:
         return await _Joiner(spec, offer, options).join()
@@ -85,7 +85,7 @@ async def join_team(spec: JoinSpec, offer: bytes) -> ControlChannel:
         raise RendezvousError(message) from None
 
 
-async def join_running_team(
+async def join_running_channel(
     name: str,
     address: Address,
     token: str | None,
@@ -93,16 +93,16 @@ async def join_running_team(
     heartbeat_timeout: float,
     offer: bytes,
 ) -> tuple[ControlChannel, list[int | None]]:
-    """Wait to be admitted; also return each rank's place in the team that grew."""
+    """Wait to be admitted; also return each rank's place in the group that grew."""
     options = Options(heartbeat_timeout, keys=await derive(token))
     spec = JoinSpec(name, _NO_RANK, 0, address, token, join_timeout, heartbeat_timeout)
     applicant = _Applicant(spec, offer, options)
     try:
-        team = await applicant.join()
+        channel = await applicant.join()
     except (OSError, RendezvousError) as error:
         message = f"could not join the running group {name!r} at {address}: {error}"
         raise RendezvousError(message) from None
-    return team, [*applicant.parents, *[None] * (team.size - len(applicant.parents))]
+    return channel, [*applicant.parents, *[None] * (channel.size - len(applicant.parents))]
 
 
 class _Joiner:
@@ -131,23 +131,23 @@ class _Joiner:
             self._hang_up()
             check_reachable(roster)
             spec = self._spec
-            home = RendezvousClient(spec.name, self._locator, self._keys, self._server)
-            team = ControlChannel(
-                spec.name, self._rank, roster, self._options, self._listener, home
+            rendezvous = RendezvousClient(spec.name, self._locator, self._keys, self._server)
+            channel = ControlChannel(
+                spec.name, self._rank, roster, self._options, self._listener, rendezvous
             )
         except (Exception, asyncio.CancelledError):
             await _to_the_end(asyncio.ensure_future(self._abandon()))
             raise
         try:
             async with _timeout(max(deadline - time.monotonic(), _LAST_ANSWER_TIMEOUT)):
-                await team.connected()
+                await channel.connected()
         except (TimeoutError, asyncio.CancelledError) as error:
-            late = team.awaited()
-            await _to_the_end(asyncio.ensure_future(team.close(clean=False)))
+            late = channel.awaited()
+            await _to_the_end(asyncio.ensure_future(channel.close(clean=False)))
             if isinstance(error, TimeoutError):
                 raise await self._timed_out(late) from None
             raise
-        return team
+        return channel
 
     async def _get_roster(self) -> Roster:
         address = self._locator.address
@@ -164,29 +164,29 @@ class _Joiner:
     async def _follow_address(self) -> Roster:
         """Claim the rank, and start again whenever the address leads somewhere new."""
         while True:
-            if (venue := await self._locator.current()) is None:
+            if (endpoint := await self._locator.current()) is None:
                 continue
             self._heard, self._missing = time.monotonic(), []
             self._refusals.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None) as stay:
-                    with self._locator.watching(venue, functools.partial(stay.reschedule, 0)):
-                        return await self._keep_claiming(venue)
+                    with self._locator.watching(endpoint, functools.partial(stay.reschedule, 0)):
+                        return await self._keep_claiming(endpoint)
             if isinstance(answer := await self._withdraw(timed_out=False), Roster):
                 return answer
             await self._abandon()
 
-    async def _keep_claiming(self, venue: Venue) -> Roster:
+    async def _keep_claiming(self, endpoint: Endpoint) -> Roster:
         hosts = self._spec.rank == 0 if self._spec.hosts is None else self._spec.hosts
         while True:
             if hosts and self._server is None:
-                self._server = server.host(venue, self._keys)
-                self._elsewhere = venue.elsewhere
+                self._server = server.host(endpoint, self._keys)
+                self._elsewhere = endpoint.elsewhere
             displaced = hosts and self._server is None and not self._elsewhere
-            if (address := venue.find()) is not None:
+            if (address := endpoint.find()) is not None:
                 patience = _OCCUPANT_PATIENCE if displaced else server.HEARTBEAT_TIMEOUT
                 self._call = RendezvousCall(address, patience, self._keys)
-                if roster := await self._claim(self._call, venue.local_ip):
+                if roster := await self._claim(self._call, endpoint.local_ip):
                     return roster
                 self._hang_up()
                 # If the group formed and only our roster was lost, this tells its other ranks.
@@ -272,7 +272,7 @@ class _Joiner:
                 f"{name_ranks(missing)} of {self._spec.world_size} did not arrive. Check that "
                 "every rank was started, with this name, address and token"
             )
-        elif self._locator.venue is None:
+        elif self._locator.endpoint is None:
             why = f"{await self._locator.diagnose()}. Check the address"
         elif self._elsewhere:
             why = (

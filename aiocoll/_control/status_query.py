@@ -9,7 +9,14 @@ from aiocoll._control.rendezvous.calls import Call, RendezvousCall
 from aiocoll._control.rendezvous.endpoints import locate
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys, derive, for_callee
-from aiocoll._control.transport.messages import Message, Overview, Query, Register, Report, Survey
+from aiocoll._control.transport.messages import (
+    Message,
+    Overview,
+    Query,
+    Register,
+    Report,
+    StatusQuery,
+)
 from aiocoll._core.errors import RendezvousError
 
 # Each call takes several descriptors.
@@ -51,7 +58,7 @@ class Status:
     joiners: dict[str, int]
 
 
-async def survey(address: Address, token: str | None, timeout: float) -> Status:
+async def query_status(address: Address, token: str | None, timeout: float) -> Status:
     """On the reactor. The rendezvous and each rank get ``timeout`` to answer."""
     keys = await derive(token)
     try:
@@ -71,7 +78,7 @@ async def _overview(address: Address, keys: Keys | None, timeout: float) -> Over
     why = None
     if (found := (await locate(address, keys is not None)).find()) is not None:
         call = RendezvousCall(found, timeout, keys)
-        if isinstance(answer := await _ask(call, Survey(), timeout), Overview):
+        if isinstance(answer := await _ask(call, StatusQuery(), timeout), Overview):
             return answer
         why = await call.refusal()
     raise RendezvousError(

@@ -1,4 +1,4 @@
-"""One rank's life in a group: its team, its backend, and how they end."""
+"""One rank's life in a group: its control channel, its backend, and how they end."""
 
 import asyncio
 import logging
@@ -49,11 +49,11 @@ class Settings:
 
 
 class GroupRuntime:
-    """Hears the team's events on the reactor. `close` and `abort` are for any thread."""
+    """Hears the control channel's events on the reactor. `close` and `abort` are for any thread."""
 
     def __init__(
         self,
-        team: ControlChannel,
+        control: ControlChannel,
         name: str,
         settings: Settings,
         backend_name: str,
@@ -63,12 +63,12 @@ class GroupRuntime:
         carries_host: bool = False,
     ) -> None:
         self._link = link
-        self.team = team
+        self.control = control
         self._settings = settings
         self.backend_name = backend_name
         self._scheduler = Scheduler(
             name,
-            team,
+            control,
             link.log,
             backend_name,
             gpu,
@@ -77,10 +77,10 @@ class GroupRuntime:
             carries_host=carries_host,
         )
         folder = settings.trace_folder
-        self._trace = Trace(folder, name, team.id, team.rank) if folder else None
+        self._trace = Trace(folder, name, control.id, control.rank) if folder else None
         self.dispatcher = Dispatcher(
             name,
-            RankInfo(team.rank, team.size, gpu, link.log.native),
+            RankInfo(control.rank, control.size, gpu, link.log.native),
             link,
             self._scheduler,
             op_timeout=settings.op_timeout,
@@ -95,7 +95,7 @@ class GroupRuntime:
         self._endless_wait: Future[int] | None = None
         self._leaving = False
         self._splits = all_settled([])
-        team.listen(self)
+        control.listen(self)
 
     @property
     def settings(self) -> Settings:
@@ -108,38 +108,40 @@ class GroupRuntime:
         return self._scheduler.backend_name
 
     @classmethod
-    async def open(cls, team: ControlChannel, name: str, settings: Settings) -> "GroupRuntime":
-        """Takes over the team, and closes it on failure."""
+    async def open(cls, control: ControlChannel, name: str, settings: Settings) -> "GroupRuntime":
+        """Takes over the control channel, and closes it on failure."""
         try:
-            return await cls.open_on(team, name, settings)
+            return await cls.open_on(control, name, settings)
         except BaseException:
-            await team.close()
+            await control.close()
             raise
 
     @classmethod
-    async def open_on(cls, team: ControlChannel, name: str, settings: Settings) -> "GroupRuntime":
-        """Leaves the team open on failure."""
+    async def open_on(
+        cls, control: ControlChannel, name: str, settings: Settings
+    ) -> "GroupRuntime":
+        """Leaves the control channel open on failure."""
         deadline = monotonic() + settings.join_timeout
-        local_rank = team.hosts[: team.rank].count(team.hosts[team.rank])
+        local_rank = control.hosts[: control.rank].count(control.hosts[control.rank])
         gpu = Binding(
             local_rank, None if settings.ordinal is None else get_device(settings.ordinal)
         )
         if settings.on_gpu:
             context = await asyncio.wrap_future(run_alone(lambda: _site_on(gpu), "aiocoll-open"))
             # Otherwise some rank cannot know its device until it has seen an array.
-            if all_have_devices(team.offers):
+            if all_have_devices(control.offers):
                 try:
-                    return await cls._open_with_gpu(team, name, settings, gpu, context, deadline)
+                    return await cls._open_with_gpu(control, name, settings, gpu, context, deadline)
                 except BaseException:
                     context.interrupted.set()
                     raise
-        link, chosen, _ = await open_log(team, name, deadline, settings.heartbeat_timeout, None)
-        return cls(team, name, settings, chosen, link, gpu)
+        link, chosen, _ = await open_log(control, name, deadline, settings.heartbeat_timeout, None)
+        return cls(control, name, settings, chosen, link, gpu)
 
     @classmethod
     async def _open_with_gpu(
         cls,
-        team: ControlChannel,
+        control: ControlChannel,
         name: str,
         settings: Settings,
         gpu: Binding,
@@ -149,30 +151,30 @@ class GroupRuntime:
         from aiocoll._cuda.engines import open_cuda_engine, open_engine
 
         link, chosen, backend = await open_log(
-            team,
+            control,
             name,
             deadline,
             settings.heartbeat_timeout,
-            lambda it: open_engine(team, it, context, deadline),
+            lambda it: open_engine(control, it, context, deadline),
         )
         if backend is not None:
-            runtime = cls(team, name, settings, chosen, link, gpu, carries_host=True)
+            runtime = cls(control, name, settings, chosen, link, gpu, carries_host=True)
             runtime._scheduler.start(chosen, context, backend)
             return runtime
         try:
-            for_cuda, engine = await open_cuda_engine(team, context, chosen, deadline)
+            for_cuda, engine = await open_cuda_engine(control, context, chosen, deadline)
         except BaseException:
             link.log.close()
             link.release()
             raise
-        runtime = cls(team, name, settings, chosen, link, gpu)
+        runtime = cls(control, name, settings, chosen, link, gpu)
         runtime._scheduler.start(for_cuda, context, engine)
         return runtime
 
     async def split(
         self, agreed: Future[None], color: int | str | None, order: int | None
     ) -> "tuple[GroupRuntime, list[int]] | None":
-        # Splits that overlap reach the team in the order of their calls, cancelled ones too.
+        # Splits that overlap reach the channel in the order of their calls, cancelled ones too.
         turn: Promise[None] = Promise()
         earlier, self._splits = self._splits, all_settled([self._splits, turn])
 
@@ -188,17 +190,17 @@ class GroupRuntime:
             except asyncio.CancelledError:
                 agreed.withdraw()
                 if await matched():
-                    await self.team.split(None, None)  # Too late: the others count on an answer.
+                    await self.control.split(None, None)  # Too late: the others count on an answer.
                 raise
             agreed.result()
-            formed = await self.team.split(color, order)
+            formed = await self.control.split(color, order)
         finally:
             turn._succeed(None)
         if formed is None:
             return None
-        team, parents = formed
+        control, parents = formed
         return await GroupRuntime.open(
-            team, f"{self.dispatcher.name}/{color}", self.settings
+            control, f"{self.dispatcher.name}/{color}", self.settings
         ), parents
 
     def wait_joiners(self, timeout: float) -> Future[int]:
@@ -211,7 +213,7 @@ class GroupRuntime:
 
         async def count() -> None:
             try:
-                counted._succeed(await self.team.wait_joiners(timeout))
+                counted._succeed(await self.control.wait_joiners(timeout))
             except Exception as error:
                 counted._fail(error, expected=self.dispatcher.closed)
 
@@ -283,7 +285,7 @@ class GroupRuntime:
         try:
             await self._scheduler.announced()
             await self._link.flush()
-            await asyncio.gather(self.team.close(), self._scheduler.released())
+            await asyncio.gather(self.control.close(), self._scheduler.released())
             # Whoever has awaited the close finds every operation ended.
             await _until_done(self.dispatcher.unfinished(), monotonic() + 1)
             if self._trace:

@@ -12,34 +12,34 @@ _HANDOVER_SECONDS = 10
 
 async def shrink(parent: GroupRuntime, min_size: int | None) -> tuple[GroupRuntime, list[int]]:
     name, settings = parent.dispatcher.name, parent.settings
-    least = parent.team.size // 2 + 1 if min_size is None else min_size
+    least = parent.control.size // 2 + 1 if min_size is None else min_size
     with _only_successor(parent, "shrink()"):
-        team, parents = await parent.team.shrink(least, settings.join_timeout)
+        control, parents = await parent.control.shrink(least, settings.join_timeout)
         try:
             while True:
                 try:
-                    runtime = await GroupRuntime.open_on(team, name, settings)
+                    runtime = await GroupRuntime.open_on(control, name, settings)
                     break
                 except PeerLostError:
                     # Another rank has gone since. Every survivor learns that at this same point.
-                    failed = team
-                    failed.number_as(parents, parent.team.size)
-                    team, kept = await failed.shrink(least, settings.join_timeout)
+                    failed = control
+                    failed.number_as(parents, parent.control.size)
+                    control, kept = await failed.shrink(least, settings.join_timeout)
                     parents = [parents[rank] for rank in kept]
                     await failed.close()
         except BaseException:
-            await team.close()
+            await control.close()
             raise
-    # A rank that dropped out of the new team may still be in the old one, and try to go on there.
-    parent.team.keep_only(parents)
+    # A rank that dropped out of the new group may still be in the old one, and try to go on there.
+    parent.control.keep_only(parents)
     parent.close(_HANDOVER_SECONDS)
     return runtime, parents
 
 
 async def grow(parent: GroupRuntime, count: int) -> tuple[GroupRuntime, list[int | None]]:
     with _only_successor(parent, f"grow({count})"):
-        team, parents = await parent.team.grow(count, parent.settings.join_timeout)
-        runtime = await GroupRuntime.open(team, parent.dispatcher.name, parent.settings)
+        control, parents = await parent.control.grow(count, parent.settings.join_timeout)
+        runtime = await GroupRuntime.open(control, parent.dispatcher.name, parent.settings)
     parent.close(_HANDOVER_SECONDS)
     return runtime, parents
 
@@ -50,7 +50,7 @@ def _only_successor(parent: GroupRuntime, call: str) -> Iterator[None]:
     if parent.regrouping is not None:
         raise CollectiveError(
             f"group {parent.dispatcher.name!r} is already in {parent.regrouping} on rank "
-            f"{parent.team.rank}. Call it from one task, and share the result"
+            f"{parent.control.rank}. Call it from one task, and share the result"
         )
     parent.regrouping = call
     try:

@@ -8,7 +8,7 @@ import socket
 import zmq
 from zmq.utils import z85
 
-from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._control import JoinSpec, join_channel, parse_address
 from aiocoll._core import reactor
 
 
@@ -47,7 +47,7 @@ def caller(address, secrets):
 
 def join(address, rank, size, name="g", timeout=20, heartbeat=10, offer=b""):
     spec = JoinSpec(name, rank, size, parse_address(address), None, timeout, heartbeat)
-    return asyncio.ensure_future(join_team(spec, offer))
+    return asyncio.ensure_future(join_channel(spec, offer))
 
 
 async def form(size, address=None, **options):
@@ -55,20 +55,22 @@ async def form(size, address=None, **options):
     return await asyncio.gather(*(join(address, rank, size, **options) for rank in range(size)))
 
 
-async def close(*teams):
-    await asyncio.gather(*(team.close() for team in teams))
+async def close(*channels):
+    await asyncio.gather(*(channel.close() for channel in channels))
 
 
-async def gather_ranks(teams, tag="ranks"):
-    return await asyncio.gather(*(team.exchange(tag, bytes([team.rank])) for team in teams))
+async def gather_ranks(channels, tag="ranks"):
+    return await asyncio.gather(
+        *(channel.exchange(tag, bytes([channel.rank])) for channel in channels)
+    )
 
 
 class Recorder:
-    """A team listener that queues what it hears."""
+    """A channel listener that queues what it hears."""
 
-    def __init__(self, team):
+    def __init__(self, channel):
         self.events = asyncio.Queue()
-        team.listen(self)
+        channel.listen(self)
 
     def __getattr__(self, name):
         return lambda *arguments: self.events.put_nowait((name, *arguments))

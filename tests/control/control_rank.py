@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 
-from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._control import JoinSpec, join_channel, parse_address
 from aiocoll._core import reactor
 
 
@@ -15,17 +15,17 @@ class Printer:
 
 async def join(address, rank, size, heartbeat, name):
     spec = JoinSpec(name, int(rank), int(size), parse_address(address), None, 30, float(heartbeat))
-    team = await join_team(spec, b"")
-    team.listen(Printer())
-    return team
+    channel = await join_channel(spec, b"")
+    channel.listen(Printer())
+    return channel
 
 
 joining = reactor.spawn(join(*sys.argv[1:]))
 print("started", flush=True)
-team = joining.result()
+channel = joining.result()
 for command in map(str.strip, sys.stdin):
     if command == "close":
-        reactor.spawn(team.close()).result()
+        reactor.spawn(channel.close()).result()
         break
     if command == "hold the GIL":
         ctypes.PyDLL(None).usleep(1_500_000)

@@ -5,7 +5,7 @@ import os
 import pytest
 from hosts import Hosts
 
-from aiocoll._control import JoinSpec, join_running_team, join_team, parse_address
+from aiocoll._control import JoinSpec, join_channel, join_running_channel, parse_address
 from aiocoll._core import reactor
 
 pytestmark = pytest.mark.timeout(90)
@@ -16,18 +16,18 @@ TOKEN = "0123456789abcdef" * 2
 async def grow(name, size, inside, outside):
     rank = int(os.environ["AIOCOLL_RANK"])
     if rank == 2:
-        team, _ = await join_running_team(name, parse_address(outside), TOKEN, 30, 10, b"")
+        channel, _ = await join_running_channel(name, parse_address(outside), TOKEN, 30, 10, b"")
     elif rank < size:
         spec = JoinSpec(name, rank, size, parse_address(inside), TOKEN, 30, 10)
-        first = await join_team(spec, b"")
+        first = await join_channel(spec, b"")
         shrunk, _ = await first.shrink(None, 30)
         await first.close()
-        team, _ = await shrunk.grow(1, 30)
+        channel, _ = await shrunk.grow(1, 30)
         await shrunk.close()
     else:
         return None
-    ips = await team.exchange("ips", team.local_address.encode())
-    await team.close()
+    ips = await channel.exchange("ips", channel.local_address.encode())
+    await channel.close()
     return [ip.decode() for ip in ips]
 
 

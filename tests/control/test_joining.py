@@ -20,7 +20,7 @@ from control_helpers import (
     on_reactor,
 )
 
-from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._control import JoinSpec, join_channel, parse_address
 from aiocoll._control.transport import keys, messages, same_user
 from aiocoll._core.errors import RendezvousError
 
@@ -61,13 +61,13 @@ async def test_ranks_meet_at_every_kind_of_address_with_rank_0_last(template, tm
     options = {"timeout": math.inf, "heartbeat": math.inf}
     early = [join(address, rank, 3, offer=b"same", **options) for rank in (1, 2)]
     await asyncio.sleep(0.03)
-    teams = await asyncio.gather(join(address, 0, 3, offer=b"own", **options), *early)
-    assert await gather_ranks(teams) == [[b"\0", b"\1", b"\2"]] * 3
-    assert len({team.id for team in teams}) == len(set(teams[1].hosts)) == 1
-    assert teams[2].offers == (b"own", b"same", b"same")
-    assert teams[2].local_address == "127.0.0.1"
+    channels = await asyncio.gather(join(address, 0, 3, offer=b"own", **options), *early)
+    assert await gather_ranks(channels) == [[b"\0", b"\1", b"\2"]] * 3
+    assert len({channel.id for channel in channels}) == len(set(channels[1].hosts)) == 1
+    assert channels[2].offers == (b"own", b"same", b"same")
+    assert channels[2].local_address == "127.0.0.1"
     assert all(stat.S_IMODE(path.stat().st_mode) == 0o600 for path in tmp_path.iterdir())
-    await close(*teams)
+    await close(*channels)
     assert not list(tmp_path.iterdir())
 
 
@@ -214,9 +214,9 @@ async def test_garbage_and_other_versions_do_not_disturb_a_forming_group():
         whole = messages.encode(huge)
         sock.send_multipart([whole[at : at + 2**16] for at in range(0, len(whole), 2**16)])
         await asyncio.sleep(0.1)
-    teams = await asyncio.gather(host, join(address, 1, 2))
-    assert teams[0].offers == (b"", b"")
-    await close(*teams)
+    channels = await asyncio.gather(host, join(address, 1, 2))
+    assert channels[0].offers == (b"", b"")
+    await close(*channels)
 
 
 @on_reactor
@@ -246,7 +246,7 @@ async def test_descriptors_are_all_returned_and_a_group_of_one_opens_none():
     before = await descriptors()
     for _ in range(20):
         await close(*await form(3, address))
-    alone = await join_team(JoinSpec("g", 0, 1, parse_address(address), None, 1, 1), b"offer")
+    alone = await join_channel(JoinSpec("g", 0, 1, parse_address(address), None, 1, 1), b"offer")
     assert await alone.exchange("tag", b"x") == [b"x"]
     assert await descriptors() <= before
     await alone.close()

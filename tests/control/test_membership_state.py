@@ -22,7 +22,7 @@ class Node:
         self.world, self.rank = world, rank
         self.alive = True
         self.dialled, self.accepted = {}, {}
-        self.state = Membership("team", rank, size, self)
+        self.state = Membership("channel", rank, size, self)
 
     def dial(self, rank, briefly):
         self.dialled[rank] = Link(self.rank, rank)

@@ -23,7 +23,7 @@ SAMPLES = [
     m.Admission(ROSTER, [0], 1),
     m.Withdraw(True),
     REGISTER,
-    m.Survey(),
+    m.StatusQuery(),
     m.Overview([("h", 2, [1])], [REGISTER], {"g": 1}),
     m.Query("id", 1),
     m.Report({1: True}, [("barrier", 1.5, [1])]),
@@ -55,4 +55,4 @@ def test_the_rendezvous_takes_messages_in_any_order_and_forgets_peers_that_go(in
         replies = state.disconnected(peer) if message is None else state.receive(peer, message)
         for _, reply in replies:
             assert m.decode(m.encode(reply)) == reply
-    assert state.receive(b"d", m.Survey()) == [([b"d"], m.Overview([], [], {}))]
+    assert state.receive(b"d", m.StatusQuery()) == [([b"d"], m.Overview([], [], {}))]

@@ -8,7 +8,7 @@ import time
 import pytest
 from control_helpers import close, form, free_port, gather_ranks, join, on_reactor
 
-from aiocoll._control import join_running_team, parse_address
+from aiocoll._control import join_running_channel, parse_address
 from aiocoll._control.rendezvous import server
 from aiocoll._core.errors import CollectiveError, RendezvousError
 
@@ -49,12 +49,14 @@ def name(monkeypatch):
 
 def apply(address, timeout=20):
     return asyncio.ensure_future(
-        join_running_team("g", parse_address(address), None, timeout, 10, b"")
+        join_running_channel("g", parse_address(address), None, timeout, 10, b"")
     )
 
 
-async def grow(teams, newcomer):
-    grown = [team for team, _ in await asyncio.gather(*(t.grow(1, 20) for t in teams), newcomer)]
+async def grow(channels, newcomer):
+    grown = [
+        channel for channel, _ in await asyncio.gather(*(t.grow(1, 20) for t in channels), newcomer)
+    ]
     assert await gather_ranks(grown) == [[bytes([r]) for r in range(len(grown))]] * len(grown)
     return grown
 
@@ -73,9 +75,9 @@ async def test_waiting_ranks_and_their_host_follow_the_name(name):
     early = [join(name.address, rank, 3) for rank in (0, 1)]
     await name.looked_up(6)
     name.ip = NEW
-    teams = await asyncio.gather(*early, join(name.address, 2, 3))
+    channels = await asyncio.gather(*early, join(name.address, 2, 3))
     socket.create_server((OLD, name.port)).close()
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
@@ -98,23 +100,25 @@ async def test_the_last_answer_stands_while_the_resolver_has_none(name, trouble)
     if trouble == "hanging":
         name.answering.clear()
     await name.looked_up(1)
-    teams = await asyncio.gather(host, join(f"{OLD}:{name.port}", 1, 2))
-    await close(*await grow(teams, apply(f"{OLD}:{name.port}")), *teams)
+    channels = await asyncio.gather(host, join(f"{OLD}:{name.port}", 1, 2))
+    await close(*await grow(channels, apply(f"{OLD}:{name.port}")), *channels)
 
 
 @pytest.mark.parametrize("lost", [0, 2])
 @on_reactor
 async def test_survivors_admit_a_newcomer_at_the_names_new_address(name, lost):
     name.ip = OLD
-    teams = await form(3, name.address)
-    await teams.pop(lost).close(clean=False)
-    survivors = [team for team, _ in await asyncio.gather(*(t.shrink(None, 20) for t in teams))]
+    channels = await form(3, name.address)
+    await channels.pop(lost).close(clean=False)
+    survivors = [
+        channel for channel, _ in await asyncio.gather(*(t.shrink(None, 20) for t in channels))
+    ]
     waiting = asyncio.ensure_future(survivors[0].wait_joiners(20))
     await asyncio.sleep(0.05)
     name.ip = NEW
     newcomer = apply(name.address)
     assert await waiting == 1
-    await close(*await grow(survivors, newcomer), *survivors, *teams)
+    await close(*await grow(survivors, newcomer), *survivors, *channels)
 
 
 @on_reactor
@@ -122,19 +126,21 @@ async def test_a_group_grows_through_a_rendezvous_that_was_restarted_elsewhere(n
     """The newcomer gets another secret than the members have."""
     name.ip = OLD
     first = await server._start(parse_address(name.address), None)
-    teams = await form(2, name.address)
-    await teams[0]._home._server.release()  # Rank 0 has a share in it, being in this process.
-    teams[0]._home._server = None
+    channels = await form(2, name.address)
+    await channels[
+        0
+    ]._rendezvous._server.release()  # Rank 0 has a share in it, being in this process.
+    channels[0]._rendezvous._server = None
     await first.release()
     name.ip = NEW
     second = await server._start(parse_address(name.address), None)
-    grown = await grow(teams, apply(name.address))
-    await close(*teams)
+    grown = await grow(channels, apply(name.address))
+    await close(*channels)
     await grown.pop(0).close(clean=False)
-    halves = await asyncio.gather(*(team.shrink(None, 20) for team in grown))
-    parts = await asyncio.gather(*(team.split(0, -team.rank) for team, _ in halves))
-    assert await gather_ranks([team for team, _ in parts]) == [[b"\0", b"\1"]] * 2
-    await close(*grown, *(team for team, _ in (*halves, *parts)))
+    halves = await asyncio.gather(*(channel.shrink(None, 20) for channel in grown))
+    parts = await asyncio.gather(*(channel.split(0, -channel.rank) for channel, _ in halves))
+    assert await gather_ranks([channel for channel, _ in parts]) == [[b"\0", b"\1"]] * 2
+    await close(*grown, *(channel for channel, _ in (*halves, *parts)))
     await second.release()
 
 

@@ -13,7 +13,7 @@ from control_helpers import close, form, free_address, gather_ranks, on_reactor
 from hosts import Hosts
 
 import aiocoll
-from aiocoll._control import JoinSpec, join_team, parse_address, survey
+from aiocoll._control import JoinSpec, join_channel, parse_address, query_status
 from aiocoll._control.transport import same_user
 from aiocoll._core import reactor
 from aiocoll.testing import Ranks
@@ -64,7 +64,7 @@ def try_every_way_in(address):
     """Each would wait far longer than the test may run, were it not refused."""
     running = aiocoll.join_running("default", address=address, join_timeout=3600)
     joins = [join(address, 0), join(address, 1), running]
-    status = reactor.spawn(survey(parse_address(address), None, 30))
+    status = reactor.spawn(query_status(parse_address(address), None, 30))
     return [*(each.wait for each in joins), status.result]
 
 
@@ -94,7 +94,7 @@ def meet_despite_a_stranger(addresses, users):
 
 def is_hosted(address):
     with contextlib.suppress(aiocoll.RendezvousError):
-        return reactor.spawn(survey(parse_address(address), None, 30)).result().forming
+        return reactor.spawn(query_status(parse_address(address), None, 30)).result().forming
     return False
 
 
@@ -121,9 +121,9 @@ def test_another_user_is_refused_at_every_kind_of_address(hosts, folder, owner, 
 def meet_with_a_token(address):
     rank = become([ALICE, BOB][int(os.environ["AIOCOLL_RANK"])])
     spec = JoinSpec("g", rank, 2, parse_address(address), TOKEN, 30, 10)
-    team = reactor.spawn(join_team(spec, b"%d" % os.getuid())).result()
-    reactor.spawn(team.close()).result()
-    return [int(offer) for offer in team.offers]
+    channel = reactor.spawn(join_channel(spec, b"%d" % os.getuid())).result()
+    reactor.spawn(channel.close()).result()
+    return [int(offer) for offer in channel.offers]
 
 
 def test_users_who_share_a_token_meet(hosts):
@@ -176,7 +176,7 @@ def ask_status_as(address, users):
     become(uid)
     same_user._is_this_user = lambda *_: True  # Leaves the decision to the rendezvous.
     try:
-        reactor.spawn(survey(parse_address(address), None, 30)).result()
+        reactor.spawn(query_status(parse_address(address), None, 30)).result()
     except aiocoll.RendezvousError as error:
         return str(error)
     return None
@@ -187,10 +187,10 @@ async def test_without_abstract_sockets_the_secret_is_in_a_private_folder(monkey
     monkeypatch.setattr(same_user, "_ABSTRACT", False)
     monkeypatch.setattr(tempfile, "tempdir", folder)
     private = f"{folder}/aiocoll-{os.geteuid()}"
-    teams = await form(2, free_address())
-    assert await gather_ranks(teams) == [[b"\0", b"\1"]] * 2
+    channels = await form(2, free_address())
+    assert await gather_ranks(channels) == [[b"\0", b"\1"]] * 2
     assert len(os.listdir(private)) == 1 and not os.stat(private).st_mode & 0o077
-    await close(*teams)
+    await close(*channels)
     assert not os.listdir(private)
 
 

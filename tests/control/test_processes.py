@@ -63,37 +63,37 @@ async def trio_with(start, remote, heartbeat=10, address=None):
     address = address or free_address()
     other = await start(address, remote, 3, heartbeat)
     local = (join(address, rank, 3, heartbeat=heartbeat) for rank in range(3) if rank != remote)
-    teams = await asyncio.gather(*local)
-    return other, teams, [Recorder(team) for team in teams]
+    channels = await asyncio.gather(*local)
+    return other, channels, [Recorder(channel) for channel in channels]
 
 
 @pytest.mark.parametrize("victim", [0, 2])
 @on_reactor
 async def test_a_killed_rank_is_lost_at_once(start, victim):
-    other, teams, recorders = await trio_with(start, victim)
+    other, channels, recorders = await trio_with(start, victim)
     other.process.kill()
     async with asyncio.timeout(1):
         for recorder in recorders:
             assert await recorder.take() == [("peers_lost", [victim])]
-    await close(*teams)
+    await close(*channels)
 
 
 @pytest.mark.parametrize("leaver", [0, 2])
 @on_reactor
 async def test_a_rank_that_closes_and_exits_is_not_lost(start, leaver):
-    other, teams, recorders = await trio_with(start, leaver)
+    other, channels, recorders = await trio_with(start, leaver)
     other.say("close")
     for recorder in recorders:
         assert await recorder.take() == [("peer_closed", leaver)]
     assert await other.line() == ""
     assert other.process.wait() == 0
-    await close(*teams)
+    await close(*channels)
 
 
 @pytest.mark.parametrize(("victim", "on_waking"), [(0, "evicted"), (1, "evicted")])
 @on_reactor
 async def test_a_frozen_rank_is_given_up_and_disturbs_nobody(start, victim, on_waking):
-    other, teams, recorders = await trio_with(start, victim, heartbeat=0.5)
+    other, channels, recorders = await trio_with(start, victim, heartbeat=0.5)
     other.process.send_signal(signal.SIGSTOP)
     frozen = time.monotonic()
     for recorder in recorders:
@@ -101,55 +101,55 @@ async def test_a_frozen_rank_is_given_up_and_disturbs_nobody(start, victim, on_w
     assert 0.4 < time.monotonic() - frozen < 3
     other.process.send_signal(signal.SIGCONT)
     assert (await other.line()).startswith(on_waking)
-    teams[1].send_to_hub(b"still here")
+    channels[1].send_to_hub(b"still here")
     expected = [("hub_changed", 1)] * (victim == 0) + [("from_rank", 2, b"still here")]
     assert await recorders[0].take(len(expected)) == expected
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
 async def test_a_hub_that_wakes_while_it_is_being_given_up_evicts_nobody(start):
-    other, teams, recorders = await trio_with(start, 0, heartbeat=0.5)
+    other, channels, recorders = await trio_with(start, 0, heartbeat=0.5)
     other.process.send_signal(signal.SIGSTOP)
     await asyncio.sleep(0.68)  # The spokes' links have ended, and they are calling again.
     other.process.send_signal(signal.SIGCONT)
     for recorder in recorders:
         assert await recorder.take() == [("peers_lost", [0])]
     assert (await other.line()).startswith("evicted")
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
 async def test_close_is_bounded_with_a_frozen_peer(start):
-    other, teams, _ = await trio_with(start, 2)
+    other, channels, _ = await trio_with(start, 2)
     other.say("nothing")
     assert await other.line() == "done"
     other.process.send_signal(signal.SIGSTOP)
     async with asyncio.timeout(3):
-        await teams[0].close()
+        await channels[0].close()
     other.process.send_signal(signal.SIGCONT)
     assert await other.line() == "peer_closed 0"
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
 async def test_a_rank_that_holds_the_gil_is_alive(start):
-    other, teams, recorders = await trio_with(start, 0, heartbeat=0.5)
+    other, channels, recorders = await trio_with(start, 0, heartbeat=0.5)
     other.say("hold the GIL")
     assert await other.line() == "done"
     assert all(recorder.events.empty() for recorder in recorders)
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
 async def test_a_forked_child_neither_harms_its_parent_nor_keeps_it_alive(start):
     address = free_address()
-    other, teams, recorders = await trio_with(start, 0, address=address)
+    other, channels, recorders = await trio_with(start, 0, address=address)
     other.say("fork")
     assert await other.line() == "child 1"
     other.say("exit")
     assert await other.line() == "done"
-    teams[0].send_to_hub(b"ping")
+    channels[0].send_to_hub(b"ping")
     assert await other.line() == "from_rank 1 b'ping'"
 
     other.say("fork")
@@ -159,7 +159,7 @@ async def test_a_forked_child_neither_harms_its_parent_nor_keeps_it_alive(start)
         assert await recorders[0].take() == [("peers_lost", [0])]
     other.process.wait()
     assert_port_is_free(address)
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
@@ -184,9 +184,9 @@ async def test_a_waiting_rank_0_takes_over_from_a_vanished_host(start, template,
     await asyncio.sleep(0.05)
     other.process.kill()
     other.process.wait()
-    teams = await asyncio.gather(*waiting, join(address, 2, 3))
-    assert await gather_ranks(teams) == [[b"\0", b"\1", b"\2"]] * 3
-    await close(partner, *teams)
+    channels = await asyncio.gather(*waiting, join(address, 2, 3))
+    assert await gather_ranks(channels) == [[b"\0", b"\1", b"\2"]] * 3
+    await close(partner, *channels)
 
 
 def test_a_standalone_rendezvous_reports_its_port_and_frees_it_when_interrupted():

@@ -16,7 +16,7 @@ SCHEDULES = int(os.environ.get("AIOCOLL_SCHEDULES", "500"))
 
 
 class Caller:
-    """Stands in for a rank's driver. With a plan or a refusal, it closes the old team."""
+    """Stands in for a rank's driver. With a plan or a refusal, it closes the old channel."""
 
     def __init__(self, node, count, min_size):
         self.node, self.count, self.min_size = node, count, min_size
@@ -93,14 +93,14 @@ def play(seed):
     raise AssertionError(f"seed {seed} never came to rest")
 
 
-def test_survivors_agree_on_one_new_team_or_on_a_refusal():
+def test_survivors_agree_on_one_new_channel_or_on_a_refusal():
     endings = Counter()
     for seed in range(SCHEDULES):
         callers, victims, fickle = play(seed)
         survivors = [caller for caller in callers if caller.node.rank not in victims]
         ranks, least = {caller.node.rank for caller in survivors}, callers[0].min_size
         assert all(caller.outcome is not None for caller in survivors), seed
-        # One that gave up after its vote has missed that team, and is on its own.
+        # One that gave up after its vote has missed that channel, and is on its own.
         steady = [caller for caller in survivors if caller.node.rank not in fickle]
         assert len({type(caller.outcome) for caller in steady}) <= 1, seed
         # Only a grow is called off by a death that leaves enough ranks.

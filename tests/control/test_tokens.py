@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aiocoll
-from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._control import JoinSpec, join_channel, parse_address
 from aiocoll._control.transport import forking, keys, messages, same_user
 from aiocoll._core import reactor
 from aiocoll.testing import Ranks
@@ -156,27 +156,27 @@ def test_bad_input_on_any_port_leaves_the_group_working(token):
 
     def start(rank):
         spec = JoinSpec("g", rank, 2, parse_address(address), token, 30, 10)
-        return reactor.spawn(join_team(spec, b""))
+        return reactor.spawn(join_channel(spec, b""))
 
     host = start(0)
     wait_until_hosted(address)
     secret = reactor.spawn(same_user.fetch(parse_address(address))).result()
     secrets = derive(token) or keys.from_secret(secret)
     pester(address, secrets)
-    teams = [each.result() for each in (host, start(1))]
+    channels = [each.result() for each in (host, start(1))]
     ports = [place for owner, place in list(forking.listening.items()) if owner not in before]
     assert len(ports) >= 2
     for place in ports:
         with caller(str(place), None) as sock:  # Nothing is open to one who has no keys.
-            sock.send(messages.encode(messages.Query(teams[0].id, 0)))
-            sock.send(messages.encode(messages.Survey()))
+            sock.send(messages.encode(messages.Query(channels[0].id, 0)))
+            sock.send(messages.encode(messages.StatusQuery()))
             assert not sock.poll(50)
         pester(str(place), secrets)
 
     @on_reactor
     async def check():
-        assert await gather_ranks(teams) == [[b"\0", b"\1"]] * 2
-        await close(*teams)
+        assert await gather_ranks(channels) == [[b"\0", b"\1"]] * 2
+        await close(*channels)
 
     check()
 

@@ -10,7 +10,7 @@ import pytest
 from hosts import Hosts
 
 from aiocoll import PeerLostError, RendezvousError
-from aiocoll._control import JoinSpec, join_team, parse_address
+from aiocoll._control import JoinSpec, join_channel, parse_address
 from aiocoll._core import reactor
 from aiocoll.testing import Ranks
 
@@ -35,16 +35,16 @@ async def join(address, token, heartbeat=10):
     # Below the public API, which would also need a backend that crosses hosts.
     rank, size = int(os.environ["AIOCOLL_RANK"]), int(os.environ["AIOCOLL_WORLD_SIZE"])
     spec = JoinSpec("g", rank, size, parse_address(address), token, 30, heartbeat)
-    return await join_team(spec, b"")
+    return await join_channel(spec, b"")
 
 
 async def meet(address, token):
     try:
-        team = await join(address, token)
+        channel = await join(address, token)
     except RendezvousError as error:
         return str(error)
-    ips = await team.exchange("ips", team.local_address.encode())
-    await team.close()
+    ips = await channel.exchange("ips", channel.local_address.encode())
+    await channel.close()
     return [ip.decode() for ip in ips]
 
 
@@ -158,11 +158,11 @@ def test_a_rendezvous_on_a_host_without_ranks(hosts, tmp_path):
 
 
 def exchange_after_the_cut(address):
-    team = wait(join(address, TOKEN, heartbeat=1))
+    channel = wait(join(address, TOKEN, heartbeat=1))
     Ranks.report("joined")
     Ranks.hear("cut")
     with pytest.raises(PeerLostError) as caught:
-        wait(asyncio.wait_for(team.exchange("never", b""), 30))
+        wait(asyncio.wait_for(channel.exchange("never", b""), 30))
     return list(caught.value.ranks)
 
 
@@ -179,11 +179,11 @@ def count_sockets_in_a_child(addresses):
         rows = subprocess.check_output(["ss", "-Htanp"], text=True)
         return rows.count(f"pid={os.getpid()},")
 
-    team = wait(join(addresses[int(os.environ["AIOCOLL_RANK"])], TOKEN))
+    channel = wait(join(addresses[int(os.environ["AIOCOLL_RANK"])], TOKEN))
     if (child := os.fork()) == 0:
         os._exit(count())
     counts = count(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    wait(team.exchange("done", b""))
+    wait(channel.exchange("done", b""))
     return counts
 
 

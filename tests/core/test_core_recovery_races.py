@@ -13,7 +13,7 @@ from test_core_recovery import die, form, work_until_broken
 import aiocoll
 from aiocoll._control import parse_address
 from aiocoll._control.membership import links
-from aiocoll._control.status_query import survey
+from aiocoll._control.status_query import query_status
 from aiocoll._core import reactor
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
@@ -59,13 +59,17 @@ def hold_opening(monkeypatch, rank):
 
 
 def waits(place):
-    status = reactor.spawn(survey(parse_address(place["address"]), None, PATIENCE)).result()
+    status = reactor.spawn(query_status(parse_address(place["address"]), None, PATIENCE)).result()
     ranks = [rank for group in status.groups for rank in group.ranks]
     return [[(wait.operation, wait.ranks) for wait in rank.waits] for rank in ranks]
 
 
 def joiners(place):
-    return reactor.spawn(survey(parse_address(place["address"]), None, PATIENCE)).result().joiners
+    return (
+        reactor.spawn(query_status(parse_address(place["address"]), None, PATIENCE))
+        .result()
+        .joiners
+    )
 
 
 @pytest.mark.parametrize(("size", "quitter"), [(2, 0), (2, 1), (3, 0), (3, 1)])

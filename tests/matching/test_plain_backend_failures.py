@@ -8,9 +8,9 @@ import weakref
 
 import numpy as np
 import pytest
-from aiocoll._matching import backends
 
 import aiocoll
+from aiocoll._matching import backends
 from aiocoll.testing import local_groups
 
 
@@ -99,7 +99,7 @@ def test_a_dead_peer_is_blamed_before_the_engine(groups, engines):
     stall(engines[2])
     receive, send = groups[1].recv(2), groups[2].send(np.ones(1), 1)
     calls.get(timeout=30).finish(ConnectionResetError())
-    aiocoll._core.reactor.spawn(groups[2]._runtime.team.close(clean=False))
+    aiocoll._core.reactor.spawn(groups[2]._runtime.control.close(clean=False))
     assert list(raises(aiocoll.PeerLostError, receive).ranks) == [2]
     groups[2].abort()
     raises(aiocoll.CollectiveError, send)
@@ -113,7 +113,7 @@ def test_a_silent_hub_is_blamed_before_the_engine(groups, engines, monkeypatch):
     monkeypatch.setattr(groups[0]._runtime, "from_rank", lambda rank, data: None)
     call.finish(ConnectionResetError())
     time.sleep(backends._BLAME_SECONDS + 0.2)
-    aiocoll._core.reactor.spawn(groups[0]._runtime.team.close(clean=False))
+    aiocoll._core.reactor.spawn(groups[0]._runtime.control.close(clean=False))
     for future in receive, send:
         assert list(raises(aiocoll.PeerLostError, future).ranks) == [0]
 

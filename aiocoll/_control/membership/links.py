@@ -31,7 +31,7 @@ _log = logging.getLogger("aiocoll")
 
 # Added to the time that it takes to give up on a frozen hub.
 _REDIAL_PATIENCE = 0.25
-# Each keeps a port and a few descriptors. One shrink may retire two teams.
+# Each keeps a port and a few descriptors. One shrink may retire two groups.
 _MAX_RETIRED = 4
 
 
@@ -155,13 +155,13 @@ class Links:
         if self._retired and self._listener is not None:
             given_up = (
                 isinstance(message, Hello)
-                and message.team == self._roster.id
+                and message.group_id == self._roster.id
                 and message.caller in self.state.gone
             )
             self._listener.send(peer, encode(Evicted() if given_up else Stranger()))
             return
         if isinstance(message, Query) and self._listener is not None:
-            mine = (message.team, message.callee) == (self._roster.id, self.state.rank)
+            mine = (message.group_id, message.callee) == (self._roster.id, self.state.rank)
             self._listener.send(peer, encode(self._report() if mine else Stranger()))
             return
         if isinstance(message, Hello) and peer not in self._ranks:
@@ -172,7 +172,9 @@ class Links:
 
     def _identify(self, peer: bytes, hello: Hello) -> None:
         roster, rank = self._roster, hello.caller
-        if (hello.team, hello.callee) == (roster.id, self.state.rank) and rank < len(roster.ports):
+        if (hello.group_id, hello.callee) == (roster.id, self.state.rank) and rank < len(
+            roster.ports
+        ):
             if rank in self._peers:
                 del self._ranks[self._peers[rank]]
             self._ranks[peer], self._peers[rank] = rank, peer
@@ -187,7 +189,7 @@ class Links:
 
 
 class Lineage:
-    """A team and those that replace it. The last few to have lost ranks listen until all close."""
+    """A group and those that replace it. The last few to have lost ranks listen until all close."""
 
     def __init__(self) -> None:
         self.open = 0

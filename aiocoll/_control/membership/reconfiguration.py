@@ -1,4 +1,4 @@
-"""Drives one rank through a shrink or a grow, up to the new team's roster."""
+"""Drives one rank through a shrink or a grow, up to the new group's roster."""
 
 import asyncio
 import contextlib
@@ -28,20 +28,20 @@ _OVERTIME_STEP = 0.05
 
 
 class Reconfiguration:
-    """Lasts as long as its team, since a call that was given up still owes the others a vote."""
+    """Lasts as long as its group, since a call that was given up still owes the others a vote."""
 
     def __init__(
         self,
         name: str,
         roster: Roster,
         state: Membership,
-        home: RendezvousClient | None,
+        rendezvous: RendezvousClient | None,
         on_request: Callable[[], None],
     ) -> None:
         self._name = name
         self._roster = roster
         self._state = state
-        self._home = home
+        self._rendezvous = rendezvous
         self._on_request = on_request
         self._regroup = Regroup(state.rank, self._contribute, self._recall)
         # For errors: each rank's number in the group that the caller holds, and that group's size.
@@ -57,7 +57,7 @@ class Reconfiguration:
         self._absentees: asyncio.Future[list[int]] | None = None
 
     async def agree(self, wish: Proposal, deadline: float) -> tuple[Roster, list[int]]:
-        """Return the new roster, and the ranks of this team that come first in it."""
+        """Return the new roster, and the ranks of this group that come first in it."""
         assert self._outcome is None
         self._outcome = reactor.loop().create_future()
         self._count, self._began, self._deadline = wish.count, time.monotonic(), deadline
@@ -154,9 +154,11 @@ class Reconfiguration:
         return self._absentees.result() if self._absentees.done() else [self._state.hub]
 
     async def _recruit(self) -> None:
-        assert self._home is not None
+        assert self._rendezvous is not None
         try:
-            self._reservation, recruits = await self._home.recruit(self._count, self._deadline)
+            self._reservation, recruits = await self._rendezvous.recruit(
+                self._count, self._deadline
+            )
             intake = Intake(recruits.joiners, recruits.outward)
         except RendezvousError as error:
             intake = Intake(error=str(error))

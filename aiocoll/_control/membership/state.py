@@ -55,20 +55,20 @@ class Wires(Protocol):
 class Membership:
     """One rank's view.
 
-    ``events`` collects ``(name, *arguments)``: the methods of a team's listener, ``outcome``
+    ``events`` collects ``(name, *arguments)``: the methods of a group's listener, ``outcome``
     for the end of an exchange, ``lacking`` for a poll, and ``abandoned`` for a grow. The driver
     calls ``announce`` after each batch of inputs, and ``look_for`` with the ``awaited`` ranks while
     they are slow to call.
     """
 
-    def __init__(self, team: str, rank: int, size: int, wires: Wires) -> None:
+    def __init__(self, group_id: str, rank: int, size: int, wires: Wires) -> None:
         self.rank = rank
         self.hub = 0
         self.gone: dict[int, bool] = {}  # Whether each closed cleanly.
         self.leaving = False
         self.overslept = False  # The driver's word that it has just stood still for a heartbeat.
         self.events: deque[tuple[Any, ...]] = deque()
-        self._team = team
+        self._group_id = group_id
         self._size = size
         self._wires = wires
         self._contributor = Contributor(rank)
@@ -89,7 +89,7 @@ class Membership:
         self._absent: set[int] = set()
         self._owed: dict[int, list[Message]] = {}
         self._news: dict[int, bool] = {}
-        self._inquiry = FailureProbe()
+        self._probe = FailureProbe()
         # While leaving.
         self._bye = Bye(True, [])
         self._unconfirmed: set[int] = set()
@@ -157,7 +157,7 @@ class Membership:
     def leave(self, clean: bool) -> None:
         if self.leaving:
             return
-        suspects = self._inquiry.deserters | self._inquiry.asked - self._callers
+        suspects = self._probe.deserters | self._probe.asked - self._callers
         self._depart(dict.fromkeys(suspects, False))
         self.announce()
         self.leaving = True
@@ -203,9 +203,9 @@ class Membership:
         elif self.leaving:
             if isinstance(message, Farewell | Bye | Evicted):
                 self.callee_down(rank, silent=False)
-        elif rank in self._inquiry.asked and self.overslept:
+        elif rank in self._probe.asked and self.overslept:
             self._drop_out()  # The spoke lives, so it was this rank's silence that ended its link.
-        elif rank in self._inquiry.asked:
+        elif rank in self._probe.asked:
             self._conclude(rank, deserted=isinstance(message, Evicted))
         elif isinstance(message, Evicted):
             self._hang_up(rank)
@@ -220,7 +220,7 @@ class Membership:
         self._hang_up(rank)
         if self.leaving:
             self._unconfirmed.discard(rank)
-        elif rank in self._inquiry.asked:
+        elif rank in self._probe.asked:
             self._conclude(rank, deserted=False)
         elif rank != self.hub or not self._welcomed:
             self._depart({rank: not silent and not self._strict})
@@ -237,7 +237,7 @@ class Membership:
             self._hang_up(rank)
             if self.leaving:
                 self._unconfirmed.discard(rank)
-            elif rank in self._inquiry.asked:
+            elif rank in self._probe.asked:
                 self._conclude(rank, deserted=False)
             elif rank == self.hub:
                 self._drop_out()
@@ -245,18 +245,18 @@ class Membership:
     # Transitions.
 
     def _drop_out(self) -> None:
-        self._inquiry = FailureProbe()
+        self._probe = FailureProbe()
         self.events.append(("evicted",))
         self.leave(clean=False)
 
     def _ask(self, rank: int) -> None:
-        if rank not in self._inquiry.asked | self._inquiry.deserters:
-            self._inquiry.asked.add(rank)
+        if rank not in self._probe.asked | self._probe.deserters:
+            self._probe.asked.add(rank)
             self._dial(rank, briefly=True)
 
     def _conclude(self, rank: int, deserted: bool) -> None:
         self._hang_up(rank)
-        finding = self._inquiry.answered(rank, deserted, self._spokes & self._callers)
+        finding = self._probe.answered(rank, deserted, self._spokes & self._callers)
         if finding.deposed:
             self._drop_out()
             return
@@ -272,7 +272,7 @@ class Membership:
                 self._drop_out()
         if rank in self._met:
             self.caller_down(rank)  # It calls again only when its first link has broken.
-            if rank in self._inquiry.asked:
+            if rank in self._probe.asked:
                 self._conclude(rank, deserted=False)
         if rank in self._met or rank in self.gone:
             self._wires.answer([rank], Evicted())
@@ -366,7 +366,7 @@ class Membership:
             self._spokes.discard(rank)
             self._absent.discard(rank)
             self._owed.pop(rank, None)
-            self._inquiry.forget(rank)
+            self._probe.forget(rank)
             if rank in self._callers:
                 self._wires.answer([rank], Evicted())
             if clean:
@@ -424,7 +424,7 @@ class Membership:
     def _dial(self, rank: int, briefly: bool = False) -> None:
         self._dialled.add(rank)
         self._wires.dial(rank, briefly)
-        self._wires.tell(rank, Hello(self._team, self.rank, rank))
+        self._wires.tell(rank, Hello(self._group_id, self.rank, rank))
 
     def _hang_up(self, rank: int) -> None:
         if rank in self._dialled:

@@ -1,4 +1,4 @@
-"""How the live ranks agree on a new team, as a state machine with no I/O and no clock.
+"""How the live ranks agree on a new group, as a state machine with no I/O and no clock.
 
 Each step is an exchange among the survivors, which all see the same result for as long as none of
 them leaves:
@@ -41,7 +41,7 @@ class Intake(msgspec.Struct, array_like=True):
 
 @dataclass(frozen=True)
 class Plan:
-    """The new team: old ranks in order, then newcomers."""
+    """The new group: old ranks in order, then newcomers."""
 
     members: dict[int, Proposal]
     intake: Intake

@@ -1,4 +1,4 @@
-"""A formed team's tie to the rendezvous at which it met."""
+"""A formed group's tie to the rendezvous at which it met."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from aiocoll._control.rendezvous import server
 from aiocoll._control.rendezvous.calls import Call, RendezvousCall
-from aiocoll._control.rendezvous.endpoints import Venue
+from aiocoll._control.rendezvous.endpoints import Endpoint
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.transport.keys import Keys
 from aiocoll._control.transport.messages import Joiners, Recruits, Register, Roster, Watch
@@ -21,7 +21,7 @@ _log = logging.getLogger("aiocoll")
 # What a rendezvous gets to answer, however near the deadline is.
 ANSWER_SECONDS = 1.0
 _MIN_RETRY, _MAX_RETRY = 0.01, 0.25
-# Nobody waits for a team to be listed, so an idle one need not try often.
+# Nobody waits for a group to be listed, so an idle one need not try often.
 _MAX_LISTING_RETRY = 4.0
 _HANDOVER_DELAY = 0.1
 
@@ -31,7 +31,7 @@ def until(deadline: float) -> asyncio.Timeout:
 
 
 class RendezvousClient:
-    """Keeps the team listed, finds its newcomers, and hosts the rendezvous when nobody does.
+    """Keeps the group listed, finds its newcomers, and hosts the rendezvous when nobody does.
 
     It hosts on demand, and with ``hosting`` also unasked. It takes over the share in ``hosted``.
     """
@@ -58,7 +58,7 @@ class RendezvousClient:
         self._closing: asyncio.Task[None] | None = None
 
     def successor(self) -> "RendezvousClient":
-        """For the team that replaces this one, and must keep the rendezvous going."""
+        """For the group that replaces this one, and must keep the rendezvous going."""
         hosted = self._server if self._closing is None else None
         if hosted is not None:
             hosted.shares += 1
@@ -68,7 +68,7 @@ class RendezvousClient:
         return RendezvousClient(f"{self._name}/{color}", self._locator, self._keys)
 
     def advertise(self, roster: Roster, gone: dict[int, bool]) -> None:
-        """From now on, keep the team listed for ``aiocoll status``."""
+        """From now on, keep the group listed for ``aiocoll status``."""
         if self._listing is None and self._closing is None:
             entry = Register(self._name, roster.id, roster.ips, roster.ports, roster.secrets, gone)
             self._listing = reactor.loop().create_task(self._stay_listed(entry))
@@ -81,8 +81,8 @@ class RendezvousClient:
                 contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
             ):
                 async for call in attempts:
-                    if call is not None and self._locator.venue is not None:
-                        return self._locator.venue.local_ip
+                    if call is not None and self._locator.endpoint is not None:
+                        return self._locator.endpoint.local_ip
             raise RendezvousError("the group was closed")
 
     async def count_joiners(self, deadline: float) -> int:
@@ -179,20 +179,20 @@ class RendezvousClient:
         """
         pause, longest = _MIN_RETRY, _MAX_RETRY if awaited else _MAX_LISTING_RETRY
         while self._closing is None:
-            if (venue := await self._locator.current()) is None:
+            if (endpoint := await self._locator.current()) is None:
                 continue
-            await self._leave_unless_at(venue)
+            await self._leave_unless_at(endpoint)
             if self._closing is not None:
                 return
             if hosting and self._server is None:
-                self._server = server.host(venue, self._keys)
-            if (address := venue.find()) is None:
+                self._server = server.host(endpoint, self._keys)
+            if (address := endpoint.find()) is None:
                 yield None
             else:
                 call = RendezvousCall(address, server.HEARTBEAT_TIMEOUT, self._keys)
                 self._calls.add(call)
                 began = time.monotonic()
-                watching = self._locator.watching(venue, call.hang_up)
+                watching = self._locator.watching(endpoint, call.hang_up)
                 try:
                     with watching if awaited else contextlib.nullcontext():
                         connected = await call.connect()
@@ -208,9 +208,9 @@ class RendezvousClient:
             await asyncio.sleep(pause)
             pause = min(2 * pause, longest)
 
-    async def _leave_unless_at(self, venue: Venue) -> None:
+    async def _leave_unless_at(self, endpoint: Endpoint) -> None:
         """Stop hosting at an IP address that the rendezvous's name no longer has."""
-        if self._server is not None and self._server.venue.address != venue.address:
+        if self._server is not None and self._server.endpoint.address != endpoint.address:
             hosted, self._server = self._server, None
             await hosted.release()
 

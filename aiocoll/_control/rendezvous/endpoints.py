@@ -15,28 +15,28 @@ from aiocoll._control.transport.messages import Column, Roster
 from aiocoll._core.errors import RendezvousError, name_ranks
 
 
-class Venue(Protocol):
+class Endpoint(Protocol):
     address: Address  # With any name resolved, so that two spellings of it are equal.
     # Where a rank that meets here listens, once ``find`` has succeeded. On the host of a
     # rendezvous that listens on every interface it is a wildcard, which ``settle`` replaces.
     local_ip: str
-    elsewhere: bool  # Whether ``occupy`` found that the address is another host's.
+    elsewhere: bool  # Whether ``bind`` found that the address is another host's.
 
-    def occupy(self) -> socket.socket | None:
+    def bind(self) -> socket.socket | None:
         """Return a listening socket, or ``None`` if someone else has the address."""
 
-    def vacate(self) -> None:
-        """Remove what ``occupy`` left in the file system."""
+    def unlink(self) -> None:
+        """Remove what ``bind`` left in the file system."""
 
     def find(self) -> Address | None:
         """Return where to connect, or ``None`` if that is not known yet."""
 
 
-async def locate(address: Address, has_token: bool) -> Venue:
+async def locate(address: Address, has_token: bool) -> Endpoint:
     if address.scheme == "ipc":
-        return _IpcVenue(address)
+        return _IpcEndpoint(address)
     if address.scheme == "file":
-        return _FileVenue(address, has_token)
+        return _FileEndpoint(address, has_token)
     ip = network.plain(await network.resolve(address.host))
     network.check_private(ip, has_token)
     bound = ip
@@ -48,7 +48,7 @@ async def locate(address: Address, has_token: bool) -> Venue:
             ("::" if ":" in ip else network.ANYWHERE) if network.may_be_public(has_token) else ip
         )
     try:
-        return _TcpVenue(Address("tcp", bound, address.port), ip)
+        return _TcpEndpoint(Address("tcp", bound, address.port), ip)
     except OSError as error:
         raise network.UnreachableError(f"there is no route to {ip} ({error.strerror})") from None
 
@@ -82,14 +82,14 @@ def check_reachable(roster: Roster) -> None:
         )
 
 
-class _TcpVenue:
+class _TcpEndpoint:
     def __init__(self, address: Address, ip: str) -> None:
         self.address = address
         self.local_ip = address.host if network.is_wildcard(address.host) else network.route_to(ip)
         self.elsewhere = False
         self._target = Address("tcp", ip, address.port)
 
-    def occupy(self) -> socket.socket | None:
+    def bind(self) -> socket.socket | None:
         try:
             return network.listen_tcp(self.address.host, self.address.port)
         except OSError as error:
@@ -98,14 +98,14 @@ class _TcpVenue:
                 raise
             return None
 
-    def vacate(self) -> None:
+    def unlink(self) -> None:
         """A port leaves nothing behind."""
 
     def find(self) -> Address:
         return self._target
 
 
-class _IpcVenue:
+class _IpcEndpoint:
     """Binds the socket itself, because libzmq would take the path from a live owner."""
 
     elsewhere = False
@@ -114,7 +114,7 @@ class _IpcVenue:
         self.address = address
         self.local_ip = network.LOOPBACK
 
-    def occupy(self) -> socket.socket | None:
+    def bind(self) -> socket.socket | None:
         path = self.address.path
         # Under the lock, two hosts cannot both find the socket stale and replace each other's.
         directory = os.open(os.path.dirname(path), os.O_RDONLY)
@@ -133,7 +133,7 @@ class _IpcVenue:
         finally:
             _unlock_and_close(directory)
 
-    def vacate(self) -> None:
+    def unlink(self) -> None:
         _remove(self.address.path, self._identity)
 
     def find(self) -> Address:
@@ -152,7 +152,7 @@ class _IpcVenue:
         return True
 
 
-class _FileVenue:
+class _FileEndpoint:
     """The host writes its addresses in the file and keeps it locked; an unlocked file is stale.
 
     There is a line for each address, loopback first, then one that identifies the host.
@@ -166,7 +166,7 @@ class _FileVenue:
         self._has_token = has_token
         self._attempts = 0
 
-    def occupy(self) -> socket.socket | None:
+    def bind(self) -> socket.socket | None:
         path = self.address.path
         with contextlib.ExitStack() as undo:
             fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -187,7 +187,7 @@ class _FileVenue:
             undo.pop_all()
         return sock
 
-    def vacate(self) -> None:
+    def unlink(self) -> None:
         fd = forking.descriptors.pop(self)
         _remove(self.address.path, os.fstat(fd))
         _unlock_and_close(fd)

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from aiocoll._control.rendezvous.endpoints import Venue, locate
+from aiocoll._control.rendezvous.endpoints import Endpoint, locate
 from aiocoll._control.transport import greeting, network
 from aiocoll._control.transport.address import Address
 from aiocoll._core.errors import RendezvousError
@@ -19,7 +19,7 @@ class Locator:
 
     def __init__(self, address: Address, has_token: bool) -> None:
         self.address = address
-        self.venue: Venue | None = None
+        self.endpoint: Endpoint | None = None
         self._has_token = has_token
         self._named = bool(address.host) and network.needs_lookup(address.host)
         self._began = self._due = time.monotonic()
@@ -27,29 +27,29 @@ class Locator:
         self._problem = f"the lookup of the host name {address.host!r} got no answer"
         self._error: OSError | RendezvousError | None = None
 
-    async def current(self) -> Venue | None:
-        """Return the venue, which is the same object until the address leads elsewhere.
+    async def current(self) -> Endpoint | None:
+        """Return the endpoint, which is the same object until the address leads elsewhere.
 
         Only while there is none yet does it wait for the resolver, and may it return ``None``.
         """
-        if self.venue is None:
+        if self.endpoint is None:
             await asyncio.sleep(min(self._due - time.monotonic(), _MIN_PAUSE))
-        may_change = self.venue is None or self._named
+        may_change = self.endpoint is None or self._named
         if may_change and self._lookup is None and time.monotonic() >= self._due:
             self._lookup = asyncio.create_task(self._look_up())
-        if self.venue is None and self._lookup is not None:
+        if self.endpoint is None and self._lookup is not None:
             await asyncio.shield(self._lookup)
         if self._error is not None:
             raise self._error.with_traceback(None)
-        return self.venue
+        return self.endpoint
 
     @contextlib.contextmanager
-    def watching(self, venue: Venue, on_change: Callable[[], None]) -> Iterator[None]:
-        """Within the block, call ``on_change`` once if the address stops leading to ``venue``."""
+    def watching(self, endpoint: Endpoint, on_change: Callable[[], None]) -> Iterator[None]:
+        """Within the block, call ``on_change`` once if the address leaves ``endpoint``."""
 
         async def watch() -> None:
             with contextlib.suppress(OSError, RendezvousError):  # The caller meets it next.
-                while await self.current() is venue:
+                while await self.current() is endpoint:
                     await asyncio.sleep(max(self._due - time.monotonic(), _MIN_PAUSE))
             on_change()
 
@@ -62,9 +62,9 @@ class Locator:
 
     async def diagnose(self) -> str:
         """Say why no rendezvous answers."""
-        if self.venue is None:
+        if self.endpoint is None:
             return self._problem
-        if (target := self.venue.find()) is None:
+        if (target := self.endpoint.find()) is None:
             return f"no running process has written {self.address.path}"
         return await greeting.describe_silence(target)
 
@@ -72,8 +72,8 @@ class Locator:
         self._error = None
         try:
             found = await locate(self.address, self._has_token)
-            if self.venue is None or found.address != self.venue.address:
-                self.venue = found
+            if self.endpoint is None or found.address != self.endpoint.address:
+                self.endpoint = found
         except network.UnreachableError as error:
             self._problem = str(error)
         except (OSError, RendezvousError) as error:

@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from aiocoll._control.rendezvous.endpoints import Venue, locate, settle
+from aiocoll._control.rendezvous.endpoints import Endpoint, locate, settle
 from aiocoll._control.rendezvous.state import Rendezvous
 from aiocoll._control.rendezvous.waitlist import Reply
 from aiocoll._control.transport import forking, network
@@ -42,15 +42,15 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
-def host(venue: Venue, keys: Keys | None) -> "RendezvousServer | None":
+def host(endpoint: Endpoint, keys: Keys | None) -> "RendezvousServer | None":
     """Take a share in this process's rendezvous there; ``None`` if another has the address."""
-    server = _servers.get(venue.address)
+    server = _servers.get(endpoint.address)
     if server is None:
-        bound = venue.occupy()
+        bound = endpoint.bind()
         if bound is None:
             return None
         try:
-            server = RendezvousServer(venue, bound, keys)
+            server = RendezvousServer(endpoint, bound, keys)
         except OSError as error:
             # A host that is dying may free its port before its handover socket.
             if error.errno == errno.EADDRINUSE:
@@ -66,10 +66,10 @@ def host(venue: Venue, keys: Keys | None) -> "RendezvousServer | None":
 class RendezvousServer:
     """Serves for as long as anyone has a share in it."""
 
-    def __init__(self, venue: Venue, bound: socket.socket, keys: Keys | None) -> None:
+    def __init__(self, endpoint: Endpoint, bound: socket.socket, keys: Keys | None) -> None:
         self._handover = None
         with contextlib.ExitStack() as undo:
-            undo.callback(venue.vacate)
+            undo.callback(endpoint.unlink)
             undo.enter_context(bound)
             here, own = forking.address_of(bound.getsockname()), keys
             # Beyond loopback, a listener takes a token or AIOCOLL_INSECURE=1.
@@ -79,10 +79,12 @@ class RendezvousServer:
                 undo.callback(self._handover.close)
             self._listener = Listener(bound, Options(HEARTBEAT_TIMEOUT, own))
             undo.pop_all()
-        self.address = self._listener.address if venue.address.scheme == "tcp" else venue.address
+        self.address = (
+            self._listener.address if endpoint.address.scheme == "tcp" else endpoint.address
+        )
         self.keys = keys
         self.shares = 0
-        self.venue = venue
+        self.endpoint = endpoint
         self._state = Rendezvous(new_id)
         # A peer hangs up once it has its last answer; until then that may still be in flight.
         self._answered: set[bytes] = set()
@@ -103,7 +105,7 @@ class RendezvousServer:
                 del _servers[self.address]
                 if self._handover is not None:
                     self._handover.close()
-                self.venue.vacate()
+                self.endpoint.unlink()
                 await self._listener.close()
 
     def _on_frame(self, peer: bytes, frame: bytes) -> None:
@@ -123,7 +125,7 @@ class RendezvousServer:
             if isinstance(reply, Roster):
                 settle(reply, [self._outward(peers)])
             elif isinstance(reply, Recruits):
-                reply.outward = self._outward([*peers, *self._state.lobby.reserved_by(peers[0])])
+                reply.outward = self._outward([*peers, *self._state.waitlist.reserved_by(peers[0])])
             encoded = encode(reply)
             reached = [each for each in peers if self._listener.send(each, encoded)]
             if reached and not isinstance(reply, Waiting | Joiners | Recruits):
@@ -171,10 +173,10 @@ def _for_ranks(asked: Address, bound: Address) -> Address:
 async def _start(address: Address, token: str | None) -> RendezvousServer:
     try:
         keys = await derive(token)
-        venue = await locate(address, keys is not None)
+        endpoint = await locate(address, keys is not None)
         # A rank that looks for the rendezvous holds a file's lock for a moment.
         for _ in range(5):
-            if (server := host(venue, keys)) is not None:
+            if (server := host(endpoint, keys)) is not None:
                 return server
             await asyncio.sleep(0.01)
         raise RendezvousError("it is in use. Stop the program that has it, or choose another")

@@ -14,7 +14,7 @@ from aiocoll._control.transport.messages import (
     Register,
     Released,
     Roster,
-    Survey,
+    StatusQuery,
     Waiting,
     Withdraw,
 )
@@ -48,7 +48,7 @@ class Rendezvous:
         self._forming: dict[tuple[str, str], _Forming] = {}  # By job and name.
         self._claims: dict[bytes, Claim] = {}
         self._live: dict[bytes, Register] = {}
-        self.lobby = Waitlist(clock)
+        self.waitlist = Waitlist(clock)
 
     def receive(self, peer: bytes, message: Message) -> list[Reply]:
         if isinstance(message, Claim) and peer not in self._claims:
@@ -58,9 +58,9 @@ class Rendezvous:
         if isinstance(message, Register):
             self._live[peer] = message
             return [([peer], Waiting([]))]
-        if isinstance(message, Survey):
+        if isinstance(message, StatusQuery):
             return [([peer], self._overview())]
-        return self.lobby.receive(peer, message)
+        return self.waitlist.receive(peer, message)
 
     def disconnected(self, peer: bytes) -> list[Reply]:
         self._live.pop(peer, None)
@@ -70,7 +70,7 @@ class Rendezvous:
             del group.claims[claim.rank], group.peers[claim.rank]
             if not group.claims:
                 del self._forming[claim.job, claim.name]
-        return self.lobby.disconnected(peer)
+        return self.waitlist.disconnected(peer)
 
     def _overview(self) -> Overview:
         forming = [
@@ -79,7 +79,7 @@ class Rendezvous:
         ]
         # A frozen hub is still listed beside the one that took over, which came later.
         live = {each.id: each for each in self._live.values()}
-        return Overview(forming, list(live.values()), self.lobby.counts())
+        return Overview(forming, list(live.values()), self.waitlist.counts())
 
     def _claim(self, peer: bytes, claim: Claim) -> list[Reply]:
         if claim.rank >= claim.world_size:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
 
-VERSION = 2
+VERSION = 3
 # Every version keeps this header, so that any two can tell that they differ.
 _MAGIC = b"aiocoll"
 HEADER = _MAGIC + bytes([VERSION])
@@ -195,7 +195,7 @@ class Register(_Message):
 # From ``aiocoll status``.
 
 
-class Survey(_Message):
+class StatusQuery(_Message):
     """Asks the rendezvous for an ``Overview``."""
 
 
@@ -208,7 +208,7 @@ class Overview(_Message):
 class Query(_Message):
     """Asks a rank for a ``Report``."""
 
-    team: str
+    group_id: str
     callee: Rank
 
 
@@ -225,7 +225,7 @@ class Report(_Message):
 class Hello(_Message):
     """Opens every link. It names the callee too, because ports are reused."""
 
-    team: str
+    group_id: str
     caller: Rank
     callee: Rank
 
@@ -311,10 +311,10 @@ class Farewell(_Message):
 
 RendezvousMessage = Claim | Withdraw | Waiting | Released | Refused | Roster
 LinkMessage = Hello | Welcome | Stranger | Evicted | Attach | Left | Bye | Farewell
-LobbyMessage = Apply | Watch | Joiners | Recruits | Admit | Admission
-StatusMessage = Register | Survey | Overview | Query | Report
+WaitlistMessage = Apply | Watch | Joiners | Recruits | Admit | Admission
+StatusMessage = Register | StatusQuery | Overview | Query | Report
 ExchangeMessage = Part | Result | Failure | Poll | Lacking | Abandoned
-Message = RendezvousMessage | LobbyMessage | StatusMessage | LinkMessage | ExchangeMessage | Data
+Message = RendezvousMessage | WaitlistMessage | StatusMessage | LinkMessage | ExchangeMessage | Data
 
 _encoder = msgspec.msgpack.Encoder()
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

@@ -7,7 +7,7 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from aiocoll._control import ControlChannel, JoinSpec, join_team
+from aiocoll._control import ControlChannel, JoinSpec, join_channel
 from aiocoll._control.transport.address import Address
 
 # Below the ports that Linux hands out, and below torch's usual 29400 and 29500.
@@ -50,13 +50,13 @@ async def join_derived(spec: JoinSpec, offer: bytes, derived: DerivedAddress) ->
     hosts = derived.hosts or (spec.rank == 0 and derived.rank_0_hosts)
     spec = replace(spec, job=derived.job, hosts=hosts)
     if not derived.spare_ports:
-        return await join_team(spec, offer)
+        return await join_channel(spec, offer)
     if hosts:
         with ExitStack() as held:
             if derived.job not in _taken:
                 _taken[derived.job] = _reserve([derived.address.port, *derived.spare_ports], held)
             address = replace(derived.address, port=_taken[derived.job])
-            return await join_team(replace(spec, address=address), offer)
+            return await join_channel(replace(spec, address=address), offer)
     return await _ask_at_all(replace(spec, outlasts_refusals=True), offer, derived)
 
 
@@ -78,9 +78,9 @@ async def _ask_at_all(spec: JoinSpec, offer: bytes, derived: DerivedAddress) -> 
         await asyncio.sleep(_SPARE_DELAY)
         # The usual port keeps the deadline, since its error is the likeliest to say why.
         there = replace(spec, address=replace(derived.address, port=port), join_timeout=math.inf)
-        return await join_team(there, offer)
+        return await join_channel(there, offer)
 
-    asking = [join_team(spec, offer), *map(ask_at_spare, derived.spare_ports)]
+    asking = [join_channel(spec, offer), *map(ask_at_spare, derived.spare_ports)]
     tasks = [asyncio.ensure_future(each) for each in asking]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -9,85 +9,87 @@ from aiocoll._core.errors import GroupClosedError, PeerLostError
 
 @on_reactor
 async def test_exchanges_pair_by_tag_and_use():
-    teams = await form(2)
+    channels = await form(2)
     calls = [(0, "a", b"1"), (0, "a", b"2"), (0, "b", b"3")]
     calls += [(1, "b", b"z"), (1, "a", b"x"), (1, "a", b"y")]
-    results = await asyncio.gather(*(teams[rank].exchange(tag, data) for rank, tag, data in calls))
+    results = await asyncio.gather(
+        *(channels[rank].exchange(tag, data) for rank, tag, data in calls)
+    )
     assert [b"".join(parts) for parts in results] == [b"1x", b"2y", b"3z", b"3z", b"1x", b"2y"]
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
 async def test_a_close_fails_the_exchanges_on_both_sides():
-    teams = await form(2)
-    here = asyncio.ensure_future(teams[1].exchange("here", b""))
-    there = asyncio.ensure_future(teams[0].exchange("there", b""))
-    await teams[1].close()
+    channels = await form(2)
+    here = asyncio.ensure_future(channels[1].exchange("here", b""))
+    there = asyncio.ensure_future(channels[0].exchange("there", b""))
+    await channels[1].close()
     with pytest.raises(GroupClosedError):
         await here
     with pytest.raises(GroupClosedError):
-        await teams[1].exchange("later", b"")
+        await channels[1].exchange("later", b"")
     with pytest.raises(PeerLostError) as caught:
         await there
     assert caught.value.ranks == (1,)
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
 async def test_floods_arrive_whole_and_in_order_before_the_close():
-    teams = await form(3)
+    channels = await form(3)
     payloads = [str(i).encode() for i in range(3000)] + [b"", bytes(4 * 2**20)]
-    hub = Recorder(teams[0])
+    hub = Recorder(channels[0])
     for payload in payloads:
-        teams[2].send_to_hub(payload)
-    await teams[2].close()
+        channels[2].send_to_hub(payload)
+    await channels[2].close()
     expected = [("from_rank", 2, payload) for payload in payloads] + [("peer_closed", 2)]
     assert await hub.take(len(expected)) == expected
 
     for payload in payloads:
-        teams[0].send_from_hub([1, 2], payload)
-    await teams[0].close()
+        channels[0].send_from_hub([1, 2], payload)
+    await channels[0].close()
     expected = [("peer_closed", 2)] + [("from_hub", payload) for payload in payloads]
     expected += [("peer_closed", 0), ("hub_changed", 1)]
-    assert await Recorder(teams[1]).take(len(expected)) == expected
-    await close(*teams)
+    assert await Recorder(channels[1]).take(len(expected)) == expected
+    await close(*channels)
 
 
 @on_reactor
 async def test_the_next_rank_takes_over_from_an_aborted_hub():
-    teams = await form(3)
-    successor, spoke = Recorder(teams[1]), Recorder(teams[2])
-    await teams[0].close(clean=False)
+    channels = await form(3)
+    successor, spoke = Recorder(channels[1]), Recorder(channels[2])
+    await channels[0].close(clean=False)
     for recorder in (successor, spoke):
         assert await recorder.take(2) == [("peers_lost", [0]), ("hub_changed", 1)]
-    teams[1].send_to_hub(b"self")
+    channels[1].send_to_hub(b"self")
     assert successor.events.empty()
-    teams[2].send_to_hub(b"spoke")
+    channels[2].send_to_hub(b"spoke")
     assert await successor.take(2) == [("from_rank", 1, b"self"), ("from_rank", 2, b"spoke")]
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
 async def test_ranks_that_close_together_are_never_reported_lost():
     for survivor in range(6):
-        teams = await form(6)
-        recorder = Recorder(teams[survivor])
-        await close(*teams[:survivor], *teams[survivor + 1 :])
+        channels = await form(6)
+        recorder = Recorder(channels[survivor])
+        await close(*channels[:survivor], *channels[survivor + 1 :])
         closed = set()
         while len(closed) < 5:
             [(name, rank)] = await recorder.take()
             assert name in ("peer_closed", "hub_changed")
             if name == "peer_closed":
                 closed.add(rank)
-        await close(*teams)
+        await close(*channels)
 
 
 @on_reactor
 async def test_split_orders_ranks_and_outlives_its_parent():
-    teams = await form(6)
+    channels = await form(6)
     choices = [(1, 2**70), (1, -1), ("1", None), (None, None), (1, -1), (1, None)]
-    splits = await asyncio.gather(*(t.split(*c) for t, c in zip(teams, choices, strict=True)))
-    await close(*teams)
+    splits = await asyncio.gather(*(t.split(*c) for t, c in zip(channels, choices, strict=True)))
+    await close(*channels)
     assert splits[3] is None
     alone, parents = splits[2]
     assert (alone.size, parents) == (1, [2])
@@ -95,27 +97,27 @@ async def test_split_orders_ranks_and_outlives_its_parent():
     children = [splits[rank][0] for rank in order]
     assert all(splits[rank][1] == order for rank in order)
     assert [child.rank for child in children] == [0, 1, 2, 3]
-    assert len({team.id for team in (teams[0], alone, *children)}) == 3
+    assert len({channel.id for channel in (channels[0], alone, *children)}) == 3
     assert await gather_ranks(children) == [[b"\0", b"\1", b"\2", b"\3"]] * 4
     await close(alone, *children)
 
 
 @on_reactor
 async def test_a_new_hub_accounts_for_many_spokes_that_left_with_the_old_one():
-    teams = await form(50)
-    recorder = Recorder(teams[1])
-    await close(teams[0], *teams[2:])
+    channels = await form(50)
+    recorder = Recorder(channels[1])
+    await close(channels[0], *channels[2:])
     events = await recorder.take(50)
     assert sorted(events) == [("hub_changed", 1)] + [("peer_closed", r) for r in (0, *range(2, 50))]
-    await close(*teams)
+    await close(*channels)
 
 
 @on_reactor
 async def test_messages_longer_than_a_frame_arrive_whole():
-    teams = await form(2, offer=bytes(200_000))
-    assert teams[1].offers == (bytes(200_000),) * 2
+    channels = await form(2, offer=bytes(200_000))
+    assert channels[1].offers == (bytes(200_000),) * 2
     for size in (*range(2**16 - 32, 2**16 + 1), 2**23):
-        parts = [random.Random(team.rank).randbytes(size) for team in teams]
-        exchanges = (team.exchange("long", parts[team.rank]) for team in teams)
+        parts = [random.Random(channel.rank).randbytes(size) for channel in channels]
+        exchanges = (channel.exchange("long", parts[channel.rank]) for channel in channels)
         assert await asyncio.gather(*exchanges) == [parts] * 2
-    await close(*teams)
+    await close(*channels)
