@@ -8,6 +8,14 @@ _Buffers = tuple[tuple[npt.NDArray[Any], str], ...]
 def anonymous_file() -> int: ...
 def segment_bytes(size: int, /) -> int: ...
 def select_simd(name: str | None, /) -> str | None: ...
+def encode_object(
+    value: object, convert: Callable[[object, bool], object], max_bytes: int, max_depth: int, /
+) -> bytearray: ...
+def decode_some(
+    tokens: memoryview, stack: list[object], restore: Callable[[bytes], object], /
+) -> int:
+    """Run the first few tokens on the stack, and return how many bytes they took."""
+
 def pin(storages: Sequence[object], /) -> object:
     """Keep torch storages from being resized, for as long as the result lives."""
 

@@ -1,142 +1,99 @@
-"""Encodes plain objects as MessagePack. Decoding builds only the types here, and runs no code.
+"""Encodes plain objects. Decoding builds only the types here, and runs no code.
 
-Lists, tuples and dicts become MessagePack arrays that start with a tag, so that tuples and keys of
-any kind come back as they were. Arrays are left out, and travel beside the rest.
+The caller may change an object once the call returns, so it is encoded in the call, by native code.
+That knows the common built-in types, and asks here for a plain form of any other value. Arrays are
+left out, and travel beside the rest.
 """
 
+import functools
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec.msgpack import Ext
 
+from aiocoll import _native
 from aiocoll._arrays import Array, Description, numpy_dtype
 from aiocoll._core.limits import MAX_OBJECT_BYTES, MAX_OBJECT_DEPTH
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan
 
-_LIST, _TUPLE, _DICT = range(3)
-_ARRAY, _BIG_INT, _COMPLEX, _BYTEARRAY, _NUMPY_SCALAR, _SURROGATES = range(6)
+# The first byte of an extension, which is a value that the native code carries as bytes.
+_ARRAY, _BIG_INT, _COMPLEX, _BYTEARRAY, _NUMPY_SCALAR, _SURROGATES = (bytes([n]) for n in range(6))
 _PAIR = struct.Struct("<dd")
+# An encoded object ends with the descriptions of its arrays, and then where those begin.
+_FOOTER = struct.Struct("<I")
 _INLINE_BYTES = 16_384
 
-_envelopes = msgspec.msgpack.Decoder(tuple[list[Description], msgspec.Raw])
+_descriptions = msgspec.msgpack.Decoder(list[Description])
 
 
-def encode(operands: Operands, value: object) -> tuple[bytes, list[Array]]:
-    flattener = _Flattener(operands)
-    tree = flattener.flatten(value, 0)
-    encoded = msgspec.msgpack.encode(([array.describe() for array in flattener.arrays], tree))
-    if len(encoded) > MAX_OBJECT_BYTES:
-        raise _too_large()
-    return encoded, flattener.arrays
+def encode(operands: Operands, value: object) -> tuple[bytearray, list[Array]]:
+    converter = _Converter(operands)
+    encoded = _native.encode_object(value, converter.convert, MAX_OBJECT_BYTES, MAX_OBJECT_DEPTH)
+    described = msgspec.msgpack.encode([array.describe() for array in converter.arrays])
+    encoded += described + _FOOTER.pack(len(encoded))
+    return encoded, converter.arrays
 
 
-def _too_large() -> ValueError:
-    return ValueError(
-        f"an object takes at most {MAX_OBJECT_BYTES // 2**20} MiB, arrays apart. "
-        "Send the bulk of it as arrays"
-    )
+class _Converter:
+    """Finds plain forms for the values of one object, and collects its arrays."""
 
-
-class _Flattener:
     def __init__(self, operands: Operands) -> None:
         self._adapt = operands.adapt_freely
         self.arrays: list[Array] = []
-        self._indices: dict[int, tuple[int, object]] = {}
-        # A container that recurs is walked once a level, so that a huge object is refused quickly.
-        self._walked: dict[tuple[int, int], tuple[list[object], int, object]] = {}
-        self._least_bytes = 0
+        self._known: dict[int, tuple[object, object]] = {}
+        self._scalars: dict[object, bytearray] = {}
 
-    def flatten(self, value: Any, depth: int) -> object:
-        kind = type(value)
-        if value is None or kind is bool:
-            return value
-        if kind is float:
-            self._least_bytes += 8
-            return value
-        if isinstance(value, np.generic) and not isinstance(value, str | bytes):
-            return Ext(
-                _NUMPY_SCALAR, f"{self._adapt(value, 'a number').dtype} ".encode() + value.tobytes()
-            )
+    def convert(self, value: object, in_key: bool) -> object:
+        """The value as its built-in base type, or else an extension, which is a bytearray."""
+        if isinstance(value, str):
+            try:
+                return str.encode(value).decode()
+            except UnicodeEncodeError:  # Such as a file name that is not UTF-8.
+                return bytearray(_SURROGATES) + str.encode(value, errors="surrogatepass")
+        if isinstance(value, bytes):
+            return bytes(memoryview(value))
+        if isinstance(value, np.generic):
+            if (start := self._scalars.get(value.dtype)) is None:
+                name = f"{self._adapt(value, 'a number').dtype} ".encode()
+                start = self._scalars[value.dtype] = bytearray(_NUMPY_SCALAR) + name
+            return start + value.tobytes()
         if isinstance(value, int):
-            if -(2**63) <= value < 2**64:
-                return int(value)
-            return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
-        if isinstance(value, str | bytes | bytearray):
-            self._count(len(value))
-            if isinstance(value, bytearray):
-                return Ext(_BYTEARRAY, value)
-            return _text(str.__str__(value)) if isinstance(value, str) else bytes(value)
+            bits = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+            return bytearray(_BIG_INT) + bits
         if isinstance(value, float):
             return float(value)
         if isinstance(value, complex):
-            return Ext(_COMPLEX, _PAIR.pack(value.real, value.imag))
-        if isinstance(value, list | tuple | Mapping):
-            return self._container(value, depth)
-        return self._array(value)
-
-    def _container(
-        self, value: Sequence[object] | Mapping[Any, object], depth: int
-    ) -> list[object]:
-        if depth >= MAX_OBJECT_DEPTH:
-            raise ValueError(f"an object has at most {MAX_OBJECT_DEPTH} levels, and no cycles")
-        if walked := self._walked.get((id(value), depth)):
-            self._count(walked[1])
-            return walked[0]
-        items: Sequence[object]
-        if isinstance(value, Mapping):
-            tag, items = _DICT, [part for item in value.items() for part in item]
-        else:
-            tag, items = _LIST if isinstance(value, list) else _TUPLE, value
-        before = self._least_bytes
-        self._count(len(items))
-        node = [tag, *(self.flatten(item, depth + 1) for item in items)]
-        if tag == _DICT and not all(map(_stays_hashable, node[1::2])):
+            return bytearray(_COMPLEX) + _PAIR.pack(value.real, value.imag)
+        if in_key:
             raise TypeError("a dict key must be None, a number, str, bytes or a tuple of those")
-        self._walked[id(value), depth] = node, self._least_bytes - before, value
-        return node
+        if isinstance(value, bytearray):
+            return bytearray(_BYTEARRAY) + value
+        # Each is converted once, so that one which recurs is known as the same.
+        if id(value) not in self._known:
+            plain = dict(value.items()) if isinstance(value, Mapping) else self._array(value)
+            self._known[id(value)] = plain, value
+        return self._known[id(value)][0]
 
-    def _count(self, nbytes: int) -> None:
-        self._least_bytes += nbytes
-        if self._least_bytes > MAX_OBJECT_BYTES:
-            raise _too_large()
-
-    def _array(self, value: object) -> Ext:
-        if id(value) not in self._indices:
-            try:
-                self.arrays.append(self._adapt(value, "it"))
-            except TypeError as error:
-                raise TypeError(
-                    f"a value of type {type(value).__name__} cannot be sent. Objects hold None, "
-                    f"bool, numbers, str, bytes, list, tuple, dict and arrays; as an array, {error}"
-                ) from None
-            self._indices[id(value)] = len(self.arrays) - 1, value
-        return Ext(_ARRAY, b"%d" % self._indices[id(value)][0])
-
-
-def _text(value: str) -> str | Ext:
-    if not value.isascii():
+    def _array(self, value: object) -> bytearray:
         try:
-            value.encode()
-        except UnicodeEncodeError:  # Such as a file name that is not UTF-8.
-            return Ext(_SURROGATES, value.encode(errors="surrogatepass"))
-    return value
-
-
-def _stays_hashable(node: object) -> bool:
-    if isinstance(node, list):
-        return node[0] == _TUPLE and all(map(_stays_hashable, node))
-    return not (isinstance(node, Ext) and node.code in (_ARRAY, _BYTEARRAY))
+            self.arrays.append(self._adapt(value, "it"))
+        except TypeError as error:
+            raise TypeError(
+                f"a value of type {type(value).__name__} cannot be sent. Objects hold None, "
+                f"bool, numbers, str, bytes, list, tuple, dict and arrays; as an array, {error}"
+            ) from None
+        return bytearray(_ARRAY) + b"%d" % (len(self.arrays) - 1)
 
 
 class Parcel:
     """An encoded object that still lacks the arrays in ``descriptions``."""
 
     def __init__(self, encoded: memoryview) -> None:
-        self.descriptions, self._tree = _envelopes.decode(encoded)
+        (end,) = _FOOTER.unpack(encoded[-_FOOTER.size :])
+        self._tokens = encoded[:end]
+        self.descriptions = _descriptions.decode(encoded[end : -_FOOTER.size])
 
     def open(
         self, operands: Operands, arrays: Sequence[Array], library: str | None
@@ -145,29 +102,27 @@ class Parcel:
         presented = yield from operands.deliver(arrays, libraries)
 
         def work() -> object:
-            return _rebuild(msgspec.msgpack.decode(self._tree), presented)
+            rest, restore = self._tokens, functools.partial(_restore, presented)
+            stack: list[object] = []
+            while rest:  # In pieces, between which the event loop can have the GIL.
+                rest = rest[_native.decode_some(rest, stack, restore) :]
+            (value,) = stack
+            return value
 
-        return (yield work) if len(self._tree) > _INLINE_BYTES else work()
+        return (yield work) if len(self._tokens) > _INLINE_BYTES else work()
 
 
-def _rebuild(node: object, arrays: Sequence[object]) -> object:
-    if isinstance(node, list):
-        items = [_rebuild(item, arrays) for item in node[1:]]
-        if node[0] == _DICT:
-            return dict(zip(items[::2], items[1::2], strict=True))
-        return items if node[0] == _LIST else tuple(items)
-    if not isinstance(node, Ext):
-        return node
-    data = bytes(node.data)
-    if node.code == _ARRAY:
+def _restore(arrays: Sequence[object], extension: bytes) -> object:
+    code, data = extension[:1], extension[1:]
+    if code == _ARRAY:
         return arrays[int(data)]
-    if node.code == _BIG_INT:
+    if code == _BIG_INT:
         return int.from_bytes(data, "little", signed=True)
-    if node.code == _COMPLEX:
+    if code == _COMPLEX:
         return complex(*_PAIR.unpack(data))
-    if node.code == _BYTEARRAY:
+    if code == _BYTEARRAY:
         return bytearray(data)
-    if node.code == _SURROGATES:
+    if code == _SURROGATES:
         return data.decode(errors="surrogatepass")
     dtype, _, bits = data.partition(b" ")
     return np.frombuffer(bits, numpy_dtype(dtype.decode()))[0]

@@ -36,7 +36,7 @@ class _Blocks(msgspec.Struct, array_like=True):
 _blocks = msgspec.msgpack.Decoder(_Blocks)
 
 
-def _bytes(data: bytes) -> Buffer:
+def _bytes(data: bytes | bytearray) -> Buffer:
     return Buffer(np.frombuffer(data, np.uint8), "uint8")
 
 
@@ -45,7 +45,7 @@ def _room(nbytes: int) -> Buffer:
 
 
 def _share_notes(
-    info: RankInfo, note: bytes, signature: str
+    info: RankInfo, note: bytes | bytearray, signature: str
 ) -> Plan[tuple[list[memoryview], bytes]]:
     """Gather a note of any length from every rank. Also returns the key for further calls."""
     width = _HEADER.size + _INLINE_BYTES

@@ -3,6 +3,7 @@
 #include "python/futures.hpp"
 #include "python/fast_path.hpp"
 #include "python/network.hpp"
+#include "python/objects.hpp"
 #include "python/operands.hpp"
 #include "python/slices.hpp"
 
@@ -321,6 +322,8 @@ PyObject* select_simd(PyObject*, PyObject* name) {
 PyMethodDef functions[] = {
     {"segment_bytes", segment_bytes, METH_O, nullptr},
     {"pin", pin, METH_O, nullptr},
+    {"encode_object", objects::encode, METH_VARARGS, nullptr},
+    {"decode_some", objects::decode_some, METH_VARARGS, nullptr},
     {"anonymous_file", new_file, METH_NOARGS, nullptr},
     {"select_simd", select_simd, METH_O, nullptr},
     {},

@@ -1,0 +1,223 @@
+// The wire form of plain objects. _ops/codec.py handles every type that is not here.
+//
+// An object is a series of tokens for a stack machine, so decoding can pause after any of them.
+// A token is a kind and a number: one byte holds the kind, and either a number below 8 or how many
+// bytes of it follow.
+#pragma once
+
+#include <cstring>
+#include <map>
+
+#include "python/python.hpp"
+
+namespace aiocoll::objects {
+
+enum Kind : uint8_t {
+  kNone, kBool, kInt, kNegative, kFloat,  // the number is the value
+  kText, kBytes, kExtension,              // that many bytes follow
+  kList, kTuple,                          // made of that many items of the stack
+  kDict, kEntries,                        // an empty dict, and that many pairs to move into it
+};
+
+// These bound the work of one token, and of one call of `decode_some`.
+constexpr size_t kEntriesAtOnce = 256, kTokensAtOnce = 4096;
+
+class Encoder {
+ public:
+  Encoder(PyObject* convert, size_t max_bytes, int max_depth)
+      : convert_(convert), max_bytes_(max_bytes), max_depth_(max_depth) {}
+
+  Ref encode(PyObject* value) {
+    add(value, 0, false);
+    if (PyByteArray_Resize(out_.get(), size_)) throw PythonError{};
+    return std::move(out_);
+  }
+
+ private:
+  void add(PyObject* value, int depth, bool in_key) {
+    if (add_plain(value, depth, in_key)) return;
+    const Ref plain = own(PyObject_CallFunctionObjArgs(
+        convert_, share(value).get(), in_key ? Py_True : Py_False, nullptr));
+    if (PyByteArray_CheckExact(plain.get())) {
+      add_data(kExtension, PyByteArray_AS_STRING(plain.get()), PyByteArray_GET_SIZE(plain.get()));
+    } else if (!add_plain(plain.get(), depth, in_key)) {
+      raise(PyExc_TypeError, "the value has no plain form");
+    }
+  }
+
+  bool add_plain(PyObject* value, int depth, bool in_key) {
+    if (PyUnicode_CheckExact(value)) {
+      Py_ssize_t size;
+      const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+      if (!text) return PyErr_Clear(), false;
+      add_data(kText, text, size);
+    } else if (PyLong_CheckExact(value)) {
+      int overflow;
+      const long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+      if (overflow) return false;
+      number < 0 ? add_token(kNegative, ~number) : add_token(kInt, number);
+    } else if (PyFloat_CheckExact(value)) {
+      const double number = PyFloat_AS_DOUBLE(value);
+      uint64_t bits;
+      std::memcpy(&bits, &number, sizeof bits);
+      add_token(kFloat, bits);
+    } else if (value == Py_None || PyBool_Check(value)) {
+      add_token(value == Py_None ? kNone : kBool, value == Py_True);
+    } else if (PyBytes_CheckExact(value)) {
+      add_data(kBytes, PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
+    } else if (PyTuple_Check(value) ||
+               (!in_key && (PyList_Check(value) || PyDict_CheckExact(value)))) {
+      add_container(share(value), depth, in_key);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  // `convert_` runs Python, which may change the container, so its size is read afresh each time.
+  void add_container(Ref held, int depth, bool in_key) {
+    PyObject* const value = held.get();
+    if (depth >= max_depth_) {
+      PyErr_Format(PyExc_ValueError, "an object has at most %d levels, and no cycles", max_depth_);
+      throw PythonError{};
+    }
+    const std::pair place{value, 2 * depth + in_key};
+    if (const auto found = walked_.find(place); found != walked_.end()) {
+      char* const to = grow(found->second.size);
+      std::memcpy(to, PyByteArray_AS_STRING(out_.get()) + found->second.begin, found->second.size);
+      return;
+    }
+    const size_t begin = size_;
+    Py_ssize_t at = 0;
+    if (PyDict_Check(value)) {
+      add_token(kDict, 0);
+      size_t pairs = 0;
+      for (PyObject *key, *item; PyDict_Next(value, &at, &key, &item);) {
+        const Ref kept = share(item);
+        add(key, depth + 1, true);
+        add(item, depth + 1, false);
+        if (++pairs == kEntriesAtOnce) add_token(kEntries, std::exchange(pairs, 0));
+      }
+      if (pairs) add_token(kEntries, pairs);
+    } else {
+      for (; at < PySequence_Fast_GET_SIZE(value); ++at) {
+        add(PySequence_Fast_GET_ITEM(value, at), depth + 1, in_key);
+      }
+      add_token(PyList_Check(value) ? kList : kTuple, at);
+    }
+    if (size_ - begin > 1024) walked_.emplace(place, Walked{std::move(held), begin, size_ - begin});
+  }
+
+  void add_token(Kind kind, uint64_t number) {
+    const int bytes = number < 8 ? 0 : 8 - __builtin_clzll(number) / 8;
+    char* to = grow(1 + bytes);
+    *to++ = char(kind << 4 | (bytes ? 7 + bytes : number));
+    for (int i = 0; i < bytes; ++i) to[i] = char(number >> 8 * i);
+  }
+
+  void add_data(Kind kind, const char* data, size_t size) {
+    add_token(kind, size);
+    std::memcpy(grow(size), data, size);
+  }
+
+  char* grow(size_t bytes) {
+    if (bytes > max_bytes_ - size_) {
+      PyErr_Format(PyExc_ValueError,
+                   "an object takes at most %zu MiB, arrays apart. Send the bulk of it as arrays",
+                   max_bytes_ >> 20);
+      throw PythonError{};
+    }
+    size_ += bytes;
+    if (size_ > size_t(PyByteArray_GET_SIZE(out_.get())) &&
+        PyByteArray_Resize(out_.get(), size_ + size_ / 2)) {
+      throw PythonError{};
+    }
+    return PyByteArray_AS_STRING(out_.get()) + size_ - bytes;
+  }
+
+  PyObject* const convert_;
+  const size_t max_bytes_;
+  const int max_depth_;
+  Ref out_ = own(PyByteArray_FromStringAndSize(nullptr, 256));
+  size_t size_ = 0;
+  // A large container that recurs is walked once a level, so that a huge object is refused quickly.
+  struct Walked {
+    Ref container;
+    size_t begin, size;
+  };
+  std::map<std::pair<PyObject*, int>, Walked> walked_;
+};
+
+inline void require(bool sound) {
+  if (!sound) raise(PyExc_ValueError, "the object is damaged");
+}
+
+// Runs the first token of `data`, and removes it.
+inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore) {
+  const auto take = [&](uint64_t bytes) {
+    require(bytes <= data.size());
+    return std::exchange(data, data.substr(bytes)).data();
+  };
+  const auto pop = [&](uint64_t count) {
+    const Py_ssize_t size = PyList_GET_SIZE(stack);
+    require(count <= uint64_t(size));
+    Ref items = own(PyList_GetSlice(stack, size - count, size));
+    if (PyList_SetSlice(stack, size - count, size, nullptr)) throw PythonError{};
+    return items;
+  };
+  const uint8_t head = *take(1);
+  uint64_t number = head & 8 ? 0 : head & 7;
+  for (int i = 0; i < (head & 15) - 7; ++i) number |= uint64_t(uint8_t(*take(1))) << 8 * i;
+  double real;
+  std::memcpy(&real, &number, sizeof real);
+  PyObject* value = nullptr;
+  switch (head >> 4) {
+    case kNone: value = Py_NewRef(Py_None); break;
+    case kBool: value = PyBool_FromLong(number != 0); break;
+    case kInt: value = PyLong_FromLongLong(number); break;
+    case kNegative: value = PyLong_FromLongLong(~number); break;
+    case kFloat: value = PyFloat_FromDouble(real); break;
+    case kText: value = PyUnicode_DecodeUTF8(take(number), number, nullptr); break;
+    case kBytes: value = PyBytes_FromStringAndSize(take(number), number); break;
+    case kExtension: value = PyObject_CallFunction(restore, "y#", take(number), number); break;
+    case kList: value = pop(number).release(); break;
+    case kTuple: value = PyList_AsTuple(pop(number).get()); break;
+    case kDict: value = PyDict_New(); break;
+    case kEntries: {
+      require(number <= kEntriesAtOnce);
+      const Ref popped = pop(1 + 2 * number);
+      PyObject** const items = PySequence_Fast_ITEMS(popped.get());
+      require(PyDict_CheckExact(items[0]));
+      for (size_t i = 1; i < 2 * number; i += 2) {
+        if (PyDict_SetItem(items[0], items[i], items[i + 1])) throw PythonError{};
+      }
+      value = Py_NewRef(items[0]);
+      break;
+    }
+    default: require(false);
+  }
+  if (PyList_Append(stack, own(value).get())) throw PythonError{};
+}
+
+inline PyObject* encode(PyObject*, PyObject* args) {
+  PyObject *value, *convert;
+  Py_ssize_t max_bytes;
+  int max_depth;
+  if (!PyArg_ParseTuple(args, "OOni", &value, &convert, &max_bytes, &max_depth)) return nullptr;
+  return guarded([&] { return Encoder(convert, max_bytes, max_depth).encode(value).release(); });
+}
+
+inline PyObject* decode_some(PyObject*, PyObject* args) {
+  Py_buffer view;
+  PyObject *stack, *restore;
+  if (!PyArg_ParseTuple(args, "y*O!O", &view, &PyList_Type, &stack, &restore)) return nullptr;
+  PyObject* const used = guarded([&] {
+    std::string_view data(static_cast<const char*>(view.buf), view.len);
+    for (size_t i = 0; i < kTokensAtOnce && !data.empty(); ++i) run_token(data, stack, restore);
+    return PyLong_FromSize_t(view.len - data.size());
+  });
+  PyBuffer_Release(&view);
+  return used;
+}
+
+}  // namespace aiocoll::objects
