@@ -2,7 +2,10 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -12,11 +15,24 @@ from aiocoll._arrays.adapter import Array
 
 _LISTS = (list, tuple)
 _MAX_TEXT_BYTES = 4000
+_ADDRESSES = 2**64
+_MAX_PERIODS = 4
 
 _Adapt = Callable[[object, str], Array]
 
 
+class _Span(Struct, gc=False):
+    """The addresses between which an array lies, and its place in the call."""
+
+    begin: int
+    end: int
+    index: int
+    layout: Any
+
+
 class Bundle(Struct):
+    """The arrays of one operation."""
+
     arrays: list[Array]
     """No two share memory."""
     text: str
@@ -82,25 +98,72 @@ def _find_ties(arrays: Sequence[Array], names: Sequence[str]) -> dict[int, tuple
     if len(owners) == len(arrays):
         return {}
     layouts = [array.layout for array in arrays]
-    spans = []
-    for index, layout in enumerate(layouts):
-        if layout.size:
-            begin, end = byte_bounds(layout)
-            spans.append((begin, -end, -layout.size, index))
+    spans = [
+        _Span(*byte_bounds(layout), index, layout)
+        for index, layout in enumerate(layouts)
+        if layout.size
+    ]
     ties = {}
-    reaching: list[tuple[int, int]] = []
-    for begin, minus_end, _, index in sorted(spans):
-        reaching = [(end, other) for end, other in reaching if end > begin]
-        for end, other in reaching:
-            if np.shares_memory(layouts[other], layouts[index]):
-                place = _place_within(arrays[index], arrays[other]) if end >= -minus_end else None
-                if place is None:
-                    raise _overlap(names[index], names[other])
-                ties[index] = other, place
+    for group in _separate(spans):
+        reaching: list[_Span] = []
+        for span in sorted(group, key=lambda it: (it.begin, -it.end, -it.layout.size, it.index)):
+            reaching = [other for other in reaching if other.end > span.begin]
+            for other in reaching:
+                if np.shares_memory(other.layout, span.layout):
+                    place = _place_within(arrays[span.index], arrays[other.index])
+                    if place is None or other.end < span.end:
+                        raise _overlap(names[span.index], names[other.index])
+                    ties[span.index] = other.index, place
+                    break
+            else:
+                reaching.append(span)
+    return ties
+
+
+def _separate(spans: list[_Span]) -> Iterator[list[_Span]]:
+    """Divide arrays into groups that share no memory, so that few pairs need comparing.
+
+    The columns of a matrix all cover the same addresses, but not modulo the stride of its rows.
+    """
+    pending = [spans]
+    while pending:
+        if len(group := pending.pop()) < 2:
+            continue
+        for period in _periods(group):
+            if len(parts := _split(group, period)) > 1:
+                pending += parts
                 break
         else:
-            reaching.append((-minus_end, index))
-    return ties
+            yield group
+
+
+def _periods(spans: list[_Span]) -> Iterator[int]:
+    yield _ADDRESSES
+    strides = Counter(abs(stride) for span in spans for stride in span.layout.strides if stride)
+    common = [stride for stride, _ in strides.most_common(_MAX_PERIODS)]
+    yield from {*common, *itertools.starmap(math.gcd, itertools.combinations(common, 2))}
+
+
+def _split(spans: list[_Span], period: int) -> list[list[_Span]]:
+    """Group the arrays whose addresses, modulo ``period``, lie in ranges that overlap."""
+    ranges = []
+    for span in spans:
+        layout, width = span.layout, span.layout.itemsize
+        for length, stride in zip(layout.shape, layout.strides, strict=True):
+            width += (length - 1) * (abs(stride) % period)
+        if width >= period:
+            return [spans]
+        ranges.append((span.begin % period, width, span))
+    ranges.sort(key=lambda each: each[0])
+    # Ranges that pass the period go on from 0, so the first group is joined to the last.
+    reach = max(begin + width for begin, width, _ in ranges) - period
+    groups: list[list[_Span]] = [[]]
+    for begin, width, span in ranges:
+        if begin >= reach:
+            groups.append([])
+        groups[-1].append(span)
+        reach = max(reach, begin + width)
+    return [*groups[1:-1], groups[-1] + groups[0]] if len(groups) > 1 else groups
 
 
 def _place_within(part: Array, whole: Array) -> str | None:
