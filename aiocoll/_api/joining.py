@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from aiocoll import _control
 from aiocoll._api.group import Group
 from aiocoll._api.pending_join import Join
+from aiocoll._arrays.binding import parse_device
 from aiocoll._backends.discovery import AUTO, make_offer
 from aiocoll._control import JoinSpec
 from aiocoll._core.errors import BackendUnavailableError
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import check_name, check_seconds
-from aiocoll._cuda.binding import parse_device, require_gpu
 from aiocoll._diagnostics.stalls import stall_seconds
 from aiocoll._launch.environment import Placement, discover, discover_address, meet
 from aiocoll._runtime.lifecycle import GroupRuntime, Settings
@@ -135,6 +135,8 @@ def _settings(
 async def _offer(settings: Settings) -> bytes:
     def look() -> bytes:
         if settings.on_gpu:
+            from aiocoll._cuda.device import require_gpu  # Host arrays never load it.
+
             require_gpu(settings.ordinal)
         wanted, for_cuda = settings.backend, settings.cuda_backend
         return make_offer(wanted, settings.check, for_cuda, has_device=settings.on_gpu).encode()

@@ -16,7 +16,6 @@ from msgspec import Struct, structs
 
 from aiocoll._arrays.dtypes import identify, numpy_dtype, storage_of
 from aiocoll._arrays.libraries import FOREIGN, ON_CUDA
-from aiocoll._cuda.view import DeviceView
 from aiocoll.backend import Buffer
 
 _DLPACK_CUDA = (2, 13)  # plain and managed
@@ -65,13 +64,13 @@ class Array(Struct, eq=False, gc=False):
 
     @property
     def on_cuda(self) -> bool:
-        return type(self.data) is DeviceView
+        return not isinstance(self.data, np.ndarray)
 
     @property
     def layout(self) -> npt.NDArray[Any]:
         """For arithmetic on addresses. Its elements must not be read."""
         data = self.data
-        return data.ghost if type(data) is DeviceView else data
+        return data if isinstance(data, np.ndarray) else data.layout
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,9 +20,6 @@ from aiocoll._core import reactor
 from aiocoll._core.errors import BackendError, CollectiveError, PeerLostError, name_ranks
 from aiocoll._core.threads import run_alone
 from aiocoll.backend import Backend, Context, StreamBackend
-
-if TYPE_CHECKING:
-    from aiocoll._cuda.stream_context import StreamContext
 
 T = TypeVar("T")
 OpenOnGpu = Callable[[str], Awaitable[StreamBackend]]
@@ -86,18 +83,15 @@ def _close(backend: Backend) -> None:
     backend.close()
 
 
-def context_of(control: ControlChannel, site: "StreamContext | None" = None) -> Context:
+def context_of(control: ControlChannel) -> Context:
     """For what is opened by one rank alone."""
-    context = Context(
+    return Context(
         rank=control.rank,
         world_size=control.size,
         hosts=control.hosts,
         address=control.local_address,
         exchange=_no_exchange,
     )
-    if site is None:
-        return context
-    return dataclasses.replace(context, gpu=site.gpu, interrupted=site.interrupted)
 
 
 def _no_exchange(data: bytes) -> list[bytes]:
@@ -111,7 +105,7 @@ async def open_backend(
     make: Callable[[Context], T],
     discard: Callable[[T], None],
     prove: Callable[[T, Context], Proof] | None,
-    site: "StreamContext | None" = None,
+    on_gpu: Context | None = None,
     thread: EngineThread | None = None,
 ) -> T:
     """Make an engine, and prove that its data crosses. It is discarded if any rank failed.
@@ -127,10 +121,7 @@ async def open_backend(
         part = bytes(memoryview(data))
         return reactor.spawn(rounds.exchange(part if part < _MARK else _QUOTED + part)).result()
 
-    context = dataclasses.replace(context_of(control, site), exchange=exchange_data)
-    if site is not None:
-        # Its own, since the group may give this engine up and go on with another.
-        context = dataclasses.replace(context, interrupted=site.interrupted.branch())
+    context = dataclasses.replace(on_gpu or context_of(control), exchange=exchange_data)
 
     def construct() -> T:
         try:
@@ -170,7 +161,7 @@ async def open_backend(
             proving = (thread or EngineThread.start_for(engine)).submit(proof.run)
             await agree(proving, min(seconds, _PROOF_SECONDS), proof)
     except BaseException as error:
-        if site is not None:
+        if on_gpu is not None:
             context.interrupted.set()
         if proof is None:
             opening.add_done_callback(partial(_discard, discard))

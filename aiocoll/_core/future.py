@@ -10,10 +10,12 @@ from time import monotonic
 from typing import Any, Final, Generic, Self, TypeVar
 
 from aiocoll._core.locks import locks_released, new_lock
+from aiocoll._core.validation import stream_handle
 from aiocoll._core.wakeups import Alarm, yield_to_loop
-from aiocoll._cuda.handoff import OnStream
 
 T = TypeVar("T")
+Handoff = tuple[Callable[[int], None], Any]
+"""Of an operation that is on a GPU's stream: what makes a stream wait for it, and its result."""
 
 # The modes in which a future is driven, as in Endpoint::Mode.
 PEEK: Final = 0
@@ -67,7 +69,7 @@ class Future(Generic[T]):
     _callbacks: list[Callable[[Any], object]] | None = None
     _done = False
     _failure: _Failure | None = None
-    _handoff: "Future[Any] | None" = None  # Only an operation that may be on a GPU has one.
+    _handoff: "Future[Handoff] | None" = None  # Only an operation that may be on a GPU has one.
     _value: Any = None
 
     def __init__(self) -> None:
@@ -112,7 +114,7 @@ class Future(Generic[T]):
     def withdraw(self) -> None:
         """Call the operation off on every rank, unless it has matched. Awaiting it tells which."""
 
-    def on_stream(self, stream: Any) -> OnStream[T]:
+    def on_stream(self, stream: Any) -> "OnStream[T]":
         """Await this for the result as soon as a CUDA stream has been made to wait for it.
 
         That does not prove success, and only that stream's later work may use the arrays.
@@ -149,14 +151,6 @@ class Future(Generic[T]):
 
     def _wait_cancelled(self) -> None:
         """A task that awaited it was cancelled."""
-
-    def _launched(self) -> "Future[None]":
-        """Resolves once an operation with a handoff is on the group's stream, or has ended."""
-        either: Promise[None] = Promise()
-        assert self._handoff is not None
-        for each in (self._handoff, self):
-            each.add_done_callback(lambda _: either._succeed(None))
-        return either
 
     def _require_done(self) -> None:
         if not self._done and not self.done():
@@ -252,6 +246,49 @@ class Future(Generic[T]):
 
 class Promise(Future[T]):
     """A future that plain code settles."""
+
+
+class OnStream(Generic[T]):
+    """What `Future.on_stream` gives. The thread that awaits it makes the stream wait."""
+
+    def __init__(self, future: Future[T], stream: object) -> None:
+        self._future = future
+        self._handle = stream_handle(stream)
+        self._stream = stream  # It may be all that keeps the handle valid.
+        self._handoff = future._handoff
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Block this thread instead. A TimeoutError from ``timeout`` withdraws nothing."""
+        if self._handoff is None:
+            return self._future.wait(timeout)
+        self._launched(self._handoff).wait(timeout)
+        return self._result(self._handoff)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if self._handoff is None:
+            return (yield from self._future.__await__())
+        try:
+            yield from self._launched(self._handoff).__await__()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._future._wait_cancelled()
+            raise
+        return self._result(self._handoff)
+
+    def _launched(self, handoff: Future[Handoff]) -> Future[None]:
+        """Resolves once the operation is on the group's stream, or has ended."""
+        either: Promise[None] = Promise()
+        for each in (handoff, self._future):
+            each.add_done_callback(lambda _: either._succeed(None))
+        return either
+
+    def _result(self, handoff: Future[Handoff]) -> T:
+        if self._future.done():
+            return self._future.result()
+        precede, result = handoff.result()
+        precede(self._handle)
+        return result  # type: ignore[no-any-return]
 
 
 def all_settled(futures: Sequence[Future[Any]]) -> Future[None]:

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 
 class Done(Struct, frozen=True):
-    """The call succeeded. ``turn`` is set if it was `Call.ordered`."""
+    """The call succeeded. ``sequence`` is set if it was `Call.ordered`."""
 
-    turn: int | None = None
+    sequence: int | None = None
 
 
 DONE: Final = Done()
@@ -21,7 +21,7 @@ class Received(Struct, frozen=True, eq=False):
     signature: str
     data: Any
     """A one-dimensional uint8 array, or None."""
-    turn: int | None = None
+    sequence: int | None = None
     """Set if the send was `Call.ordered`."""
 
 

@@ -1,8 +1,9 @@
-"""Checks the small arguments: keys, ranks, names and times."""
+"""Checks the small arguments: keys, ranks, names, times and streams."""
 
 import math
 import numbers
 import operator
+from typing import Any
 
 from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
 
@@ -84,3 +85,23 @@ def check_name(name: object) -> str:
             f"a group's name has 1 to {MAX_NAME_BYTES} bytes, not {len(name.encode())}"
         )
     return name
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for a ``stream`` argument."""
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        handle = (protocol() if callable(protocol) else protocol)[1]
+    elif hasattr(stream, "cuda_stream"):  # torch and CuPy, from before that protocol
+        handle = stream.cuda_stream
+    elif hasattr(stream, "wait_event"):
+        handle = getattr(stream, "ptr", None)
+    else:
+        handle = stream
+    if isinstance(handle, bool) or not isinstance(handle, int):
+        raise TypeError(
+            "stream must be a torch or CuPy stream, have __cuda_stream__, or be a handle as an "
+            f"int, not {type(stream).__name__}"
+        )
+    if not 0 <= handle < 2**64:
+        raise ValueError(f"stream={handle} is not the handle of a CUDA stream")
+    return int(handle)

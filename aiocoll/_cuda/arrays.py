@@ -4,37 +4,38 @@ Of a CuPy array it uses ``data.ptr``, ``device.id``, ``shape``, ``strides``, ``d
 Of a tensor it uses what `adapter` does, and ``device.index``, ``detach`` and slices.
 """
 
-import functools
-import importlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from aiocoll._arrays.adapter import Array, dlpack_gpu, from_torch, library_of, new_array, present
+from aiocoll._arrays.binding import Binding
 from aiocoll._arrays.dtypes import identify, storage_of
-from aiocoll._arrays.libraries import FOREIGN, NATIVE, makers
+from aiocoll._arrays.libraries import FOREIGN, import_quietly, makers
+from aiocoll._core.future import Handoff, Promise
+from aiocoll._core.validation import stream_handle
 from aiocoll._cuda import dlpack
-from aiocoll._cuda.device import Device, Event, copy, get_device, ordinal_of
+from aiocoll._cuda.calls import DeviceCall
+from aiocoll._cuda.device import Device, Event, copy, device_of, get_device, ordinal_of
 from aiocoll._cuda.driver import LEGACY_STREAM, PER_THREAD_STREAM, CudaError
-from aiocoll._cuda.streams import SpareStream, handle_of, is_capturing, refuse_capture, require_on
+from aiocoll._cuda.libraries import NATIVE
+from aiocoll._cuda.streams import SpareStream, is_capturing, refuse_capture, require_on
 from aiocoll._cuda.strided import copy_elements
 from aiocoll._cuda.view import DeviceView
-
-if TYPE_CHECKING:
-    from aiocoll._cuda.binding import Binding
+from aiocoll.backend import Call
 
 
 class GpuArrays:
-    """Methods run in the caller and never block, except those that say "on a worker"."""
+    """One operation's CUDA arrays. Only the methods that say "on a worker" may block."""
 
-    def __init__(self, binding: "Binding", stream: object) -> None:
+    def __init__(self, binding: Binding, stream: object) -> None:
         self.ready: list[Event] = []
         self.packing: list[Array] = []
         """What a queued copy reads and writes, until ``ready``."""
         self._binding = binding
-        self._given = None if stream is None else (handle_of(stream), stream)
+        self._given = None if stream is None else (stream_handle(stream), stream)
         self._current: dict[str, tuple[int, object]] = {}
         self._producers: set[int] = set()
         self._spare: SpareStream | None = None
@@ -42,7 +43,7 @@ class GpuArrays:
     @property
     def device(self) -> Device:
         """It may block if no array has been adapted."""
-        return self._binding.device or self._binding.default()
+        return device_of(self._binding)
 
     def adapt(self, given: Any, name: str) -> Array:
         library = library_of(given)
@@ -58,7 +59,7 @@ class GpuArrays:
         if like is not None:
             self.adapt(like, "like")
             self._producers.clear()  # It is never read.
-        if self._binding.device is not None:
+        if self._binding.ordinal is not None:
             for library in NATIVE:
                 self._stream_of(library)
 
@@ -98,6 +99,21 @@ class GpuArrays:
             for target, source in pairs:
                 self.packing += target, source
                 self._copy(target, source, stream)
+
+    def call(self, like: Call, handoff: Promise[Handoff] | None, result: object) -> DeviceCall:
+        """The call, to follow ``ready``. ``handoff`` is resolved once it is on the stream."""
+        device = self.device
+
+        def queued(event: Event) -> None:
+            def precede(stream: int) -> None:
+                refuse_capture(device, stream)
+                event.precede(stream)
+
+            if handoff is not None:
+                handoff._succeed((precede, result))
+
+        fields = like.kind, like.inputs, like.outputs, like.op, like.peer, like.key, like.signature
+        return DeviceCall(*fields, device=device, ready=tuple(self.ready), queued=queued)
 
     def allocate(self, wanted: Sequence[tuple[str, tuple[int, ...], str]]) -> list[Array]:
         """On a worker: `new`, for shapes that the caller did not know."""
@@ -172,11 +188,13 @@ class GpuArrays:
         self._producers.clear()
 
     def _claim(self, device: Device, name: str) -> None:
-        try:
-            self._binding.claim(device)
-        except ValueError as error:
+        if (mine := self._binding.fix(device.ordinal)) != device.ordinal:
+            error = ValueError(
+                f"the array is on {device}, but this rank uses cuda:{mine}. Move it there, or join "
+                f"with device='{device}'. For several GPUs in one process, use join_devices()"
+            )
             error.add_note(f"The array is {name}.")
-            raise
+            raise error
         if self._given is not None:
             require_on(device, self._given[1])
 
@@ -239,7 +257,7 @@ class GpuArrays:
             raise ValueError(f"{name} does not point to a GPU's memory: {error}") from None
         self._claim(device, name)
         if stream is not None:
-            self._follow(handle_of(stream))
+            self._follow(stream_handle(stream))
         if self._given is not None:
             self._follow(self._given[0])
         view = DeviceView.at(address, shape, strides and tuple(strides), storage, device, given)
@@ -274,10 +292,3 @@ def _load(library: str) -> None:
     for candidate in candidates:
         if not any(each.usable() for each in candidates):
             import_quietly(candidate.module)
-
-
-@functools.cache
-def import_quietly(module: str) -> None:
-    # Missing or broken, it only means that the arrays are NumPy's.
-    with suppress(Exception):
-        importlib.import_module(module)

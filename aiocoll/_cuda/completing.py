@@ -21,12 +21,12 @@ class CompletingEngine(StreamBackend):
         super().__init__(context)
         assert context.gpu is not None
         self._inner = inner
-        self._ferry = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
+        self._copier = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
         self.operations = inner.operations  # type: ignore[misc]
         self.reduces = inner.reduces  # type: ignore[method-assign]
 
     def launch(self, calls: Sequence[Call]) -> None:
-        self._ferry.drain()
+        self._copier.drain()
         reports = [self._start(call) for call in calls]
         for report in reports:
             if isinstance(outcome := report.wait(self.context.interrupted), Exception):

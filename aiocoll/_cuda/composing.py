@@ -21,37 +21,37 @@ from aiocoll.backend import Call, StreamBackend
 class _DeviceMemory(Memory):
     """Its arrays are `DeviceView`s. We have no kernels, so arithmetic is done on the host."""
 
-    def __init__(self, device: Device, stream: int, ferry: HostDeviceCopier) -> None:
+    def __init__(self, device: Device, stream: int, copier: HostDeviceCopier) -> None:
         self._device = device
         self._stream = stream
-        self._ferry = ferry
+        self._copier = copier
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> Any:
         return DeviceView.scratch(count, dtype, self._device, self._stream)
 
     def copy(self, target: Any, source: Any) -> None:
-        self._ferry.copy(target, source)
+        self._copier.copy(target, source)
 
     def combine(self, rows: Any, out: Any, dtype: str, op: str) -> None:
         """The composer's scratch buffers are far smaller than a slab."""
         if len(rows) == 1:
             return self.copy(out, rows)
-        with self._ferry.slab() as slab:
+        with self._copier.slab() as slab:
             room = slab.view(out.dtype)
             table, total = room[: rows.size], room[rows.size : rows.size + out.size]
             self.copy(table, rows)
-            self._ferry.drain()
+            self._copier.drain()
             HOST.combine(table.reshape(rows.shape), total, dtype, op)
             self.copy(out, total)
 
     def divide(self, array: Any, count: int) -> None:
         width = SLAB_BYTES // array.itemsize
-        with self._ferry.slab() as slab:
+        with self._copier.slab() as slab:
             for at in range(0, array.size, width):
                 chunk = array[at : at + width]
                 place = slab.view(array.dtype)[: chunk.size]
                 self.copy(place, chunk)
-                self._ferry.drain()
+                self._copier.drain()
                 HOST.divide(place, count)
                 self.copy(chunk, place)
 
@@ -70,8 +70,8 @@ class DeviceComposer:
     ) -> None:
         self._engine = engine
         self._native = COLLECTIVES.intersection(engine.operations if size > 1 else ())
-        ferry = HostDeviceCopier(device, stream, interrupted, engine.check)
-        self._memory = _DeviceMemory(device, stream, ferry)
+        copier = HostDeviceCopier(device, stream, interrupted, engine.check)
+        self._memory = _DeviceMemory(device, stream, copier)
         self._composer = Composer(rank, size, engine, self._native, self._memory)
 
     def run(self, call: Call) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import c_int, c_uint64, c_void_p
 
+from aiocoll._arrays.binding import Binding
+from aiocoll._core.errors import BackendUnavailableError
 from aiocoll._cuda.driver import NOT_READY, CudaError, call, fetch
 
 _NON_BLOCKING = 1
@@ -70,6 +72,26 @@ class Device:
 @functools.cache
 def get_device(ordinal: int) -> Device:
     return Device(ordinal)
+
+
+def device_of(binding: Binding) -> Device:
+    """The rank's GPU. If it has none, this chooses one, which may block."""
+    if (ordinal := binding.ordinal) is None:
+        if (guess := binding.hint) is None:
+            guess = binding.local_rank % max(fetch("cuDeviceGetCount", c_int), 1)
+        ordinal = binding.fix(get_device(guess).ordinal)
+    return get_device(ordinal)
+
+
+def require_gpu(ordinal: int | None) -> None:
+    """Refuse a ``device=`` that is not there. It may block."""
+    try:
+        if ordinal is None:
+            fetch("cuDeviceGetCount", c_int)
+        else:
+            get_device(ordinal)
+    except CudaError as error:
+        raise BackendUnavailableError(f"no backend moves arrays on a GPU here: {error}") from None
 
 
 def ordinal_of(address: int) -> int:

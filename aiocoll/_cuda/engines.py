@@ -22,70 +22,72 @@ _log = logging.getLogger("aiocoll")
 _TAG = "choose cuda"
 
 
-class _Bid(msgspec.Struct, array_like=True):
+class _GpuOffer(msgspec.Struct, array_like=True):
+    """A rank's GPU, and the backends that it can run there."""
+
     uuid: bytes
     offer: bytes
 
 
-_bids = msgspec.msgpack.Decoder(_Bid)
+_gpu_offers = msgspec.msgpack.Decoder(_GpuOffer)
 
 
 async def open_cuda_engine(
-    team: ControlChannel,
-    site: StreamContext,
+    control: ControlChannel,
+    gpu: StreamContext,
     host: str,
     deadline: float,
     thread: EngineThread | None = None,
 ) -> tuple[str, StreamBackend | None]:
     """The backend's name and its engine. With no engine, arrays are staged through ``host``."""
-    wanted = discovery.wanted_for_cuda(team.name, team.offers)
+    wanted = discovery.wanted_for_cuda(control.name, control.offers)
     offer = await asyncio.wrap_future(
         run_alone(lambda: discovery.make_cuda_offer(wanted), "aiocoll-plugins")
     )
-    mine = msgspec.msgpack.encode(_Bid(site.device.uuid, offer.encode()))
-    bids = list(map(_bids.decode, await team.exchange(_TAG, mine)))
-    if wanted == discovery.AUTO and len({bid.uuid for bid in bids}) < len(bids):
+    mine = msgspec.msgpack.encode(_GpuOffer(gpu.device.uuid, offer.encode()))
+    found = list(map(_gpu_offers.decode, await control.exchange(_TAG, mine)))
+    if wanted == discovery.AUTO and len({each.uuid for each in found}) < len(found):
         return host, None
     may_stage = wanted in (discovery.AUTO, host)
-    offers = [bid.offer for bid in bids]
+    offers = [each.offer for each in found]
     failed: dict[str, BackendError] = {}
     while True:
         try:
-            name = discovery.choose(team.name, offers, team.hosts, failed, solo=False)
+            name = discovery.choose(control.name, offers, control.hosts, failed, solo=False)
         except (BackendError, BackendUnavailableError) as error:
             if may_stage:
-                _log.info("rank %d stages CUDA arrays through %r. %s", team.rank, host, error)
+                _log.info("rank %d stages CUDA arrays through %r. %s", control.rank, host, error)
                 return host, None
             raise
         try:
-            return name, await open_engine(team, name, site, deadline, thread)
+            return name, await open_engine(control, name, gpu, deadline, thread)
         except BackendError as error:
             failed[name] = error
             # Many builds of a backend for both kinds of memory lack CUDA, which is no surprise.
             if issubclass(discovery.load(name), Backend):
                 may_stage = True
             elif may_stage:
-                _log.warning("%s. Rank %d falls back to a slower backend", error, team.rank)
+                _log.warning("%s. Rank %d falls back to a slower backend", error, control.rank)
 
 
 async def open_engine(
-    team: ControlChannel,
+    control: ControlChannel,
     name: str,
-    site: StreamContext,
+    gpu: StreamContext,
     deadline: float,
     thread: EngineThread | None = None,
 ) -> StreamBackend:
     def construct(context: Context) -> StreamBackend:
-        with site.device.in_background():
+        with gpu.device.in_background():
             engine = discovery.load(name)(context)
             if isinstance(engine, Backend):
-                return CompletingEngine(context, engine, site.device)
+                return CompletingEngine(context, engine, gpu.device)
         assert isinstance(engine, StreamBackend)
         return engine
 
     def discard(engine: StreamBackend) -> None:
-        with site.device.in_background():
+        with gpu.device.in_background():
             engine.close(abort=True)
 
-    prove = partial(GpuProof, site)
-    return await open_backend(team, name, deadline, construct, discard, prove, site, thread)
+    prove, on_gpu = partial(GpuProof, gpu), gpu.for_engine(control)
+    return await open_backend(control, name, deadline, construct, discard, prove, on_gpu, thread)

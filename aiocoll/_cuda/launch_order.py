@@ -20,58 +20,67 @@ class Part(Struct, eq=False):
     outcome: Outcome | None = None
 
 
-class Job(Struct, eq=False):
-    """One turn: a single part, or the send and then the receive of a message to oneself."""
+class Launch(Struct, eq=False):
+    """The work of one sequence number: a part, or the send and receive of a message to oneself."""
 
+    sequence: int
     parts: list[Part] = field(default_factory=list)
     since: float = field(default_factory=monotonic)
-    number: int | None = None
+    index: int | None = None
     """Its place among the collectives, or among the messages with its peer: the same there."""
+    started: bool = False
+    """Whether it has been given to an open engine."""
 
     @property
     def peer(self) -> int | None:
         return self.parts[0].peer
 
 
-class Turns:
+class LaunchOrder:
+    """The unreported launches. Each becomes due once all with lower sequence numbers have."""
+
     def __init__(self, rank: int) -> None:
-        self.unreported: dict[int, Job] = {}
-        self.due: deque[tuple[int, Job]] = deque()
+        self.unreported: dict[int, Launch] = {}
+        self.due: deque[Launch] = deque()
         self.parts = 0
         self.finished: Counter[int | None] = Counter()
-        """How many turns have ended with each peer. None stands for the collectives."""
+        """How many launches have ended with each peer. None stands for the collectives."""
         self._rank = rank
         self._next = 0
-        self._numbered: Counter[int | None] = Counter()
+        self._indices: Counter[int | None] = Counter()
 
-    def add(self, turn: int, part: Part) -> list[Job]:
-        """Returns the jobs that have become due."""
-        parts = self.unreported.setdefault(turn, Job()).parts
+    def add(self, sequence: int, part: Part) -> list[Launch]:
+        """Returns the launches that have become due."""
+        parts = self.unreported.setdefault(sequence, Launch(sequence)).parts
         parts.insert(0 if part.call.kind == "send" else len(parts), part)
         self.parts += 1
         released = []
-        while (job := self.unreported.get(self._next)) and self._is_whole(job):
-            job.number = self._numbered[job.peer]
-            self._numbered[job.peer] += 1
-            self.due.append((self._next, job))
-            released.append(job)
+        while (launch := self.unreported.get(self._next)) and self._is_whole(launch):
+            launch.index = self._indices[launch.peer]
+            self._indices[launch.peer] += 1
+            released.append(launch)
             self._next += 1
+        self.due += released
         return released
 
-    def finish(self, turn: int) -> bool:
-        """False if the job has been given up."""
-        job = self.unreported.pop(turn, None)
-        if job is not None:
-            self.parts -= len(job.parts)
-            self.finished[job.peer] += 1
-        return job is not None
+    def oldest(self) -> Launch | None:
+        """The one that is next to end, since launches end in order."""
+        return self.unreported.get(self.finished.total())
 
-    def give_up(self) -> list[Job]:
-        jobs = list(self.unreported.values())
+    def finish(self, launch: Launch) -> bool:
+        """False if it has been given up."""
+        if self.unreported.pop(launch.sequence, None) is None:
+            return False
+        self.parts -= len(launch.parts)
+        self.finished[launch.peer] += 1
+        return True
+
+    def give_up(self) -> list[Launch]:
+        launches = list(self.unreported.values())
         self.unreported.clear()
         self.due.clear()
         self.parts = 0
-        return jobs
+        return launches
 
-    def _is_whole(self, job: Job) -> bool:
-        return job.peer != self._rank or len(job.parts) == 2
+    def _is_whole(self, launch: Launch) -> bool:
+        return launch.peer != self._rank or len(launch.parts) == 2

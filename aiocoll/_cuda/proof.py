@@ -9,11 +9,11 @@ from aiocoll.backend import Buffer, Call, Context, StreamBackend
 
 
 class GpuProof(Proof):
-    """It holds the device memory, which an engine that was given up may use until it is closed."""
+    """A proof in device memory. An engine that was given up may use that until it is closed."""
 
-    def __init__(self, site: StreamContext, engine: StreamBackend, context: Context) -> None:
+    def __init__(self, gpu: StreamContext, engine: StreamBackend, context: Context) -> None:
         super().__init__(engine, context)
-        self._site = site
+        self._gpu = gpu
         self._stream_engine = engine
         self._interrupted = context.interrupted
         self._copies: list[tuple[Buffer, Buffer]] = []
@@ -22,7 +22,7 @@ class GpuProof(Proof):
         self._interrupted.set()
 
     def _transfer(self, calls: list[Call]) -> None:
-        device, stream, engine = self._site.device, self._site.stream, self._stream_engine
+        device, stream, engine = self._gpu.device, self._gpu.stream, self._stream_engine
         with device.in_background():
             engine.launch([self._on_device(call) for call in calls])
             # A copy to unpinned memory would wait for the stream, and could not be interrupted.
@@ -38,7 +38,7 @@ class GpuProof(Proof):
         return Call(call.kind, list(inputs), list(outputs), call.op, call.peer)
 
     def _upload(self, host: Buffer) -> Buffer:
-        device, stream = self._site.device, self._site.stream
+        device, stream = self._gpu.device, self._gpu.stream
         there = Buffer(DeviceView.scratch(host.count, host.array.dtype, device, stream), host.dtype)
         self._copies.append((host, there))
         copy(device, there.address, host.address, host.nbytes, stream)

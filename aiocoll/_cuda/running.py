@@ -1,4 +1,4 @@
-"""Puts one job on the group's stream, with device memory standing in for what it lacks."""
+"""Puts one launch on the group's stream, with device memory standing in for what it lacks."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from aiocoll._core.outcomes import Received
 from aiocoll._cuda.calls import DeviceCall
 from aiocoll._cuda.composing import DeviceComposer
 from aiocoll._cuda.device import Event, copy
-from aiocoll._cuda.launch_order import Job, Part
+from aiocoll._cuda.launch_order import Launch, Part
 from aiocoll._cuda.stream_context import OwnedStream, StreamContext
 from aiocoll._cuda.view import DeviceView
 from aiocoll.backend import DONE, Buffer, Call, StreamBackend
@@ -19,11 +19,10 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Run:
-    """Holds all the memory that a job's queued work uses."""
+    """A launch that is on the stream, with all the memory that its work uses."""
 
-    def __init__(self, turn: int, job: Job) -> None:
-        self.turn = turn
-        self.job = job
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
         self.calls: list[Call] = []
         self.uploads: list[Buffer] = []
         self.downloads: list[tuple[Buffer, Buffer]] = []
@@ -33,30 +32,28 @@ class Run:
 
 
 class Runner:
-    """For the lane's thread."""
+    """Puts launches on the stream, through one engine. For the launch thread."""
 
-    def __init__(self, rank: int, size: int, site: StreamContext, engine: StreamBackend) -> None:
+    def __init__(self, rank: int, size: int, gpu: StreamContext, engine: StreamBackend) -> None:
         self.engine = engine
         self._rank = rank
-        self._site = site
-        self._composer = DeviceComposer(
-            rank, size, engine, site.device, site.stream, site.interrupted
-        )
+        self._gpu = gpu
+        self._composer = DeviceComposer(rank, size, engine, gpu.device, gpu.stream, gpu.interrupted)
 
     @cached_property
     def _side(self) -> int:
         """A copy of unpinned memory blocks behind its stream's work, so this one waits for none."""
-        return OwnedStream(self._site.device)
+        return OwnedStream(self._gpu.device)
 
     def launch(self, run: Run) -> None:
-        site = self._site
-        run.calls = [self._prepare(run, part) for part in run.job.parts]
+        gpu = self._gpu
+        run.calls = [self._prepare(run, part) for part in run.launch.parts]
         if len(run.calls) == 2:
             self._composer.run_to_self(*run.calls)
         else:
             self._composer.run(run.calls[0])
-        run.done = Event(site.device, site.stream)
-        for part in run.job.parts:
+        run.done = Event(gpu.device, gpu.stream)
+        for part in run.launch.parts:
             call = part.call
             # A message that has no place to go may yet be handed to another receive.
             if isinstance(call, DeviceCall) and call.queued and not _lacks_output(call):
@@ -66,14 +63,14 @@ class Runner:
         """Once it has succeeded, bring the results that belong on the host there."""
         if run.downloads:
             for host, stand_in in run.downloads:
-                copy(self._site.device, host.address, stand_in.address, host.nbytes, self._side)
-            Event(self._site.device, self._side).wait()
+                copy(self._gpu.device, host.address, stand_in.address, host.nbytes, self._side)
+            Event(self._gpu.device, self._side).wait()
 
     def _prepare(self, run: Run, part: Part) -> Call:
-        call, site = part.call, self._site
+        call, gpu = part.call, self._gpu
         if isinstance(call, DeviceCall):
             for event in call.ready:
-                event.precede(site.stream)
+                event.precede(gpu.stream)
         outputs, peer = call.outputs, call.peer
         part.outcome = DONE
         if call.kind == "recv":
@@ -92,18 +89,18 @@ class Runner:
             in_place = call.kind == "allreduce" or (call.kind == "reduce" and peer == self._rank)
             inputs = self._stand_ins(run, inputs, read=True, written=in_place)
             outputs = self._stand_ins(run, outputs, read=False, written=True)
-            Event(site.device, self._side).precede(site.stream)
+            Event(gpu.device, self._side).precede(gpu.stream)
         return Call(call.kind, inputs, outputs, call.op, peer, signature=call.signature)
 
     def _room(self, part: Part) -> Any:
         if part.from_host:
             return np.empty(part.nbytes, _BYTE)
-        return DeviceView.scratch(part.nbytes, _BYTE, self._site.device, self._site.stream)
+        return DeviceView.scratch(part.nbytes, _BYTE, self._gpu.device, self._gpu.stream)
 
     def _stand_ins(
         self, run: Run, buffers: Sequence[Buffer], *, read: bool, written: bool
     ) -> list[Buffer]:
-        device, found = self._site.device, list(buffers)
+        device, found = self._gpu.device, list(buffers)
         for index, host in enumerate(buffers):
             if host.device == "cpu":
                 memory = DeviceView.scratch(host.count, host.array.dtype, device, self._side)

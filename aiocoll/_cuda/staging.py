@@ -64,12 +64,12 @@ class StagingEngine(StreamBackend):
         super().__init__(context)
         assert context.gpu is not None
         self._host = host.native
-        self._ferry = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
+        self._copier = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
 
     def launch(self, calls: Sequence[Call]) -> None:
         # The calls come in an order that lets them block, so a few at a time cannot deadlock.
         flights: deque[_Flight] = deque()
-        with self._ferry.slab() as slab:
+        with self._copier.slab() as slab:
             slots = itertools.cycle(slab.reshape(_SLOTS, SLOT_BYTES))
             for chunk in _cut(calls, self.context.world_size):
                 if len(flights) == _SLOTS:
@@ -89,8 +89,8 @@ class StagingEngine(StreamBackend):
         inputs, sources, slot = _lay_out(chunk.inputs, slot)
         outputs, results, _ = _lay_out(chunk.outputs, slot)
         for part, place in sources:
-            self._ferry.copy(place, part)
-        self._ferry.drain()  # Also for the copies out of this slot, when it was last used.
+            self._copier.copy(place, part)
+        self._copier.drain()  # Also for the copies out of this slot, when it was last used.
         if like.kind == "allreduce" or (like.kind == "reduce" and like.peer == self.context.rank):
             results = sources
         first = (chunk.inputs or chunk.outputs or [[]])[0]
@@ -108,7 +108,7 @@ class StagingEngine(StreamBackend):
         if not isinstance(outcome, Done | Received):
             raise StagingError(outcome)
         for part, place in flight.results:
-            self._ferry.copy(part, place)
+            self._copier.copy(part, place)
 
 
 def _lay_out(

@@ -1,16 +1,40 @@
 """Where a group's CUDA work runs."""
 
+import dataclasses
 import os
+import threading
 from contextlib import suppress
 
-from aiocoll._cuda.device import Device
+from aiocoll._arrays.binding import Binding
+from aiocoll._backends.opening import context_of
+from aiocoll._control import ControlChannel
+from aiocoll._cuda.device import Device, device_of
 from aiocoll._cuda.driver import call
-from aiocoll._cuda.interruption import Interruption
-from aiocoll.backend import Gpu
+from aiocoll.backend import Context, Gpu
+
+
+class Interruption(threading.Event):
+    """An event that is set when the group ends, to stop every wait for other ranks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._branches: list[threading.Event] = []
+
+    def branch(self) -> threading.Event:
+        """An event that is set with this one, and can also be set alone."""
+        self._branches.append(branch := threading.Event())
+        if self.is_set():
+            branch.set()
+        return branch
+
+    def set(self) -> None:
+        super().set()
+        for branch in self._branches:
+            branch.set()
 
 
 class OwnedStream(int):
-    """Destroyed with its last reference, since memory that outlives a group is freed on it."""
+    """A stream that lives until its last reference goes: memory is freed on it after its group."""
 
     _device: Device
     _pid: int
@@ -28,10 +52,15 @@ class OwnedStream(int):
 
 
 class StreamContext:
-    """A device, the group's stream on it, and the sign that work there is in vain."""
+    """A rank's device, the group's stream on it, and the event that stops the waits there."""
 
-    def __init__(self, device: Device, interrupted: Interruption) -> None:
-        self.device = device
-        self.stream = OwnedStream(device)
+    def __init__(self, binding: Binding, interrupted: Interruption) -> None:
+        self.device = device_of(binding)
+        self.stream = OwnedStream(self.device)
         self.interrupted = interrupted
-        self.gpu = Gpu(ordinal=device.ordinal, uuid=device.uuid, stream=self.stream)
+
+    def for_engine(self, control: ControlChannel) -> Context:
+        """Its event is its own, since the group may give one engine up and go on with another."""
+        gpu = Gpu(ordinal=self.device.ordinal, uuid=self.device.uuid, stream=self.stream)
+        interrupted = self.interrupted.branch()
+        return dataclasses.replace(context_of(control), gpu=gpu, interrupted=interrupted)

@@ -2,33 +2,12 @@
 
 import os
 from collections import defaultdict
-from typing import Any
 
 from aiocoll._cuda.device import Device
 from aiocoll._cuda.driver import CudaError
 
 _CAPTURE_IMPLICIT = 906
 _idle: defaultdict[Device, list[int]] = defaultdict(list)
-
-
-def handle_of(stream: Any) -> int:
-    """The driver's handle for a ``stream`` argument."""
-    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
-        handle = (protocol() if callable(protocol) else protocol)[1]
-    elif hasattr(stream, "cuda_stream"):  # torch and CuPy, from before that protocol
-        handle = stream.cuda_stream
-    elif hasattr(stream, "wait_event"):
-        handle = getattr(stream, "ptr", None)
-    else:
-        handle = stream
-    if isinstance(handle, bool) or not isinstance(handle, int):
-        raise TypeError(
-            "stream must be a torch or CuPy stream, have __cuda_stream__, or be a handle as an "
-            f"int, not {type(stream).__name__}"
-        )
-    if not 0 <= handle < 2**64:
-        raise ValueError(f"stream={handle} is not the handle of a CUDA stream")
-    return int(handle)
 
 
 def require_on(device: Device, stream: object) -> None:

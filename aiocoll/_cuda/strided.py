@@ -16,7 +16,7 @@ def copy_elements(target: DeviceView, source: DeviceView, stream: int) -> None:
     """Queue a copy between views of one shape. It may take a call for each row, so it is slow."""
     if not target.size:
         return
-    every = zip(target.shape, target.ghost.strides, source.ghost.strides, strict=True)
+    every = zip(target.shape, target.layout.strides, source.layout.strides, strict=True)
     axes = [axis for axis in every if axis[0] > 1]
     width = target.itemsize
     while axes and axes[-1][1:] == (width, width):

@@ -10,6 +10,8 @@ from aiocoll._cuda.device import Allocation, Device
 
 
 class _Exporter:
+    """Makes NumPy build an array at any address."""
+
     def __init__(
         self, address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, typestr: str
     ) -> None:
@@ -23,16 +25,16 @@ class _Exporter:
 
 
 class DeviceView:
-    """``owner`` keeps the memory alive.
+    """A view of device memory, which ``owner`` keeps alive.
 
-    NumPy does the arithmetic of slices and overlaps on ``ghost``, an array at the device's
+    NumPy does the arithmetic of slices and overlaps on ``layout``, an array at the device's
     address. Reading that would crash, so it must never be printed, copied or passed on.
     """
 
-    __slots__ = ("device", "ghost", "owner")
+    __slots__ = ("device", "layout", "owner")
 
-    def __init__(self, ghost: npt.NDArray[Any], device: Device, owner: object) -> None:
-        self.ghost = ghost
+    def __init__(self, layout: npt.NDArray[Any], device: Device, owner: object) -> None:
+        self.layout = layout
         self.device = device
         self.owner = owner
 
@@ -55,54 +57,54 @@ class DeviceView:
 
     @property
     def address(self) -> int:
-        return int(self.ghost.ctypes.data)
+        return int(self.layout.ctypes.data)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.ghost.shape
+        return self.layout.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.ghost.dtype
+        return self.layout.dtype
 
     @property
     def flags(self) -> Any:
-        return self.ghost.flags
+        return self.layout.flags
 
     @property
     def size(self) -> int:
-        return self.ghost.size
+        return self.layout.size
 
     @property
     def itemsize(self) -> int:
-        return self.ghost.itemsize
+        return self.layout.itemsize
 
     @property
     def nbytes(self) -> int:
-        return self.ghost.nbytes
+        return self.layout.nbytes
 
     def view(self, dtype: npt.DTypeLike) -> "DeviceView":
-        return self._with(self.ghost.view(dtype))
+        return self._with(self.layout.view(dtype))
 
     def reshape(self, *shape: int) -> "DeviceView":
-        if not self.ghost.flags.c_contiguous:
+        if not self.layout.flags.c_contiguous:
             raise ValueError("only contiguous device memory can be reshaped")
-        return self._with(self.ghost.reshape(shape))
+        return self._with(self.layout.reshape(shape))
 
     def ravel(self) -> "DeviceView":
         return self.reshape(self.size)
 
     def __getitem__(self, index: slice) -> "DeviceView":
-        return self._with(self.ghost[index])
+        return self._with(self.layout[index])
 
     def __len__(self) -> int:
-        return len(self.ghost)
+        return len(self.layout)
 
     def __iter__(self) -> Iterator["DeviceView"]:
-        return (self._with(self.ghost[row, ...]) for row in range(len(self)))
+        return (self._with(self.layout[row, ...]) for row in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{list(self.shape)} at {self.address:#x} on {self.device}>"
 
-    def _with(self, ghost: npt.NDArray[Any]) -> "DeviceView":
-        return DeviceView(ghost, self.device, self.owner)
+    def _with(self, layout: npt.NDArray[Any]) -> "DeviceView":
+        return DeviceView(layout, self.device, self.owner)

@@ -67,7 +67,8 @@ class LogLink:
         self._heartbeat_timeout = heartbeat_timeout
         self._socket: LogSocket | None = None
         self._break: _Break | None = None
-        self._break_known = self._closed = False
+        self._break_known = asyncio.Event()
+        self._closed = False
         self._timer: asyncio.TimerHandle | None = None
         # For each peer that is watched: a count that shows life, and how long it has stood still.
         self._watched: dict[int | None, tuple[int, float]] = {}
@@ -107,6 +108,9 @@ class LogLink:
     async def flush(self) -> None:
         """After `close`: wait a little for the engine to close. The last frames are queued then."""
         await asyncio.sleep(0)
+        if self._break is not None:  # A hub that is closing too would not pass it on.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._break_known.wait(), _BLAME_SECONDS)
         closed = [asyncio.wrap_future(launcher.closed) for launcher in self.log.launchers()]
         if closed:
             await asyncio.wait(closed, timeout=_RELEASE_SECONDS)
@@ -127,7 +131,7 @@ class LogLink:
     def hub_changed(self, hub: int) -> None:
         self._native.follow(hub)
         self._replace_socket(None)
-        if self._break is not None and not self._break_known:
+        if self._break is not None and not self._break_known.is_set():
             self._control.send_to_hub(_encode(self._break))
         if self._closed:
             self._send_last_frames()
@@ -140,8 +144,8 @@ class LogLink:
         message = _messages.decode(data)
         if isinstance(message, _Frames):
             self._deliver(rank, message)
-        elif not self._break_known:
-            self._break_known = True
+        elif not self._break_known.is_set():
+            self._break_known.set()
             self._control.send_from_hub(range(self._control.size), data)
 
     def from_hub(self, data: bytes) -> None:
@@ -149,7 +153,7 @@ class LogLink:
         if isinstance(message, _Frames):
             self._deliver(self._control.hub, message)
         elif isinstance(message, _Break):
-            self._break_known = True
+            self._break_known.set()
             self.on_break(message.ranks)
         elif not self._closed:
             with self._breaking_on_failure():
@@ -188,7 +192,7 @@ class LogLink:
     def _leave(self, lost: tuple[int, ...]) -> None:
         self._send_last_frames()
         if lost:
-            self._announce(lost)
+            self.announce(lost)
 
     def _send_last_frames(self) -> None:
         control = self._control
@@ -202,16 +206,16 @@ class LogLink:
             if frames := self._native.unacknowledged(rank):
                 control.send_from_hub([rank], _encode(_Frames(frames)))
 
-    def _announce(self, ranks: Sequence[int]) -> None:
+    def announce(self, ranks: Sequence[int]) -> None:
         """The hub's word decides, since it may know of a death that is the true cause."""
-        if self._break is None and not self._break_known:
+        if self._break is None and not self._break_known.is_set():
             self._break = _Break(tuple(ranks))
             self._control.send_to_hub(_encode(self._break))
 
     def _suspect_engine(self) -> None:
         delay = min(_BLAME_SECONDS, self._heartbeat_timeout)
         loop = self._loop
-        loop.call_soon_threadsafe(loop.call_later, delay, self._announce, [self._control.rank])
+        loop.call_soon_threadsafe(loop.call_later, delay, self.announce, [self._control.rank])
 
     def _watch(self) -> None:
         """Time is counted in these calls, so that none passes while this process is stopped."""
@@ -229,4 +233,4 @@ class LogLink:
             if peer is not None and not count:
                 del self._watched[peer]
             elif count == before and still >= _PATIENCE * self._heartbeat_timeout:
-                self._announce([control.hub, control.rank] if peer is None else [peer])
+                self.announce([control.hub, control.rank] if peer is None else [peer])

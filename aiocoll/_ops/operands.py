@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -18,12 +18,13 @@ from aiocoll._arrays import (
     present,
     require_apart,
 )
-from aiocoll._core.future import Future, Promise, all_settled
+from aiocoll._core.future import Future, Handoff, Promise, all_settled
 from aiocoll._core.threads import run_alone, run_soon
-from aiocoll._cuda.arrays import GpuArrays
-from aiocoll._cuda.calls import DeviceCall
 from aiocoll._ops.steps import Plan, RankInfo, Staged, load_libraries
 from aiocoll.backend import Call
+
+if TYPE_CHECKING:
+    from aiocoll._cuda.arrays import GpuArrays
 
 
 class Fresh(Struct):
@@ -43,9 +44,9 @@ class Operands:
     on_cuda: bool | None = None
     suffix = ""
     """For a signature. It leaves out which GPU, as ranks differ in that."""
-    handoff: Promise[Any] | None = None
-    """For `Future.on_stream`: the device, the event that ends the work, and the result."""
-    _gpu: GpuArrays | None = None
+    handoff: Promise[Handoff] | None = None
+    """For `Future.on_stream`."""
+    _gpu: "GpuArrays | None" = None
     _first = ""
     _claim: object = None
     _pins: object = None
@@ -59,8 +60,10 @@ class Operands:
         self._on_host: list[Array] = []
 
     @property
-    def gpu(self) -> GpuArrays:
+    def gpu(self) -> "GpuArrays":
         if self._gpu is None:
+            from aiocoll._cuda.arrays import GpuArrays  # Host arrays never load it.
+
             self._gpu = GpuArrays(self.info.gpu, self._stream)
         return self._gpu
 
@@ -140,7 +143,7 @@ class Operands:
         """Prepare for arrays of a kind that only the sender knows. Returns that of ``like``."""
         if like is not None and adapt(like, "like") is None:
             self.gpu.expect(like)
-        elif self._stream is not None or self.info.gpu.device is not None:
+        elif self._stream is not None or self.info.gpu.ordinal is not None:
             self.gpu.expect()
         return None if like is None else library_of(like)
 
@@ -229,18 +232,13 @@ class Operands:
         try:
             if self._unpacked:
                 yield partial(gpu.pack_slowly, self._unpacked)
-            outcome = yield DeviceCall(
-                call.kind,
-                call.inputs,
-                call.outputs,
-                call.op,
-                call.peer,
-                call.key,
-                call.signature,
-                device=gpu.device,
-                ready=tuple(gpu.ready),
-                queued=None if to_store else self._announcer(result),
-            )
+            # `Future.on_stream` may return early only if the result needs no step after the call.
+            handoff = None if to_store else self.handoff
+            if isinstance(result, Fresh):
+                if any(array.native is None for array in result.arrays):
+                    handoff = None
+                result = result.shaped([array.native for array in result.arrays])
+            outcome = yield gpu.call(call, handoff, result)
         except BaseException:
             self._hold_packing()
             raise
@@ -251,15 +249,6 @@ class Operands:
             to_store.insert(0, (Array(landing.array.view("uint8"), "uint8"), arrived))
         if to_store:
             yield partial(gpu.assign, to_store)
-
-    def _announcer(self, result: object) -> Any:
-        """What tells `Future.on_stream`, if the result needs no step after the call."""
-        handoff, device = self.handoff, self.gpu.device
-        if isinstance(result, Fresh):
-            if any(array.native is None for array in result.arrays):
-                return None
-            result = result.shaped([array.native for array in result.arrays])
-        return handoff and (lambda event: handoff._succeed((device, event, result)))
 
     def _hold_packing(self) -> None:
         """The operation ends early, and a copy that it queued may not have run yet."""

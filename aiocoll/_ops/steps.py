@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from aiocoll import _native
 from aiocoll._arrays import Array, imported
+from aiocoll._arrays.binding import Binding
+from aiocoll._arrays.libraries import import_quietly
 from aiocoll._core.future import Future
-from aiocoll._cuda.arrays import import_quietly
-from aiocoll._cuda.binding import Binding
 from aiocoll.backend import Buffer, Call
 
 T = TypeVar("T")

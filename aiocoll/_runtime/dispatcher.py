@@ -10,7 +10,6 @@ from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Aborted
 from aiocoll._core.threads import run_soon
 from aiocoll._core.validation import check_seconds
-from aiocoll._cuda.scheduler import Scheduler
 from aiocoll._diagnostics.stats import Stats
 from aiocoll._diagnostics.trace import Trace
 from aiocoll._log.endpoint import Waiting
@@ -19,6 +18,7 @@ from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan, RankInfo
 from aiocoll._runtime.base_operation import BaseOperation
 from aiocoll._runtime.fast_path import FastPath, FastPathFuture
+from aiocoll._runtime.lazy_scheduler import LazyScheduler
 from aiocoll._runtime.operation import Operation, Refusal
 from aiocoll._runtime.receive import Inbox, Receive
 from aiocoll._runtime.submitter import Submitter
@@ -37,7 +37,7 @@ class Dispatcher(Submitter):
         name: str,
         info: RankInfo,
         link: LogLink,
-        scheduler: Scheduler,
+        scheduler: LazyScheduler,
         *,
         op_timeout: float,
         heartbeat_timeout: float,
@@ -133,7 +133,7 @@ class Dispatcher(Submitter):
 
     def _doubtful(self) -> set[int | None]:
         """With whom a CUDA call may have matched, unknown to this rank. None stands for anyone."""
-        uses_gpu = self.gpu.device is not None
+        uses_gpu = self.gpu.ordinal is not None
         return {
             each._peer for each in list(self.operations) if uses_gpu or each._kind in _UNPROMPTED
         }

@@ -9,22 +9,20 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from aiocoll._arrays.binding import Binding
 from aiocoll._backends.discovery import all_have_devices
 from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
 from aiocoll._core.future import Future, Promise, all_settled
 from aiocoll._core.threads import run_alone, run_soon
-from aiocoll._cuda.abort_notices import MARK
-from aiocoll._cuda.binding import Binding
-from aiocoll._cuda.device import get_device
-from aiocoll._cuda.interruption import Interruption
-from aiocoll._cuda.scheduler import Scheduler
 from aiocoll._diagnostics.stalls import StallWatch, longest_waits
 from aiocoll._diagnostics.trace import Trace
+from aiocoll._log.abort_notices import MARK
 from aiocoll._log.link import LogLink
 from aiocoll._log.opening import open_log
 from aiocoll._ops.steps import RankInfo
 from aiocoll._runtime.dispatcher import Dispatcher
+from aiocoll._runtime.lazy_scheduler import LazyScheduler
 
 if TYPE_CHECKING:
     from aiocoll._cuda.stream_context import StreamContext
@@ -66,10 +64,10 @@ class GroupRuntime:
         self.control = control
         self._settings = settings
         self.backend_name = backend_name
-        self._scheduler = Scheduler(
+        self._scheduler = LazyScheduler(
             name,
             control,
-            link.log,
+            link,
             backend_name,
             gpu,
             heartbeat_timeout=settings.heartbeat_timeout,
@@ -99,8 +97,7 @@ class GroupRuntime:
 
     @property
     def settings(self) -> Settings:
-        device = self.dispatcher.gpu.device
-        return replace(self._settings, ordinal=device.ordinal) if device else self._settings
+        return replace(self._settings, ordinal=self.dispatcher.gpu.ordinal)
 
     @property
     def cuda_backend_name(self) -> str | None:
@@ -123,11 +120,9 @@ class GroupRuntime:
         """Leaves the control channel open on failure."""
         deadline = monotonic() + settings.join_timeout
         local_rank = control.hosts[: control.rank].count(control.hosts[control.rank])
-        gpu = Binding(
-            local_rank, None if settings.ordinal is None else get_device(settings.ordinal)
-        )
+        gpu = Binding(local_rank, settings.ordinal)
         if settings.on_gpu:
-            context = await asyncio.wrap_future(run_alone(lambda: _site_on(gpu), "aiocoll-open"))
+            context = await asyncio.wrap_future(run_alone(lambda: _context_on(gpu), "aiocoll-open"))
             # Otherwise some rank cannot know its device until it has seen an array.
             if all_have_devices(control.offers):
                 try:
@@ -159,7 +154,7 @@ class GroupRuntime:
         )
         if backend is not None:
             runtime = cls(control, name, settings, chosen, link, gpu, carries_host=True)
-            runtime._scheduler.start(chosen, context, backend)
+            runtime._scheduler.load().start(chosen, context, backend)
             return runtime
         try:
             for_cuda, engine = await open_cuda_engine(control, context, chosen, deadline)
@@ -168,7 +163,7 @@ class GroupRuntime:
             link.release()
             raise
         runtime = cls(control, name, settings, chosen, link, gpu)
-        runtime._scheduler.start(for_cuda, context, engine)
+        runtime._scheduler.load().start(for_cuda, context, engine)
         return runtime
 
     async def split(
@@ -283,7 +278,7 @@ class GroupRuntime:
 
     async def _leave(self) -> None:
         try:
-            await self._scheduler.announced()
+            await self._scheduler.announce()
             await self._link.flush()
             await asyncio.gather(self.control.close(), self._scheduler.released())
             # Whoever has awaited the close finds every operation ended.
@@ -297,12 +292,12 @@ class GroupRuntime:
         self.ended._succeed(None)
 
 
-def _site_on(gpu: Binding) -> "StreamContext":
+def _context_on(gpu: Binding) -> "StreamContext":
     # Imported late, and off the reactor: a group of host arrays never needs them.
-    from aiocoll._cuda import engines, launch_thread  # noqa: F401
-    from aiocoll._cuda.stream_context import StreamContext
+    from aiocoll._cuda import arrays, launch_thread  # noqa: F401
+    from aiocoll._cuda.stream_context import Interruption, StreamContext
 
-    return StreamContext(gpu.default(), Interruption())
+    return StreamContext(gpu, Interruption())
 
 
 # The reactor holds its tasks only weakly.

@@ -164,7 +164,7 @@ class Operation(BaseOperation[T]):
         self._handle = None
         carried, self._carried = self._carried, None
         if isinstance(outcome, Done | Received):
-            if carried is not None and outcome.turn is not None:
+            if carried is not None and outcome.sequence is not None:
                 return self._dispatcher.scheduler.run(carried, outcome)
             self._matched = True
             self._advance(outcome)

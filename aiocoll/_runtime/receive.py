@@ -59,7 +59,7 @@ class Receive(Operation[T]):
         super()._enter_log()
 
     def _resume(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Received) and outcome.turn is not None:
+        if isinstance(outcome, Received) and outcome.sequence is not None:
             # Only the match. The sender counts on this end, even if it has been cancelled.
             self._carried = self._call
             super()._resume(outcome)
@@ -192,7 +192,7 @@ class Inbox:
     def _take_back(self, receive: Receive[Any]) -> None:
         receive._taken_back = True
         self._box(receive).unsettled += 1
-        if (handle := receive._handle) is not None:  # Else its message is on the GPU's lane.
+        if (handle := receive._handle) is not None:  # Else its message is with the GPU's scheduler.
             self._dispatcher.native.withdraw(handle, "withdrawn")
 
     def _is_ours(self, outcome: Outcome) -> bool:

@@ -10,10 +10,10 @@ from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Lost, Outcome
 from aiocoll._core.timers import Deadlines
 from aiocoll._core.validation import decode_key
-from aiocoll._cuda.scheduler import Scheduler
 from aiocoll._diagnostics.stats import Tally
 from aiocoll._log.link import LogLink
 from aiocoll._runtime.failures import explain
+from aiocoll._runtime.lazy_scheduler import LazyScheduler
 
 _MESSAGES = {"send": "send", "send_object": "send", "recv": "recv", "recv_object": "recv"}
 
@@ -38,7 +38,7 @@ class Submitter:
     """What operations need of their rank. One that is not ready keeps its place in a queue."""
 
     def __init__(
-        self, name: str, link: LogLink, scheduler: Scheduler, heartbeat_timeout: float
+        self, name: str, link: LogLink, scheduler: LazyScheduler, heartbeat_timeout: float
     ) -> None:
         self.name = name
         self.rank = link.log.rank

@@ -2,11 +2,12 @@
 
 import gc
 import os
+import sys
 import time
 
 import pytest
 import simulator
-from lane_rig import (
+from group_rig import (
     PATIENCE,
     SETUPS,
     assert_usable,
@@ -37,12 +38,27 @@ def assert_lost(future, rank):
     assert isinstance(error, aiocoll.PeerLostError) and error.ranks == (rank,), repr(error)
 
 
-def a_deadline_breaks_the_group_and_shrink_recovers(setup, options):
-    with ranks(2, heartbeat_timeout=5, **options) as (first, second):
-        arrays = on(0, [1]), on(1, [1])
+def a_deadline_after_the_match_breaks_only_what_stands_still(setup, options):
+    with ranks(2, heartbeat_timeout=5, **options) as groups:
+        first, second = groups
+        arrays = [[on(rank, [1]) for _ in range(3)] for rank in range(2)]
+        assert_usable(groups)
+        for group in groups:  # For deadlines alone: load must not lose a rank.
+            group._dispatcher.heartbeat_timeout = 0.1
+
+        # Behind its own caller's work, or behind another operation, it is only queued.
+        with simulator.held(device=0), simulator.held(device=1):
+            futures = running(g.allreduce(arrays[g.rank][0]) for g in groups)
+            futures += running(g.allreduce(arrays[g.rank][1]) for g in groups)
+            for future in futures:
+                future._set_deadline(0)
+            time.sleep(0.4)
+        assert list(map(read, results(futures))) == [[2]] * 4
+
         with simulator.held(device=1):
-            theirs = second.allreduce(arrays[1])
-            error = failure(first.allreduce(arrays[0], timeout=0.2))
+            mine, theirs = running(g.allreduce(arrays[g.rank][2]) for g in groups)
+            mine._set_deadline(0)
+            error = failure(mine)
             assert isinstance(error, aiocoll.CollectiveTimeout) and error.ranks == (1,)
             assert_lost(theirs, 0)
         shrunk = results([first.shrink(), second.shrink()])
@@ -67,26 +83,51 @@ def an_abort_fails_the_peers_and_holds_the_arrays(setup, options):
                 assert simulator.is_live(address)
 
 
+def a_break_reaches_ranks_that_have_work_only_on_the_gpu(setup, options):
+    for idle, closes in (0, True), (2, True), (2, False):  # Rank 0 is the hub.
+        with ranks(3, **options) as groups:
+            breaker = groups.pop(idle)
+            sender, receiver = groups
+            groups.append(breaker)
+            arrays = on(sender.rank, [1]), on(receiver.rank, [0])
+            with simulator.held(device=sender.rank):
+                sent = sender.send(arrays[0], receiver.rank)
+                futures = running([sent, receiver.recv(sender.rank, out=arrays[1])])
+                breaker._dispatcher.give_up()
+                if closes:
+                    breaker.abort()
+                for future in futures:
+                    assert_lost(future, idle)
+
+
 def an_engine_is_aborted_only_once_the_peers_have_given_up(setup, options):
-    with ranks(2, **options) as groups:
-        leaver, peer = (group._dispatcher.scheduler for group in groups)
-        hear, aborted_first = peer.notices._hear, []
+    def abort(groups):
+        groups[0].abort()
 
-        def hear_late(parting):
-            if not aborted_first:
-                time.sleep(0.3)
-                aborted_first.append(leaver._released.done())
-            hear(parting)
+    def give_up(groups):
+        groups[0]._dispatcher.give_up()
 
-        peer.notices._hear = hear_late
-        with simulator.held(device=1):
-            futures = running(g.allreduce(on(g.rank, [1] * 64)) for g in groups)
-            groups[0].abort()
-            assert isinstance(failure(futures[0]), aiocoll.GroupClosedError)
-            assert_lost(futures[1], 0)
-        assert eventually(leaver._released.done)
-        if groups[0].backends["cuda"] == "nccl":
-            assert aborted_first == [False]
+    def hear_late(lost):
+        if not aborted_first:
+            time.sleep(0.2)
+            aborted_first.append(leaver.released.done())
+        hear(lost)
+
+    # A rank that seems idle may have a match that it has not heard of.
+    for leave, busy in (abort, True), (give_up, True), (give_up, False):
+        with ranks(2, **options) as groups:
+            leaver, link = groups[0]._dispatcher.scheduler.loaded, groups[1]._dispatcher.link
+            hear, aborted_first = link.on_break, []
+            link.on_break = hear_late
+            with simulator.held(device=1):
+                futures = running(g.allreduce(on(g.rank, [1] * 64)) for g in groups if busy)
+                leave(groups)
+                if busy:
+                    assert failure(futures[0])
+                    assert_lost(futures[1], 0)
+            assert eventually(leaver.released.done) and eventually(aborted_first.__len__)
+            if groups[0].backends["cuda"] == "nccl":
+                assert aborted_first == [False]
 
 
 def leaving_as_the_match_is_made(setup, options):
@@ -143,7 +184,8 @@ def an_engine_error_is_never_success(setup, options):
 
 
 SCENARIOS = (
-    a_deadline_breaks_the_group_and_shrink_recovers,
+    a_deadline_after_the_match_breaks_only_what_stands_still,
+    a_break_reaches_ranks_that_have_work_only_on_the_gpu,
     an_abort_fails_the_peers_and_holds_the_arrays,
     an_engine_is_aborted_only_once_the_peers_have_given_up,
     leaving_as_the_match_is_made,
@@ -183,6 +225,32 @@ def test_a_killed_rank_is_named(setup, notices):
         job.expect("running")
         job.kill(0)
         assert job.results([1, 2]) == [[3], [3]]
+
+
+def send_to_a_rank_that_closes_unaware(closer):
+    group = aiocoll.join().wait()
+    if group.rank == closer:
+        group._dispatcher.scheduler.run = lambda call, match: None  # As if the match came late.
+        group.recv(None)
+        Ranks.report("ready")
+        Ranks.hear("close")
+        group.close(0).wait(PATIENCE)
+        return [name for name in sys.modules if name.startswith("aiocoll._cuda")]
+    array = on(0, [1])
+    with simulator.held():  # So the log has no chunk to fail.
+        (future,) = running([group.send(array, closer)])
+        Ranks.report("ready")
+        Ranks.hear("close")
+        assert_lost(future, closer)
+    return None
+
+
+@pytest.mark.parametrize("closer", range(2))
+def test_a_rank_without_cuda_code_warns_those_that_may_be_sending_to_it(closer):
+    with SimulatedRanks(send_to_a_rank_that_closes_unaware, 2, closer, timeout=40) as job:
+        job.expect("ready")
+        job.tell("close")
+        assert job.results()[closer] == []
 
 
 def fork_and_exit_mid_run(close):

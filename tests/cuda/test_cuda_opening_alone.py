@@ -5,7 +5,7 @@ import time
 
 import pytest
 import simulator
-from lane_rig import PATIENCE, assert_usable, eventually, failure, install, on, ranks, results
+from group_rig import PATIENCE, assert_usable, eventually, failure, install, on, ranks, results
 
 import aiocoll
 from aiocoll._backends import opening

@@ -34,7 +34,7 @@ def rewrite(function, old, new):
 def remove_the_ready_wait():
     from aiocoll._cuda.running import Runner
 
-    rewrite(Runner._prepare, "event.precede(site.stream)", "pass")
+    rewrite(Runner._prepare, "event.precede(gpu.stream)", "pass")
 
 
 def record_done_while_in_progress():
@@ -66,7 +66,7 @@ def drop_references_on_cancel():
 
 
 def read_the_stream_in_a_worker():
-    from aiocoll._arrays.libraries import NATIVE
+    from aiocoll._cuda.libraries import NATIVE
 
     read, worker = NATIVE["cupy"].current_stream, ThreadPoolExecutor()
     NATIVE["cupy"].current_stream = lambda device: worker.submit(read, device).result()
@@ -88,15 +88,15 @@ def ungroup_an_exchange():
 def swap_launch_order_on_one_rank():
     from aiocoll._cuda.scheduler import Scheduler
 
-    rewrite(Scheduler.run, "add(match.turn,", "add(match.turn ^ self.team.rank,")
+    rewrite(Scheduler.run, "add(match.sequence,", "add(match.sequence ^ self.control.rank,")
 
 
 def resolve_after_abort():
     from aiocoll._cuda.launch_thread import LaunchThread
     from aiocoll._cuda.scheduler import Scheduler
 
-    rewrite(Scheduler._end, "self._turns.give_up()", "self._interrupted.set() or []")
-    reporting = "[self._scheduler.report(run.turn, run.job) for run in self._runs]"
+    rewrite(Scheduler.end, "self.order.give_up()", "self.interrupted.set() or []")
+    reporting = "[self._scheduler.report(run.launch) for run in self._runs]"
     rewrite(LaunchThread._shut_down, "self._runs.clear()", reporting)
 
 

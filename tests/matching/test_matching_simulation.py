@@ -184,9 +184,9 @@ class OrderedSchedule(Schedule):
             if not isinstance(outcome := made.outcome, Done | Received):
                 continue
             leader = sends[outcome.signature] if made.kind == "recv" else made
-            assert (outcome.turn is not None) == leader.call.ordered
+            assert (outcome.sequence is not None) == leader.call.ordered
             if leader.call.ordered:
-                taken[made.rank].add((outcome.turn, names.get(made, leader.call.signature)))
+                taken[made.rank].add((outcome.sequence, names.get(made, leader.call.signature)))
         before = graphlib.TopologicalSorter()
         for matches in map(sorted, taken.values()):
             assert [turn for turn, _ in matches] == list(range(len(matches)))

@@ -39,20 +39,25 @@ def test_only_ordered_matches_take_turns(groups):
     odd = [submit(g, "barrier", signature=str(g.rank), ordered=True) for g in groups]
     assert all(isinstance(each.result(10), Mismatch) for each in odd)
     sent, received = exchange(groups[0], groups[1], ordered=False)
-    assert (sent, received.turn) == (DONE, None)
+    assert (sent, received.sequence) == (DONE, None)
     assert [each.wait(10) for each in [g.allreduce(np.ones(1)) for g in groups]] == [3] * 3
     assert everywhere(groups, key=b"k", ordered=True) == [Done(1)] * 3
 
 
 def test_a_message_takes_a_turn_at_its_ends_only(groups):
     sent, received = exchange(groups[0], groups[1])
-    assert (sent, received.turn, received.source) == (Done(0), 0, 0)
+    assert (sent, received.sequence, received.source) == (Done(0), 0, 0)
     assert received.data.tobytes() == b"8 bytes!"
     out = np.zeros(1, "i8")
     sent, received = exchange(groups[2], groups[1], [Buffer(out, "int64")])
-    assert (sent, received.turn, received.data, out.tobytes()) == (Done(0), 1, None, b"8 bytes!")
+    assert (sent, received.sequence, received.data, out.tobytes()) == (
+        Done(0),
+        1,
+        None,
+        b"8 bytes!",
+    )
     sent, received = exchange(groups[1], groups[1])
-    assert (sent, received.turn, received.data.tobytes()) == (Done(2), 2, b"8 bytes!")
+    assert (sent, received.sequence, received.data.tobytes()) == (Done(2), 2, b"8 bytes!")
     assert everywhere(groups, ordered=True) == [Done(1), Done(3), Done(1)]
 
 
@@ -64,7 +69,7 @@ def test_keys_that_come_in_any_order_get_the_same_turns_everywhere(groups):
         }
         for group in groups
     ]
-    turns = [[each[key].result(10).turn for key in range(50)] for each in calls]
+    turns = [[each[key].result(10).sequence for key in range(50)] for each in calls]
     assert turns[0] == turns[1] == turns[2]
     assert sorted(turns[0]) == list(range(50))
 

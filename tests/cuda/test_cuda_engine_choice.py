@@ -8,13 +8,13 @@ import time
 import numpy as np
 import pytest
 import simulator
-from lane_rig import (
+from group_rig import (
     assert_usable,
+    cuda_threads,
     eventually,
     failure,
     install,
     is_running,
-    lane_threads,
     on,
     ranks,
     read,
@@ -66,7 +66,7 @@ def bystander():
             received = second.recv(0)  # Unwatched, on a rank that has seen no CUDA array.
         results([first.send(on(0, [1]), 1)])
         assert results([received])[0].device.id == 2
-        assert len(lane_threads()) == 4
+        assert len(cuda_threads()) == 4
         assert simulator.calls("ncclCommInitRankConfig") == 0
 
 
@@ -74,15 +74,30 @@ def test_a_message_troubles_no_bystander(simulate):
     simulate(bystander, devices=3)
 
 
+def cuda_modules():
+    return [name for name in sys.modules if name.startswith("aiocoll._cuda")]
+
+
 def host_only():
-    with ranks([None, "cpu"]) as groups:
-        results(group.allreduce(np.ones(2)) for group in groups)
-        assert not lane_threads()
+    with ranks([None, "cpu", None]) as groups:
+        first, second, third = groups
+        results(group.allreduce(np.ones(4)[::2]).on_stream(0) for group in groups)
+        results(group.allgather_object(np.ones(2)) for group in groups)
+        results(group.scatter(np.ones(3)) for group in groups)
+        results([first.send(np.ones(2), 1), second.recv(0)])
+        assert first.stats().pending == 0
+        results(half.close() for half in results(group.split(0) for group in groups))
+        pending = third.recv(None)
+        third.abort()
+        assert failure(pending)
+        first._dispatcher.give_up()
+        assert failure(second.recv(0))
+        results(shrunk.close() for shrunk in results([first.shrink(), second.shrink()]))
     assert simulator.calls("cuInit") == simulator.calls("ncclGetVersion") == 0
-    assert not {"aiocoll._cuda.launch_thread", "aiocoll._cuda.engines", "cupy"} & sys.modules.keys()
+    assert not cuda_modules() and "cupy" not in sys.modules
 
 
-def test_a_host_join_loads_nothing_for_cuda(simulate):
+def test_host_arrays_load_nothing_for_cuda(simulate):
     simulate(host_only)
 
 
@@ -187,7 +202,7 @@ def two_groups():
         assert list(map(read, results(futures))) == [[2]] * len(groups)
 
         time.sleep(0.1)
-        clocks = [time.pthread_getcpuclockid(each.ident) for each in lane_threads()]
+        clocks = [time.pthread_getcpuclockid(each.ident) for each in cuda_threads()]
         assert len(clocks) == 8 < threading.active_count()
         used = list(map(time.clock_gettime_ns, clocks))
         time.sleep(0.2)
@@ -195,6 +210,6 @@ def two_groups():
     return warnings
 
 
-def test_two_busy_groups_warn_once_and_idle_lanes_sleep(simulate):
+def test_two_busy_groups_warn_once_and_idle_threads_sleep(simulate):
     ((warning,),) = simulate(two_groups)
     assert "'a'" in warning and "'b'" in warning and "deadlock" in warning

@@ -7,13 +7,13 @@ import time
 import numpy as np
 import pytest
 import simulator
-from lane_rig import (
+from group_rig import (
     SETUPS,
     assert_usable,
+    cuda_threads,
     eventually,
     failure,
     is_running,
-    lane_threads,
     on,
     outcomes,
     ranks,
@@ -162,7 +162,7 @@ def new_groups_inherit_the_device(setup, options):
 
 
 def nothing_outlives_the_groups(setup, options):
-    assert eventually(lambda: not lane_threads())
+    assert eventually(lambda: not cuda_threads())
     assert [each for each in simulator.violations(leaks=True) if "pinned" not in each] == []
 
 
@@ -181,6 +181,6 @@ SCENARIOS = (
 
 @pytest.mark.parametrize("name", [each.__name__ for each in SCENARIOS])
 @pytest.mark.parametrize("setup", SETUPS)
-def test_lane(setup, name):
+def test_scheduling(setup, name):
     problem = outcomes(SCENARIOS, setup)[name]
     assert problem is None, problem

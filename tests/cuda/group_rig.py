@@ -1,4 +1,4 @@
-"""Ranks in one simulated process, each with a GPU, on every pairing of matcher and engine."""
+"""Ranks in one simulated process, each with a GPU, on each pairing of host and CUDA backend."""
 
 import functools
 import importlib
@@ -17,7 +17,7 @@ import aiocoll
 from aiocoll._backends import discovery
 
 PATIENCE = 20
-# "socket" is matched over ZeroMQ. In the last, no backend moves host memory.
+# In the last, no backend moves host memory.
 SETUPS = {
     "shm-nccl": {"cpu": "shm", "cuda": "nccl"},
     "shm-staged": {"cpu": "shm", "cuda": "shm"},
@@ -92,13 +92,13 @@ def eventually(condition):
 
 
 def is_running(future):
-    """Whether it has matched, and is in the lane."""
+    """Whether it has matched, and is with the scheduler."""
     return any(
         each.ticket.finish.__self__ is future for each in future._dispatcher.scheduler.waiting()
     )
 
 
-def lane_threads():
+def cuda_threads():
     return [each for each in threading.enumerate() if each.name.startswith("aiocoll-cuda")]
 
 
