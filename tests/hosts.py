@@ -10,8 +10,10 @@
 Every host has ``lo`` and ``eth0``, no default route, and all its ports free. Files are shared.
 """
 
+import json
 import os
 import secrets
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,7 +24,7 @@ import pytest
 
 from aiocoll.testing import Ranks
 
-_IP = shutil.which("ip") or shutil.which("ip", path="/usr/sbin:/sbin")
+_IP, _TC = (shutil.which(x) or shutil.which(x, path="/usr/sbin:/sbin") for x in ("ip", "tc"))
 
 
 class Hosts:
@@ -111,6 +113,31 @@ class Hosts:
             port = ("link", "set", f"port{host}", "type", "bridge_slave", "isolated", "on")
             _ip("-n", self._switch, *port)
 
+    def cap(self, rate):
+        """Limit what each host sends to a rate such as ``"1gbit"``."""
+        bucket = ("tbf", "rate", rate, "burst", "128kb", "latency", "50ms")
+        for name in self._names:
+            _ip("netns", "exec", name, _TC, "qdisc", "replace", "dev", "eth0", "root", *bucket)
+
+    def bytes_carried(self):
+        """All that the hosts have sent to the bridge so far, with the headers."""
+        links = json.loads(_ip("-n", self._switch, "-json", "-statistics", "link", "show"))
+        return sum(each["stats64"]["rx"]["bytes"] for each in links if each["ifname"] != "bridge0")
+
+    def remote_shell(self):
+        """Return the path of a program that takes one of ``ips`` and a command, as ssh does.
+
+        It gives each host a name of its own, by which MPI tells hosts apart.
+        """
+        lines = ["#!/bin/sh", 'ip=$1; shift; case "$ip" in']
+        for host, ip in enumerate(self.ips):
+            command = shlex.join(self.command(host, "unshare", "--uts", "sh", "-c"))
+            lines.append(f'{ip}) exec {command} "hostname host{host}; $*";;')
+        path = Path(self._folder.name, "remote-shell")
+        path.write_text("\n".join([*lines, "esac", "exit 255", ""]))
+        path.chmod(0o700)
+        return path
+
     def _build(self):
         # The bridge has a namespace too, so that the machine's own network is never touched.
         for name in (self._switch, *self._names):
@@ -131,3 +158,4 @@ def _ip(*arguments):
     done = subprocess.run([_IP, *arguments], capture_output=True, text=True, timeout=30)
     if done.returncode:
         raise RuntimeError(f"ip {' '.join(arguments)}: {done.stderr.strip()}")
+    return done.stdout

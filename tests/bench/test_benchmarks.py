@@ -31,7 +31,7 @@ def interleave(check):
 
         return Contender(name, repeat)
 
-    bench = Bench(Alone(), comm=None, mpi_cores=set(), scratch=None, quick=True)
+    bench = Bench(Alone(), comm=None, mpi_cores=set(), scratch=None, address="", quick=True)
     return asyncio.run(
         bench.interleave([contender("a"), contender("b")], log.clear, check(log), 10)
     )
@@ -106,4 +106,6 @@ def test_each_module_of_rows_has_what_the_driver_needs(name):
     module = rows.load(name)
     assert module.__doc__
     assert module.RANKS >= 1
+    if hasattr(module, "HOSTS"):
+        assert name.startswith("hosts_") and len(module.HOSTS) == module.RANKS
     assert inspect.isasyncgenfunction(module.measure)

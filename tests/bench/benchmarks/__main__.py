@@ -7,17 +7,25 @@ import os
 import pickle
 import platform
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
+
+import pytest
+from hosts import Hosts
+from mpirun import across
 
 from aiocoll._cli._plot import check_can_draw, draw
 from benchmarks import deepspeed_peer, rows
 from benchmarks.report import Row, charts, table
 
 JOB_SECONDS = 600
+PORT = 29500
 PICTURE = Path("build/bench.png")
 
 
@@ -44,32 +52,52 @@ def physical_cores() -> list[int]:
         return cpus
 
 
+def on_one_host(module: ModuleType, prefix: Path) -> list:
+    mpirun = [prefix / "bin/mpirun", "-n", str(module.RANKS), "--mca", "btl", "self,sm"]
+    # Only when needed, because it also turns off the binding that MPI has by default.
+    mpirun += ["--oversubscribe"] if len(physical_cores()) < module.RANKS else []
+    mpirun += ["--bind-to", "none"] if hasattr(module, "CORES") else []
+    return mpirun + (["--allow-run-as-root"] if os.geteuid() == 0 else [])
+
+
 def run_job(name: str, prefix: Path, quick: bool) -> list[Row]:
+    module = rows.load(name)
     environment = os.environ | {
         "MPI4PY_LIBMPI": str(prefix / "lib/libmpi.so"),
         "AIOCOLL_UCC_LIBRARY": str(prefix / "lib/libucc.so.1"),
         "GLOO_SOCKET_IFNAME": "lo",
         # No contender uses a BLAS or OpenMP pool, and an idle one spins.
         "OMP_NUM_THREADS": "1",
+        **getattr(module, "ENVIRONMENT", {}),
     }
-    module = rows.load(name)
-    environment |= getattr(module, "ENVIRONMENT", {})
-    ranks, cores = module.RANKS, os.sched_getaffinity(0)
-    mpirun = [prefix / "bin/mpirun", "-n", str(ranks)]
-    mpirun += ["--mca", "btl", "self,sm", "--timeout", str(JOB_SECONDS)]
-    # Only when needed, because it also turns off the binding that MPI has by default.
-    mpirun += ["--oversubscribe"] if ranks > len(physical_cores()) else []
-    if hasattr(module, "CORES"):
-        cores = physical_cores()[: module.CORES]
-        mpirun += ["--bind-to", "none"]
-    mpirun += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+    cores = (
+        physical_cores()[: module.CORES] if hasattr(module, "CORES") else os.sched_getaffinity(0)
+    )
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-"))
+        if hasattr(module, "HOSTS"):
+            hosts = stack.enter_context(Hosts(max(module.HOSTS) + 1))
+            if hasattr(module, "RATE"):
+                hosts.cap(module.RATE)
+            mpirun, address = across(hosts, module.HOSTS, prefix), f"{hosts.ips[0]}:{PORT}"
+            environment |= {"AIOCOLL_TOKEN": secrets.token_hex(16), "GLOO_SOCKET_IFNAME": "eth0"}
+        else:
+            mpirun, address = on_one_host(module, prefix), f"ipc://{scratch}/rendezvous"
         # Run through mpi4py, an exception in one rank ends the job instead of hanging it.
-        rank = [sys.executable, "-m", "mpi4py", "-m", "benchmarks.rank", name, scratch]
+        rank = [sys.executable, "-m", "mpi4py", "-m", "benchmarks.rank", name, scratch, address]
         rank += ["--cores", *map(str, cores), *(["--quick"] if quick else [])]
-        if subprocess.call(mpirun + rank, env=environment, stdout=sys.stderr):
+        command = [*mpirun, "--timeout", str(JOB_SECONDS), *rank]
+        if subprocess.call(command, env=environment, stdout=sys.stderr):
             sys.exit(f"The {name} job failed.")
         return pickle.loads(Path(scratch, "rows").read_bytes())
+
+
+def why_no_hosts() -> str | None:
+    try:
+        Hosts(1).close()
+    except pytest.skip.Exception as refusal:
+        return str(refusal)
+    return None
 
 
 def main() -> None:
@@ -96,6 +124,9 @@ def main() -> None:
             print("A quick run: these figures mean little.")
     drawn = {}
     for name in options.only:
+        if name.startswith("hosts_") and (reason := why_no_hosts()):
+            print(f"\n{name} is left out: {reason}.", file=sys.stderr)
+            continue
         title = rows.load(name).__doc__.strip()
         measured = run_job(name, prefix, options.quick)
         drawn |= charts(measured)

@@ -39,6 +39,7 @@ class Bench:
     comm: Any
     mpi_cores: set[int]
     scratch: Path
+    address: str
     quick: bool
 
     @functools.cached_property
@@ -54,15 +55,14 @@ class Bench:
         )
         return torch.distributed
 
-    def join(self, backend: str, *, check: bool = True) -> Any:
+    def join(self, backend: str) -> Any:
         """Join another group of the same ranks."""
         return aiocoll.join(
-            f"{backend}-{check}",
+            backend,
             rank=self.group.rank,
             world_size=self.group.world_size,
-            address=f"ipc://{self.scratch}/rendezvous",
+            address=self.address,
             backend=backend,
-            check=check,
         )
 
     async def worst(self, value: float) -> float:

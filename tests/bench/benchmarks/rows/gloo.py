@@ -1,4 +1,4 @@
-"""Float32 sum allreduce on Gloo, 2 ranks: awaited with check=False, checked, and torch's own."""
+"""Float32 sum allreduce on Gloo, 2 ranks: awaited, and torch's own blocking call."""
 
 from benchmarks.contenders import awaited, on_torch
 from benchmarks.doubling import Doubling
@@ -10,14 +10,10 @@ MOST_TIME = {8: None, 2**16: None, 2**24: 1.15}
 
 
 async def measure(bench: Bench):
-    async with bench.join("gloo", check=False) as unchecked, bench.join("gloo") as checked:
+    async with bench.join("gloo") as group:
         for size, most in MOST_TIME.items():
             data = Doubling.of_size(bench.group, size)
-            contenders = [
-                awaited(unchecked, data.t),
-                awaited(checked, data.t, "checked"),
-                on_torch(bench, data.t, "torch"),
-            ]
+            contenders = [awaited(group, data.t), on_torch(bench, data.t, "torch")]
             times = await bench.interleave(contenders, data.prepare, data.check, data.most_calls)
             target = Target("vs torch", at_least=1 / most) if most else None
             yield Row(size_name(size), compare(times), target)

@@ -5,7 +5,6 @@ It is counted from the call until just before the peer comes, and so leaves out 
 
 import asyncio
 import functools
-import itertools
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -61,11 +60,9 @@ async def figures_at(bench: Bench, size: int) -> dict[str, float]:
 async def measure(bench: Bench):
     for size in 8, 2**24:
         yield Row(size_name(size), await figures_at(bench, size), TARGET)
-    # Unchecked, it is the engine that waits.
-    for backend, check in itertools.product(("gloo", "ucc"), (True, False)):
-        async with bench.join(backend, check=check) as group:
+    for backend in "gloo", "ucc":
+        async with bench.join(backend) as group:
             t = np.full(2**22, 0, np.float32)
             percent = await percent_busy(bench, functools.partial(group.allreduce, t))
             await bench.group.barrier()
-        case = f"{size_name(t.nbytes)}, {backend}{'' if check else ', check=False'}"
-        yield Row(case, {"aiocoll (% of a core)": percent}, TARGET)
+        yield Row(f"{size_name(t.nbytes)}, {backend}", {"aiocoll (% of a core)": percent}, TARGET)

@@ -1,4 +1,4 @@
-"""Float32 sum allreduce on UCC, 2 ranks: awaited with check=False, checked, and Open MPI's."""
+"""Float32 sum allreduce on UCC, 2 ranks: awaited, and Open MPI's blocking call."""
 
 import ctypes
 import os
@@ -44,15 +44,11 @@ def require_mpi_over_ucc(bench: Bench, t: np.ndarray) -> None:
 
 
 async def measure(bench: Bench):
-    async with bench.join("ucc", check=False) as unchecked, bench.join("ucc") as checked:
+    async with bench.join("ucc") as group:
         for size, most in MOST_TIME.items():
             data = Doubling.of_size(bench.group, size)
             require_mpi_over_ucc(bench, np.zeros_like(data.t))
-            contenders = [
-                awaited(unchecked, data.t),
-                awaited(checked, data.t, "checked"),
-                on_mpi(bench, data.t, "Open MPI"),
-            ]
+            contenders = [awaited(group, data.t), on_mpi(bench, data.t, "Open MPI")]
             times = await bench.interleave(contenders, data.prepare, data.check, data.most_calls)
             target = Target("vs Open MPI", at_least=1 / most) if most else None
             yield Row(size_name(size), compare(times), target)
