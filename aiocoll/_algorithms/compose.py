@@ -77,7 +77,7 @@ class Composer:
             return
         target = call.outputs[0].array if call.outputs else np.empty(nbytes, "u1")
         if call.peer == self._rank:
-            target[:] = joined(call.inputs, HOST).array
+            target.view("u1")[:] = joined(call.inputs, HOST).array.view("u1")
         else:
             yield Last([moves.receive(target, call.peer)])
 

@@ -1,5 +1,6 @@
 import textwrap
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -7,12 +8,29 @@ from aiocoll.testing import Ranks, local_groups
 
 pytest.register_assert_rewrite("operations_cases", "operations_helpers")
 
-BACKENDS = ["shm"]
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    return request.param
+@pytest.fixture
+def socket_plugin(tmp_path_factory, monkeypatch):
+    """Installs the example backend, which has only messages, as "socket"."""
+    site = tmp_path_factory.mktemp("site")
+    (site / "example-1.dist-info").mkdir()
+    (site / "example-1.dist-info/entry_points.txt").write_text(
+        "[aiocoll.backends]\nsocket = socket_backend:SocketBackend\n"
+    )
+    for folder in site, EXAMPLES:
+        monkeypatch.syspath_prepend(folder)
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """shm, but for a test that is marked `on_an_engine_too`."""
+    name = getattr(request, "param", "shm")
+    if name == "socket":
+        request.getfixturevalue("socket_plugin")
+        monkeypatch.setenv("AIOCOLL_BYPASS", "0")
+    return name
 
 
 @pytest.fixture

@@ -32,6 +32,8 @@ LAYOUTS = Arrays.layouts
 # Only so that a hang fails the test.
 PATIENCE = 60
 
+on_an_engine_too = pytest.mark.parametrize("backend", ["shm", "socket"], indirect=True)
+
 
 def results(futures):
     """Start every rank's operation, and only then wait."""

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
-from operations_helpers import assert_same, assert_usable, failure, results
+from operations_helpers import assert_same, assert_usable, failure, on_an_engine_too, results
 
 import aiocoll
+
+pytestmark = on_an_engine_too
 
 
 @pytest.mark.parametrize("size", [0, 1, 300_000])
