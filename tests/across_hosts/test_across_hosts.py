@@ -18,6 +18,8 @@ from aiocoll.testing import Ranks
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
 PORT = 29500
+# Too many float64 elements to travel in the log, so the engine moves them.
+COUNT = 10_000
 
 
 @pytest.fixture(params=["gloo", "ucc"])
@@ -72,7 +74,7 @@ def sum_until_cut():
     except aiocoll.PeerLostError:
         group.close().wait(40)
         return set(lost.value.ranks), None, None
-    total = shrunk.allreduce(np.ones(1)).wait(40).item()
+    total = shrunk.allreduce(np.ones(COUNT)).wait(40).mean()
     shrunk.close().wait(40)
     return set(lost.value.ranks), list(shrunk.parent_ranks), total
 
@@ -94,7 +96,7 @@ def test_a_cut_link_fails_both_sides_and_only_a_majority_goes_on(hosts, backend,
 
 def sum_once():
     with aiocoll.join() as group:
-        return group.backends["cpu"], group.allreduce(np.ones(1)).wait(40).item()
+        return group.backends["cpu"], group.allreduce(np.ones(COUNT)).wait(40).mean()
 
 
 def test_auto_picks_the_best_backend_that_crosses_hosts(hosts):
@@ -116,7 +118,8 @@ def sum_or_error(*backends):
     for name in backends:
         try:
             with aiocoll.join(name, backend=name, join_timeout=10) as group:
-                outcomes.append([group.backends["cpu"], group.allreduce(np.ones(1)).wait().item()])
+                total = group.allreduce(np.ones(COUNT)).wait().mean()
+                outcomes.append([group.backends["cpu"], total])
         except aiocoll.BackendError as error:
             outcomes.append(str(error))
     Ranks.report("ended", outcomes)

@@ -9,6 +9,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 from components import require
+from engines import held_back
 
 import aiocoll
 from aiocoll.testing import local_groups
@@ -87,21 +88,22 @@ def test_gloo_gets_the_callers_memory_even_if_it_is_read_only(groups, monkeypatc
 
 
 def test_torchs_default_group_is_left_alone(groups):
-    results(group.barrier() for group in groups)
+    allreduce(groups, np.ones((3, 1)))
     assert not torch.distributed.is_initialized()
 
 
-def test_a_late_rank_outlasts_gloos_timeout_at_no_cost_and_holds_up_no_message(monkeypatch):
+def test_a_late_rank_outlasts_gloos_timeout_at_no_cost(monkeypatch):
     monkeypatch.setattr(_connecting, "_CONNECT_TIMEOUT", timedelta(seconds=1))
-    with local_groups(2, backend="gloo", check=False) as (first, second):
+    with local_groups(2, backend="gloo") as (first, second):
         threads = threading.active_count()
-        early = [first.allreduce(np.ones(1)) for _ in range(50)]
-        assert results([first.send_object("hi", 1), second.recv_object(0)]) == [None, "hi"]
-        before = time.process_time()
-        time.sleep(1.5)
-        assert time.process_time() - before < 0.15
-        assert threading.active_count() < threads + 10
-        assert results(early + [second.allreduce(np.ones(1)) for _ in early]) == [2] * 100
+        with held_back(GlooBackend, 1):
+            sums = [group.allreduce(np.ones(1)) for _ in range(50) for group in (first, second)]
+            before = time.process_time()
+            time.sleep(1.5)
+            assert time.process_time() - before < 0.15
+            assert threading.active_count() < threads + 10
+            assert not any(each.done() for each in sums)
+        assert results(sums) == [2] * 100
 
 
 def test_a_rank_that_closes_leaves_its_neighbours_in_the_process_connected(groups):
@@ -118,16 +120,18 @@ def held():
 
 
 def abort_amid(kind):
-    groups = local_groups(2, backend="gloo", check=False).wait()
+    groups = local_groups(2, backend="gloo").wait()
     source, target = np.ones(2**26, "u1"), np.zeros(2**26, "u1")
     if kind == "message":
         futures = [groups[0].send(source, 1), groups[1].recv(0, out=target)]
         while not target[0]:
             time.sleep(0.0005)
+        groups.abort()
     else:
-        futures = [groups[0].allreduce(source), groups[0].barrier()]
-        time.sleep(0.02)
-    groups.abort()
+        with held_back(GlooBackend, 1):
+            futures = [groups[0].allreduce(source), groups[1].allreduce(target)]
+            time.sleep(0.02)
+            groups.abort()
     groups.close().wait(30)
     assert all(future.done() for future in futures)
 

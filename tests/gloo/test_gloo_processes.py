@@ -26,12 +26,15 @@ def test_asking_whether_it_can_run_loads_no_torch():
 
 def beside_a_frozen_rank():
     brief, *patient = [
-        aiocoll.join(name, backend="gloo", check=False, heartbeat_timeout=seconds).wait()
+        aiocoll.join(name, backend="gloo", heartbeat_timeout=seconds).wait()
         for name, seconds in [("brief", 3), ("closed", 600), ("left open", 600)]
     ]
-    Ranks.report("ready")
-    Ranks.hear("frozen")
+    # Rank 1 calls before it is frozen, so that rank 0's calls match, and wait inside Gloo.
+    if brief.rank == 0:
+        Ranks.report("ready")
+        Ranks.hear("frozen")
     lost, closed, _ = [group.allreduce(np.ones(2**20)) for group in (brief, *patient)]
+    Ranks.report("ready")
     with pytest.raises(aiocoll.PeerLostError) as caught:
         lost.wait(30)
     for group in brief, patient[0]:
@@ -61,12 +64,12 @@ FORKING = """
         return sum(os.path.exists(path) and os.readlink(path) in inodes for path in paths)
 
     own = socket.create_server(("127.0.0.1", 0))
-    group = aiocoll.join(backend="gloo", check=False).wait()
+    group = aiocoll.join(backend="gloo").wait()
     pending = group.allreduce(np.ones(1)) if group.rank == 0 else None
     if (child := os.fork()) == 0:
         sys.exit(tcp_sockets())  # A full exit, with its handlers and destructors.
     kept = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    group.allgather_object(None).wait(30)
+    group.barrier(key="forked").wait(30)
     print(kept, (pending or group.allreduce(np.ones(1))).wait(30))
     group.close().wait(30)
 """

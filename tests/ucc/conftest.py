@@ -1,5 +1,6 @@
 import pytest
 from components import require
+from engines import no_bypass  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

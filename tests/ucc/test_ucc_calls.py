@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from aiocoll_ucc import UccBackend
 from components import require
+from engines import held_back
 
 from aiocoll.testing import Ranks, local_groups
 from aiocoll.testing._conformance.reference import OPS, UFUNCS
@@ -19,7 +20,7 @@ def everywhere(groups, call):
 @pytest.fixture(scope="module")
 def five():
     require("ucc")
-    with local_groups(5, backend="ucc", check=False) as groups:
+    with local_groups(5, backend="ucc") as groups:
         yield groups
 
 
@@ -79,11 +80,12 @@ def test_polling_slows_for_a_late_peer_and_stops_with_the_work(monkeypatch):
         time.sleep(0.3)
         return polls.count(groups[0].rank)
 
-    with local_groups(2, backend="ucc", check=False) as groups:
+    with local_groups(2, backend="ucc") as groups:
         monkeypatch.setattr(Team, "poll", lambda team: polls.append(team._rank) or poll(team))
-        early = groups[0].allreduce(np.ones(2**20))
-        assert count_polls_in_a_while(groups) < 500  # Spinning makes tens of thousands.
-        assert groups[1].allreduce(np.ones(2**20)).wait(30)[-1] == early.wait(30)[-1] == 2
+        with held_back(UccBackend, 1):
+            sums = [group.allreduce(np.ones(2**19)) for group in groups]
+            assert 0 < count_polls_in_a_while(groups) < 500  # Spinning makes tens of thousands.
+        assert [each.wait(30)[-1] for each in sums] == [2, 2]
         assert count_polls_in_a_while(groups) == 0
 
 

@@ -28,7 +28,7 @@ def threads_left():
 
 
 def reduce_until_lost():
-    with aiocoll.join(backend="ucc", check=False, heartbeat_timeout=2) as group:
+    with aiocoll.join(backend="ucc", heartbeat_timeout=2) as group:
         t = np.zeros(2**21)
         group.allreduce(t).wait()
         Ranks.report("ready")
@@ -68,15 +68,21 @@ def test_closing_needs_no_answer_from_an_idle_or_a_frozen_peer(env):
 
 
 def leave_a_call_running():
-    group = aiocoll.join(backend="ucc", check=False).wait()
+    group = aiocoll.join(backend="ucc").wait()
     group.barrier().wait()
     if group.rank == 0:
-        return group.allreduce(np.zeros(2**20)).done()
-    Ranks.hear("never")
+        Ranks.hear("frozen")
+    running = group.allreduce(np.zeros(2**20))
+    Ranks.report("called")
+    time.sleep(60 if group.rank else 0.1)  # Time for rank 0's call to reach UCC.
+    return running.done()
 
 
 def test_the_interpreter_exits_with_a_call_running():
     with Ranks(leave_a_call_running, 2) as job:
+        job.expect("called", [1])
+        job.stop(1)
+        job.tell("frozen")
         assert job.results([0]) == [False]
 
 

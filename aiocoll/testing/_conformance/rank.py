@@ -31,6 +31,7 @@ def _listen(suite: Connection, orders: SimpleQueue[Any]) -> None:
 
 def main(backend: str, device: str, folder: Path) -> None:
     faulthandler.enable()
+    os.environ["AIOCOLL_BYPASS"] = "0"  # Or small calls would never reach the backend.
     # A rank that the suite froze must not outlive it: the system hangs up on such a process.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     suite = Client(str(folder / "suite"))

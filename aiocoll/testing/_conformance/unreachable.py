@@ -9,7 +9,8 @@ from unittest import mock
 
 from aiocoll._backends import discovery
 from aiocoll._core.errors import BackendError, PeerLostError
-from aiocoll.backend import Context
+from aiocoll._log import shared_memory
+from aiocoll.backend import Context, SharedMemoryBackend
 from aiocoll.testing._conformance.reference import expect
 from aiocoll.testing._conformance.seat import Seat
 
@@ -27,9 +28,12 @@ def _at_the_join(seat: Seat) -> None:
     seat.expecting(f"a join fails on every rank if no data gets to rank {seat.last} or from it")
     plugin = discovery.load(seat.backend)
     with ExitStack() as patches:
-        for method in "start", "launch", "submit":
-            if seat.rank == seat.last and hasattr(plugin, method):
-                patches.enter_context(mock.patch.object(plugin, method, refuse))
+        ways: list[tuple[Any, str]] = [(plugin, "start"), (plugin, "launch")]
+        if issubclass(plugin, SharedMemoryBackend):
+            ways = [(shared_memory, "_fetch")]
+        for owner, name in ways:
+            if seat.rank == seat.last and hasattr(owner, name):
+                patches.enter_context(mock.patch.object(owner, name, refuse))
         try:
             # For CUDA arrays, another backend may take over.
             with seat.join() as group:

@@ -1,0 +1,1 @@
+from engines import no_bypass  # noqa: F401
