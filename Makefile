@@ -31,7 +31,7 @@ bench: dev .conda/.installed .venv/peers/.installed
 	PYTHONPATH=tests/bench:tests .venv/bin/python -m benchmarks --mpi-prefix .conda $(ARGS)
 
 chaos: dev
-	PYTHONPATH=tests/chaos .venv/bin/python -m chaos $(ARGS)
+	PYTHONPATH=tests/chaos:tests .venv/bin/python -m chaos $(ARGS)
 
 sanitize:
 	tests/native/run

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SEEDS = {"shm": range(16), "socket": range(62, 78)}
 
 
-@pytest.mark.parametrize("backend", SEEDS)
-def test_seeded_rounds(backend):
-    assert rounds.run(backend, SEEDS[backend])["rounds"] == len(SEEDS[backend])
+@pytest.mark.parametrize(("backend", "hosts"), [("shm", 1), ("socket", 1), ("socket", 2)])
+def test_seeded_rounds(backend, hosts):
+    assert rounds.run(backend, SEEDS[backend], hosts=hosts)["rounds"] == len(SEEDS[backend])
 
 
 @pytest.mark.parametrize("backend", SEEDS)

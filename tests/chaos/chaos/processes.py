@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -10,19 +11,22 @@ import time
 from multiprocessing import Pipe
 from pathlib import Path
 
+from hosts import Hosts
+
 PATIENCE = 30  # Seconds of silence that count as a hang.
 SPARES = 2
 
+_PORT = 29500
 _ROOT = Path(__file__).parents[3]
 _ENTRY_POINTS = "[aiocoll.backends]\nsocket = socket_backend:SocketBackend\n"
 
 
 class Process:
-    def __init__(self, arguments: list, log: Path, **options) -> None:
+    def __init__(self, arguments: list, log: Path, prefix: list[str], **options) -> None:
         self.log = log
         with open(log, "wb") as out:
             self.popen = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [*prefix, sys.executable, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=out,
@@ -55,12 +59,12 @@ class Process:
 
 
 class Worker(Process):
-    def __init__(self, arguments: list, log: Path, **options) -> None:
+    def __init__(self, arguments: list, log: Path, prefix: list[str], **options) -> None:
         self._pipe, theirs = Pipe()
         self._command = None
         with theirs:
             command = ["-m", "chaos.rank", theirs.fileno(), *arguments]
-            super().__init__(command, log, pass_fds=[theirs.fileno()], **options)
+            super().__init__(command, log, prefix, pass_fds=[theirs.fileno()], **options)
 
     def tell(self, *command) -> None:
         self._command = command
@@ -86,7 +90,9 @@ def ask(workers: list[Worker], *command) -> list:
 
 
 class Processes:
-    def __init__(self, folder: Path, backend: str, heartbeat: float) -> None:
+    """With ``hosts``, ranks are started on each of them in turn, and have a token."""
+
+    def __init__(self, folder: Path, backend: str, heartbeat: float, hosts: Hosts | None) -> None:
         self.folder = folder
         self.home = folder / "home"  # Where the processes would leave files.
         self.home.mkdir()
@@ -96,26 +102,32 @@ class Processes:
         env = {name: value for name, value in os.environ.items() if not name.startswith("AIOCOLL_")}
         env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
         env["MALLOC_ARENA_MAX"] = "1"  # malloc_trim leaves the free end of any other resident.
+        self._address, prefixes = f"ipc://{self.home}/rendezvous", [[]]
+        if hosts is not None:
+            env["AIOCOLL_TOKEN"] = secrets.token_hex(16)
+            self._address = f"{hosts.ips[0]}:{_PORT}"
+            prefixes = [hosts.command(host) for host in range(len(hosts.ips))]
+        self._prefixes = itertools.cycle(prefixes)
         self._options = {"env": env | {"TMPDIR": str(self.home)}, "cwd": self.home}
         self._logs = (folder / f"{number}.log" for number in itertools.count())
-        address = f"ipc://{self.home}/rendezvous"
-        self._arguments = [address, backend, heartbeat]
+        self._arguments = [self._address, backend, heartbeat]
         self.workers: list[Worker] = []
         self._spares: list[Worker] = []
         # A process of its own, so that newcomers can find the group whichever rank has died.
-        command = ["-m", "aiocoll", "rendezvous", address]
-        self.rendezvous = Process(command, next(self._logs), **self._options)
+        command = ["-m", "aiocoll", "rendezvous", self._address]
+        self.rendezvous = Process(command, next(self._logs), prefixes[0], **self._options)
 
     def wait_for_rendezvous(self) -> None:
         deadline = time.monotonic() + PATIENCE
-        while "ipc://" not in self.rendezvous.output():
+        while self._address not in self.rendezvous.output():
             assert time.monotonic() < deadline, "the rendezvous did not start"
             time.sleep(0.01)
 
     def recruit(self) -> Worker:
         """Spares start ahead of need, since Python takes longer to start than a round does."""
         while len(self._spares) <= SPARES:
-            self._spares.append(Worker(self._arguments, next(self._logs), **self._options))
+            log, prefix = next(self._logs), next(self._prefixes)
+            self._spares.append(Worker(self._arguments, log, prefix, **self._options))
             self.workers.append(self._spares[-1])
         return self._spares.pop(0)
 

@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from hosts import Hosts
+
 from chaos.judge import judge, names_only, suspects
 from chaos.plan import BIG, SIZE, Plan, make_plan
 from chaos.processes import PATIENCE, Processes, Worker, ask
@@ -18,11 +20,12 @@ SETTLE = 1.0  # Seconds for which a timer may keep a broken group's arrays alive
 GROWTH = {"blocks": 3_000, "KiB": 4_096}
 
 
-def run(backend: str, seeds: range, heartbeat: float = HEARTBEAT) -> Counter:
+def run(backend: str, seeds: range, heartbeat: float = HEARTBEAT, hosts: int = 1) -> Counter:
     """Gives a count of what happened. A failure says its seed, and has every rank's stack."""
     with (
         tempfile.TemporaryDirectory(prefix="chaos-") as folder,
-        contextlib.closing(Processes(Path(folder), backend, heartbeat)) as processes,
+        Hosts(hosts) if hosts > 1 else contextlib.nullcontext() as network,
+        contextlib.closing(Processes(Path(folder), backend, heartbeat, network)) as processes,
     ):
         game, plan = Game(processes, heartbeat), make_plan(seeds[0])
         try:
@@ -33,7 +36,7 @@ def run(backend: str, seeds: range, heartbeat: float = HEARTBEAT) -> Counter:
                     game.audit()
             processes.dismiss()
         except Exception as error:
-            again = f"--backend {backend} --seed {plan.seed} --rounds 1"
+            again = f"--backend {backend} --hosts {hosts} --seed {plan.seed} --rounds 1"
             raise AssertionError(
                 f"{processes.stacks(game.ranks)}\n"
                 f"Seed {plan.seed} failed on {backend} ({plan}): {error}\n"
