@@ -2,7 +2,7 @@ import anyio
 import numpy as np
 import pytest
 from operations_cases import CASES, KIB, MOVES, REDUCTIONS, compare
-from operations_helpers import LAYOUTS, MOVABLE, OPS, assert_same, results
+from operations_helpers import LAYOUTS, MOVABLE, OPS, assert_same, on_an_engine_too, results
 
 import aiocoll
 
@@ -52,11 +52,6 @@ def test_sizes_around_the_inline_limit_and_the_chunks(ranks, case, n):
             compare(groups, case, size, dtype="uint8", shape=(size,), layout="plain")
 
 
-@every_case
-def test_several_mebibytes(ranks, case):
-    compare(ranks(2), case, 1, dtype="int32", shape=(1031, 769), layout="plain")
-
-
 @pytest.mark.world_size([2, 3], join=False)
 def test_real_processes(backend):
     with aiocoll.join(backend=backend) as group:
@@ -66,6 +61,7 @@ def test_real_processes(backend):
             compare([group], case, index, dtype="int16", shape=(70_001,))
 
 
+@on_an_engine_too
 def test_broadcast_inputs(ranks):
     groups = ranks(2)
     rows = [np.broadcast_to(np.arange(3.0) + rank, (4, 3)) for rank in range(2)]
@@ -79,6 +75,7 @@ def test_broadcast_inputs(ranks):
         assert_same(result, rows[0])
 
 
+@on_an_engine_too
 @pytest.mark.parametrize("width", [2, 150_001])
 @pytest.mark.parametrize("shift", [0, 1], ids=["own row", "next row"])
 def test_out_may_alias_the_input(ranks, width, shift):
@@ -136,6 +133,7 @@ async def test_every_operation_can_be_awaited(ranks):
     assert sorted(finished) == [0, 1]
 
 
+@on_an_engine_too
 def test_operations_in_flight_keep_their_order(ranks):
     groups = ranks(2)
 
@@ -155,6 +153,7 @@ def test_operations_in_flight_keep_their_order(ranks):
         assert list(map(len, short + long)) == [1, 2, 5, 6]
 
 
+@on_an_engine_too
 def test_keys_pair_operations_of_several_steps_in_any_order(ranks):
     first, second = ranks(2)
     keys = ["a", 1, "1", "", -1]

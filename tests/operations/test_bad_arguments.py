@@ -205,7 +205,7 @@ def test_use_after_close(ranks):
 def test_too_many_pending_operations(ranks):
     first, _ = ranks(2)
     t = np.ones(1)
-    pending = [first.allreduce(t) for _ in range(65_536)]
+    pending = [first.allreduce(row) for row in np.ones((65_536, 1))]
     for call in first.allreduce, first.allgather:
         with pytest.raises(ValueError, match="65536"):
             call(t)

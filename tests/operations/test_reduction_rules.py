@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from operations_helpers import FLOATS, INTEGERS, assert_same, dtype_of, results
+from operations_helpers import FLOATS, INTEGERS, assert_same, dtype_of, on_an_engine_too, results
 
 import aiocoll
 
@@ -20,6 +20,7 @@ def allreduce(groups, rows, dtype, op, repeats=1):
 
 
 @both_sizes
+@on_an_engine_too
 def test_bool_rules(ranks, repeats):
     groups = ranks(3)
     rows = [[0, 1, 1, 1], [0, 0, 1, 1], [0, 0, 0, 1]]
@@ -29,6 +30,7 @@ def test_bool_rules(ranks, repeats):
         assert allreduce(groups, rows, "bool", op, repeats).view(np.uint8).tolist() == row
 
 
+@on_an_engine_too
 def test_integers_wrap_and_keep_their_sign(ranks):
     groups = ranks(2)
     for dtype in INTEGERS:
@@ -41,6 +43,7 @@ def test_integers_wrap_and_keep_their_sign(ranks):
 
 @both_sizes
 @pytest.mark.parametrize(("dtype", "large"), [("float16", 2048), ("bfloat16", 256)])
+@on_an_engine_too
 def test_16_bit_floats_are_summed_in_float32(ranks, dtype, large, repeats):
     # In 16 bits, large + 1 is large.
     rows = np.where(np.eye(5), large, 1)
@@ -48,6 +51,7 @@ def test_16_bit_floats_are_summed_in_float32(ranks, dtype, large, repeats):
 
 
 @both_sizes
+@on_an_engine_too
 def test_float16_does_not_overflow_on_the_way(ranks, repeats):
     groups = ranks(3)
     assert allreduce(groups, [[60000]] * 3, "float16", "avg", repeats) == [60000]
@@ -57,6 +61,7 @@ def test_float16_does_not_overflow_on_the_way(ranks, repeats):
 
 @both_sizes
 @pytest.mark.parametrize("dtype", FLOATS)
+@on_an_engine_too
 def test_nan_on_any_rank_wins(ranks, dtype, repeats):
     groups = ranks(3)
     rows = np.where(np.eye(3), np.nan, 1)
@@ -65,6 +70,7 @@ def test_nan_on_any_rank_wins(ranks, dtype, repeats):
 
 
 @pytest.mark.parametrize("n", [2, 3, 5])
+@on_an_engine_too
 def test_all_ranks_get_the_same_bits(ranks, n):
     groups = ranks(n)
     rng = np.random.default_rng(n)
@@ -78,6 +84,7 @@ def test_all_ranks_get_the_same_bits(ranks, n):
         assert (error <= n * np.finfo(float).eps * abs(rows).sum(0)).all()
 
 
+@on_an_engine_too
 def test_an_op_is_a_member_or_its_name(ranks):
     groups = ranks(3)
     ops = [aiocoll.ReduceOp.MAX, "max", "MAX"]

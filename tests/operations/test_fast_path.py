@@ -1,4 +1,4 @@
-"""Calls that shm takes straight from their arguments must be the same as those that are planned."""
+"""Calls on the fast path must give the same as those that are planned."""
 
 import asyncio
 import collections
@@ -13,6 +13,7 @@ import torch
 from operations_helpers import PATIENCE, assert_usable, failure, results
 
 import aiocoll
+from aiocoll._core.future import SPIN
 from aiocoll._runtime.fast_path import FastPathFuture
 
 DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "float64"]
@@ -25,7 +26,7 @@ CALLS = {
     "reduce_scatter": lambda group, t, **more: group.reduce_scatter(t, "min", **more),
     "alltoall": lambda group, t, **more: group.alltoall(t, **more),
 }
-# The shortcut takes only an int or a float for a timeout.
+# The fast path takes only an int or a float for a timeout.
 PLANNED = {"timeout": np.float32(PATIENCE)}
 
 
@@ -45,7 +46,7 @@ def plain(value):
 
 
 def assert_every_mix_agrees(groups, call, make):
-    """Each rank takes the shortcut or not, and all mixes must give what plans alone give."""
+    """Each rank takes the fast path or not, and all mixes must give what plans alone give."""
     outcomes = []
     for mix in itertools.product([False, True], repeat=len(groups)):
         futures = [
@@ -274,7 +275,7 @@ def test_a_cancelled_receive_loses_no_message(ranks):
     assert asyncio.run(give_back()).tolist() == [1]
 
 
-@pytest.mark.parametrize("options", [{}, PLANNED], ids=["shortcut", "plan"])
+@pytest.mark.parametrize("options", [{}, PLANNED], ids=["fast path", "plan"])
 def test_an_end_during_a_garbage_collection_is_not_lost(ranks, options):
     first, second = ranks(2)
     for _ in range(40):  # Python then has no room left for new attributes beside an instance.
