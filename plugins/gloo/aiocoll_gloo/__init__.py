@@ -1,7 +1,9 @@
 """The Gloo backend: torch's ProcessGroupGloo over TCP. torch is loaded only when it opens."""
 
+import ctypes
 import importlib.util
 import os
+import sys
 
 from aiocoll.backend import Backend, Call, Context
 
@@ -19,7 +21,23 @@ _EXACT = {
 }
 
 
+def _preload_torch() -> None:
+    """Load torch's largest library without the GIL. An import would hold that for all the time."""
+    spec = None if "torch" in sys.modules else importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None or sys.platform != "linux":
+        return
+    folder = os.path.join(os.path.dirname(spec.origin), "lib")
+    dlopen = ctypes.CDLL(None).dlopen
+    dlopen.restype = ctypes.c_void_p
+    # In torch's own order and modes. What fails here is left to the import.
+    for name, mode in ("global_deps", os.RTLD_GLOBAL), ("cpu", os.RTLD_LOCAL):
+        if not dlopen(os.fsencode(f"{folder}/libtorch_{name}.so"), os.RTLD_NOW | mode):
+            return
+
+
 class GlooBackend(Backend):
+    """Moves host arrays between any hosts, wherever torch is installed."""
+
     api_version = 1
     priority = 50
     # Gloo's reduce overwrites the buffers off the root, and its gathers copy through a temporary.
@@ -47,6 +65,7 @@ class GlooBackend(Backend):
         self._engine = None
         if context.world_size > 1:  # A lone rank is given no calls, so it is spared the import.
             with holding_exit():
+                _preload_torch()
                 from ._engine import Engine
 
                 self._engine = Engine(context)
