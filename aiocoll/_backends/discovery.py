@@ -1,22 +1,27 @@
 """Finds backends through entry points, and picks the one that a whole group can use."""
 
-import configparser
 import functools
 import inspect
+import itertools
 import os
+import pkgutil
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import entrypoints
 import msgspec
 
 from aiocoll import _native
 from aiocoll._core.errors import BackendError, BackendUnavailableError, RendezvousError, name_ranks
 from aiocoll._core.libcuda import load_libcuda
 from aiocoll.backend import API_VERSION, Backend, Call, SharedMemoryBackend, StreamBackend
+
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
 
 Plugin: TypeAlias = type[Backend] | type[SharedMemoryBackend] | type[StreamBackend]
 
@@ -62,28 +67,38 @@ def backends() -> dict[str, BackendInfo]:
 _Installed: TypeAlias = Mapping[str, Mapping[str, str]]
 
 
-def _declared(path: list[str]) -> Iterator[tuple[str, str, str]]:
-    """Each entry point's name, what it refers to, and its distribution. Some may come twice."""
-    try:
-        for config, source in entrypoints.iter_files_distros(path):
-            if config.has_section(_GROUP):
-                for name, target in config.items(_GROUP, raw=True):
-                    yield name, target, source.name if source else target
-    except (configparser.Error, OSError, ValueError):
-        # One damaged file, of any package, ends that scan. This slower one can step over it.
-        from importlib import metadata
+def _packages(entry: str) -> Iterator[tuple[str, "Traversable"]]:
+    """The distributions in one entry of ``sys.path``, each with its metadata folder."""
+    root: Traversable = Path(entry)
+    with suppress(Exception):  # An entry may be missing, unreadable, or a file of any kind.
+        if root.is_file():
+            import zipfile
 
-        for package in metadata.distributions(path=path):
-            with suppress(OSError, TypeError, ValueError):
-                for entry in package.entry_points.select(group=_GROUP):
-                    yield entry.name, entry.value, package.name or entry.value
+            root = zipfile.Path(entry)
+        for folder in root.iterdir():
+            if folder.name.lower().endswith(("dist-info", "egg-info")):
+                stem = folder.name.rpartition(".")[0] or root.name  # An egg has EGG-INFO.
+                yield re.sub(r"-\d.*", "", stem), folder
 
 
 @functools.lru_cache(maxsize=1)
 def _scan(path: tuple[str, ...]) -> _Installed:
+    """Read the entry points. importlib.metadata would slow every start, with its imports alone."""
     installed: dict[str, dict[str, str]] = {}
-    for name, target, source in _declared(list(path)):
-        installed.setdefault(name.lower(), {}).setdefault(target, source)
+    seen = set()
+    for source, folder in itertools.chain.from_iterable(map(_packages, path)):
+        with suppress(OSError, KeyError, ValueError):  # A damaged package hides no other.
+            text = (folder / "entry_points.txt").read_text(encoding="utf-8")
+            if source in seen:  # An earlier entry of the path shadows it.
+                continue
+            seen.add(source)
+            section = ""
+            for line in map(str.strip, text.splitlines() if _GROUP in text else ()):
+                name, _, target = map(str.strip, line.partition("="))
+                if line.startswith("["):
+                    section = line
+                elif section == f"[{_GROUP}]" and target and not line.startswith(("#", ";")):
+                    installed.setdefault(name.lower(), {}).setdefault(target, source)
     return installed
 
 
@@ -95,7 +110,7 @@ def _entry_points(rescan: bool = False) -> _Installed:
 
 def _import(name: str) -> Any:
     (target,) = _entry_points()[name]
-    return entrypoints.EntryPoint.from_string(target, name).load()
+    return pkgutil.resolve_name(re.sub(r"\s*(:)\s*|\s*\[.*", r"\1", target))  # Less any extras.
 
 
 def _inspect(name: str, *, probe_gpu: bool = True) -> tuple[Plugin | None, str | None]:
