@@ -20,7 +20,7 @@ enum Kind : uint8_t {
 };
 
 // These bound the work of one token, and of one call of `decode_some`.
-constexpr size_t kEntriesAtOnce = 256, kTokensAtOnce = 4096;
+constexpr size_t kEntriesAtOnce = 256, kTokensAtOnce = 65536;
 
 class Encoder {
  public:
@@ -152,6 +152,15 @@ inline void require(bool sound) {
   if (!sound) raise(PyExc_ValueError, "the object is damaged");
 }
 
+// Python 3.11 collects garbage every few hundred new containers, and now and then walks all of its
+// heap to do so. Later versions wait for native code to return, and this makes it do the same.
+struct CollectionPause {
+  bool was_enabled;
+  ~CollectionPause() {
+    if (was_enabled) PyGC_Enable();
+  }
+};
+
 // Runs the first token of `data`, and removes it.
 inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore) {
   const auto take = [&](uint64_t bytes) {
@@ -170,6 +179,7 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
   for (int i = 0; i < (head & 15) - 7; ++i) number |= uint64_t(uint8_t(*take(1))) << 8 * i;
   double real;
   std::memcpy(&real, &number, sizeof real);
+  const CollectionPause pause{head >> 4 != kExtension && PyGC_Disable()};
   PyObject* value = nullptr;
   switch (head >> 4) {
     case kNone: value = Py_NewRef(Py_None); break;

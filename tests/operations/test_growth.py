@@ -113,7 +113,7 @@ def test_a_large_object_is_decoded_in_pieces_on_another_thread(ranks, monkeypatc
     monkeypatch.setattr(_native, "decode_some", counting)
     value = dict(enumerate(records(20_000)))
     assert results([first.broadcast_object(value), second.broadcast_object(None)])[1] == value
-    assert max(size for size, _ in pieces) < 50_000
+    assert max(size for size, _ in pieces) < sum(size for size, _ in pieces) / 3
     assert threading.get_ident() not in {thread for _, thread in pieces}
 
 
