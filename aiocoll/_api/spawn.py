@@ -18,7 +18,7 @@ from aiocoll._core.limits import MAX_RANKS
 from aiocoll._core.validation import check_seconds
 
 if TYPE_CHECKING:
-    from aiocoll._api.spawn_job import Job
+    from aiocoll._api.spawn_call import SpawnCall
 
 T = TypeVar("T")
 
@@ -28,13 +28,13 @@ _CHOSEN_BY_SPAWN = ("rank", "world_size", "address", "token")
 
 
 class Spawn(Generic[T]):
-    """Already under way. Await it, or `wait` for it, for the results in rank order.
+    """The processes that `spawn` has started. Await it, or `wait`, for the results in rank order.
 
     Cancelling the wait, or Ctrl-C during it, ends the processes.
     """
 
-    def __init__(self, job: "Job") -> None:
-        self._job = job
+    def __init__(self, call: "SpawnCall") -> None:
+        self._call = call
         self._outcome: Promise[list[T]] = Promise()
         _under_way.add(self)
         # A notebook tells by the context which cell the output belongs to.
@@ -57,7 +57,7 @@ class Spawn(Generic[T]):
 
     def abort(self) -> None:
         """Kill the processes. A wait then raises `SpawnError`, once they are gone."""
-        self._job.abort()
+        self._call.abort()
 
     async def _wait(self) -> list[T]:
         try:
@@ -77,10 +77,10 @@ class Spawn(Generic[T]):
 
     def _run(self) -> None:
         try:
-            results = self._job.run()
+            results = self._call.run()
         except BaseException as error:
             _under_way.discard(self)
-            self._outcome._fail(error, expected=self._job.aborted)
+            self._outcome._fail(error, expected=self._call.aborted)
         else:
             _under_way.discard(self)
             self._outcome._succeed(results)
@@ -93,7 +93,7 @@ os.register_at_fork(after_in_child=_under_way.clear)
 @atexit.register
 def _end_all() -> None:
     for each in list(_under_way):
-        if not each._job.aborted:
+        if not each._call.aborted:
             logging.getLogger("aiocoll").warning(
                 "the program is ending, and spawn's processes with it. To let them finish, await"
                 " what spawn returned or call its wait()"
@@ -152,9 +152,11 @@ def spawn(
     seconds = check_seconds(timeout, "timeout")
     _check_options(options, join)
 
-    from aiocoll._api.spawn_job import Job
+    from aiocoll._api.spawn_call import SpawnCall
 
-    return Spawn(Job(fn, int(n), args, dict(kwargs or {}), seconds, options if join else None))
+    return Spawn(
+        SpawnCall(fn, int(n), args, dict(kwargs or {}), seconds, options if join else None)
+    )
 
 
 def _check_options(options: Mapping[str, object], join: bool) -> None:

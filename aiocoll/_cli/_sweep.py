@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Measurement:
+    """The figures for one size."""
+
     bytes: int
     count: int
     calls: int
@@ -31,6 +33,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Report:
+    """What was timed, and its figures for every size."""
+
     operation: str
     op: str | None
     dtype: str

@@ -76,7 +76,7 @@ def _repeat(period: Array, count: int, start: int) -> Array:
 
 @dataclass(frozen=True)
 class Workload:
-    """``call`` reads ``source``; if that held ``Data.of(rank)``, it resolves to ``expected()``."""
+    """A call to time. It resolves to ``expected()`` if ``source`` held ``Data.of(rank)``."""
 
     source: Array
     call: Callable[[], Awaitable[Any]]
@@ -165,6 +165,8 @@ def _barrier(group: Group, data: Data) -> Workload:
 
 @dataclass(frozen=True)
 class Operation:
+    """How to prepare one kind of collective, and to work out its bus bandwidth."""
+
     prepare: Callable[[Group, Data], Workload]
     bus_factor: Callable[[int], float]
     in_pieces: bool = False

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 
 import aiocoll
-from aiocoll._cli._job import Placement, launch
 from aiocoll._cli._plot import check_can_draw, draw
 from aiocoll._cli._sizes import format_size, parse_size
+from aiocoll._cli._supervisor import NodeLayout, launch
 from aiocoll._cli._sweep import Report, Sweep
 from aiocoll._cli._table import print_table
 from aiocoll._cli._workloads import OPERATIONS, REDUCTIONS
@@ -95,7 +95,7 @@ def bench(
     command += [f"--dtype={dtype}", f"--op={op}", f"--sizes={','.join(map(str, chosen))}"]
     command += [f"--seconds={seconds}", *(["--json"] if as_json else [])]
     command += [f"--plot={plot}"] if plot else []
-    sys.exit(launch(command, Placement(ranks or _DEFAULT_RANKS), tag=False))
+    sys.exit(launch(command, NodeLayout(ranks or _DEFAULT_RANKS), tag=False))
 
 
 async def _take_part(

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from aiocoll._cli._job import GRACE_SECONDS, Placement, launch
+from aiocoll._cli._supervisor import GRACE_SECONDS, NodeLayout, launch
 from aiocoll._core.limits import MAX_RANKS
 
 
@@ -50,14 +50,14 @@ def run(
     Everything after SCRIPT goes to the script. The first rank to fail stops the others and gives
     the exit code.
     """
-    placement = _place(ranks, nodes, node_rank, address)
+    layout = _place(ranks, nodes, node_rank, address)
     if not module and not os.path.exists(script):
         raise click.UsageError(f"There is no script {script!r}. To run a module, use -m.")
     command = [sys.executable, "-m" if module else "--", script, *args]
-    sys.exit(launch(command, placement, grace=grace))
+    sys.exit(launch(command, layout, grace=grace))
 
 
-def _place(ranks: int, nodes: int, node_rank: int | None, address: str | None) -> Placement:
+def _place(ranks: int, nodes: int, node_rank: int | None, address: str | None) -> NodeLayout:
     if address is not None and not (address := address.strip()):
         raise click.UsageError("--address is empty.")
     if ranks * nodes > MAX_RANKS:
@@ -68,4 +68,4 @@ def _place(ranks: int, nodes: int, node_rank: int | None, address: str | None) -
         raise click.UsageError(f"--nodes {nodes} needs --node-rank, from 0 to {nodes - 1}.")
     if nodes > 1 and address is None:
         raise click.UsageError(f"--nodes {nodes} needs --address, the host:port of node 0.")
-    return Placement(ranks, nodes, node_rank or 0, address)
+    return NodeLayout(ranks, nodes, node_rank or 0, address)

@@ -22,6 +22,8 @@ __all__ = ["Address", "Placement", "discover", "discover_address", "meet", "pars
 
 @dataclass(frozen=True)
 class Placement:
+    """A process's rank, the size of its group, and where that meets."""
+
     rank: int
     world_size: int
     address: Address | None

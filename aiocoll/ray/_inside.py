@@ -17,6 +17,8 @@ from aiocoll.lowlevel import reserve_address, socket_scope
 
 @dataclass
 class _Attempt:
+    """A join that is under way in this actor, and the address that it holds."""
+
     held: ExitStack = field(default_factory=ExitStack)
     group: Future[aiocoll.Group] | None = None
 

@@ -33,7 +33,7 @@ class WorkerError(aiocoll.CollectiveError):
 
 
 class Patience:
-    """Lasts until its time is up or the caller has left."""
+    """A time limit for a wait, which also ends when the caller has left."""
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds

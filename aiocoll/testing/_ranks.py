@@ -7,7 +7,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +15,7 @@ from typing import Any, NoReturn, Self
 from urllib.parse import quote
 
 from aiocoll._launch.processes.pickling import pack
+from aiocoll._launch.processes.start import GuardedProcesses
 
 _Target = Callable[..., object] | Path | str
 _Variables = Mapping[str, str]
@@ -45,7 +45,8 @@ class Ranks:
     command to run in place of ``command``; it must ``exec`` that, for signals to reach the rank.
 
     Every wait ends ``timeout`` seconds after the start, or sooner. One that cannot be satisfied
-    raises `AssertionError` with each rank's output. Leaving the block kills the remaining ranks.
+    raises `AssertionError` with each rank's output. Leaving the block kills the remaining ranks
+    and their descendants, and so does the death of this process.
     """
 
     address: str
@@ -64,8 +65,8 @@ class Ranks:
     ) -> None:
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"n is the number of ranks and must be 1 or more, not {n!r}")
-        self._temporary = tempfile.TemporaryDirectory(prefix="ranks-")
-        self._folder = Path(self._temporary.name)
+        self._guarded = GuardedProcesses()
+        self._folder = Path(self._guarded.folder)
         self._deadline = time.monotonic() + timeout
         self._returns = callable(target)
         self.address = f"file://{self._folder}/address"
@@ -108,11 +109,7 @@ class Ranks:
 
     def close(self) -> None:
         """Kill the remaining ranks, and delete their output."""
-        for process in self.processes:
-            process.kill()
-        for process in self.processes:
-            process.wait()
-        self._temporary.cleanup()
+        self._guarded.close()
 
     def kill(self, rank: int) -> None:
         """End a rank with SIGKILL."""
@@ -137,7 +134,7 @@ class Ranks:
     def expect(self, label: str, ranks: Iterable[int] | None = None) -> list[Any]:
         """Wait until the ranks (by default all) have called ``report(label)``; list the values."""
         return [
-            self._read(rank, _message(self._home(rank), label), repr(label))
+            self._read(rank, _message(self._folder_of(rank), label), repr(label))
             for rank in self._chosen(ranks)
         ]
 
@@ -155,16 +152,18 @@ class Ranks:
         if any(self.wait(chosen)):
             self._fail("a rank failed")
         if self._returns:
-            return [self._read(rank, self._home(rank) / "result", "a result") for rank in chosen]
+            return [
+                self._read(rank, self._folder_of(rank) / "result", "a result") for rank in chosen
+            ]
         return [self.stdout(rank) for rank in chosen]
 
     def stdout(self, rank: int) -> str:
         """What a rank has written to its standard output so far."""
-        return (self._home(self._checked(rank)) / "out").read_text(errors="replace")
+        return (self._folder_of(self._checked(rank)) / "out").read_text(errors="replace")
 
     def stderr(self, rank: int) -> str:
         """What a rank has written to its standard error so far."""
-        return (self._home(self._checked(rank)) / "err").read_text(errors="replace")
+        return (self._folder_of(self._checked(rank)) / "err").read_text(errors="replace")
 
     def _arguments(self, target: _Target, args: tuple[object, ...]) -> list[str]:
         if isinstance(target, Path):
@@ -183,7 +182,7 @@ class Ranks:
             "AIOCOLL_WORLD_SIZE": str(n),
             "AIOCOLL_ADDRESS": self.address,
             "OMP_NUM_THREADS": "1",
-            _FOLDER: str(self._home(rank)),
+            _FOLDER: str(self._folder_of(rank)),
             **extra,
         }
         # A rank can import what the test can.
@@ -191,15 +190,13 @@ class Ranks:
         return variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     def _start(self, rank: int, command: Sequence[str], variables: _Variables) -> None:
-        home = self._home(rank)
-        home.mkdir()
-        with open(home / "out", "wb") as out, open(home / "err", "wb") as err:
-            process = subprocess.Popen(
-                command, env=variables, stdin=subprocess.DEVNULL, stdout=out, stderr=err
-            )
+        folder = self._folder_of(rank)
+        folder.mkdir()
+        with open(folder / "out", "wb") as out, open(folder / "err", "wb") as err:
+            process = self._guarded.start(command, variables, stdout=out, stderr=err)
             self.processes = [*self.processes, process]
 
-    def _home(self, rank: int) -> Path:
+    def _folder_of(self, rank: int) -> Path:
         return self._folder / str(rank)
 
     def _checked(self, rank: int) -> int:
@@ -249,9 +246,9 @@ def _publish(path: Path, data: bytes) -> None:
 def _main() -> None:
     # A shell starts background jobs with SIGINT ignored, and Python would keep that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    home = Path(os.environ[_FOLDER])
-    function, args = pickle.loads((home.parent / "call").read_bytes())
+    folder = Path(os.environ[_FOLDER])
+    function, args = pickle.loads((folder.parent / "call").read_bytes())
     result = function(*args)
     if inspect.iscoroutine(result):
         result = asyncio.run(result)
-    _publish(home / "result", pack(result, "The result"))
+    _publish(folder / "result", pack(result, "The result"))

@@ -13,13 +13,13 @@ def test_a_failed_opening_hangs_up_on_the_ranks_that_it_reached(monkeypatch):
 
     with socket.create_server(("127.0.0.1", 0)) as alive, socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
-        cards = [json.dumps([*each.getsockname(), ""]).encode() for each in (alive, dead)]
+        peers = [json.dumps([*each.getsockname(), ""]).encode() for each in (alive, dead)]
         context = Context(
             rank=2,
             world_size=3,
             hosts=[b""] * 3,
             address="127.0.0.1",
-            exchange=lambda mine: [*cards, mine],
+            exchange=lambda mine: [*peers, mine],
         )
         # The error is kept, as the core's is, and with it the frames that made the sockets.
         with pytest.raises(ConnectionRefusedError) as _kept:

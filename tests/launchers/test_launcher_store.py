@@ -62,10 +62,10 @@ def invitation(store):
 
 @pytest.fixture
 def servers(monkeypatch):
-    """Makes each rank's card name another host, and lists the token servers that are started."""
-    started, hosts, card = [], itertools.count(), introductions._Card
+    """Makes each rank's peer info name another host, and lists the token servers started."""
+    started, hosts, peer_info = [], itertools.count(), introductions._PeerInfo
 
-    class Card(card):
+    class PeerInfo(peer_info):
         def __post_init__(self):
             self.network = str(next(hosts))
 
@@ -73,7 +73,7 @@ def servers(monkeypatch):
         started.append(token_exchange.TokenServer(host))
         return started[-1]
 
-    monkeypatch.setattr(introductions, "_Card", Card)
+    monkeypatch.setattr(introductions, "_PeerInfo", PeerInfo)
     monkeypatch.setattr(introductions, "TokenServer", start)
     return started
 
@@ -125,7 +125,7 @@ def test_a_rank_that_gets_no_token_says_where_it_asked(store, servers, monkeypat
         joins[0].wait()
 
 
-def test_no_card_makes_a_torchrun_on_one_host_give_out_a_token(store, servers, monkeypatch):
+def test_no_peer_info_makes_a_torchrun_on_one_host_give_out_a_token(store, servers, monkeypatch):
     variables = {"LOCAL_WORLD_SIZE": 2, "WORLD_SIZE": 2, "MASTER_PORT": store.port}
     for name, value in {
         **variables,
@@ -158,7 +158,7 @@ def test_the_users_token_stays_out_of_the_store(store):
     assert b"ipc://" in store.written[-1] and b"hunter2" not in b"".join(store.written)
 
 
-def test_a_rank_that_gave_up_and_left_its_card_can_try_again(store):
+def test_a_rank_that_gave_up_and_left_its_peer_info_can_try_again(store):
     sys.modules["torch.distributed"].get_world_size = lambda: 3
 
     def join(rank, timeout=10):

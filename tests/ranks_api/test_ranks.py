@@ -1,7 +1,10 @@
 """`aiocoll.testing.Ranks` itself. The tests of recovery use the rest of it."""
 
+import os
 import signal
 import threading
+import time
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +52,56 @@ def test_a_hang_times_out_and_leaves_no_process():
         with pytest.raises(AssertionError, match="timed out waiting for rank 0 to exit"):
             job.wait()
     assert [process.returncode for process in job.processes] == [-signal.SIGKILL] * 2
+
+
+OWNER = """
+    import os, time
+    from aiocoll.testing import Conformance, Ranks
+
+    def ranks():
+        import subprocess
+        def hang():
+            Ranks.report("up", subprocess.Popen(["sleep", "600"]).pid)
+            time.sleep(600)
+        job = Ranks(hang, 1)
+        helpers = job.expect("up")
+        job.stop(0)
+        return job, job._folder, [job.processes[0].pid, *helpers]
+
+    def conformance():
+        # A launcher that ignores the hang-up, and stays after its ranks have gone.
+        script = 'trap "" HUP; for i in $(seq {n}); do "$@" & done; sleep 600'
+        suite = Conformance("shm", launcher=["sh", "-c", script, "sh"])
+        suite.check(Conformance.FEATURES[0])
+        workers = suite._workers
+        return suite, workers._folder, [workers._children[0].pid, *workers._pids.values()]
+
+    held = ranks(), conformance()
+    if os.fork() == 0:  # It must not keep its parent looking alive.
+        Ranks.hear("checked")
+        os._exit(0)
+    Ranks.report("started", [each[1:] for each in held])
+    time.sleep(600)
+"""
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="it reads /proc")
+def test_nothing_outlives_a_test_process_that_is_killed():
+    with Ranks(OWNER, 1, timeout=120) as owner:
+        (started,) = owner.expect("started")
+        assert all(running(pid) for _, pids in started for pid in pids)
+        owner.kill(0)
+        end = time.monotonic() + 30
+        while any(folder.exists() or any(map(running, pids)) for folder, pids in started):
+            assert time.monotonic() < end
+            time.sleep(0.02)
 
 
 @pytest.mark.parametrize(

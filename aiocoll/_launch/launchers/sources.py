@@ -15,7 +15,10 @@ from aiocoll._launch.launchers.variables import Environ, Found, parse_integer, r
 
 @dataclass(frozen=True)
 class Source:
-    """Each part is asked for only while unknown. ``meeting`` is told if there is a token."""
+    """Something that may know this process's rank, world size or rendezvous.
+
+    Each part is asked for only while unknown. ``meeting`` is told if there is a token.
+    """
 
     rank: Callable[[], Found[int] | None] = lambda: None
     world_size: Callable[[], Found[int] | None] = lambda: None

@@ -4,10 +4,10 @@ Anyone may be able to read a store, so no secret goes into it. Ranks on one host
 others rank 0 makes one, and serves it, encrypted, to the public keys that they left in the store.
 
 A store outlives joins and restarted workers, so nothing found in it is believed as it stands.
-Rank 0 opens a round under a random name; each other rank leaves a card in that round, and is
-invited under a random name of its own. A card may be that of a join that was given up, so rank 0
-answers new ones for as long as it is joining. Keys are polled, because a store's blocking calls
-hold its connection against every other thread, and cannot be cancelled.
+Rank 0 opens a round under a random name; each other rank leaves its peer info in that round, and is
+invited under a random name of its own. Peer info may be that of a join that was given up, so rank 0
+answers more for as long as it is joining. Keys are polled, because a store's blocking calls hold
+its connection against every other thread, and cannot be cancelled.
 """
 
 import asyncio
@@ -39,13 +39,17 @@ _MIN_JOIN_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class SharedStore:
+    """How to reach a store that all ranks share, and where in it their keys go."""
+
     connect: Callable[[float], Any]  # It may block, for about that many seconds.
     prefix: str
     host: str  # One that every rank can reach, if the store does not name its own.
     advice: str = "Every rank must join, all of them before init_process_group or all after it"
 
 
-class _Card(msgspec.Struct):
+class _PeerInfo(msgspec.Struct):
+    """What a rank tells rank 0: where to answer, where it runs, and its public key."""
+
     reply_key: str
     network: str
     files: str
@@ -54,6 +58,8 @@ class _Card(msgspec.Struct):
 
 
 class _Invitation(msgspec.Struct):
+    """Rank 0's answer: where to meet, and where to fetch the token."""
+
     address: str
     token_server: tuple[int, str] | None = None  # Its port and its public key.
 
@@ -74,6 +80,8 @@ async def introduced(spec: JoinSpec, shared: SharedStore) -> AsyncIterator[JoinS
 
 
 class _Introduction:
+    """One rank's side of agreeing on an address. Its methods block."""
+
     def __init__(self, spec: JoinSpec, shared: SharedStore) -> None:
         self.given_up = threading.Event()
         self.held = ExitStack()
@@ -81,7 +89,7 @@ class _Introduction:
         self._shared = shared
         self._round_key = f"{shared.prefix}/round/{spec.name.encode(errors='replace').hex()}"
         self._began = time.monotonic()
-        self._invited: dict[str, _Card] = {}  # By the key that each card was left at.
+        self._invited: dict[str, _PeerInfo] = {}  # By the key that each was left at.
         self._invitation = b""
         self._token_server: TokenServer | None = None
 
@@ -112,11 +120,11 @@ class _Introduction:
             while not self.given_up.wait(_MAX_PAUSE):
                 for key, stale in self._invited.items():
                     retried = store.check([key])
-                    if self.given_up.is_set():  # From now on, a card is for the next round.
+                    if self.given_up.is_set():  # From now on, peer info is for the next round.
                         return
                     if retried:
-                        card = self._invited[key] = self._take_card(key)
-                        self._answer(card)
+                        info = self._invited[key] = self._take_info(key)
+                        self._answer(info)
                         store.delete_key(stale.reply_key)
 
     def _invite(self) -> tuple[Address, str | None]:
@@ -125,13 +133,13 @@ class _Introduction:
         keys = {rank: f"{round_}/{rank}" for rank in range(1, self._spec.world_size)}
         while not store.check(list(keys.values())):
             self._pause(lambda: [rank for rank, key in keys.items() if not store.check([key])])
-        self._invited = {key: self._take_card(key) for key in keys.values()}
-        cards = [self._card(), *self._invited.values()]
-        together = self._on_one_host() or len({card.network for card in cards}) == 1
+        self._invited = {key: self._take_info(key) for key in keys.values()}
+        infos = [self._own_info(), *self._invited.values()]
+        together = self._on_one_host() or len({info.network for info in infos}) == 1
         if together:
-            host = None if len({card.files for card in cards}) == 1 else network.LOOPBACK
+            host = None if len({info.files for info in infos}) == 1 else network.LOOPBACK
         else:
-            host = _outward([card.landmark for card in cards])
+            host = _outward([info.landmark for info in infos])
         invitation = _Invitation(self.held.enter_context(reserve_address(host)))
         address, token = parse_address(invitation.address), self._spec.token
         if not together and not token:
@@ -139,26 +147,26 @@ class _Introduction:
             self.held.callback(server.close)
             invitation.token_server, token = (server.port, server.key), server.token
         self._invitation = msgspec.json.encode(invitation)
-        for card in self._invited.values():
-            self._answer(card)
+        for info in self._invited.values():
+            self._answer(info)
         return address, token
 
-    def _answer(self, card: _Card) -> None:
+    def _answer(self, info: _PeerInfo) -> None:
         if self._token_server:
-            self._token_server.admitted.add(card.public_key)
-        self._store.set(card.reply_key, self._invitation)
+            self._token_server.admitted.add(info.public_key)
+        self._store.set(info.reply_key, self._invitation)
 
     def _ask(self) -> tuple[Address, str | None]:
-        store, card, left_at = self._store, self._card(), None
-        while not store.check([card.reply_key]):
+        store, info, left_at = self._store, self._own_info(), None
+        while not store.check([info.reply_key]):
             if store.check([self._round_key]):
                 key = f"{store.get(self._round_key).decode()}/{self._spec.rank}"
                 if key != left_at:
                     if left_at:
                         store.delete_key(left_at)
-                    store.set(left_at := key, msgspec.json.encode(card))
+                    store.set(left_at := key, msgspec.json.encode(info))
             self._pause(lambda: self._absent(left_at))
-        invitation = msgspec.json.decode(self._take(card.reply_key), type=_Invitation)
+        invitation = msgspec.json.decode(self._take(info.reply_key), type=_Invitation)
         address = parse_address(invitation.address)
         if self._spec.token or not invitation.token_server or self._on_one_host():
             return address, self._spec.token
@@ -177,7 +185,7 @@ class _Introduction:
         return address, self._client.fetch(server, key, waiting)
 
     def _on_one_host(self) -> bool:
-        """Whether the store is that of a torchrun on one host. No forged card can change this."""
+        """Whether the store is that of a torchrun on one host. No forged info can change this."""
         store, local = self._base_store(), text(os.environ, "LOCAL_WORLD_SIZE")
         return (
             not self._spec.token
@@ -214,8 +222,8 @@ class _Introduction:
         self._store.delete_key(key)
         return value
 
-    def _take_card(self, key: str) -> _Card:
-        return msgspec.json.decode(self._take(key), type=_Card)
+    def _take_info(self, key: str) -> _PeerInfo:
+        return msgspec.json.decode(self._take(key), type=_PeerInfo)
 
     def _base_store(self) -> Any:
         store = self._store
@@ -223,8 +231,8 @@ class _Introduction:
             store = store.underlying_store
         return store
 
-    def _card(self) -> _Card:
-        return _Card(
+    def _own_info(self) -> _PeerInfo:
+        return _PeerInfo(
             self._new_key(),
             network.host_identity().hex(),
             socket_scope(),

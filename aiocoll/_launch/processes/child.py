@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from multiprocessing import Pipe
 from typing import IO
 
+from aiocoll._launch.processes.start import GuardedProcesses
+
 _START = f"""
 import sys
 descriptors, sys.path[:], sys.argv[1:] = sys.argv[1:3], sys.argv[3:], []
@@ -63,19 +65,19 @@ class Output:
 
 
 class Child:
-    def __init__(self, process_group: int, environment: Mapping[str, str]) -> None:
+    """A worker process, with its connection and its output."""
+
+    def __init__(self, processes: GuardedProcesses, environment: Mapping[str, str]) -> None:
         self.connection, theirs = Pipe()
         self._dump = tempfile.TemporaryFile()  # noqa: SIM115
         descriptors = (theirs.fileno(), self._dump.fileno())
         with theirs:
-            self.process = subprocess.Popen(
+            self.process = processes.start(
                 [sys.executable, "-u", "-c", _START, *map(str, [*descriptors, *sys.path])],
                 env={**environment, "PYTHONIOENCODING": "utf-8:backslashreplace"},
-                stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=descriptors,
-                process_group=process_group,
             )
         self.outputs = Output(self.process.stdout, "stdout"), Output(self.process.stderr, "stderr")
         self.ready = False

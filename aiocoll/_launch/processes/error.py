@@ -4,8 +4,9 @@ from aiocoll._core.errors import CollectiveError
 
 
 class SpawnError(CollectiveError):
-    """``rank`` raised, with the text ``traceback``, or its process ended with ``exit_code``.
+    """A process of `spawn` failed, or could not start.
 
+    ``rank`` raised, with the text ``traceback``, or its process ended with ``exit_code``.
     ``__cause__`` is the rank's exception, if it could be pickled.
     """
 

@@ -9,6 +9,8 @@ from aiocoll._launch.processes.start import describe_exit
 
 @dataclass
 class Outcome:
+    """How a function ended on one rank."""
+
     rank: int
     kind: Literal["returned", "raised", "died", "stopped"]
     order: int = 0  # 0 for the rank that ended first

@@ -9,6 +9,8 @@ import cloudpickle  # type: ignore[import-untyped]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's pickler, keeping the file names of code."""
+
     def reducer_override(self, value: object) -> Any:
         if not isinstance(value, CodeType):
             return super().reducer_override(value)

@@ -3,21 +3,17 @@
 import contextlib
 import math
 import os
-import shutil
-import signal
 import subprocess
 import sys
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
-from aiocoll._core.folders import make_socket_folder
 from aiocoll._launch.processes.child import Child, Output
 from aiocoll._launch.processes.outcome import Outcome
 from aiocoll._launch.processes.pickling import pack, unpack
-from aiocoll._launch.processes.start import start_guard
+from aiocoll._launch.processes.start import GuardedProcesses
 from aiocoll._launch.processes.worker import DUMP_SIGNAL
 
 # After one rank has failed, the others get this long to tell their side.
@@ -30,21 +26,9 @@ _EXIT_SECONDS = 5.0
 # How soon an interruption is seen, or a death whose connection a forked child keeps open.
 _WAKE_SECONDS = 0.1
 
-_guards: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
-
-
-def _release_guards() -> None:
-    """A fork of the parent must not keep it looking alive."""
-    for guard in _guards:
-        assert guard.stdin is not None
-        guard.stdin.close()
-
-
-os.register_at_fork(after_in_child=_release_guards)
-
 
 class Pool:
-    """One thread at a time may use it, `interrupt` apart.
+    """Reusable processes, one for each rank. One thread at a time may use it, `interrupt` apart.
 
     `defaults` are variables that its processes have from their start, unless this one sets them.
     `folder` is private, can hold sockets, and goes with the pool.
@@ -54,10 +38,8 @@ class Pool:
         self._defaults = dict(defaults or {})
         self._children: dict[int, Child] = {}
         self._interrupted = False
-        self._owner = os.getpid()
-        self.folder = make_socket_folder()
-        self._guard = start_guard(self.folder)
-        _guards.add(self._guard)
+        self._processes = GuardedProcesses()
+        self.folder = self._processes.folder
 
     def run(
         self,
@@ -76,7 +58,7 @@ class Pool:
         Without `capture`, their output goes to `sys.stdout` and `sys.stderr`.
         Raises TypeError if the function or an argument cannot be pickled.
         """
-        if self._guard.returncode is not None:
+        if self._processes.closed:
             raise RuntimeError("The pool is closed.")
         packed = pack(function, "The function, or something that it refers to,")
         common = self._defaults | dict(os.environ)
@@ -104,7 +86,7 @@ class Pool:
 
     def close(self) -> None:
         """Let the processes exit, then kill what is left, their descendants too."""
-        if self._guard.returncode is not None or os.getpid() != self._owner:
+        if self._processes.closed:
             return
         try:
             children = list(self._children.values())
@@ -116,11 +98,8 @@ class Pool:
                     break
                 self._read_output([], 0.01)
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._guard.pid, signal.SIGKILL)
+            self._processes.close()
             self._discard()
-            self._guard.communicate()
-            shutil.rmtree(self.folder, ignore_errors=True)
 
     def _discard(self) -> None:
         for child in self._children.values():
@@ -133,7 +112,7 @@ class Pool:
             if rank in self._children and self._children[rank].process.poll() is not None:
                 self._children.pop(rank).close()
             if rank not in self._children:
-                self._children[rank] = Child(self._guard.pid, variables)
+                self._children[rank] = Child(self._processes, variables)
             for output in self._children[rank].outputs:
                 output.tag = None if capture else f"[{rank}] "
         children = {rank: self._children[rank] for rank in range(count)}

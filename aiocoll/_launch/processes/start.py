@@ -1,9 +1,16 @@
-"""What every starter of local ranks needs: a guard, their variables, words for an exit."""
+"""The one way to start local processes, the variables of a rank, and words for an exit."""
 
+import os
+import shutil
 import signal
 import subprocess
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 from aiocoll._core.cpus import count_cores
+from aiocoll._core.folders import make_socket_folder
 
 # Its input ends when its parent does, even by SIGKILL.
 _GUARD = """
@@ -15,17 +22,83 @@ kill -s KILL 0
 """
 
 
-def start_guard(folder: str) -> "subprocess.Popen[bytes]":
-    """It leads a new process group. When its input ends, it removes `folder` and kills them all."""
-    guard = subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD, "aiocoll-guard", folder],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        process_group=0,
-    )
-    assert guard.stdout is not None
-    guard.stdout.readline()
-    return guard
+class GuardedProcesses:
+    """A process group that never outlives this process, however that ends.
+
+    Its leader is a shell, the guard, which then kills the group and removes `folder`. That folder
+    is private, and can hold sockets.
+    """
+
+    def __init__(self) -> None:
+        self.folder = make_socket_folder()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        try:
+            self._guard = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARD, "aiocoll-guard", self.folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                process_group=0,
+            )
+        except OSError:
+            os.rmdir(self.folder)
+            raise
+        self.closed = False
+        _open.add(self)
+        assert self._guard.stdout is not None
+        self._guard.stdout.readline()
+
+    def start(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        stdin: int | None = subprocess.DEVNULL,
+        **options: Any,
+    ) -> subprocess.Popen[bytes]:
+        """Start a process in the group. The options are those of `subprocess.Popen`."""
+        process = subprocess.Popen(
+            command, env=env, stdin=stdin, process_group=self._guard.pid, **options
+        )
+        self._processes = [*(each for each in self._processes if each.returncode is None), process]
+        return process
+
+    def signal(self, number: int) -> None:
+        """Signal the processes and their descendants, all at once."""
+        if self.closed:  # Once the guard is reaped, its id may be another group's.
+            return
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, number)
+        for process in self._processes:
+            with suppress(ProcessLookupError):
+                if process.returncode is None and os.getpgid(process.pid) != self._guard.pid:
+                    process.send_signal(number)
+
+    def close(self) -> None:
+        """Leave no process and no file."""
+        if self.closed:
+            return
+        self.signal(signal.SIGKILL)
+        self.closed = True
+        for process in self._processes:
+            process.wait()
+        self._guard.communicate()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _disown(self) -> None:
+        assert self._guard.stdin is not None
+        self._guard.stdin.close()
+        self.closed = True
+
+
+_open: weakref.WeakSet[GuardedProcesses] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    """A fork must neither keep its parent looking alive, nor end its parent's processes."""
+    for each in _open:
+        each._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def rank_variables(rank: int, world_size: int, local_rank: int, local_size: int) -> dict[str, str]:

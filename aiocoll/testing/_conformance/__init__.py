@@ -1,1 +1,1 @@
-"""The conformance suite: `suite` drives a `crew` of processes, and each runs `features`."""
+"""The conformance suite: `suite` drives worker processes, and each runs `features`."""

@@ -6,8 +6,8 @@ from typing import ClassVar, Self
 from unittest import SkipTest
 
 from aiocoll._core.validation import check_seconds
-from aiocoll.testing._conformance.crew import SIZE, Crew
 from aiocoll.testing._conformance.features import FEATURES
+from aiocoll.testing._conformance.workers import SIZE, WorkerProcesses
 
 _LONGEST_TIMEOUT = 86_400
 
@@ -43,7 +43,7 @@ class Conformance:
         if launcher is not None and not any("{n}" in word for word in self._launcher):
             raise ValueError("the launcher needs {n} for the number of processes: 'mpirun -n {n}'")
         self._timeout = min(check_seconds(timeout, "timeout"), _LONGEST_TIMEOUT)
-        self._crew: Crew | None = None
+        self._workers: WorkerProcesses | None = None
 
     def check(self, feature: str) -> None:
         """Raise AssertionError, with what was expected and what came, unless the feature works.
@@ -55,30 +55,32 @@ class Conformance:
             raise ValueError(f"there is no feature {feature!r}. Choose from {', '.join(FEATURES)}")
         plan = FEATURES[feature]
         # A launcher may count a killed process against the whole job's exit code.
-        if self._crew and self._crew.size < (SIZE if self._launcher else max(plan.sizes)):
+        if self._workers and self._workers.size < (SIZE if self._launcher else max(plan.sizes)):
             self.close()
         sizes = plan.sizes
-        if self._crew is None:
-            self._crew = Crew(self._backend, self._device, self._launcher, self._timeout)
-        if self._crew.fresh:
+        if self._workers is None:
+            self._workers = WorkerProcesses(
+                self._backend, self._device, self._launcher, self._timeout
+            )
+        if self._workers.fresh:
             # An engine's first opening may need every process of the job, as MPI's does.
             sizes = sizes if SIZE in sizes else (SIZE, *sizes)
-        if plan.kills and not self._crew.survives_killed_ranks:
+        if plan.kills and not self._workers.survives_killed_ranks:
             raise SkipTest(f"{self._backend} declares that it does not survive a killed rank")
         try:
             for size in sizes:
-                self._crew.run(feature, size, kills=plan.kills)
+                self._workers.run(feature, size, kills=plan.kills)
             if plan.exits:
-                self._crew.finish()
+                self._workers.finish()
                 self.close()
         except BaseException:
             self.close()  # The next feature gets fresh processes.
             raise
 
     def close(self) -> None:
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            crew.close()
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.close()
 
     def __enter__(self) -> Self:
         return self

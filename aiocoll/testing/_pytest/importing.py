@@ -13,7 +13,7 @@ from _pytest import assertion
 from _pytest.config import _prepareconfig
 from _pytest.pathlib import import_path
 
-from aiocoll.testing._pytest.job import Surroundings
+from aiocoll.testing._pytest.messages import Surroundings
 
 _UNWANTED = ("cacheprovider", "faulthandler", "logging", "threadexception", "unraisableexception")
 

@@ -13,6 +13,8 @@ _CHOSEN_HERE = {"rank", "world_size", "address"}
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options of one marker or fixture."""
+
     world_size: int
     join: bool
     env: bool

@@ -21,22 +21,22 @@ from aiocoll._api.registry import abort_all
 from aiocoll._launch.processes.pickling import pack, unpack
 from aiocoll._launch.processes.worker import is_consequence
 from aiocoll.testing._pytest.importing import imported
-from aiocoll.testing._pytest.job import Ending, Job, Local, NamedTest, RankEnded, Report
+from aiocoll.testing._pytest.messages import Ending, Local, NamedTest, RankEnded, Report, Request
 
 _EVENT_LOOPS = {"anyio", "asyncio", "trio", "uvloop"}
 
 
-def run_rank(job: Job, rank: int) -> bytes | None:
+def run_rank(request: Request, rank: int) -> bytes | None:
     with ExitStack() as stack:
         # Last, so that a failure is timed before the peers hear of it.
         stack.callback(abort_all)
         try:
-            module = stack.enter_context(imported(job.surroundings))
-            if job.target is None:
+            module = stack.enter_context(imported(request.surroundings))
+            if request.target is None:
                 return None
             stack.enter_context(warnings.catch_warnings())
-            _filter_warnings(job.surroundings.warning_filters)
-            return _call(job, job.target, rank, module, stack)
+            _filter_warnings(request.surroundings.warning_filters)
+            return _call(request, request.target, rank, module, stack)
         except BaseException as error:
             raise RankEnded(_report(error)) from error
 
@@ -49,7 +49,7 @@ def _filter_warnings(pickled: list[bytes]) -> None:
 
 
 def _call(
-    job: Job, target: NamedTest | bytes, rank: int, module: ModuleType, stack: ExitStack
+    request: Request, target: NamedTest | bytes, rank: int, module: ModuleType, stack: ExitStack
 ) -> bytes | None:
     if isinstance(target, NamedTest):
         function = _find(module, target)
@@ -57,10 +57,10 @@ def _call(
         function = unpack(target, "The fixture's function")
     arguments = {
         name: value if isinstance(value, Local) else unpack(value, f"The value of {name!r}")
-        for name, value in job.arguments.items()
+        for name, value in request.arguments.items()
     }
-    group = _join(job, rank) if job.options.join else None
-    for name, value in job.arguments.items():
+    group = _join(request, rank) if request.options.join else None
+    for name, value in request.arguments.items():
         if value is Local.GROUP:
             arguments[name] = group
         elif value is Local.MONKEYPATCH:
@@ -69,7 +69,7 @@ def _call(
     if inspect.isasyncgen(result) or inspect.isgenerator(result):
         pytest.fail("it yields, so its body did not run. Only an ordinary fixture can yield")
     if inspect.isawaitable(result):
-        loop = job.event_loop
+        loop = request.event_loop
         library, options = (loop, {}) if isinstance(loop, str) else loop
         result = anyio.run(_await, result, backend=library, backend_options=options)
     if group is not None:
@@ -81,9 +81,11 @@ async def _await(work: Awaitable[Any]) -> Any:
     return await work
 
 
-def _join(job: Job, rank: int) -> Group:
-    options = {"token": job.token, **job.options.for_join}
-    return join(rank=rank, world_size=job.options.world_size, address=job.address, **options).wait()
+def _join(request: Request, rank: int) -> Group:
+    options = {"token": request.token, **request.options.for_join}
+    return join(
+        rank=rank, world_size=request.options.world_size, address=request.address, **options
+    ).wait()
 
 
 def _find(module: ModuleType, test: NamedTest) -> Callable[..., Any]:

@@ -16,7 +16,8 @@ import pytest
 from aiocoll._launch.processes.outcome import Outcome
 from aiocoll._launch.processes.pickling import pack, unpack
 from aiocoll._launch.processes.pool import Pool
-from aiocoll.testing._pytest.job import Job, Local, NamedTest, Surroundings
+from aiocoll._launch.processes.start import rank_variables
+from aiocoll.testing._pytest.messages import Local, NamedTest, Request, Surroundings
 from aiocoll.testing._pytest.options import Options, parse_options
 from aiocoll.testing._pytest.rank import run_rank
 from aiocoll.testing._pytest.verdict import judge
@@ -129,9 +130,9 @@ def _run(
     ]
     if any(isinstance(each, bytes) and b"conftest" in each for each in sent):
         files = [*_conftests(item), *files]
-    job = Job(_surroundings(item, files), target, arguments, options, address, token, loop)
+    request = Request(_surroundings(item, files), target, arguments, options, address, token, loop)
     # Imports come first and apart, so that a limit means the same in a new process and a used one.
-    for step, limit in ((replace(job, target=None), None), (job, options.timeout)):
+    for step, limit in ((replace(request, target=None), None), (request, options.timeout)):
         timeout = _timeout(item.config, limit)
         outcomes = pool.run(
             run_rank,
@@ -163,14 +164,9 @@ def _timeout(config: pytest.Config, limit: float | None) -> float:
 def _variables(
     config: pytest.Config, options: Options, rank: int, address: str, token: str
 ) -> dict[str, str | None]:
-    place = {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "AIOCOLL_RANK"), str(rank)),
-        **dict.fromkeys(
-            ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "AIOCOLL_WORLD_SIZE"), str(options.world_size)
-        ),
-        "AIOCOLL_ADDRESS": address,
-        "AIOCOLL_TOKEN": token,
-    }
+    size = options.world_size
+    place = rank_variables(rank, size, rank, size)
+    place |= {"AIOCOLL_ADDRESS": address, "AIOCOLL_TOKEN": token}
     variables: dict[str, str | None] = {**place} if options.env else dict.fromkeys(place)
     if backend := config.getoption("aiocoll_backend", None):
         variables["AIOCOLL_BACKEND"] = backend

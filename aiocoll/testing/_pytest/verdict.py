@@ -9,7 +9,7 @@ import pytest
 from aiocoll._launch.processes.outcome import Outcome
 from aiocoll._launch.processes.pickling import unpack
 from aiocoll._launch.processes.start import describe_exit
-from aiocoll.testing._pytest.job import Ending, RankEnded, Report
+from aiocoll.testing._pytest.messages import Ending, RankEnded, Report
 
 
 def judge(item: pytest.Item, outcomes: Sequence[Outcome], timeout: float) -> None:

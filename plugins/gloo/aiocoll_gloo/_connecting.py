@@ -18,31 +18,31 @@ _NEVER = timedelta(days=36500)
 
 
 class _Store(dist.Store):  # type: ignore[name-defined,misc]
-    """Gloo writes its address and then reads the others', so the first read is the exchange."""
+    """A torch store over one exchange: Gloo writes its address, and its first read trades them."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._context = context
         self._lock = threading.Lock()
         self._mine: dict[str, bytes] = {}
-        self.cards: dict[str, bytes] = {}
+        self.peer_infos: dict[str, bytes] = {}
 
     def set(self, key: str, value: str | bytes) -> None:
         self._mine[key] = value.encode() if isinstance(value, str) else bytes(value)
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return self.cards[key]
+        return self.peer_infos[key]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         with self._lock:
-            if not self.cards:
+            if not self.peer_infos:
                 mine = json.dumps({key: value.hex() for key, value in self._mine.items()})
                 with allowing_exit():
                     parts = self._context.exchange(mine.encode())
                 for part in map(json.loads, parts):
-                    self.cards |= {key: bytes.fromhex(value) for key, value in part.items()}
-        if missing := [key for key in keys if key not in self.cards]:
+                    self.peer_infos |= {key: bytes.fromhex(value) for key, value in part.items()}
+        if missing := [key for key in keys if key not in self.peer_infos]:
             raise RuntimeError(f"no rank published {missing}: use one version of torch on all")
 
 
@@ -57,7 +57,7 @@ def connect(context: Context) -> tuple[Any, list[bytes]]:
     except RuntimeError as error:
         raise ConnectionError(*error.args) from error
     group.set_timeout(_NEVER)
-    return group, list(store.cards.values())
+    return group, list(store.peer_infos.values())
 
 
 def _device(address: str) -> "dist.ProcessGroupGloo.Device":

@@ -67,13 +67,15 @@ def _wait(work: dist.Work) -> Outcome:
 
 
 class Engine:
+    """One rank's ProcessGroupGloo, and the threads that wait for its work."""
+
     def __init__(self, context: Context) -> None:
         self._peers = [rank for rank in range(context.world_size) if rank != context.rank]
-        self._group, cards = connect(context)
-        self.sockets = find_sockets(cards)
+        self._group, peer_infos = connect(context)
+        self.sockets = find_sockets(peer_infos)
         # Its destructor joins Gloo's threads. Neither a forked child nor an exit may run that.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-        self._turns: Counter[tuple[str, int]] = Counter()
+        self._sequence: Counter[tuple[str, int]] = Counter()
         self._messages, self._collectives = _Waiter(), _Waiter()
         self._lock = threading.Lock()  # The interpreter's exit closes from another thread.
         _open.add(self)
@@ -113,8 +115,8 @@ class Engine:
         if call.kind == "barrier":
             return group.barrier()
         assert call.peer is not None
-        self._turns[call.kind, call.peer] += 1
-        tag = self._turns[call.kind, call.peer] % _UNUSED_TAG
+        self._sequence[call.kind, call.peer] += 1
+        tag = self._sequence[call.kind, call.peer] % _UNUSED_TAG
         return (group.send if call.kind == "send" else group.recv)(tensors, call.peer, tag)
 
     def _sever(self) -> None:

@@ -87,7 +87,7 @@ class _Source:
         self.pipe.close()
 
 
-class Relay:
+class OutputCopier:
     """Copies the pipes given to ``add``. Its thread calls ``on_error`` if writing fails."""
 
     def __init__(self, on_error: Callable[[OSError], None]) -> None:
@@ -95,7 +95,7 @@ class Relay:
         self._stderr = self._stdout if os.path.sameopenfile(1, 2) else _Sink(2, on_error)
         self._selector = selectors.DefaultSelector()
         self._finishing = False
-        self._thread = threading.Thread(target=self._copy, name="aiocoll-relay", daemon=True)
+        self._thread = threading.Thread(target=self._copy, name="aiocoll-output", daemon=True)
 
     def add(self, tag: str, stdout: IO[bytes], stderr: IO[bytes]) -> None:
         for pipe, sink in (stdout, self._stdout), (stderr, self._stderr):

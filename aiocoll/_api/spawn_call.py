@@ -22,8 +22,11 @@ from aiocoll._launch.processes.worker import awaited
 _rebuilding = threading.Event()
 
 
-class Job:
-    """Pickles at once, so that errors come at the call and later changes do not reach the ranks."""
+class SpawnCall:
+    """A function to run on new processes, with its arguments.
+
+    It pickles at once, so that errors come at the call and later changes do not reach the ranks.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class Job:
             )
         self._size = size
         self._timeout = timeout
-        self._call = (
+        self._pickled = (
             pack(function, "The function, or something that it refers to,"),
             pack((args, kwargs), "An argument"),
             pack(options, "An option"),
@@ -64,7 +67,7 @@ class Job:
         except (OSError, RuntimeError) as error:
             raise SpawnError(f"cannot start {self._size} processes: {error}") from error
         finally:
-            self._call = (b"", b"", b"", {})
+            self._pickled = (b"", b"", b"", {})
         if (first := first_failure(outcomes)) is None:
             return [each.value for each in outcomes]
         stopped = [each for each in outcomes if each.kind == "stopped"]
@@ -93,7 +96,7 @@ class Job:
             }
             return pool.run(
                 _be_rank,
-                [self._call] * size,
+                [self._pickled] * size,
                 env_for_each_rank=[meeting | rank_variables(r, size, r, size) for r in range(size)],
                 timeout=self._timeout,
             )

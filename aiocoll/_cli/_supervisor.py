@@ -1,11 +1,10 @@
-"""Starting this host's ranks, and seeing to it that none outlives the job."""
+"""Runs a command as this host's ranks, passes signals on, and stops all when one fails."""
 
 import contextlib
 import math
 import os
 import queue
 import secrets
-import shutil
 import signal
 import subprocess
 import threading
@@ -16,12 +15,11 @@ from functools import partial
 
 import click
 
-from aiocoll._cli._relay import Relay
-from aiocoll._core.folders import make_socket_folder
+from aiocoll._cli._output import OutputCopier
 from aiocoll._launch.processes.start import (
+    GuardedProcesses,
     describe_exit,
     rank_variables,
-    start_guard,
     threads_for_each,
 )
 
@@ -38,7 +36,7 @@ _WAKE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Placement:
+class NodeLayout:
     """This host's part in a job. With no ``address``, the job meets at one of its own."""
 
     ranks: int
@@ -48,7 +46,7 @@ class Placement:
 
 
 def launch(
-    command: Sequence[str], placement: Placement, *, grace: float = GRACE_SECONDS, tag: bool = True
+    command: Sequence[str], layout: NodeLayout, *, grace: float = GRACE_SECONDS, tag: bool = True
 ) -> int:
     """Run ``command`` once for each rank and return the job's exit code.
 
@@ -57,37 +55,37 @@ def launch(
     if os.name != "posix":
         raise click.ClickException("Starting ranks needs a POSIX system.")
     try:
-        job = _Job(grace, tag)
-        with job.taking_signals():
+        supervisor = _Supervisor(grace, tag)
+        with supervisor.taking_signals():
             try:
-                for rank, environment in _environments(placement, job.directory):
-                    job.start(rank, command, environment)
-                job.supervise()
+                for rank, environment in _environments(layout, supervisor.processes.folder):
+                    supervisor.start(rank, command, environment)
+                supervisor.supervise()
             finally:
-                job.clear()
+                supervisor.processes.close()
     except OSError as error:
         raise click.ClickException(f"Cannot start the ranks: {error}") from error
-    return job.report()
+    return supervisor.report()
 
 
-def _environments(placement: Placement, directory: str) -> Iterator[tuple[int, dict[str, str]]]:
-    world_size = placement.ranks * placement.nodes
+def _environments(layout: NodeLayout, directory: str) -> Iterator[tuple[int, dict[str, str]]]:
+    world_size = layout.ranks * layout.nodes
     common = {
-        "OMP_NUM_THREADS": str(threads_for_each(placement.ranks)),
+        "OMP_NUM_THREADS": str(threads_for_each(layout.ranks)),
         "PYTHONUNBUFFERED": "1",
         **os.environ,
-        "AIOCOLL_ADDRESS": placement.address or f"ipc://{directory}/rendezvous",
+        "AIOCOLL_ADDRESS": layout.address or f"ipc://{directory}/rendezvous",
     }
     # Others meet at an address that the user chose, and only the user's token is known to them.
-    if placement.address is None:
+    if layout.address is None:
         common["AIOCOLL_TOKEN"] = secrets.token_hex(32)
-    for local in range(placement.ranks):
-        rank = placement.node_rank * placement.ranks + local
-        yield rank, common | rank_variables(rank, world_size, local, placement.ranks)
+    for local in range(layout.ranks):
+        rank = layout.node_rank * layout.ranks + local
+        yield rank, common | rank_variables(rank, world_size, local, layout.ranks)
 
 
-class _Job:
-    """The ranks and their descendants, as one process group.
+class _Supervisor:
+    """Watches this host's ranks until all have ended.
 
     Signal handlers and helper threads only post events; ``supervise`` runs them, one at a time.
     """
@@ -97,15 +95,15 @@ class _Job:
         self._tag = tag
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._relay = Relay(lambda error: self._events.put(partial(self._on_lost_output, error)))
+        self._output = OutputCopier(
+            lambda error: self._events.put(partial(self._on_lost_output, error))
+        )
         self._timer: tuple[float, Callable[[], None]] | None = None
         self._stopping = False
         self._interrupted_at: float | None = None
         self._exit_code = 0
         self._notes: list[str] = []
-
-        self.directory = make_socket_folder()
-        self._guard = start_guard(self.directory)
+        self.processes = GuardedProcesses()
 
     @contextlib.contextmanager
     def taking_signals(self) -> Iterator[None]:
@@ -131,17 +129,16 @@ class _Job:
 
     def start(self, rank: int, command: Sequence[str], environment: Mapping[str, str]) -> None:
         output = subprocess.PIPE if self._tag else None
-        process = self._running[rank] = subprocess.Popen(
+        process = self._running[rank] = self.processes.start(
             command,
             env=environment,
             # Reading the terminal from outside its foreground group would suspend the job.
             stdin=None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            process_group=self._guard.pid,
         )
         if process.stdout and process.stderr:
-            self._relay.add(f"[{rank}] ", process.stdout, process.stderr)
+            self._output.add(f"[{rank}] ", process.stdout, process.stderr)
         threading.Thread(
             target=lambda: self._events.put(partial(self._on_exit, rank, process.wait())),
             daemon=True,
@@ -149,7 +146,7 @@ class _Job:
 
     def supervise(self) -> None:
         """Return once every rank has ended."""
-        self._relay.start()
+        self._output.start()
         while self._running:
             due, action = self._timer or (math.inf, None)
             wait = due - time.monotonic()
@@ -159,18 +156,12 @@ class _Job:
                 continue
             with contextlib.suppress(queue.Empty):
                 self._events.get(timeout=min(wait, _WAKE_SECONDS))()
-        self._signal_all(signal.SIGTERM)
-        self._relay.wait(_LEFTOVER_SECONDS)
-
-    def clear(self) -> None:
-        """Leave no process and no file."""
-        self._signal_all(signal.SIGKILL)
-        self._guard.communicate()
-        shutil.rmtree(self.directory, ignore_errors=True)
+        self.processes.signal(signal.SIGTERM)
+        self._output.wait(_LEFTOVER_SECONDS)
 
     def report(self) -> int:
         """Write the last of the output, then what went wrong, and return the exit code."""
-        self._relay.finish()
+        self._output.finish()
         while not self._events.empty():
             self._events.get()()
         with contextlib.suppress(OSError):
@@ -210,12 +201,12 @@ class _Job:
             self._kill()
 
     def _on_suspend(self, number: int) -> None:
-        self._signal_all(number)
+        self.processes.signal(number)
         os.kill(os.getpid(), signal.SIGSTOP)
-        self._signal_all(signal.SIGCONT)
+        self.processes.signal(signal.SIGCONT)
 
     def _stop(self, number: int = signal.SIGTERM) -> None:
-        self._signal_all(number)
+        self.processes.signal(number)
         if not self._stopping:
             self._stopping = True
             self._timer = (time.monotonic() + self._grace, self._kill)
@@ -223,18 +214,8 @@ class _Job:
     def _kill(self) -> None:
         self._timer = None
         self._notes += [f"rank {rank} did not stop, and was killed" for rank in self._running]
-        self._signal_all(signal.SIGKILL)
+        self.processes.signal(signal.SIGKILL)
 
     def _signal_ranks(self, number: int) -> None:
         for process in self._running.values():
             process.send_signal(number)
-
-    def _signal_all(self, number: int) -> None:
-        if self._guard.returncode is not None:  # once reaped, its id may be another group's
-            return
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._guard.pid, number)
-        for process in self._running.values():
-            with contextlib.suppress(ProcessLookupError):
-                if os.getpgid(process.pid) != self._guard.pid:
-                    process.send_signal(number)

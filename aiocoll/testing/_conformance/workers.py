@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from aiocoll._core.errors import BackendUnavailableError
-from aiocoll._core.folders import make_socket_folder
+from aiocoll._launch.processes.start import GuardedProcesses
 from aiocoll.testing._conformance.seat import OPENING
 
 SIZE = 3
@@ -26,12 +25,13 @@ _GRACE_SECONDS = 0.3
 _OUTPUT_LINES = 30
 
 
-class Crew:
-    """Processes are numbered as they report, so any launcher on this host will do."""
+class WorkerProcesses:
+    """The ranks of the suite. They are numbered as they report, so any local launcher will do."""
 
     def __init__(self, backend: str, device: str, launcher: Sequence[str], timeout: float) -> None:
         self._timeout = timeout
-        self._folder = Path(make_socket_folder())
+        self._guarded = GuardedProcesses()
+        self._folder = Path(self._guarded.folder)
         self._children: list[subprocess.Popen[bytes]] = []
         self._pids: dict[Connection, int] = {}
         self.survives_killed_ranks = True
@@ -111,12 +111,9 @@ class Crew:
         self._pids.clear()
         for child in self._children:
             child.terminate()  # A launcher gets to clean up.
-            try:
+            with suppress(subprocess.TimeoutExpired):
                 child.wait(5)
-            except subprocess.TimeoutExpired:
-                child.kill()
-                child.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._guarded.close()
 
     def _start(self, backend: str, device: str, launcher: Sequence[str]) -> None:
         command = [word.replace("{n}", str(SIZE)) for word in launcher]
@@ -133,14 +130,7 @@ class Crew:
             server.listen()
             for _ in range(1 if launcher else SIZE):
                 try:
-                    child = subprocess.Popen(
-                        command,
-                        env=environment,
-                        stdin=subprocess.DEVNULL,
-                        stdout=output,
-                        stderr=output,
-                        process_group=0,
-                    )
+                    child = self._guarded.start(command, environment, stdout=output, stderr=output)
                 except OSError as error:
                     raise ValueError(f"cannot start {command[0]!r}: {error.strerror}") from None
                 self._children.append(child)

@@ -37,7 +37,9 @@ class NamedTest:
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
+    """What the ranks are to run, and where they meet."""
+
     surroundings: Surroundings
     # A test, or a pickled fixture, or None to do nothing but the imports.
     target: NamedTest | bytes | None
@@ -50,7 +52,7 @@ class Job:
 
 
 class Ending(Enum):
-    """In the order in which they explain one another."""
+    """The ways of not passing, in the order in which they explain one another."""
 
     CRASHED = 0
     FAILED = 1
@@ -63,6 +65,8 @@ class Ending(Enum):
 
 @dataclass(frozen=True)
 class Report:
+    """Why a rank did not pass."""
+
     ending: Ending
     summary: str = ""
     detail: str = ""
