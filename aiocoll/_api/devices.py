@@ -59,7 +59,7 @@ def join_devices(
 
 
 class DeviceGroups(Sequence[Group]):
-    """Made by `aiocoll.join_devices`: this process's ranks, in the order of its devices.
+    """This process's ranks, in the order of its devices. Made by `aiocoll.join_devices`.
 
     Each collective is that of `Group`, started on all of them, and resolves to a list. ``t``,
     ``out`` and ``stream`` are lists with an item for each device; ``root`` is a rank of the whole
@@ -170,7 +170,7 @@ def _refusing(error: Exception) -> Plan[None]:
 
 
 class _Together(Promise[list[Any]]):
-    """Ends only when every part has, since until then some arrays are in use."""
+    """The future of a call on every device. It ends with its last part, whose arrays are in use."""
 
     def __init__(self, parts: Sequence[Future[Any]]) -> None:
         super().__init__()

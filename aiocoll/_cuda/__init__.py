@@ -1,1 +1,1 @@
-"""CUDA arrays and streams, for every backend. Nothing here loads the driver until it is needed."""
+"""CUDA arrays and streams, for every backend. Imported only once a program uses a GPU."""

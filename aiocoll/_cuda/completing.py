@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from aiocoll._cuda.device import Device
-from aiocoll._cuda.pausing import Report
 from aiocoll._cuda.pinned import HostDeviceCopier
+from aiocoll._cuda.waiting import Report
 from aiocoll.backend import DONE, Backend, Call, Context, Outcome, StreamBackend
 
 # An engine may use a buffer until it finishes the call, however long ago its group ended.
@@ -13,7 +13,7 @@ _unfinished: set[Call] = set()
 
 
 class CompletingEngine(StreamBackend):
-    """`launch` waits for the stream and then for the calls, so the two never overlap."""
+    """Wraps a `Backend`. `launch` waits for the stream and then the calls, so they never overlap."""
 
     api_version = 1
 

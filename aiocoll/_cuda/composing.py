@@ -19,7 +19,7 @@ from aiocoll.backend import Call, StreamBackend
 
 
 class _DeviceMemory(Memory):
-    """Its arrays are `DeviceView`s. We have no kernels, so arithmetic is done on the host."""
+    """Memory of `DeviceView`s. We have no kernels, so arithmetic is done on the host."""
 
     def __init__(self, device: Device, stream: int, copier: HostDeviceCopier) -> None:
         self._device = device
@@ -57,7 +57,7 @@ class _DeviceMemory(Memory):
 
 
 class DeviceComposer:
-    """Its methods return once all the work is on the stream."""
+    """Turns calls into an engine's launches. Its methods return once all are on the stream."""
 
     def __init__(
         self,

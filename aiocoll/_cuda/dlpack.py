@@ -29,6 +29,8 @@ _ONE_BYTE = {
 
 
 class _Tensor(ctypes.Structure):
+    """DLPack's DLTensor."""
+
     _fields_ = (
         ("data", pointer),
         ("device_type", c_int32),
@@ -44,6 +46,8 @@ class _Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """DLPack's DLManagedTensorVersioned."""
+
     _fields_ = (
         ("major", c_uint32),
         ("minor", c_uint32),

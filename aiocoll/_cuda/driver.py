@@ -16,6 +16,8 @@ PER_THREAD_STREAM: Final = 2
 
 
 class Copy2D(ctypes.Structure):
+    """The driver's CUDA_MEMCPY2D."""
+
     _fields_ = (
         ("srcXInBytes", c_size_t),
         ("srcY", c_size_t),
@@ -66,6 +68,8 @@ PROTOTYPES: Final[dict[str, tuple[Any, ...]]] = {
 
 
 class CudaError(RuntimeError):
+    """The driver is missing, or one of its calls failed with ``code``."""
+
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
         self.code = code

@@ -68,7 +68,7 @@ class _Handle:
 
 
 class _CuPy:
-    """The same for CuPy."""
+    """The arrays and streams of CuPy."""
 
     module = "cupy"
 

@@ -13,7 +13,7 @@ import numpy as np
 from aiocoll._algorithms.arithmetic import Array
 from aiocoll._cuda.device import Device, Event, copy
 from aiocoll._cuda.driver import CudaError, fetch
-from aiocoll._cuda.pausing import wait_for
+from aiocoll._cuda.waiting import wait_for
 
 SLAB_BYTES: Final = 16 * 2**20
 MAX_SLABS: Final = 8
@@ -21,6 +21,8 @@ _PORTABLE = 1  # Pinned for every device.
 
 
 class _Slab:
+    """`SLAB_BYTES` of host memory: pinned, or else pageable."""
+
     def __init__(self, pinned_at: int | None) -> None:
         self.pageable = None if pinned_at else np.empty(SLAB_BYTES, np.uint8)
         self.address = self.pageable.ctypes.data if self.pageable is not None else pinned_at or 0
@@ -34,9 +36,10 @@ class _Slab:
 
 
 class _Pool:
-    """Taking never waits: ranks whose groups each held what another's needed would deadlock.
+    """The process's slabs.
 
-    So a slab is of pageable memory, which is only slower, while all the pinned ones are in use.
+    Taking never waits: ranks whose groups each held what another's needed would deadlock. So a slab
+    is of pageable memory, which is only slower, while all the pinned ones are in use.
     """
 
     def __init__(self) -> None:

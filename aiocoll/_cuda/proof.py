@@ -2,9 +2,9 @@
 
 from aiocoll._backends.proof import Proof
 from aiocoll._cuda.device import Event, copy
-from aiocoll._cuda.pausing import wait_for
 from aiocoll._cuda.stream_context import StreamContext
 from aiocoll._cuda.view import DeviceView
+from aiocoll._cuda.waiting import wait_for
 from aiocoll.backend import Buffer, Call, Context, StreamBackend
 
 

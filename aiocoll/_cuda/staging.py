@@ -13,9 +13,9 @@ from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import Received
 from aiocoll._core.validation import internal_key
 from aiocoll._cuda.device import Device
-from aiocoll._cuda.pausing import Report
 from aiocoll._cuda.pinned import SLAB_BYTES, HostDeviceCopier
 from aiocoll._cuda.view import DeviceView
+from aiocoll._cuda.waiting import Report
 from aiocoll._log.endpoint import Log
 from aiocoll.backend import Buffer, Call, Context, Done, Outcome, StreamBackend
 
@@ -30,7 +30,7 @@ _FUSING = frozenset({"allreduce", "reduce", "broadcast"})
 
 
 class StagingError(RuntimeError):
-    """The host backend ended a chunk with ``outcome``, such as `Lost` or `Gone`."""
+    """The log ended a chunk with ``outcome``, such as `Lost` or `Gone`."""
 
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(f"staging through host memory ended with {outcome!r}")
@@ -45,13 +45,15 @@ class _Chunk(Struct, eq=False):
     outputs: list[list[Buffer]]
 
 
-class _Flight(Struct, eq=False):
+class _Submitted(Struct, eq=False):
+    """A chunk that the log has, and the copies to the device that follow it."""
+
     report: Report
     results: list[tuple[DeviceView, Array]]
 
 
 class StagingEngine(StreamBackend):
-    """While the host backend works on some chunks, others are copied down and up."""
+    """An engine on the group's log. While some chunks move there, others are copied."""
 
     api_version = 1
     operations = ("send", "recv", *sorted(COLLECTIVES))
@@ -60,31 +62,31 @@ class StagingEngine(StreamBackend):
     def reduces(cls, dtype: str, op: str) -> bool:
         return True
 
-    def __init__(self, context: Context, host: Log, device: Device) -> None:
+    def __init__(self, context: Context, log: Log, device: Device) -> None:
         super().__init__(context)
         assert context.gpu is not None
-        self._host = host.native
+        self._endpoint = log.native
         self._copier = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
 
     def launch(self, calls: Sequence[Call]) -> None:
         # The calls come in an order that lets them block, so a few at a time cannot deadlock.
-        flights: deque[_Flight] = deque()
+        submitted: deque[_Submitted] = deque()
         with self._copier.slab() as slab:
             slots = itertools.cycle(slab.reshape(_SLOTS, SLOT_BYTES))
             for chunk in _cut(calls, self.context.world_size):
-                if len(flights) == _SLOTS:
-                    self._land(flights.popleft())
-                flights.append(self._submit(chunk, next(slots)))
-            while flights:
-                self._land(flights.popleft())
+                if len(submitted) == _SLOTS:
+                    self._complete(submitted.popleft())
+                submitted.append(self._submit(chunk, next(slots)))
+            while submitted:
+                self._complete(submitted.popleft())
 
     def check(self) -> None:
         """Nothing is left running by a `launch` that returns."""
 
     def close(self, *, abort: bool) -> None:
-        """The host backend is its group's to close."""
+        """The log is its group's to close."""
 
-    def _submit(self, chunk: _Chunk, slot: Array) -> _Flight:
+    def _submit(self, chunk: _Chunk, slot: Array) -> _Submitted:
         like = chunk.like
         inputs, sources, slot = _lay_out(chunk.inputs, slot)
         outputs, results, _ = _lay_out(chunk.outputs, slot)
@@ -97,17 +99,17 @@ class StagingEngine(StreamBackend):
         signature = f"staged chunk of {first[0].nbytes if first else 0} bytes"
         report = Report()
         call = Call(like.kind, inputs, outputs, like.op, like.peer, KEY, signature, report)
-        if (outcome := self._host.poll(self._host.submit(call, None), WATCH)) is not None:
+        if (outcome := self._endpoint.poll(self._endpoint.submit(call, None), WATCH)) is not None:
             report(outcome)
-        return _Flight(report, results)
+        return _Submitted(report, results)
 
-    def _land(self, flight: _Flight) -> None:
-        outcome = flight.report.wait(self.context.interrupted)
+    def _complete(self, chunk: _Submitted) -> None:
+        outcome = chunk.report.wait(self.context.interrupted)
         if isinstance(outcome, Exception):
             raise outcome
         if not isinstance(outcome, Done | Received):
             raise StagingError(outcome)
-        for part, place in flight.results:
+        for part, place in chunk.results:
             self._copier.copy(part, place)
 
 

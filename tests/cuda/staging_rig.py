@@ -77,7 +77,7 @@ class Rank:
         self.group, self.rank, self.size = group, group.rank, group.world_size
         self.device, self.context = get_device(0), context_of(self.rank, self.size)
         self.stream = self.context.gpu.stream
-        self.engine = make_engine(self.context, group._dispatcher.backend, self.device)
+        self.engine = make_engine(self.context, group._dispatcher.log, self.device)
         self.composer = DeviceComposer(
             self.rank, self.size, self.engine, self.device, self.stream, self.context.interrupted
         )

@@ -15,9 +15,9 @@ from staging_rig import Partial, in_threads, rig
 
 from aiocoll._core.outcomes import Gone
 from aiocoll._cuda import pinned, staging
-from aiocoll._cuda.pausing import Interrupted
 from aiocoll._cuda.staging import SLOT_BYTES, StagingError
 from aiocoll._cuda.view import DeviceView
+from aiocoll._cuda.waiting import Interrupted
 from aiocoll.backend import Buffer, Call
 
 REDUCTIONS = [
@@ -160,7 +160,7 @@ def crowded_pool():
         with rig(2, name="a") as a, rig(2, name="b") as b, ThreadPoolExecutor() as threads:
             # One rank of each group holds a slab, and waits for a rank that finds none.
             early = threads.submit(in_threads, [a[0], b[1]], add_up)
-            while not all(me.group._dispatcher.backend.pending() for me in (a[0], b[1])):
+            while not all(me.group._dispatcher.native.pending() for me in (a[0], b[1])):
                 time.sleep(0.001)
             in_threads([a[1], b[0]], add_up)
             early.result()

@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+_BUILD_SECONDS = 300
 
 # NCCL takes processes with different host ids for different machines. NVIDIA does not support it.
 _SHARING = {
@@ -42,8 +43,11 @@ def sharing(folder):
     return {**_SHARING, "PYTHONPATH": python_path(folder)}
 
 
-def use_checkout(folder, *, build=True):
-    """Unless aiocoll is installed, stand in for an install, here and in child processes."""
+def use_checkout(folder, native=None):
+    """Unless aiocoll is installed, stand in for an install, here and in child processes.
+
+    ``native`` is the compiled module's file. Without it, the module is built.
+    """
     with suppress(metadata.PackageNotFoundError):
         metadata.distribution("aiocoll")
         return
@@ -52,22 +56,29 @@ def use_checkout(folder, *, build=True):
     (record := folder / f"aiocoll-{project['version']}.dist-info").mkdir()
     (record / "METADATA").write_text(f"Name: aiocoll\nVersion: {project['version']}\n")
     (record / "entry_points.txt").write_text("\n".join(["[aiocoll.backends]", *lines]))
-    for package in ROOT.glob("plugins/*/aiocoll_*/"):
+    for package in ROOT / "aiocoll", *ROOT.glob("plugins/*/aiocoll_*/"):
         shutil.copytree(package, folder / package.name)
-    os.environ["PYTHONPATH"] = python_path(folder, ROOT)
-    sys.path[:0] = str(folder), str(ROOT)
-    if build:
-        _build_shm(folder)
+    os.environ["PYTHONPATH"] = python_path(folder)
+    sys.path.insert(0, str(folder))
+    if native is None:
+        _build_native(folder)
+    else:
+        shutil.copy(native, folder / "aiocoll")
 
 
-def _build_shm(folder):
+def _build_native(folder):
     work, python = folder / "build", f"-DPython_EXECUTABLE={sys.executable}"
+    jobs = str(len(os.sched_getaffinity(0)))
     try:
         for arguments in (
-            [ROOT / "plugins/shm", "-B", work, python, "-DSKBUILD=1", "-DCMAKE_BUILD_TYPE=Release"],
-            ["--build", work, "--parallel"],
+            [ROOT / "native", "-B", work, python, "-DSKBUILD=1", "-DCMAKE_BUILD_TYPE=Release"],
+            ["--build", work, "--parallel", jobs],
             ["--install", work, "--prefix", folder],
         ):
-            subprocess.run(["cmake", *arguments], check=True, capture_output=True, timeout=90)
-    except (OSError, subprocess.SubprocessError):
-        print("The shm backend is left out: it takes CMake, a C++ compiler and Python's headers.")
+            command = ["cmake", *arguments]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=_BUILD_SECONDS)
+    except (OSError, subprocess.SubprocessError) as error:
+        sys.exit(
+            f"aiocoll._native was not built: {error}\nIt takes CMake, a C++ compiler and Python's "
+            "headers. Or install aiocoll, or give a built module in --native."
+        )

@@ -53,9 +53,9 @@ class Cases:
             yield f"{function.__name__}-{n}", _CASE_SECONDS, partial(self.checklist, function, n)
         yield "join_devices", _CASE_SECONDS, self.join_devices
         yield "example", _CASE_SECONDS, self.example
-        yield "race", _CASE_SECONDS, self.race
+        yield "benchmark", _CASE_SECONDS, self.benchmark
         yield "conformance-nccl", _CONFORMANCE_SECONDS, partial(self.conformance, "nccl")
-        yield "conformance-staged", _CONFORMANCE_SECONDS, self.staged
+        yield "conformance-staged", _CONFORMANCE_SECONDS, partial(self.conformance, "shm")
 
     def _variables(self, n):
         return gpu_setup.sharing(self._folder) if n > self._gpus else {}
@@ -85,25 +85,17 @@ class Cases:
         assert [line.split()[-1] for line in lines] == ["42", "42"], lines
         return lines
 
-    def race(self, seconds):
+    def benchmark(self, seconds):
         from gpu_arrays import libraries
-        from gpu_race import judge, race
+        from gpu_benchmark import benchmark, judge
 
         if "torch" not in libraries("cuda"):
             raise SkipTest("there is no CUDA build of torch")
         n, sizes = min(max(self._gpus, 2), 8), [2**power for power in (12, 20, 24, 26, 28)]
         if n > self._gpus:
             sizes.pop()  # Over loopback it would take the whole time.
-        rows = judge(_ranks().run(race, n, sizes, timeout=seconds, env=self._variables(n)))
+        rows = judge(_ranks().run(benchmark, n, sizes, timeout=seconds, env=self._variables(n)))
         return {"ranks": n, "share a GPU": n > self._gpus, "rows": rows}
-
-    def staged(self, seconds):
-        import aiocoll
-
-        usable = [name for name in ("shm", "gloo") if aiocoll.backends()[name].available]
-        if not usable:
-            raise SkipTest("there is no host backend")
-        return self.conformance(usable[0], seconds)
 
     def conformance(self, backend, seconds):
         with tempfile.TemporaryFile("w+") as output:
@@ -139,7 +131,7 @@ def attempt(case, seconds):
 
 def run(options, gpus, folder):
     deadline = time.monotonic() + _TOTAL_SECONDS
-    gpu_setup.use_checkout(folder, build=options.build)
+    gpu_setup.use_checkout(folder, options.native)
     try:
         from gpu_arrays import libraries
 
@@ -177,7 +169,7 @@ def main():
     parser.add_argument("only", nargs="*", help="run the cases whose names begin with these")
     parser.add_argument("--results", type=Path, default=Path("build/gpu-results.json"))
     parser.add_argument("--bytes", type=int, default=64 * 2**20, help="of a large array")
-    parser.add_argument("--no-build", dest="build", action="store_false", help="leave out shm")
+    parser.add_argument("--native", type=Path, help="a built aiocoll._native, to save building it")
     options = parser.parse_args()
     if not (gpus := count_gpus()):
         sys.exit("No NVIDIA GPU is visible, so nothing was run. `make test` uses a simulated one.")

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import simulator
 from components import require
+from gpu_benchmark import benchmark, judge
 from gpu_checklist import CASES
-from gpu_race import judge, race
 
+from aiocoll import _native
 from aiocoll.testing import Ranks
 
 SCRIPT = Path(__file__).with_name("run_on_gpus.py")
@@ -47,7 +48,9 @@ def test_a_python_that_has_the_dependencies_but_not_aiocoll(tmp_path):
         if "aiocoll" not in each.name and "torch" not in each.name:
             (site / each.name).symlink_to(each)
     options = {"python": tmp_path / "bare/bin/python", "devices": 1, "libraries": ("torch",)}
-    cases = run_suite(tmp_path, "--no-build", "one_rank", "head_to_head", **options)
+    cases = run_suite(
+        tmp_path, f"--native={_native.__file__}", "one_rank", "head_to_head", **options
+    )
     assert [case["verdict"] for case in cases.values()] == ["passed", "passed"]
 
 
@@ -58,12 +61,12 @@ def test_no_gpu():
     assert ended.stderr.startswith(b"No NVIDIA GPU is visible, so nothing was run.")
 
 
-def test_the_race_runs_on_the_host():
+def test_the_benchmark_runs_on_the_host():
     require("gloo")
-    rows = judge(Ranks.run(race, 2, [64, 4096], "cpu", env={"GLOO_SOCKET_IFNAME": "lo"}))
+    rows = judge(Ranks.run(benchmark, 2, [64, 4096], "cpu", env={"GLOO_SOCKET_IFNAME": "lo"}))
     assert [(row["bytes"], row["goal"]) for row in rows] == [(64, "none"), (4096, "none")]
 
 
-def test_the_race_is_judged_by_its_slowest_rank():
+def test_the_benchmark_is_judged_by_its_slowest_rank():
     rows = judge([{2**24: [1.0, 1.0], 2**26: [4.0, 4.0]}, {2**24: [1.04, 0.9], 2**26: [4.4, 4.0]}])
     assert [(row["ratio"], row["goal"]) for row in rows] == [(1.04, "met"), (1.1, "missed")]

@@ -172,7 +172,7 @@ def test_an_interrupted_opening_aborts(stub):
     assert stub.calls()[-1] == f"ncclCommAbort {COMM}"
 
 
-def test_launches_on_one_device_take_turns_and_both_waits_can_be_interrupted(stub, backend):
+def test_launches_on_one_device_never_overlap_and_both_waits_can_be_interrupted(stub, backend):
     both = [backend, NcclBackend(context())]
     stub.calls()
     stub.set(busy_polls=FOR_EVER)

@@ -13,6 +13,8 @@ __all__ = ["NcclBackend"]
 
 
 class NcclBackend(StreamBackend):
+    """Moves CUDA arrays from GPU to GPU, on one communicator."""
+
     api_version = 1
     priority = 100
     operations = ("send", "recv", "broadcast", "allgather", "allreduce", "reduce", "reduce_scatter")

@@ -18,7 +18,7 @@ Step = tuple[str, tuple[int | None, ...]]
 _log = logging.getLogger("aiocoll")
 
 _YIELD_SECONDS = 0.0005
-_LONGEST_NAP = 0.01
+_LONGEST_SLEEP_SECONDS = 0.01
 _CLOSE_SECONDS = 2.0
 _ABORT_SECONDS = 5.0
 
@@ -27,6 +27,8 @@ _launching: dict[int, threading.Lock] = {}
 
 
 class Communicator:
+    """One rank's NCCL communicator, which queues its work on the group's stream."""
+
     def __init__(self, library: Library, context: Context, gpu: Gpu) -> None:
         self._library = library
         self._interrupted = context.interrupted
@@ -57,7 +59,7 @@ class Communicator:
 
     def launch(self, steps: Sequence[Step]) -> None:
         call = self._library.call
-        with self._turn():
+        with self._device_lock():
             call("ncclGroupStart")
             try:
                 for name, arguments in steps:
@@ -116,8 +118,8 @@ class Communicator:
         return not thread.is_alive()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        while not self._lock.acquire(timeout=_LONGEST_NAP):
+    def _device_lock(self) -> Iterator[None]:
+        while not self._lock.acquire(timeout=_LONGEST_SLEEP_SECONDS):
             if self._interrupted.is_set():
                 raise InterruptedError("the group ended while another was launching on its GPU")
         try:
@@ -140,4 +142,4 @@ class Communicator:
             if (waited := time.monotonic() - began) < _YIELD_SECONDS:
                 os.sched_yield()
             else:
-                time.sleep(min(waited / 8, _LONGEST_NAP))
+                time.sleep(min(waited / 8, _LONGEST_SLEEP_SECONDS))

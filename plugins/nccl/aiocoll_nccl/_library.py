@@ -29,11 +29,13 @@ _UNSET = -(2**31)
 
 
 class UniqueId(ctypes.Structure):
+    """NCCL's ncclUniqueId."""
+
     _fields_ = (("internal", c_ubyte * 128),)  # As c_char it would end at the first NUL.
 
 
 class Config(ctypes.Structure):
-    """As of the oldest release. Later ones copy ``size`` bytes over their own defaults."""
+    """The oldest release's ncclConfig_t. Later ones copy ``size`` bytes over their defaults."""
 
     _fields_ = (
         ("size", c_size_t),
@@ -81,12 +83,16 @@ _GIVE_TEXT = ("ncclGetErrorString", "ncclGetLastError")
 
 
 class NcclError(RuntimeError):
+    """A call to NCCL failed with ``code``."""
+
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
         self.code = code
 
 
 class Library:
+    """A loaded libnccl."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._functions: dict[str, Any] = {}

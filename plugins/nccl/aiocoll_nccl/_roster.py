@@ -14,6 +14,8 @@ _nonce = os.urandom(8).hex()
 
 
 class _Rank(NamedTuple):
+    """What a rank tells the others before the communicator opens."""
+
     version: int
     gpu: str
     process: str
@@ -56,7 +58,7 @@ def check_ranks(context: Context, uuid: bytes, version: int) -> None:
 
 
 def _can_share(one: _Rank, other: _Rank) -> bool:
-    # In one process they would take turns to launch, and the first would wait for the second.
+    # In one process they would launch one at a time, and the first would wait for the second.
     return one.process != other.process and (
         one.host_id != other.host_id or (one.may_share and other.may_share)
     )

@@ -7,27 +7,29 @@ from time import monotonic
 from aiocoll._cuda.device import Event
 from aiocoll.backend import DONE, Outcome
 
-_SHORTEST_NAP_SECONDS = 0.00002
-_LONGEST_NAP_SECONDS = 0.02
+_SHORTEST_SLEEP_SECONDS = 0.00002
+_LONGEST_SLEEP_SECONDS = 0.02
 
 
 class Interrupted(RuntimeError):
+    """A wait was cut short by the group's end."""
+
     def __init__(self) -> None:
         super().__init__("the group ended while a CUDA operation was running")
 
 
 def wait_for(event: Event, interrupted: threading.Event, check: Callable[[], None]) -> None:
-    """Sleep in naps, since the driver's own wait could not be ended to abort a stuck kernel."""
+    """Poll, since the driver's own wait could not be ended to abort a stuck kernel."""
     start = monotonic()
     while not event.done():
         check()
-        nap = min(max((monotonic() - start) / 8, _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS)
-        if interrupted.wait(nap):
+        seconds = max((monotonic() - start) / 8, _SHORTEST_SLEEP_SECONDS)
+        if interrupted.wait(min(seconds, _LONGEST_SLEEP_SECONDS)):
             raise Interrupted
 
 
 class Report:
-    """Serves as a call's ``finish``."""
+    """A call's ``finish``, whose outcome a thread can wait for."""
 
     def __init__(self) -> None:
         self._outcome: Outcome = DONE
@@ -38,7 +40,7 @@ class Report:
         self._made.set()
 
     def wait(self, interrupted: threading.Event) -> Outcome:
-        while not self._made.wait(_LONGEST_NAP_SECONDS):
+        while not self._made.wait(_LONGEST_SLEEP_SECONDS):
             if interrupted.is_set():
                 raise Interrupted
         return self._outcome

@@ -1,4 +1,4 @@
-"""One rank of a race against torch.distributed, on the same NCCL and the same tensors."""
+"""One rank of a benchmark against torch.distributed, on the same NCCL and the same tensors."""
 
 import os
 import statistics
@@ -11,7 +11,7 @@ GOAL_FROM_BYTES = 16 * 2**20
 _ROUNDS, _CALLS = 5, 4
 
 
-async def race(sizes, device_type="cuda"):
+async def benchmark(sizes, device_type="cuda"):
     """The median milliseconds of a finished float32 allreduce, as (ours, torch's) for each size."""
     import torch
     import torch.distributed as dist
@@ -37,7 +37,7 @@ async def race(sizes, device_type="cuda"):
         for nbytes in sizes:
             tensor = torch.zeros(nbytes // 4, device=device)
             times = {group.allreduce: [], theirs: []}
-            for _ in range(_ROUNDS):  # They take turns, so that both meet the same noise.
+            for _ in range(_ROUNDS):  # They alternate, so that both meet the same noise.
                 for allreduce, taken in times.items():
                     await allreduce(tensor.fill_(1))
                     for _ in range(_CALLS):
