@@ -261,27 +261,20 @@ class OnStream(Generic[T]):
         """Block this thread instead. A TimeoutError from ``timeout`` withdraws nothing."""
         if self._handoff is None:
             return self._future.wait(timeout)
-        self._launched(self._handoff).wait(timeout)
+        first_settled([self._handoff, self._future]).wait(timeout)
         return self._result(self._handoff)
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._handoff is None:
             return (yield from self._future.__await__())
         try:
-            yield from self._launched(self._handoff).__await__()
+            yield from first_settled([self._handoff, self._future]).__await__()
         except GeneratorExit:
             raise
         except BaseException:
             self._future._wait_cancelled()
             raise
         return self._result(self._handoff)
-
-    def _launched(self, handoff: Future[Handoff]) -> Future[None]:
-        """Resolves once the operation is on the group's stream, or has ended."""
-        either: Promise[None] = Promise()
-        for each in (handoff, self._future):
-            each.add_done_callback(lambda _: either._succeed(None))
-        return either
 
     def _result(self, handoff: Future[Handoff]) -> T:
         if self._future.done():
@@ -303,6 +296,14 @@ def all_settled(futures: Sequence[Future[Any]]) -> Future[None]:
     for future in futures:
         future.add_done_callback(count)
     count()
+    return settled
+
+
+def first_settled(futures: Sequence[Future[Any]]) -> Future[None]:
+    """Resolves when any is done, without reading its outcome."""
+    settled: Promise[None] = Promise()
+    for future in futures:
+        future.add_done_callback(lambda _: settled._succeed(None))
     return settled
 
 

@@ -81,11 +81,16 @@ class GpuArrays:
         library = "numpy" if array.native is None else array.library
         return self.new(array.dtype, array.shape, library)
 
-    def pack(self, pairs: Sequence[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
-        """Queue what copies the libraries can, record ``ready``, and return the other pairs."""
+    def pack(
+        self, pairs: Sequence[tuple[Array, Array]], *, defer: bool
+    ) -> list[tuple[Array, Array]]:
+        """Queue what copies the libraries can, record ``ready``, and return the other pairs.
+
+        With ``defer`` it queues none, since an earlier operation may yet write the sources.
+        """
         others = []
         for target, source in pairs:
-            if target.native is None:
+            if defer or target.native is None:
                 others.append((target, source))
             else:
                 self.packing += target, source

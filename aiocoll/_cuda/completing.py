@@ -13,7 +13,7 @@ _unfinished: set[Call] = set()
 
 
 class CompletingEngine(StreamBackend):
-    """Wraps a `Backend`. `launch` waits for the stream and then the calls, so they never overlap."""
+    """Wraps a `Backend`. `launch` waits for the stream and then the calls, so none overlap."""
 
     api_version = 1
 

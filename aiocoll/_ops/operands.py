@@ -18,7 +18,7 @@ from aiocoll._arrays import (
     present,
     require_apart,
 )
-from aiocoll._core.future import Future, Handoff, Promise, all_settled
+from aiocoll._core.future import Future, Handoff, Promise, all_settled, first_settled
 from aiocoll._core.threads import run_alone, run_soon
 from aiocoll._ops.steps import Plan, RankInfo, Staged, load_libraries
 from aiocoll.backend import Call
@@ -38,8 +38,14 @@ class Fresh(Struct):
         return presented[0] if self.single else presented
 
 
+class _Free(Promise[None]):
+    """Resolves when an operation no longer uses its memory."""
+
+    handoff: Promise[Handoff] | None = None
+
+
 class Operands:
-    """A plan adapts and stages its arrays, and calls `begin`, before it first yields."""
+    """One operation's arrays. Its plan adapts, stages and claims them before it first yields."""
 
     on_cuda: bool | None = None
     suffix = ""
@@ -50,14 +56,14 @@ class Operands:
     _first = ""
     _claim: object = None
     _pins: object = None
-    _free: Promise[None] | None = None
+    _free: _Free | None = None
     _earlier: Future[None] | None = None
     _unpacked: Sequence[tuple[Array, Array]] | None = None
 
     def __init__(self, info: RankInfo, stream: object) -> None:
         self.info = info
         self._stream = stream
-        self._on_host: list[Array] = []
+        self._unclaimed: list[Array] = []
 
     @property
     def gpu(self) -> "GpuArrays":
@@ -89,23 +95,41 @@ class Operands:
     def adapt_freely(self, given: object, name: str) -> Array:
         """View one of an object's arrays, which may be anywhere."""
         if (array := adapt(given, name)) is None:
-            return self.gpu.adapt(given, name)
-        self._on_host.append(array)
+            array = self.gpu.adapt(given, name)
+        self._unclaimed.append(array)
         return array
 
-    def claim(self, *, sending: bool = False) -> Plan[None]:
-        """Wait for the unfinished calls that write this one's memory, or read what it writes."""
-        arrays, self._on_host = self._on_host, []
+    def claim(self, inputs: Staged | None = None, *, sending: bool = False) -> Plan[None]:
+        """Wait for the unfinished calls that write this one's memory, or read what it writes.
+
+        On a GPU, this also fixes the point in the caller's streams that the operation follows.
+        """
+        earlier = self._take_claim(sending=sending)
+        if self.on_cuda and self._unpacked is None:
+            pairs = inputs.to_pack() if inputs else ()
+            self._unpacked = self.gpu.pack(pairs, defer=bool(earlier))
+            if earlier and not pairs:  # The group's stream keeps their order, once they are on it.
+                yield all_settled([_queued(each) for each in earlier])
+                return
+        if earlier and self._earlier is not None:
+            yield self._earlier
+
+    def _take_claim(self, *, sending: bool = False) -> Sequence[Future[Any]]:
+        """Claim the arrays that have been adapted. Returns what they race with."""
+        arrays, self._unclaimed = self._unclaimed, []
         if not arrays:
-            return
-        if tensors := [each.tensor for each in arrays if hasattr(each.tensor, "_cdata")]:
+            return ()
+        tensors = [a.tensor for a in arrays if hasattr(a.tensor, "_cdata") and not a.on_cuda]
+        if tensors:
             self._pins = _native.pin([tensor.untyped_storage() for tensor in tensors])
-        self._free = Promise()
-        spans = [(each.data, each.written) for each in arrays]
+        self._free = _Free()
+        if self.handoff is not None:
+            self._free.handoff = self.handoff
+        spans = [(each.layout, each.written) for each in arrays]
         self._claim, earlier = self.info.native.claim(self._free, spans, sending)
         if earlier:
             self._earlier = all_settled(earlier)
-            yield self._earlier
+        return earlier
 
     def release(self) -> None:
         """The operation has ended. Later ones that waited for it may also have to wait for more."""
@@ -150,11 +174,6 @@ class Operands:
     def stage(self, arrays: Sequence[Array], apart_from: Sequence[Array] = ()) -> Staged:
         return Staged(arrays, apart_from, self.gpu.stand_in if self.on_cuda else Array.blank)
 
-    def begin(self, inputs: Staged | None) -> None:
-        """Fix the point in the caller's streams that the operation follows."""
-        if self.on_cuda and self._unpacked is None:
-            self._unpacked = self.gpu.pack(inputs.to_pack() if inputs else ())
-
     def new(self, source: Array, shape: tuple[int, ...]) -> tuple[Array, object]:
         """An output of the source's kind, and the result that stands for it."""
         if self.on_cuda:
@@ -191,9 +210,8 @@ class Operands:
 
     def before(self, first: Plan[Any], inputs: Staged) -> Plan[Any]:
         """Take a plan's steps that come ahead of `run`."""
-        self.begin(inputs)
         try:
-            yield from self.claim()
+            yield from self.claim(inputs)
             return (yield from first)
         except BaseException:
             self._hold_packing()
@@ -210,12 +228,16 @@ class Operands:
 
     def to_host(self, arrays: list[Array]) -> Plan[list[Array]]:
         """The arrays of an object, with copies in place of those that are on a GPU."""
-        yield from self.claim()
         there = [array for array in arrays if array.on_cuda]
         if not there:
+            yield from self.claim()
             return arrays
         packed = {array: array if array.plain else self.gpu.stand_in(array) for array in there}
-        pairs = self.gpu.pack([(b, a) for a, b in packed.items() if b is not a])
+        earlier = self._take_claim()
+        pairs = [(b, a) for a, b in packed.items() if b is not a]
+        pairs = self.gpu.pack(pairs, defer=bool(earlier))
+        if earlier:
+            yield all_settled(earlier)
         copies = {array: new_array(array.dtype, array.shape) for array in there}
         yield partial(self.gpu.assign, pairs + [(copies[a], packed[a]) for a in there])
         return [copies.get(array, array) for array in arrays]
@@ -227,9 +249,9 @@ class Operands:
         self, call: Call, inputs: Staged | None, outputs: Staged | None, result: object
     ) -> Plan[None]:
         gpu = self.gpu
-        self.begin(inputs)
         to_store = list(outputs.stand_ins) if outputs else []
         try:
+            yield from self.claim(inputs)
             if self._unpacked:
                 yield partial(gpu.pack_slowly, self._unpacked)
             # `Future.on_stream` may return early only if the result needs no step after the call.
@@ -257,6 +279,11 @@ class Operands:
                 run_alone(self._gpu.settle, "aiocoll-packing")
             except RuntimeError:  # Python is exiting.
                 return
+
+
+def _queued(free: Future[Any]) -> Future[Any]:
+    """Resolves once an earlier operation has ended, or all its work is on the group's stream."""
+    return first_settled([free, free.handoff]) if isinstance(free, _Free) and free.handoff else free
 
 
 def _needless_stream(name: str) -> ValueError:

@@ -152,6 +152,25 @@ def running_calls_are_counted(setup, options):
         assert list(map(read, results(futures))) == [[2, 2]] * 2
 
 
+def calls_on_the_same_memory_run_in_call_order(setup, options):
+    with ranks(2, **options) as (first, second):
+        for written, taken in (1, 1), (1, 2), (2, 1), (2, 2):  # A step of 2 needs a copy.
+            array, theirs = on(0, [1] * 4), on(1, [2] * (4 // written))
+            # The later calls could match first, since the peer's allreduce comes last.
+            futures = [
+                first.allreduce(array[::written], key="k"),
+                first.send(array[::taken], 1),
+                first.send_object(array[::taken], 1, tag=1),
+                first.allgatherv(array[::taken]),
+            ]
+            got = [second.recv(0), second.recv_object(0, tag=1), second.allgatherv(on(1, [0]))]
+            time.sleep(0.02)
+            results([second.allreduce(theirs, key="k"), *futures])
+            sent, inside, (gathered, _) = results(got)
+            expected = ([3] * 4 if written == 1 else [3, 1] * 2)[::taken]
+            assert [read(sent), read(inside), read(gathered)] == [expected] * 3
+
+
 def new_groups_inherit_the_device(setup, options):
     with ranks([2, 0, 1], **options) as groups:
         halves = results(group.split(group.rank // 2) for group in groups)
@@ -174,6 +193,7 @@ SCENARIOS = (
     a_cancelled_receive_passes_its_message_on,
     nobody_has_to_await,
     running_calls_are_counted,
+    calls_on_the_same_memory_run_in_call_order,
     new_groups_inherit_the_device,
     nothing_outlives_the_groups,
 )

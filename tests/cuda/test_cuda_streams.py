@@ -196,6 +196,11 @@ async def handoffs():
             assert doubled.tolist() == expected
         assert await pending is result
 
+    with simulator.held(producer, group.rank):  # A chain on one array is queued without waiting.
+        chain = [group.allreduce(ones[0], stream=producer) for _ in range(2)]
+        await chain[1].on_stream(consumer)
+    assert (await chain[1]).tolist() == [8] * 4
+
     strided = cupy.ones(4)[::2]
     pending = group.allreduce(strided)
     assert await pending.on_stream(consumer) is strided
