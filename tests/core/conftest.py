@@ -8,7 +8,7 @@ import pytest
 
 from aiocoll.testing import local_groups
 
-# The two ways of matching: inside shared memory, and over ZeroMQ.
+# The two logs: in shared memory, and over ZeroMQ as between hosts.
 BACKENDS = ["shm", "socket"]
 
 

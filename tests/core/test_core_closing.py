@@ -124,6 +124,6 @@ def test_a_closed_group_is_freed_with_all_it_held(backend):
         array = np.ones(1)
         groups[0].allreduce(array), groups[0].allreduce(array, timeout=100), groups[0].recv(1)
         groups[0].abort()
-    references = [weakref.ref(each) for each in (array, groups[0], groups[0]._dispatcher.backend)]
+    references = [weakref.ref(each) for each in (array, groups[0], groups[0]._dispatcher.log)]
     del groups, array
     assert eventually(lambda: gc.collect() >= 0 and all(each() is None for each in references))

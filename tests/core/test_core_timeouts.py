@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from core_helpers import PATIENCE, failure, in_threads, results
 
-import aiocoll
 from aiocoll import CollectiveTimeout, WithdrawnError
 
 CALLS = {
@@ -61,8 +60,7 @@ def test_a_receive_that_times_out_is_no_withdrawal_since_its_message_is_still_to
 
 @pytest.mark.parametrize("how", ["timeout", "withdraw"])
 def test_a_very_late_call_never_meets_a_new_use_of_its_key(make_groups, monkeypatch, how):
-    monkeypatch.setattr(aiocoll.backend, "KEY_MEMORY_SECONDS", 0.05)
-    monkeypatch.setattr("aiocoll._matching.rounds.KEY_MEMORY_SECONDS", 0.05)
+    monkeypatch.setattr("aiocoll._core.limits.KEY_MEMORY_SECONDS", 0.05)
     first, late = make_groups(2)
     old = first.allreduce(np.array([1]), key="k", timeout=0.01 if how == "timeout" else None)
     if how == "withdraw":
