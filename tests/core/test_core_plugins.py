@@ -19,7 +19,7 @@ from aiocoll.testing import Ranks, local_groups
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Installs a distribution whose entry point ``extra`` derives from shm."""
+    """Installs a distribution whose entry point ``extra`` derives from the example backend."""
 
     def install(body="pass", prelude="", entry="extra_plugin:Extra"):
         info = tmp_path / "extra_plugin-1.0.dist-info"
@@ -28,9 +28,10 @@ def install(tmp_path, monkeypatch):
         (info / "entry_points.txt").write_text(f"[aiocoll.backends]\nextra = {entry}\n")
         members = textwrap.indent(textwrap.dedent(body), "    ")
         (tmp_path / "extra_plugin.py").write_text(
-            f"from aiocoll_shm import ShmBackend\n{prelude}\n"
-            f"class Extra(ShmBackend):\n    priority = 1000\n{members}\n"
+            f"from socket_backend import SocketBackend\n{prelude}\n"
+            f"class Extra(SocketBackend):\n    priority = 1000\n{members}\n"
         )
+        monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
         monkeypatch.syspath_prepend(tmp_path)
 
     yield install
@@ -183,10 +184,11 @@ def test_the_last_error_gives_every_reason(install, tmp_path, monkeypatch):
     for name in set(aiocoll.backends()) - {"extra", "shm", "third"}:
         declare(tmp_path, f"rival_{name}", f"[aiocoll.backends]\n{name} = a:B\n".encode())
     aiocoll.backends()
-    monkeypatch.setattr("aiocoll_shm.ShmBackend.__init__", refuse)
+    monkeypatch.setattr("socket_backend.SocketBackend.__init__", refuse)
+    monkeypatch.setattr("aiocoll._log.shared_memory.SharedMemory.__init__", refuse)
     for error in map(failure, join_three(tmp_path)):
         assert isinstance(error, aiocoll.BackendError)
-        for name, kind in ("extra", "Extra"), ("shm", "ShmBackend"):
+        for name, kind in ("extra", "Extra"), ("shm", "SharedMemory"):
             assert (
                 f"{name!r} failed to open on rank 0: OSError: {kind} is unwell; "
                 f"on ranks 1, 2: OSError: {kind} lacks a cable"
@@ -250,9 +252,8 @@ EXPORTS = {
         DeviceGroups join_devices Spawn SpawnError spawn
     """,
     aiocoll.backend: """
-        API_VERSION DONE KEY_MEMORY_SECONDS MAX_PENDING PEEK SPIN WATCH Aborted Backend Buffer Call
-        Context Counters Done Gone Lost MatchingBackend Mismatch Outcome Received Ticket Waiting
-        Withdrawn Gpu StreamBackend Shortcut abridge
+        API_VERSION DONE Backend Buffer Call Context Done Gpu Outcome SharedMemoryBackend
+        StreamBackend
     """,
     aiocoll.testing: "Conformance LocalGroups Ranks distributed_fixture local_groups",
 }

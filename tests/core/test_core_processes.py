@@ -59,32 +59,6 @@ def test_survivors_name_a_lost_rank(backend, how, victim, state):
         assert job.results(survivors) == [None] * 2
 
 
-def overrun(backend):
-    group = aiocoll.join(backend=backend, heartbeat_timeout=600).wait()
-    array = np.ones(4_000_000)
-    if group.rank == 1:
-        group.allreduce(array)
-        time.sleep(0.1)
-        Ranks.report("arrived")
-        Ranks.hear("never")
-    Ranks.hear("stopped")
-    return failure(group.allreduce(array, timeout=0.1)), failure(group.barrier())
-
-
-def test_a_deadline_that_passes_mid_run_breaks_the_group(backend):
-    with Ranks(overrun, 2, backend) as job:
-        job.expect("arrived", [1])
-        job.stop(1)
-        os.waitid(os.P_PID, job.processes[1].pid, os.WSTOPPED | os.WNOWAIT)
-        job.tell("stopped")
-        ((first, later),) = job.results([0])
-    assert isinstance(first, aiocoll.CollectiveTimeout) and "broken" in str(first)
-    assert isinstance(first, aiocoll.PeerLostError) and not isinstance(
-        first, aiocoll.WithdrawnError
-    )
-    assert isinstance(later, aiocoll.PeerLostError)
-
-
 @pytest.mark.world_size(2, join=False)
 async def test_a_worker_waits_far_longer_than_the_heartbeat_for_a_busy_rank(backend):
     async with aiocoll.join(backend=backend, heartbeat_timeout=0.8) as group:

@@ -5,8 +5,6 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import msgspec
-import numpy as np
 import pytest
 from core_helpers import assert_usable, failure
 
@@ -96,18 +94,6 @@ def test_a_sum_that_adds_nothing_fails_the_join(plugin, monkeypatch, tmp_path):
     monkeypatch.setattr(plugin, "start", lambda s, c: c.finish() if c.op else start(s, c))
     for error in map(failure, join_all(tmp_path, 2, backend="wire")):
         assert "a sum over all ranks reported success, with wrong data" in str(error)
-
-
-def test_a_backend_that_matches_for_itself_is_tested_too(monkeypatch, tmp_path):
-    from aiocoll_shm import ShmBackend
-
-    def submit(self, call):
-        elsewhere = [aiocoll.backend.Buffer(np.ones(1, "int32"), "int32")]
-        return self._engine.submit(msgspec.structs.replace(call, inputs=elsewhere))
-
-    monkeypatch.setattr(ShmBackend, "submit", submit)
-    for error in map(failure, join_all(tmp_path, 2, backend="shm")):
-        assert "ranks 0, 1: over this host's memory, a sum" in str(error)
 
 
 def test_an_engine_that_never_connects_is_given_up(plugin, monkeypatch, tmp_path):

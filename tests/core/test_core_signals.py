@@ -1,0 +1,83 @@
+"""A signal handler may run, raise or wait between any two steps of the main thread."""
+
+import itertools
+import sys
+import threading
+
+import numpy as np
+import pytest
+from core_helpers import PATIENCE, failure
+
+import aiocoll
+
+CALLS = {
+    "fast path": lambda group, t: group.allreduce(t),
+    "one step": lambda group, t: group.allreduce(t[::2]),
+    "two steps": lambda group, t: group.allgatherv(t),
+}
+
+
+def interrupt(work, step, handler):
+    """Run ``handler`` at the given one of the places where Python handles signals."""
+    left = step
+
+    def profile(frame, event, argument):
+        nonlocal left
+        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("aiocoll."):
+            left -= 1
+            if left < 0:
+                sys.setprofile(None)
+                handler()
+
+    sys.setprofile(profile)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return left < 0
+
+
+@pytest.mark.parametrize("backend", ["shm"], indirect=True)
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_ctrl_c_anywhere_leaves_no_future_and_no_array_stuck(make_groups, call):
+    def ctrl_c():
+        raise KeyboardInterrupt
+
+    (group,) = make_groups(1)
+    t, futures = np.ones(4), []
+
+    def work():
+        futures.append(call(group, t))
+        futures[0].wait(PATIENCE)
+
+    for step in itertools.count():
+        futures.clear()
+        try:
+            interrupt(work, step, ctrl_c)
+            break
+        except KeyboardInterrupt:
+            pass
+        errors = [failure(future) for future in (*futures, call(group, t))]
+        assert all(each is None or isinstance(each, aiocoll.CollectiveError) for each in errors)
+        if errors[-1]:
+            group.abort()
+            (group,) = make_groups(1)
+    assert step > 5
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_handler_can_wait_for_a_call_of_its_own_anywhere(pair, call):
+    a, b = pair
+
+    def handler():
+        # Late, so that this thread sleeps and others must end its call. One needs the group's lock.
+        threading.Timer(0.002, b.send_object, ["answer", 0]).start()
+        assert a.recv_object(1, timeout=PATIENCE).wait(PATIENCE) == "answer"
+
+    for step in itertools.count():
+        theirs = call(b, np.ones(4))
+        reached = interrupt(lambda: call(a, np.ones(4)).wait(PATIENCE), step, handler)
+        theirs.wait(PATIENCE)
+        if not reached:
+            break
+    assert step > 5
