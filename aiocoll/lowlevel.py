@@ -1,4 +1,4 @@
-"""Building blocks for integrations that start or introduce ranks themselves."""
+"""Building blocks for integrations that introduce ranks, or make futures, themselves."""
 
 import os
 from dataclasses import replace
@@ -7,12 +7,14 @@ from typing import Any
 from aiocoll._api.group import Group
 from aiocoll._api.joining import join_at
 from aiocoll._api.pending_join import Join
+from aiocoll._core.derived import derive
+from aiocoll._core.future import Promise
 from aiocoll._core.validation import check_name
 from aiocoll._launch.environment import discover
 from aiocoll._launch.launchers.reserving import reserve_address, socket_scope
 from aiocoll._launch.launchers.store import SharedStore
 
-__all__ = ["join_through_store", "reserve_address", "socket_scope"]
+__all__ = ["Promise", "derive", "join_through_store", "reserve_address", "socket_scope"]
 
 
 def join_through_store(

@@ -89,7 +89,7 @@ class Future(Generic[T]):
 
     def result(self) -> T:
         """Return the result or raise the failure. RuntimeError if it is not done."""
-        self._require_done()
+        self._prepare_outcome()
         if (failure := self._failure) is not None:
             failure.read = True
             raise failure.error.with_traceback(failure.traceback)
@@ -97,7 +97,7 @@ class Future(Generic[T]):
 
     def exception(self) -> BaseException | None:
         """Return the failure, or None after success. RuntimeError if it is not done."""
-        self._require_done()
+        self._prepare_outcome()
         if (failure := self._failure) is None:
             return None
         failure.read = True
@@ -152,7 +152,8 @@ class Future(Generic[T]):
     def _wait_cancelled(self) -> None:
         """A task that awaited it was cancelled."""
 
-    def _require_done(self) -> None:
+    def _prepare_outcome(self) -> None:
+        """Runs before every read of the result or the failure."""
         if not self._done and not self.done():
             raise RuntimeError("the future is not done yet: await it, or call wait()")
 
@@ -245,7 +246,35 @@ class Future(Generic[T]):
 
 
 class Promise(Future[T]):
-    """A future that plain code settles."""
+    """A future that plain code ends, once, from any thread. `withdraw` calls ``on_withdraw``."""
+
+    _claimed = False
+
+    def __init__(self, on_withdraw: Callable[[], object] | None = None) -> None:
+        super().__init__()
+        self._on_withdraw = on_withdraw
+
+    def set_result(self, value: T) -> None:
+        self._claim()
+        self._succeed(value)
+
+    def set_exception(self, error: BaseException, *, expected: bool = False) -> None:
+        """End with an error. Unless it is ``expected``, it is logged if nobody reads it."""
+        if not isinstance(error, BaseException):
+            raise TypeError(f"error must be an exception, not {type(error).__name__}")
+        self._claim()
+        self._fail(error, expected=expected)
+
+    def withdraw(self) -> None:
+        if (on_withdraw := self._on_withdraw) is not None:
+            on_withdraw()
+
+    def _claim(self) -> None:
+        with _lock:
+            if self._claimed or self._done:
+                raise RuntimeError("the promise has its outcome already")
+            self._claimed = True
+        self._on_withdraw = None  # It may refer back to this, and keep the work's memory.
 
 
 class OnStream(Generic[T]):

@@ -1,8 +1,6 @@
 """Training with PyTorch. docs/training.md teaches it."""
 
-from . import _process_group  # noqa: F401 (It registers the backend.)
-from ._broadcasts import broadcast_optimizer_state, broadcast_parameters
-from ._collectives import (
+from aiocoll.torch._autograd.collectives import (
     allgather,
     allreduce,
     alltoall,
@@ -12,10 +10,12 @@ from ._collectives import (
     reduce_scatter,
     scatter,
 )
-from ._messages import recv, send
-from ._optimizer import DistributedOptimizer
-from ._pipeline import Pipeline
-from ._pipeline_calls import StageError
+from aiocoll.torch._autograd.messages import recv, send
+from aiocoll.torch._optimizer.broadcasts import broadcast_optimizer_state, broadcast_parameters
+from aiocoll.torch._optimizer.optimizer import DistributedOptimizer
+from aiocoll.torch._pipeline.call import StageError
+from aiocoll.torch._pipeline.pipeline import Pipeline
+from aiocoll.torch._process_group import backend as _backend  # noqa: F401 (It registers itself.)
 
 __all__ = [
     "DistributedOptimizer",

@@ -10,7 +10,7 @@ import pytest
 import aiocoll
 
 CORE = Path(aiocoll.__file__).parent
-SOURCES = sorted((CORE / "torch").glob("*.py"))
+SOURCES = sorted((CORE / "torch").rglob("*.py"))
 EXPORTS = """
     DistributedOptimizer Pipeline StageError allgather allreduce alltoall broadcast
     broadcast_optimizer_state broadcast_parameters gather recv reduce reduce_scatter scatter send
@@ -38,7 +38,7 @@ def test_importing_aiocoll_imports_neither_it_nor_torch():
     assert subprocess.check_output([sys.executable, "-c", script], timeout=60).strip() == b"set()"
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_it_uses_no_private_attribute_of_the_core(path):
     """`make lint` checks what it imports."""
     ours = set()
@@ -48,5 +48,6 @@ def test_it_uses_no_private_attribute_of_the_core(path):
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             ours.add(node.attr)
     theirs = {name for name in vars(aiocoll) if name.startswith("_")}
-    theirs |= private_attributes(CORE / "_group.py") | private_attributes(CORE / "_future.py")
+    for module in ("_api/group.py", "_core/future.py"):
+        theirs |= private_attributes(CORE / module)
     assert not (private_attributes(path) - ours) & theirs

@@ -5,21 +5,23 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from ._averaging import Averager
-from ._broadcasts import broadcast_optimizer_state, broadcast_parameters
-from ._coordinator import Coordinator
+from aiocoll.torch._optimizer.averaging import Averager
+from aiocoll.torch._optimizer.broadcasts import broadcast_optimizer_state, broadcast_parameters
+from aiocoll.torch._optimizer.coordinator import Coordinator
 
 _KEY = "aiocoll.torch/join"
 
 
 @runtime_checkable
 class Stateful(Protocol):
+    """An object whose state can be copied between ranks."""
+
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state_dict: Any, /) -> Any: ...
 
 
-def catch_up(coordinator: Coordinator, stateful: Sequence[Stateful]) -> None:
+def finish_join(coordinator: Coordinator, stateful: Sequence[Stateful]) -> None:
     """Wait until every rank has run out, and copy the state of one that was last."""
     root, averagers = coordinator.wait_for_the_rest()
     if root is None:

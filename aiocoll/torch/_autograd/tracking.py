@@ -1,7 +1,7 @@
 """Starts a differentiable collective.
 
-Each is two calls on the group. The first gathers a note from every rank, which settles whether the
-result has a gradient, and the key that pairs its backward pass. The second moves the data.
+Each is two calls on the group. The first gathers a header from every rank, which settles whether
+the result has a gradient, and the key that pairs its backward pass. The second moves the data.
 """
 
 import itertools
@@ -17,14 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import CollectiveError, Future, Group, MismatchError
-from ._futures import derive
-from ._graph import Entry, Link
+from aiocoll import CollectiveError, Future, Group, MismatchError
+from aiocoll.lowlevel import derive
+from aiocoll.torch._autograd.graph import GraphInputs, NodePair
+from aiocoll.torch._failures import ignore_failure
 
 Key = str | int
 
-tickets = itertools.count()
-_NOTE = _TICKET, _CALL, _GRAD_MODE, _NEEDS_GRAD, _LEVEL = range(5)
+call_numbers = itertools.count()
+_HEADER = _NUMBER, _CALL, _GRAD_MODE, _NEEDS_GRAD, _LEVEL = range(5)
 _locks: weakref.WeakKeyDictionary[Group, threading.Lock] = weakref.WeakKeyDictionary()
 
 
@@ -56,8 +57,8 @@ def handle(like: Tensor) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=like.device)
 
 
-def backward_key(ticket: int) -> str:
-    return f"aiocoll.torch/backward/{ticket}"
+def backward_key(number: int) -> str:
+    return f"aiocoll.torch/backward/{number}"
 
 
 @contextmanager
@@ -74,52 +75,52 @@ def collective(
     try:
         plan = make_plan()
     except (TypeError, ValueError):
-        _forfeit(group, key)
+        _refuse_collective(group, key)
         raise
-    link = Link(name)
-    entry = Entry(link, plan.inputs) if torch.is_grad_enabled() else None
-    note = np.zeros(len(_NOTE), np.int64)
-    note[_TICKET], note[_CALL] = next(tickets), zlib.crc32(name.encode())
-    if entry is not None:
-        note[_GRAD_MODE], note[_LEVEL] = True, entry.level
-        note[_NEEDS_GRAD] = any(t.requires_grad for t in plan.inputs)
+    pair = NodePair(name)
+    origin = GraphInputs(pair, plan.inputs) if torch.is_grad_enabled() else None
+    header = np.zeros(len(_HEADER), np.int64)
+    header[_NUMBER], header[_CALL] = next(call_numbers), zlib.crc32(name.encode())
+    if origin is not None:
+        header[_GRAD_MODE], header[_LEVEL] = True, origin.level
+        header[_NEEDS_GRAD] = any(t.requires_grad for t in plan.inputs)
 
     with _lock(group):
         try:
-            agreed = group.allgather(note, key=key, timeout=timeout)
+            agreed = group.allgather(header, key=key, timeout=timeout)
         except (TypeError, ValueError):
-            _miss_turn(group, key)
+            _refuse_call(group, key)
             raise
         try:
             moved = plan.start()
         except BaseException:
-            agreed.add_done_callback(lambda _: agreed.exception())
+            ignore_failure(agreed)
             raise
     # A rank that made a plain call in this one's place makes no second.
     agreed.add_done_callback(lambda done: moved.withdraw() if done.exception() else None)
 
-    def farewell(notes: Any) -> None:
-        if notes[:, _NEEDS_GRAD].any():
-            _forfeit(group, backward_key(notes[0, _TICKET]))
+    def send_abort(headers: Any) -> None:
+        if headers[:, _NEEDS_GRAD].any():
+            _refuse_collective(group, backward_key(headers[0, _NUMBER]))
 
-    if entry is not None:
-        link.when_dropped(agreed, farewell)
+    if origin is not None:
+        pair.when_dropped(agreed, send_abort)
     # The graph must not keep the plan, which holds the inputs.
     opposite = plan.backward
 
     def finish(outcomes: list[Any]) -> Any:
-        notes, results = outcomes[0], plan.unpack(outcomes[1])
-        _require_agreement(name, group, notes)
-        if entry is None or not notes[:, _NEEDS_GRAD].any():
-            link.farewell = None
+        headers, results = outcomes[0], plan.unpack(outcomes[1])
+        _require_agreement(name, group, headers)
+        if origin is None or not headers[:, _NEEDS_GRAD].any():
+            pair.send_abort = None
             return plan.present(results)
-        paired = backward_key(notes[0, _TICKET])
+        paired = backward_key(headers[0, _NUMBER])
 
         def backward(gradients: Sequence[Tensor]) -> Future[Any]:
             return derive([opposite(gradients, paired)], listed)
 
         with recording():
-            return plan.present(entry.attach(results, int(notes[:, _LEVEL].max()), backward))
+            return plan.present(origin.attach(results, int(headers[:, _LEVEL].max()), backward))
 
     return derive([agreed, moved], finish)
 
@@ -128,19 +129,20 @@ def listed(outcomes: list[Any]) -> list[Tensor]:
     return outcomes[0] if isinstance(outcomes[0], list) else outcomes
 
 
-def _require_agreement(name: str, group: Group, notes: Any) -> None:
+def _require_agreement(name: str, group: Group, headers: Any) -> None:
     where = f"group {group.name!r}: aiocoll.torch.{name}"
-    if others := np.flatnonzero(notes[:, _CALL] != notes[group.rank, _CALL]).tolist():
+    if others := np.flatnonzero(headers[:, _CALL] != headers[group.rank, _CALL]).tolist():
         raise MismatchError(
             f"{where} on rank {group.rank} met another operation or op on ranks {others}. "
             "Make the same call on every rank",
             {group.rank: name},
         )
-    if notes[:, _NEEDS_GRAD].any() and not notes[:, _GRAD_MODE].all():
-        modes = ["grad mode" if on else "no_grad" for on in notes[:, _GRAD_MODE]]
+    needs_grad, grad_mode = headers[:, _NEEDS_GRAD], headers[:, _GRAD_MODE]
+    if needs_grad.any() and not grad_mode.all():
+        modes = ["grad mode" if on else "no_grad" for on in grad_mode]
         raise MismatchError(
-            f"{where} needs a gradient for ranks {np.flatnonzero(notes[:, _NEEDS_GRAD]).tolist()}, "
-            f"but ranks {np.flatnonzero(notes[:, _GRAD_MODE] == 0).tolist()} are under no_grad. "
+            f"{where} needs a gradient for ranks {np.flatnonzero(needs_grad).tolist()}, "
+            f"but ranks {np.flatnonzero(grad_mode == 0).tolist()} are under no_grad. "
             "Use the same grad mode, and in backward() the same create_graph, on every rank",
             {rank: f"{name} in {mode}" for rank, mode in enumerate(modes)},
         )
@@ -151,14 +153,14 @@ def _lock(group: Group) -> threading.Lock:
     return _locks.setdefault(group, threading.Lock())
 
 
-def _forfeit(group: Group, key: Key | None) -> None:
+def _refuse_collective(group: Group, key: Key | None) -> None:
     """Fail the collective on the other ranks, and keep this rank's count of calls in step."""
     with _lock(group):
-        _miss_turn(group, key)
-        _miss_turn(group, key)
+        _refuse_call(group, key)
+        _refuse_call(group, key)
 
 
-def _miss_turn(group: Group, key: Key | None) -> None:
+def _refuse_call(group: Group, key: Key | None) -> None:
     # A call with a bad argument counts, and is withdrawn before it can match.
     with suppress(TypeError, ValueError, CollectiveError):
         group.allgather(None, key=key)

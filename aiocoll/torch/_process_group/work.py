@@ -20,8 +20,8 @@ _MOST_BLOCKED_CALLBACKS = 256
 class Work(dist.Work):
     """The handle on one call.
 
-    ``seen`` is called when the caller has been given the outcome. ``patience`` is how many seconds
-    `wait` gives a message, which has no deadline itself.
+    ``seen`` is called when the caller has been given the outcome. ``message_timeout`` is how many
+    seconds `wait` gives a message, which has no deadline itself.
     """
 
     def __init__(
@@ -30,14 +30,14 @@ class Work(dist.Work):
         outputs: list[torch.Tensor],
         seen: Callable[[], None],
         label: str = "the operation",
-        patience: float | None = None,
+        message_timeout: float | None = None,
     ) -> None:
         super().__init__()
         self._future = future
         self._outputs = outputs
         self._seen = seen
         self._label = label
-        self._patience = patience
+        self._message_timeout = message_timeout
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
@@ -52,14 +52,14 @@ class Work(dist.Work):
                 raise aiocoll.CollectiveTimeout(
                     f"{self._label} is not done after {seconds:g} s. It goes on: wait again"
                 )
-        elif not ends_within(self._future, self._patience):
+        elif not ends_within(self._future, self._message_timeout):
             self._future.withdraw()
             try:
                 self._future.wait()  # It may have matched just now.
             except aiocoll.WithdrawnError:
                 raise aiocoll.CollectiveTimeout(
-                    f"{self._label} was not answered within {self._patience:g} s, and is "
-                    "withdrawn. Check the other rank's call and its tag, or raise the timeout"
+                    f"{self._label} was not answered within {self._message_timeout:g} s, and "
+                    "is withdrawn. Check the other rank's call and its tag, or raise the timeout"
                 ) from None
 
     def is_completed(self) -> bool:
@@ -98,7 +98,7 @@ class Work(dist.Work):
         if self._future.done():
             ended.set_result(None)
         else:
-            self._future.add_done_callback(lambda _: _announce(ended))
+            self._future.add_done_callback(lambda _: _complete_off_thread(ended))
         return outcome
 
     def boxed(self) -> Any:
@@ -132,19 +132,19 @@ def ends_within(future: Any, seconds: float | None) -> bool:
     return True
 
 
-def _announce(ended: Any) -> None:
+def _complete_off_thread(ended: Any) -> None:
     """torch's callbacks may block, as PowerSGD's do, so they stay off aiocoll's threads."""
     try:
-        _callers.submit(ended.set_result, None)
+        _callback_threads.submit(ended.set_result, None)
     except RuntimeError:  # The interpreter is exiting.
         ended.set_result(None)
 
 
-def _new_callers() -> None:
-    global _callers
-    _callers = ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "aiocoll-torch")
+def _new_callback_threads() -> None:
+    global _callback_threads
+    _callback_threads = ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "aiocoll-torch")
 
 
-_callers: ThreadPoolExecutor
-_new_callers()
-os.register_at_fork(after_in_child=_new_callers)
+_callback_threads: ThreadPoolExecutor
+_new_callback_threads()
+os.register_at_fork(after_in_child=_new_callback_threads)

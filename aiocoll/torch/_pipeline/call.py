@@ -1,6 +1,6 @@
 """One call of a pipeline on one rank, from its start to the outcome that the stages share.
 
-Each stage sends every other a verdict: None once its part is done, or else the first failure that
+Each stage sends every other a status: None once its part is done, or else the first failure that
 it knows of. So a failure does not have to pass through a stage that is busy.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .. import (
+from aiocoll import (
     CollectiveError,
     CollectiveTimeout,
     Future,
@@ -18,8 +18,9 @@ from .. import (
     PeerLostError,
     WithdrawnError,
 )
-from ._pipeline_links import Wire
-from ._pipeline_work import Job, Work
+from aiocoll.lowlevel import Promise
+from aiocoll.torch._pipeline.stage import CallSpec, StageRunner
+from aiocoll.torch._pipeline.streams import TransferContext
 
 _LONGEST_MESSAGE = 4096
 
@@ -36,12 +37,12 @@ _ABOUT_RANKS = {kind.__name__: kind for kind in (CollectiveTimeout, PeerLostErro
 
 
 class Call:
-    """Advanced by ``worker``, a pass at a time, whenever a transfer ends."""
+    """One ``train`` or ``forward``. ``worker`` advances it by a pass whenever a transfer ends."""
 
     def __init__(
         self,
         group: Group,
-        job: Job,
+        spec: CallSpec,
         *,
         tag: str,
         label: str,
@@ -49,23 +50,25 @@ class Call:
         worker: concurrent.futures.Executor,
         on_end: Callable[[], None],
     ) -> None:
-        self.outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self.outcome: Promise[Any] = Promise(self.withdraw)
         self._group, self._worker, self._on_end = group, worker, on_end
-        self._label, self._verdict_tag = label, f"{tag}/verdict"
+        self._label, self._status_tag = label, f"{tag}/status"
         self._peers = [rank for rank in range(group.world_size) if rank != group.rank]
-        mode = f"train() with schedule {job.schedule!r}" if job.schedule else "forward()"
-        self._work = Work(job, Wire(group, tag, mode, self.wake))
-        self._heard: list[Future[Any]] = []
-        self._told: list[Future[None]] | None = None
+        mode = f"train() with schedule {spec.schedule!r}" if spec.schedule else "forward()"
+        self._runner = StageRunner(spec, TransferContext(group, tag, mode, self.wake))
+        self._status_receives: list[Future[Any]] = []
+        self._status_sends: list[Future[None]] | None = None
         self._error: BaseException | None = None
-        self._turn = self._started = self._ended = self._due = self._withdrawn = False
+        self._may_start = self._started = self._ended = self._due = self._withdrawn = False
         # Nothing is sent to it: it ends at the deadline, which by default only the group knows.
-        self._clock = group.recv(group.rank, tag="aiocoll.torch/pipeline clock", timeout=timeout)
-        self._clock.add_done_callback(self._note_end)
+        self._deadline = group.recv(
+            group.rank, tag="aiocoll.torch/pipeline deadline", timeout=timeout
+        )
+        self._deadline.add_done_callback(self._note_end)
 
-    def take_turn(self) -> None:
+    def allow_start(self) -> None:
         """No earlier call is using the tag."""
-        self._turn = True
+        self._may_start = True
         self.wake()
 
     def withdraw(self) -> None:
@@ -89,118 +92,118 @@ class Call:
         try:
             self._proceed()
         except BaseException as error:  # Even SystemExit: the other stages are waiting.
-            self._fail(self._blame(error))
+            self._fail(self._stage_error(error))
         if self._started:
-            self._wind_up()
+            self._finish()
         if not self.outcome.done() and (reason := self._reason_to_give_up()):
             self._fail(reason)
             self._settle()
             self.wake()
 
     def _proceed(self) -> None:
-        if self._turn and not self._started:
+        if self._may_start and not self._started:
             self._started = True
             try:
                 for peer in self._peers:
-                    verdict = self._group.recv_object(peer, tag=self._verdict_tag, timeout=math.inf)
-                    self._heard.append(verdict)
-                    verdict.add_done_callback(self._note_end)
+                    status = self._group.recv_object(peer, tag=self._status_tag, timeout=math.inf)
+                    self._status_receives.append(status)
+                    status.add_done_callback(self._note_end)
             finally:
-                self._work.start()
+                self._runner.start()
         if not self._started:
             return
         self._read_failures()
-        if not self._error and not self._work.finished and self._work.step():
+        if not self._error and not self._runner.finished and self._runner.step():
             self.wake()
 
     def _read_failures(self) -> None:
-        ended = [verdict for verdict in self._heard if verdict.done()]
-        # A verdict comes first, since a stage that leaves because of it is not the cause.
+        ended = [status for status in self._status_receives if status.done()]
+        # A status comes first, since a stage that leaves because of it is not the cause.
         errors = [_decode(*v.result()) for v in ended if not v.exception() and v.result()]
-        errors += filter(None, (verdict.exception() for verdict in ended))
-        errors += filter(None, (inbox.error for inbox in self._work.inboxes))
+        errors += filter(None, (status.exception() for status in ended))
+        errors += filter(None, (inbox.error for inbox in self._runner.inboxes))
         if errors:
             self._fail(errors[0])
 
     def _reason_to_give_up(self) -> BaseException | None:
         """Why not to wait for the other stages, which may never make this call."""
         rank = self._group.rank
-        if self._withdrawn and (self._told is None or self._error):
+        if self._withdrawn and (self._status_sends is None or self._error):
             return WithdrawnError(f"{self._label}: stage {rank} withdrew it", [rank])
-        if not self._clock.done():
+        if not self._deadline.done():
             return None
-        if not isinstance(error := self._clock.exception(), CollectiveTimeout):
+        if not isinstance(error := self._deadline.exception(), CollectiveTimeout):
             return error
-        late = [p for p, v in zip(self._peers, self._heard, strict=False) if not v.done()]
+        late = [p for p, s in zip(self._peers, self._status_receives, strict=False) if not s.done()]
         return CollectiveTimeout(
             f"{self._label}: stage {rank} timed out; the other stages that had not finished are "
             f"{late if self._started else self._peers}. Have each make the call, or allow longer",
             late if self._started else self._peers,
         )
 
-    def _blame(self, error: BaseException) -> BaseException:
+    def _stage_error(self, error: BaseException) -> BaseException:
         self._read_failures()
         if isinstance(error, PeerLostError):
             return error
         rank = self._group.rank
-        blamed = StageError(
-            f"{self._label}: stage {rank} failed {self._work.doing}: "
+        wrapped = StageError(
+            f"{self._label}: stage {rank} failed {self._runner.doing}: "
             f"{type(error).__name__}: {str(error)[:_LONGEST_MESSAGE]}",
             rank,
         )
-        blamed.__cause__ = error
-        return blamed
+        wrapped.__cause__ = error
+        return wrapped
 
     def _fail(self, error: BaseException) -> None:
         if self._error is None:
             self._error = error
-            self._work.forget()
+            self._runner.forget()
 
-    def _wind_up(self) -> None:
-        work = self._work
-        if not self._error and not work.finished:
+    def _finish(self) -> None:
+        runner = self._runner
+        if not self._error and not runner.finished:
             return
-        for outbox in work.outboxes:
+        for outbox in runner.outboxes:
             with suppress(CollectiveError, ValueError):  # The group is closed.
                 outbox.end(complete=False)
-        busy = [not inbox.drain() for inbox in work.inboxes]
-        busy += [outbox.backlog() > 0 for outbox in work.outboxes]
-        if self._told is None:
+        busy = [not inbox.drain() for inbox in runner.inboxes]
+        busy += [outbox.backlog() > 0 for outbox in runner.outboxes]
+        if self._status_sends is None:
             if any(busy) and not self._error:
                 return
-            self._tell()
-        # Not before the verdict is delivered: the caller may close the group next.
-        if not all(send.done() for send in self._told or ()):
+            self._send_status()
+        # Not before the status is delivered: the caller may close the group next.
+        if not all(send.done() for send in self._status_sends or ()):
             return
-        all_heard = all(verdict.done() for verdict in self._heard)
+        all_reported = all(status.done() for status in self._status_receives)
         self._read_failures()
-        if self._error or all_heard:
+        if self._error or all_reported:
             self._settle()
-        if all_heard and not any(busy):
+        if all_reported and not any(busy):
             self._ended = True
-            del self._work  # It refers back to this, and would keep the batch until a collection.
+            del self._runner  # It refers back to this, and would keep the batch until a collection.
             self._on_end()
 
-    def _tell(self) -> None:
-        verdict = _encode(self._error, self._group.rank) if self._error else None
-        self._told = []
+    def _send_status(self) -> None:
+        status = _encode(self._error, self._group.rank) if self._error else None
+        self._status_sends = []
         for peer in self._peers:
             with suppress(CollectiveError, ValueError):
-                send = self._group.send_object(
-                    verdict, peer, tag=self._verdict_tag, timeout=math.inf
-                )
-                self._told.append(send)
+                send = self._group.send_object(status, peer, tag=self._status_tag, timeout=math.inf)
+                self._status_sends.append(send)
                 send.add_done_callback(self._note_end)
 
     def _settle(self) -> None:
         if self.outcome.done():
             return
-        self._clock.withdraw()
+        self._deadline.withdraw()
         if self._error:
-            self.outcome.set_exception(self._error)
+            self.outcome.set_exception(
+                self._error, expected=isinstance(self._error, WithdrawnError)
+            )
         else:
             last = self._group.rank == self._group.world_size - 1
-            self.outcome.set_result(self._work.results if last else None)
+            self.outcome.set_result(self._runner.results if last else None)
 
 
 def _encode(error: BaseException, rank: int) -> tuple[str, str, list[int]]:

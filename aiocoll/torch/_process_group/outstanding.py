@@ -1,9 +1,10 @@
 """The collectives of a process group that a barrier has to wait for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import aiocoll
+from aiocoll.lowlevel import Promise, derive
 
 
 class Outstanding:
@@ -30,3 +31,21 @@ class Outstanding:
                 self._futures.pop(future, None)
         if not self._futures:
             self._sweep_at = 1
+
+
+def barrier_after(
+    barrier: aiocoll.Future[None], earlier: Sequence[aiocoll.Future[Any]]
+) -> aiocoll.Future[None]:
+    """A future that fails as soon as ``barrier`` does, and otherwise also waits for ``earlier``."""
+    if not earlier:
+        return barrier
+    rest = derive(earlier, lambda _: None)
+    over: Promise[None] = Promise()
+
+    def follow(_: object) -> None:
+        (barrier if barrier.exception() else rest).add_done_callback(
+            lambda _: over.set_result(None)
+        )
+
+    barrier.add_done_callback(follow)
+    return derive([over, barrier], lambda _: rest.result())

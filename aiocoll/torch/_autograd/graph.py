@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import CollectiveError, Future, WithdrawnError
+from aiocoll import CollectiveError, Future, WithdrawnError
 
 Gradients = Sequence[Tensor | None]
 Backward = Callable[[Sequence[Tensor]], Future[Gradients]]
@@ -26,7 +26,7 @@ Backward = Callable[[Sequence[Tensor]], Future[Gradients]]
 _LEVEL = "aiocoll.level"
 
 
-class Link:
+class NodePair:
     """What an operation's two nodes share. It lives as long as they or the unread future do."""
 
     def __init__(self, name: str) -> None:
@@ -34,26 +34,26 @@ class Link:
         self.backward: Backward
         self.running: dict[int, Future[Gradients]] = {}
         # Tells the other ranks that this one will never run the backward pass.
-        self.farewell: Callable[[], None] | None = None
+        self.send_abort: Callable[[], None] | None = None
 
-    def when_dropped(self, agreed: Future[Any], farewell: Callable[[Any], object]) -> None:
-        """If no backward pass comes through here, call ``farewell(agreed.result())``."""
+    def when_dropped(self, agreed: Future[Any], send_abort: Callable[[Any], object]) -> None:
+        """If no backward pass comes through here, call ``send_abort(agreed.result())``."""
 
-        def say(_: object) -> None:
+        def send(_: object) -> None:
             with suppress(CollectiveError, ValueError):  # A failed group tells them itself.
-                farewell(agreed.result())
+                send_abort(agreed.result())
 
-        due = _farewells(os.getpid())
-        self.farewell = lambda: due.put(lambda: agreed.add_done_callback(say))
+        due = _abort_queue(os.getpid())
+        self.send_abort = lambda: due.put(lambda: agreed.add_done_callback(send))
 
     def __del__(self) -> None:
-        if self.farewell is not None:
-            self.farewell()
+        if self.send_abort is not None:
+            self.send_abort()
 
 
 @functools.cache
-def _farewells(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
-    """The collector may drop a link in the middle of a call to its group, so a thread does this."""
+def _abort_queue(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """The collector may drop a pair in the middle of a call to its group, so a thread does this."""
     due: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve() -> None:
@@ -64,30 +64,30 @@ def _farewells(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
     return due
 
 
-class Entry:
+class GraphInputs:
     """The inputs' place in the graph, taken at the call so that later changes to them are moot."""
 
-    def __init__(self, link: Link, inputs: Sequence[Tensor]) -> None:
-        self._link = link
+    def __init__(self, pair: NodePair, inputs: Sequence[Tensor]) -> None:
+        self._pair = pair
         # A rank whose own inputs need no gradient still has a part in the others'.
         device = inputs[0].device if inputs else "cpu"
         self._anchor = torch.empty(0, device=device, requires_grad=True)
-        self._token: Tensor = _Wait.apply(link, self._anchor, *inputs)  # type: ignore[no-untyped-call]
+        self._token: Tensor = _Wait.apply(pair, self._anchor, *inputs)  # type: ignore[no-untyped-call]
         self.level = 1 + max((_level(t.grad_fn) for t in inputs), default=0)
-        self._outrank(self.level)
+        self._advance_sequence_nr(self.level)
 
     def attach(self, results: Sequence[Tensor], level: int, backward: Backward) -> list[Tensor]:
         """Give the results their history. It needs grad mode."""
-        self._link.backward = backward
+        self._pair.backward = backward
         self._token.grad_fn._set_sequence_nr(level)  # type: ignore[union-attr]
-        self._outrank(level)
-        attached = _Start.apply(self._link, results, self._token)  # type: ignore[no-untyped-call]
+        self._advance_sequence_nr(level)
+        attached = _Start.apply(self._pair, results, self._token)  # type: ignore[no-untyped-call]
         for t in attached:
             if t.grad_fn is not None:
                 t.grad_fn.metadata[_LEVEL] = level
         return list(attached)
 
-    def _outrank(self, level: int) -> None:
+    def _advance_sequence_nr(self, level: int) -> None:
         # Each thread numbers its nodes from 0, and those to come must go before the waiting ones.
         while torch.autograd._get_sequence_nr() <= level:  # type: ignore[attr-defined]
             self._anchor.view(0)
@@ -110,39 +110,43 @@ def _level(top: Any) -> int:
 
 
 class _Start(torch.autograd.Function):
+    """The node at the results. Its backward pass starts the opposite operation."""
+
     @staticmethod
-    def forward(ctx: Any, link: Link, results: Sequence[Tensor], token: Tensor) -> Any:
-        ctx.link = link
+    def forward(ctx: Any, pair: NodePair, results: Sequence[Tensor], token: Tensor) -> Any:
+        ctx.pair = pair
         # Autograd would forbid changing a view in place.
         return tuple(t.detach() for t in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        link: Link = ctx.link
+        pair: NodePair = ctx.pair
         try:
-            link.running[torch._C._current_graph_task_id()] = link.backward(gradients)
+            pair.running[torch._C._current_graph_task_id()] = pair.backward(gradients)
         except Exception as error:
-            error.add_note(f"in the backward pass of aiocoll.torch.{link.name}")
+            error.add_note(f"in the backward pass of aiocoll.torch.{pair.name}")
             raise
-        link.farewell = None
+        pair.send_abort = None
         return None, None, None
 
 
 class _Wait(torch.autograd.Function):
+    """The node at the inputs. Its backward pass waits for their gradients."""
+
     @staticmethod
-    def forward(ctx: Any, link: Link, anchor: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.link = link
+    def forward(ctx: Any, pair: NodePair, anchor: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.pair = pair
         return torch.empty_like(anchor)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> Any:
-        link: Link = ctx.link
+        pair: NodePair = ctx.pair
         try:
-            gradients = link.running.pop(torch._C._current_graph_task_id()).wait()
+            gradients = pair.running.pop(torch._C._current_graph_task_id()).wait()
         except CollectiveError as error:
             if isinstance(error, WithdrawnError) and not isinstance(error, TimeoutError):
-                raise _left_out(link.name, error.ranks) from error
-            error.add_note(f"in the backward pass of aiocoll.torch.{link.name}")
+                raise _left_out(pair.name, error.ranks) from error
+            error.add_note(f"in the backward pass of aiocoll.torch.{pair.name}")
             raise
         return None, None, *gradients
 

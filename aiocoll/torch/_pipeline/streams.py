@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from .. import CollectiveError, Future, Group, WithdrawnError
+from aiocoll import CollectiveError, Future, Group, WithdrawnError
 
 Tensors = Sequence[torch.Tensor | None]
 
-_END, _BROKEN_OFF = "end", "broken off"
+_END, _ABORTED = "end", "aborted"
 
 
 @dataclass(frozen=True)
-class Wire:
+class TransferContext:
     """What the transfers of one call share. ``wake`` is called whenever one of them ends."""
 
     group: Group
@@ -31,8 +31,10 @@ class Wire:
 
 
 class Outbox:
-    def __init__(self, wire: Wire, peer: int) -> None:
-        self._wire, self._peer = wire, peer
+    """The sending end of a stream."""
+
+    def __init__(self, context: TransferContext, peer: int) -> None:
+        self._context, self._peer = context, peer
         self._sends: deque[list[Future[None]]] = deque()
         self._ended = False
 
@@ -40,7 +42,7 @@ class Outbox:
         """How many microbatches the peer has yet to take."""
         while self._sends and all(send.done() for send in self._sends[0]):
             for send in self._sends.popleft():
-                send.exception()  # A lost peer is reported by the receive of its verdict.
+                send.exception()  # A lost peer is reported by the receive of its status.
         return len(self._sends)
 
     def put(self, tensors: Tensors) -> None:
@@ -49,7 +51,7 @@ class Outbox:
         for tensor in tensors:
             if tensor is not None:
                 try:
-                    self._send(self._wire.group.send, tensor.detach())
+                    self._send(self._context.group.send, tensor.detach())
                 except (TypeError, ValueError) as error:  # The peer still expects the others.
                     refusal = error
         if refusal is not None:
@@ -58,23 +60,23 @@ class Outbox:
     def end(self, *, complete: bool) -> None:
         if not self._ended:
             self._ended = True
-            self._send_header(_END if complete else _BROKEN_OFF)
+            self._send_header(_END if complete else _ABORTED)
 
     def _send_header(self, content: object) -> None:
         self._sends.append([])
-        self._send(self._wire.group.send_object, (self._wire.mode, content))
+        self._send(self._context.group.send_object, (self._context.mode, content))
 
     def _send(self, method: Callable[..., Future[None]], value: object) -> None:
-        send = method(value, self._peer, tag=self._wire.tag, timeout=math.inf)
+        send = method(value, self._peer, tag=self._context.tag, timeout=math.inf)
         self._sends[-1].append(send)
-        send.add_done_callback(self._wire.wake)
+        send.add_done_callback(self._context.wake)
 
 
 class Inbox:
-    """Receives up to ``depth`` microbatches ahead, from callbacks, while the stage computes."""
+    """The receiving end. Its callbacks take up to ``depth`` microbatches ahead of the stage."""
 
-    def __init__(self, wire: Wire, peer: int, depth: int) -> None:
-        self._wire, self._peer, self._depth = wire, peer, depth
+    def __init__(self, context: TransferContext, peer: int, depth: int) -> None:
+        self._context, self._peer, self._depth = context, peer, depth
         self._arrivals: deque[list[tuple[Future[Any], bool] | None]] = deque()
         self._lock = threading.Lock()
         self._listening = False
@@ -94,7 +96,7 @@ class Inbox:
         for part in parts:
             if part and (error := part[0].exception()):
                 if isinstance(error, WithdrawnError):
-                    return None  # The peer could not send it, and its verdict will say why.
+                    return None  # The peer could not send it, and its status will say why.
                 raise error
         self._arrivals.popleft()
         self.listen()
@@ -113,11 +115,11 @@ class Inbox:
             if self._listening or self._last or len(self._arrivals) >= self._depth:
                 return
             self._listening = True
-        wire = self._wire
+        context = self._context
         try:
-            header = wire.group.recv_object(self._peer, tag=wire.tag, timeout=math.inf)
+            header = context.group.recv_object(self._peer, tag=context.tag, timeout=math.inf)
         except (CollectiveError, ValueError) as error:
-            self._break_off(error)
+            self._abort(error)
         else:
             header.add_done_callback(self._read_header)
 
@@ -134,16 +136,16 @@ class Inbox:
                     [None if tracked is None else (self._receive(), tracked) for tracked in content]
                 )
         except (CollectiveError, ValueError) as error:
-            self._break_off(error)
+            self._abort(error)
         self._listening = False
         self.listen()
-        self._wire.wake()
+        self._context.wake()
 
     def _receive(self) -> Future[Any]:
-        receive = self._wire.group.recv(self._peer, tag=self._wire.tag, timeout=math.inf)
-        receive.add_done_callback(self._wire.wake)
+        receive = self._context.group.recv(self._peer, tag=self._context.tag, timeout=math.inf)
+        receive.add_done_callback(self._context.wake)
         return receive
 
-    def _break_off(self, error: Exception) -> None:
-        self.error, self._last = error, _BROKEN_OFF
-        self._wire.wake()
+    def _abort(self, error: Exception) -> None:
+        self.error, self._last = error, _ABORTED
+        self._context.wake()

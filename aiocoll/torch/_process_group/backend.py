@@ -13,12 +13,10 @@ from torch._C._distributed_c10d import Store
 from torch.autograd.graph import increment_version
 
 import aiocoll
-from aiocoll.lowlevel import join_through_store
-
-from ._futures import behind, derive
-from ._operands import Operands, plain, reduction
-from ._outstanding import Outstanding
-from ._work import Work
+from aiocoll.lowlevel import derive, join_through_store
+from aiocoll.torch._process_group.operands import Operands, plain, reduction
+from aiocoll.torch._process_group.outstanding import Outstanding, barrier_after
+from aiocoll.torch._process_group.work import Work
 
 NAME = "aiocoll"
 
@@ -29,7 +27,7 @@ _Base: Any = dist.ProcessGroup
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
-    """torch calls these methods, from Python and from C++, and so it fixes their names."""
+    """A torch process group on an aiocoll group. torch fixes the names of its methods."""
 
     # torch asks these of the object that `_get_backend` gives.
     supports_splitting = supports_coalescing = supports_time_estimate = False
@@ -164,8 +162,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     ) -> Work:
         operands = Operands()
         if output_splits or input_splits:
-            rooms, parts = self._split(output, output_splits), self._split(tensor, input_splits)
-            future = self._exchange(rooms, parts, operands)
+            outputs, parts = self._split(output, output_splits), self._split(tensor, input_splits)
+            future = self._exchange(outputs, parts, operands)
         else:
             out = operands.output(output, tensor.shape)
             future = self._group.alltoall(plain(tensor), out=out, timeout=self._timeout)
@@ -176,7 +174,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         seconds = asked.total_seconds() if asked and asked > timedelta(0) else self._timeout
         # As over Gloo, it ends after the collectives before it, but not after messages.
         barrier, earlier = self._group.barrier(timeout=seconds), self._outstanding.futures()
-        return self._work([behind(barrier, earlier) if earlier else barrier], [], covers=earlier)
+        return self._work([barrier_after(barrier, earlier)], [], covers=earlier)
 
     # As over Gloo, a message is only its elements, and its time starts to run out in wait().
 

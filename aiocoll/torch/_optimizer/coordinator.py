@@ -1,9 +1,9 @@
 """Keeps the ranks of a group in step, for all the optimizers that they have in it.
 
-A round begins with a roll call, and averages the gradients that are new on any rank. There is one
-at the end of a backward pass, and one before a step. A rank that has got further than others takes
-part in their rounds until they arrive. Optimizers share the rounds, because one backward pass may
-reach different ones on different ranks.
+A round begins with a status exchange, and averages the gradients that are new on any rank. There is
+one at the end of a backward pass, and one before a step. A rank that has got further than others
+takes part in their rounds until they arrive. Optimizers share the rounds, because one backward pass
+may reach different ones on different ranks.
 """
 
 import itertools
@@ -14,17 +14,18 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import aiocoll
-
-from ._averaging import Averager, Report
-from ._backward import BackwardPass, in_backward
-from ._manifests import require_alike
-from ._roll_call import RollCall, give_up, heading
+from aiocoll.torch._optimizer.averaging import Averager, Report
+from aiocoll.torch._optimizer.backward import BackwardPass, in_backward
+from aiocoll.torch._optimizer.manifests import require_alike
+from aiocoll.torch._optimizer.status import StatusExchange, give_up, heading
 
 # Where a rank can be. It waits for those that are at an earlier one.
 BACKWARD, SYNCHRONIZE, STEP, JOIN = range(4)
 
 
 class _Position(NamedTuple):
+    """Where a rank is in its training loop."""
+
     stage: int
     keys: tuple[str, ...]
     """The optimizers that it is there for."""
@@ -86,7 +87,7 @@ class Coordinator:
             self._pass.fail()
 
     def meet(self, stage: int, averager: Averager, loss: Any = None) -> Callable[[], list[Any]]:
-        """Start a roll call, and return a function that waits for all ranks to reach ``stage``.
+        """Start a round, and return a function that waits for all ranks to reach ``stage``.
 
         That function returns the losses that the ranks have given.
         """
@@ -161,14 +162,14 @@ class Coordinator:
         try:
             reports = {key: each.report(position.stage == STEP) for key, each in averagers.items()}
             answer = (*position, *map(tuple, reports.values()))
-            call = RollCall(self.group, next(self._numbers), answer)
+            call = StatusExchange(self.group, next(self._numbers), answer)
         except BaseException:
             self._fail(averagers.values())
             raise
 
         def finish() -> tuple[list[_Position], list[Any]]:
             try:
-                if call.unanimous() and not position.has_loss:
+                if call.all_equal() and not position.has_loss:
                     size = self.group.world_size
                     positions, losses = [position] * size, [None] * size
                     everyone = {key: [report] * size for key, report in reports.items()}
@@ -192,7 +193,7 @@ class Coordinator:
 
     def _gather_reports(
         self,
-        call: RollCall,
+        call: StatusExchange,
         positions: Sequence[_Position],
         averagers: dict[str, Averager],
         reports: dict[str, Report],
@@ -250,7 +251,10 @@ class Coordinator:
         )
 
     def _average(
-        self, call: RollCall, averagers: dict[str, Averager], everyone: dict[str, list[Report]]
+        self,
+        call: StatusExchange,
+        averagers: dict[str, Averager],
+        everyone: dict[str, list[Report]],
     ) -> None:
         for key, reports in everyone.items():
             if problems := {r: each.problem for r, each in enumerate(reports) if each.problem}:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ._averaging import Averager
-from ._coordinator import STEP, SYNCHRONIZE
+from aiocoll.torch._optimizer.averaging import Averager
+from aiocoll.torch._optimizer.coordinator import STEP, SYNCHRONIZE, Coordinator
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -17,10 +17,10 @@ _HOOKS = "_optimizer_step_pre_hooks"
 
 
 class Stepper:
-    """Runs a round before each step, also one that is made on the wrapped optimizer itself."""
+    """One optimizer's steps. Each follows a round, also one made on the wrapped optimizer."""
 
-    def __init__(self, averager: Averager) -> None:
-        self.averager = averager
+    def __init__(self, averager: Averager, coordinator: Coordinator) -> None:
+        self.averager, self.coordinator = averager, coordinator
         self._stepping = False
         self._started: Callable[[], object] | None = None
         self._hooks: list[RemovableHandle] = []
@@ -43,12 +43,12 @@ class Stepper:
             self.averager.reset()
 
     def start_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Make the next step's roll call now, to fix its place among this thread's collectives."""
+        """Start the next step's round now, to fix its place among this thread's collectives."""
         if _closure(args, kwargs) is None:
-            self._started = self.averager.coordinator.meet(STEP, self.averager)
+            self._started = self.coordinator.meet(STEP, self.averager)
 
     def start_synchronize(self) -> Callable[[], None]:
-        wait = self.averager.coordinator.meet(SYNCHRONIZE, self.averager)
+        wait = self.coordinator.meet(SYNCHRONIZE, self.averager)
 
         def finish() -> None:
             wait()
@@ -60,7 +60,11 @@ class Stepper:
         """Run a round only if this rank has gradients that no backward pass has averaged."""
         if not self._stepping and self.averager.has_unaveraged():
             self.averager.strict = True
-            self.averager.coordinator.meet(SYNCHRONIZE, self.averager)()
+            self.coordinator.meet(SYNCHRONIZE, self.averager)()
+
+    def move(self, coordinator: Coordinator) -> None:
+        self.averager.move(coordinator)
+        self.coordinator = coordinator
 
     def close(self) -> None:
         _unhook(self._hooks)
@@ -70,7 +74,7 @@ class Stepper:
         averager = self.averager
         if (closure := _closure(args, kwargs)) is None:
             started, self._started = self._started, None
-            (started or averager.coordinator.meet(STEP, averager))()
+            (started or self.coordinator.meet(STEP, averager))()
             return args, kwargs
 
         def averaged(*args: Any, **kwargs: Any) -> Any:
@@ -90,7 +94,7 @@ class Stepper:
             sent = loss.detach().cpu()
         elif isinstance(loss, numbers.Real):
             sent = float(loss)
-        losses = averager.coordinator.meet(STEP, averager, sent)()
+        losses = self.coordinator.meet(STEP, averager, sent)()
         if sent is None:
             return loss
         mean = sum(each / averager.group.world_size for each in losses)

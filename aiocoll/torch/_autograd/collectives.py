@@ -14,9 +14,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from .. import Future, Group, ReduceOp, get_group
-from ._futures import derive
-from ._tracking import Key, Plan, collective, handle, snapshot
+from aiocoll import Future, Group, ReduceOp, get_group
+from aiocoll.lowlevel import derive
+from aiocoll.torch._autograd.tracking import Key, Plan, collective, handle, snapshot
 
 # Their gradients depend on every rank's values, so those are gathered and torch reduces them.
 _NONLINEAR: dict[str, Callable[[Tensor, int], Tensor]] = {
@@ -39,7 +39,7 @@ def allreduce(
     For floats, ``prod``, ``min`` and ``max`` gather the values, which takes ``world_size`` times
     the memory. Ranks that tie for a minimum or maximum share its gradient equally.
     """
-    ranks, how = group or get_group(), _spell(op)
+    ranks, how = group or get_group(), _op_name(op)
 
     def plan() -> Plan:
         if combine := _nonlinear(t, how):
@@ -64,7 +64,7 @@ def reduce(
     timeout: float | None = None,
 ) -> Future[Tensor]:
     """As `allreduce` on the root. Elsewhere a handle: a zero to call ``backward()`` on."""
-    ranks, how = group or get_group(), _spell(op)
+    ranks, how = group or get_group(), _op_name(op)
 
     def plan() -> Plan:
         here = ranks.rank == root
@@ -189,7 +189,7 @@ def reduce_scatter(
     timeout: float | None = None,
 ) -> Future[Tensor]:
     """This rank's share of dimension 0 of what `allreduce` would give."""
-    ranks, how = group or get_group(), _spell(op)
+    ranks, how = group or get_group(), _op_name(op)
 
     def plan() -> Plan:
         if combine := _nonlinear(t, how):
@@ -322,7 +322,7 @@ def _split(data: Tensor, splits: Any, n: int) -> list[Tensor]:
     return list(torch.split(data, rows))
 
 
-def _spell(op: object) -> str:
+def _op_name(op: object) -> str:
     return str(op).strip().lower()
 
 

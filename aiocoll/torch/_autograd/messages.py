@@ -10,10 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Future, Group, MismatchError, WithdrawnError, get_group
-from ._futures import derive
-from ._graph import Entry, Link
-from ._tracking import Key, backward_key, handle, recording, snapshot, tickets
+from aiocoll import Future, Group, MismatchError, WithdrawnError, get_group
+from aiocoll.lowlevel import derive
+from aiocoll.torch._autograd.graph import GraphInputs, NodePair
+from aiocoll.torch._autograd.tracking import (
+    Key,
+    backward_key,
+    call_numbers,
+    handle,
+    recording,
+    snapshot,
+)
+from aiocoll.torch._failures import ignore_failure
 
 _MARK = "aiocoll.torch"
 
@@ -27,14 +35,14 @@ def send(
     to a loss. That fetches the gradient of ``t`` from the receiver's backward pass.
     """
     ranks = group or get_group()
-    data, link = snapshot(t), Link("send")
+    data, pair = snapshot(t), NodePair("send")
     zero = handle(data)
     if not (torch.is_grad_enabled() and t.requires_grad):
         sent = ranks.send_object((_MARK, data, None, 0), dst, tag=tag, timeout=timeout)
         return derive([sent], lambda _: zero)
-    entry, paired = Entry(link, [t]), backward_key(next(tickets))
-    sent = ranks.send_object((_MARK, data, paired, entry.level), dst, tag=tag, timeout=timeout)
-    link.when_dropped(sent, lambda _: _ignore(ranks.recv_object(dst, tag=paired)))
+    origin, paired = GraphInputs(pair, [t]), backward_key(next(call_numbers))
+    sent = ranks.send_object((_MARK, data, paired, origin.level), dst, tag=tag, timeout=timeout)
+    pair.when_dropped(sent, lambda _: ignore_failure(ranks.recv_object(dst, tag=paired)))
 
     def backward(gradients: Sequence[Tensor]) -> Future[Any]:
         _refuse_second_order()
@@ -47,7 +55,7 @@ def send(
 
     def finish(_: object) -> Tensor:
         with recording():
-            return entry.attach([zero], entry.level, backward)[0]
+            return origin.attach([zero], origin.level, backward)[0]
 
     return derive([sent], finish)
 
@@ -63,15 +71,15 @@ def recv(
     """
     ranks = group or get_group()
     came = ranks.recv_object(src, tag=tag, timeout=timeout)
-    link = Link("recv")
-    entry = Entry(link, []) if torch.is_grad_enabled() else None
+    pair = NodePair("recv")
+    origin = GraphInputs(pair, []) if torch.is_grad_enabled() else None
 
-    def farewell(message: Any) -> None:
+    def send_abort(message: Any) -> None:
         if _is_ours(message) and (paired := message[2]) is not None:
             assert came.source is not None
-            _ignore(ranks.send_object(None, came.source, tag=paired))
+            ignore_failure(ranks.send_object(None, came.source, tag=paired))
 
-    link.when_dropped(came, farewell)
+    pair.when_dropped(came, send_abort)
 
     def finish(outcomes: list[Any]) -> Tensor:
         source = came.source
@@ -84,8 +92,8 @@ def recv(
         data: Tensor = outcomes[0][1]
         paired, level = outcomes[0][2:]
         if paired is None:
-            link.farewell = None
-        if paired is None or entry is None:
+            pair.send_abort = None
+        if paired is None or origin is None:
             return data
 
         def backward(gradients: Sequence[Tensor]) -> Future[Any]:
@@ -94,7 +102,7 @@ def recv(
             return derive([sent], lambda _: [])
 
         with recording():
-            return entry.attach([data], level, backward)[0]
+            return origin.attach([data], level, backward)[0]
 
     return derive([came], finish)
 
@@ -115,7 +123,3 @@ def _is_ours(message: object) -> bool:
         and isinstance(message[0], str)
         and message[0] == _MARK
     )
-
-
-def _ignore(future: Future[Any]) -> None:
-    future.add_done_callback(lambda done: done.exception())

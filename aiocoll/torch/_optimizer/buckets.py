@@ -4,13 +4,11 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 
 import aiocoll
-
-from ._manifests import describe
+from aiocoll.torch._optimizer.manifests import describe
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -126,11 +124,6 @@ def checksum(gradient: torch.Tensor) -> int:
     # The sum shows a change in any one word, and the sample shows changes that cancel in a sum.
     total, sample = words.sum(0, keepdim=True, dtype=words.dtype), words[:: len(words) // 16 + 1]
     return hash(tuple(torch.cat([total, sample]).tolist()))
-
-
-def ignore(future: aiocoll.Future[Any]) -> None:
-    """Keep a failure out of the log, where it would repeat one that has been raised."""
-    future.add_done_callback(lambda done: done.exception())
 
 
 def unshared(gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -5,11 +5,10 @@ from collections.abc import MutableMapping
 import torch
 
 import aiocoll
-
-from ._background import Background
-from ._buckets import ignore
-from ._manifests import NamedTensors, by_name, describe, require_alike
-from ._state_dicts import dump, is_plain, load, overwrite, writable
+from aiocoll.torch._failures import ignore_failure
+from aiocoll.torch._optimizer.background import Background
+from aiocoll.torch._optimizer.manifests import NamedTensors, by_name, describe, require_alike
+from aiocoll.torch._optimizer.state_dicts import dump, is_plain, load, overwrite, writable
 
 
 def broadcast_parameters(
@@ -46,7 +45,7 @@ def broadcast_parameters(
             }
             copies.append(group.broadcast(part, root, key=f"{name}/{on_host}"))
     for future in (manifests, roots, *copies):
-        ignore(future)
+        ignore_failure(future)
 
     def finish() -> None:
         require_alike(manifests.wait(), "broadcast_parameters", group)
@@ -85,10 +84,10 @@ def broadcast_optimizer_state(
         for index, parameter in enumerate(each["params"]):
             manifest[f"parameter {index} of param_groups[{number}]"] = describe(parameter)
     manifests = group.allgather_object(manifest, key=f"{name}/manifest")
-    ignore(manifests)
+    ignore_failure(manifests)
     is_root = group.rank == root
     state = group.broadcast_object(optimizer.state_dict() if is_root else None, root, key=name)
-    ignore(state)
+    ignore_failure(state)
 
     def finish() -> None:
         try:

@@ -42,7 +42,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 class Operands:
-    """Gives outputs the shape that aiocoll expects, where torch asks only for the right size."""
+    """One call's outputs, in the shapes that aiocoll expects: torch asks only for their sizes."""
 
     def __init__(self) -> None:
         self.staged: list[tuple[Tensor, Tensor]] = []

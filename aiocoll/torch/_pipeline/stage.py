@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from ._pipeline_links import Inbox, Outbox, Tensors, Wire
+from aiocoll.torch._pipeline.streams import Inbox, Outbox, Tensors, TransferContext
 
 _NO_MORE: Any = object()
 
 
 @dataclass(frozen=True)
-class Job:
+class CallSpec:
+    """The arguments of one call, with the pipeline's settings."""
+
     stage: Callable[..., Any]
     loss: Callable[[Any, Any], torch.Tensor] | None
     schedule: str | None  # None: forward only
@@ -24,7 +26,7 @@ class Job:
 
 
 class _Writable(torch.autograd.Function):
-    """Lets a stage change its input in place, which autograd refuses for a leaf, with no copy."""
+    """An identity with no copy, whose result may be changed in place, as a leaf may not."""
 
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
@@ -37,7 +39,7 @@ class _Writable(torch.autograd.Function):
 
 
 class _CallerSettings:
-    """Carries what torch keeps for each thread from the caller's to the stage's."""
+    """What torch keeps for each thread, carried from the caller's to the stage's."""
 
     def __init__(self) -> None:
         self._autocast = {
@@ -60,27 +62,30 @@ class _CallerSettings:
                 stack.enter_context(torch.autocast(kind, dtype))
             yield
 
-    def hand_back(self) -> None:
+    def synchronize(self) -> None:
         """Make the results complete for every stream."""
         if self._gpu is not None:
             torch.cuda.default_stream(self._gpu).synchronize()
 
 
-class Work:
-    """Made on the caller's thread, and used on the stage's. It never waits for a peer."""
+class StageRunner:
+    """One stage's passes in one call. It never waits for a peer.
 
-    def __init__(self, job: Job, wire: Wire) -> None:
-        rank, size = wire.group.rank, wire.group.world_size
-        self._job, self._mode, self._rank = job, wire.mode, rank
+    It is made on the caller's thread, and used on the stage's.
+    """
+
+    def __init__(self, spec: CallSpec, context: TransferContext) -> None:
+        rank, size = context.group.rank, context.group.world_size
+        self._spec, self._mode, self._rank = spec, context.mode, rank
         self._settings = _CallerSettings()
         first, last = rank == 0, rank == size - 1
-        self._activations_in = None if first else Inbox(wire, rank - 1, job.depth)
-        self._gradients_out = None if first else Outbox(wire, rank - 1)
-        self._activations_out = None if last else Outbox(wire, rank + 1)
-        self._gradients_in = None if last else Inbox(wire, rank + 1, job.depth)
+        self._activations_in = None if first else Inbox(context, rank - 1, spec.depth)
+        self._gradients_out = None if first else Outbox(context, rank - 1)
+        self._activations_out = None if last else Outbox(context, rank + 1)
+        self._gradients_in = None if last else Inbox(context, rank + 1, spec.depth)
         self.inboxes = [box for box in (self._activations_in, self._gradients_in) if box]
         self.outboxes = [box for box in (self._activations_out, self._gradients_out) if box]
-        self._most_held = size - rank if job.schedule == "1f1b" else None
+        self._most_held = size - rank if spec.schedule == "1f1b" else None
         self._held: deque[tuple[Tensors, Tensors]] = deque()  # inputs and outputs, until backward
         self._inputs: Iterator[Any] = iter(())
         self._targets: Iterator[Any] = iter(())
@@ -94,11 +99,11 @@ class Work:
         for inbox in self.inboxes:
             inbox.listen()
         if self._activations_in is None:
-            self._inputs = _microbatches(self._job.inputs, "inputs", "first")
-        if self._activations_out is None and self._job.schedule:
-            if self._job.loss is None:
+            self._inputs = _microbatches(self._spec.inputs, "inputs", "first")
+        if self._activations_out is None and self._spec.schedule:
+            if self._spec.loss is None:
                 raise TypeError("to train, give the last stage's Pipeline a loss=")
-            self._targets = _microbatches(self._job.targets, "targets", "last")
+            self._targets = _microbatches(self._spec.targets, "targets", "last")
 
     def step(self) -> bool:
         """Do the next pass of the schedule. False if it has to wait for a transfer."""
@@ -116,7 +121,7 @@ class Work:
         if self._held:
             self.doing = f"in the backward pass of microbatch {self._forwards - len(self._held)}"
             return self._backward()
-        self._settings.hand_back()
+        self._settings.synchronize()
         if self._gradients_out:
             self._gradients_out.end(complete=True)
         self.finished = True
@@ -127,7 +132,7 @@ class Work:
         self.results = []
 
     def _forward(self) -> bool:
-        if self._activations_out and self._activations_out.backlog() >= self._job.depth:
+        if self._activations_out and self._activations_out.backlog() >= self._spec.depth:
             return False
         received: Tensors = ()
         if self._activations_in is None:
@@ -141,10 +146,10 @@ class Work:
         else:
             received = microbatch
 
-        training = self._job.schedule is not None
+        training = self._spec.schedule is not None
         with self._settings.applied(gradients=training):
             arguments = map(_writable, received) if self._activations_in else _several(microbatch)
-            output = self._job.stage(*arguments)
+            output = self._spec.stage(*arguments)
             if self._activations_out:
                 outputs = _sendable(output)
                 self._activations_out.put(outputs)
@@ -160,8 +165,8 @@ class Work:
     def _loss_of(self, output: object) -> torch.Tensor:
         if (target := next(self._targets, _NO_MORE)) is _NO_MORE:
             raise ValueError(f"there are more microbatches than the {self._forwards} targets")
-        assert self._job.loss is not None
-        loss = self._job.loss(output, target)
+        assert self._spec.loss is not None
+        loss = self._spec.loss(output, target)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise TypeError("the loss must be a tensor of one element: take its sum or mean")
         self.results.append(loss.detach())

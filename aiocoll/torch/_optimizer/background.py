@@ -1,20 +1,22 @@
 """Blocking work on a thread of its own, as a future."""
 
-import concurrent.futures
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
-from ._thread_future import ThreadFuture
+from aiocoll import WithdrawnError
+from aiocoll.lowlevel import Promise
 
 T = TypeVar("T")
 
 
-class Background(ThreadFuture[T]):
+class Background(Promise[T]):
+    """The future of ``work()``, which runs under the caller's grad mode and CUDA stream."""
+
     def __init__(self, work: Callable[[], T]) -> None:
-        super().__init__(concurrent.futures.Future())
+        super().__init__()
         # torch keeps these for each thread, and the work must follow the caller's.
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         grad_enabled = torch.is_grad_enabled()
@@ -28,9 +30,9 @@ class Background(ThreadFuture[T]):
                 if stream is not None:
                     stream.synchronize()
             except BaseException as error:
-                self._outcome.set_exception(error)
+                self.set_exception(error, expected=isinstance(error, WithdrawnError))
             else:
-                self._outcome.set_result(value)
+                self.set_result(value)
 
         # Not a pool's: ranks in one process could fill it with threads that wait for one another.
         self._thread = threading.Thread(target=run, name="aiocoll.torch", daemon=True)

@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 
 import aiocoll
-
-from ._buckets import ignore
+from aiocoll.torch._failures import ignore_failure
 
 # Dict keys are matched, so no call of the user's can pair with this one.
 _NAME = "DistributedOptimizer (if the ranks have uneven batches, use optimizer.join())"
 _UNEVEN = "If the ranks have different numbers of batches, train inside `with optimizer.join():`"
 
 
-class RollCall:
-    """One roll call, under way. ``number`` must grow with each one that this rank makes."""
+class StatusExchange:
+    """One status exchange, under way. ``number`` must grow with each one that this rank makes."""
 
     def __init__(self, group: aiocoll.Group, number: int, answer: object) -> None:
         self._group = group
@@ -32,7 +31,7 @@ class RollCall:
         self._future = group.allreduce({_NAME: self._highest}, "max")
         self._gathers = itertools.count()
 
-    def unanimous(self) -> bool:
+    def all_equal(self) -> bool:
         """Wait for every rank, and tell whether all gave the same answer."""
         try:
             self._future.wait()
@@ -59,14 +58,14 @@ class RollCall:
         return bool(highest == -lowest)
 
     def gather(self, detail: object) -> list[Any]:
-        """Every rank's ``detail``. It comes after `unanimous`."""
-        key = f"aiocoll.torch/roll call/{self._highest[2]}.{next(self._gathers)}"
+        """Every rank's ``detail``. It comes after `all_equal`."""
+        key = f"aiocoll.torch/status/{self._highest[2]}.{next(self._gathers)}"
         return self._group.allgather_object(detail, key=key).wait()
 
 
 def give_up(group: aiocoll.Group) -> None:
-    """Make the next roll call fail on the other ranks, without waiting for them."""
-    ignore(group.allreduce({_NAME: np.array([0, 0, 0, group.rank], np.int64)}, "max"))
+    """Make the next status exchange fail on the other ranks, without waiting for them."""
+    ignore_failure(group.allreduce({_NAME: np.array([0, 0, 0, group.rank], np.int64)}, "max"))
 
 
 def heading(group: aiocoll.Group) -> str:

@@ -9,16 +9,15 @@ from typing import Any, Literal
 
 import torch
 
-from .. import Future, Group, get_group
-from ._pipeline_calls import Call
-from ._pipeline_work import Job
-from ._thread_future import ThreadFuture
+from aiocoll import Future, Group, get_group
+from aiocoll.torch._pipeline.call import Call
+from aiocoll.torch._pipeline.stage import CallSpec
 
 _LONGEST_PLAIN_TAG = 160
 
 
 class Pipeline:
-    """Runs ``stage`` as this rank's part of a model, with rank 0 first.
+    """A model that is cut into stages, with rank 0 first. ``stage`` is this rank's part.
 
     A stage is a module or any callable. One before the last returns a tensor, or a tuple of tensors
     and None, which become the next one's arguments. Shapes and dtypes are never declared. They are
@@ -117,26 +116,26 @@ class Pipeline:
             label += f" with key {key!r}"
         call = Call(
             self._group,
-            Job(self._stage, self._loss, schedule, self._depth, inputs, targets),
+            CallSpec(self._stage, self._loss, schedule, self._depth, inputs, targets),
             tag=tag,
             label=f"{label} in group {self._group.name!r}",
             timeout=timeout,
             worker=self._worker,
-            on_end=lambda: self._pass_turn(tag),
+            on_end=lambda: self._start_next(tag),
         )
         with self._lock:
             queue = self._queues.setdefault(tag, deque())
             queue.append(call)
             if len(queue) == 1:
-                call.take_turn()
-        return ThreadFuture(call.outcome, call.withdraw)
+                call.allow_start()
+        return call.outcome
 
-    def _pass_turn(self, tag: str) -> None:
+    def _start_next(self, tag: str) -> None:
         with self._lock:
             queue = self._queues[tag]
             queue.popleft()
             if queue:
-                queue[0].take_turn()
+                queue[0].allow_start()
             else:
                 del self._queues[tag]
 

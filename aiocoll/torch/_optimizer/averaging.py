@@ -10,17 +10,22 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ._backward import after_this_node
-from ._buckets import Layout, Transfer, checksum, fill_buckets, fingerprint, unshared
-
-if TYPE_CHECKING:
-    from ._coordinator import Coordinator
+from aiocoll import Group
+from aiocoll.torch._optimizer.backward import after_this_node
+from aiocoll.torch._optimizer.buckets import (
+    Layout,
+    Transfer,
+    checksum,
+    fill_buckets,
+    fingerprint,
+    unshared,
+)
 
 # What a rank says of each gradient. One that is late came after its bucket had started.
 _CHANGED, _PRESENT, _LATE = 1, 2, 4
@@ -28,7 +33,7 @@ _MISMATCH = "MismatchError"
 
 
 class Report(NamedTuple):
-    """What one rank says of one optimizer in a roll call."""
+    """What one rank says of one optimizer in a status exchange."""
 
     problem: str | None
     digest: str
@@ -45,8 +50,24 @@ class Report(NamedTuple):
     strict: bool
 
 
+class Rounds(Protocol):
+    """What an averager needs of its group's coordinator."""
+
+    @property
+    def group(self) -> Group: ...
+
+    @property
+    def expects_absence(self) -> bool: ...
+
+    def add(self, averager: "Averager", key: str | int | None) -> str: ...
+
+    def remove(self, averager: "Averager") -> None: ...
+
+    def reach(self, averager: "Averager") -> None: ...
+
+
 class _Mark:
-    """Recognises a gradient, and whether it has been written since."""
+    """A gradient's identity and version, which show whether it has been written since."""
 
     __slots__ = ("_address", "_tensor", "_version")
 
@@ -67,7 +88,7 @@ class Averager:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        coordinator: "Coordinator",
+        coordinator: Rounds,
         key: str | int | None,
         names: Mapping[Tensor, str],
         passes: int,
@@ -123,18 +144,18 @@ class Averager:
             if not self._hooks.get(number):
                 self._hooks[number] = _hook(self, parameter)
 
-    def move(self, coordinator: "Coordinator") -> None:
+    def move(self, coordinator: Rounds) -> None:
         self.fail()
-        self.coordinator.remove(self)
+        self._coordinator.remove(self)
         self._enter(coordinator)
 
     def close(self) -> None:
         self.reset()
-        self.coordinator.remove(self)
+        self._coordinator.remove(self)
         _unhook(self._hooks)
 
-    def _enter(self, coordinator: "Coordinator") -> None:
-        self.coordinator, self.group = coordinator, coordinator.group
+    def _enter(self, coordinator: Rounds) -> None:
+        self._coordinator, self.group = coordinator, coordinator.group
         self.key = coordinator.add(self, self._given_key)
         self._round = self._mismatches = 0
         self._new_mismatches()
@@ -143,7 +164,7 @@ class Averager:
 
     def before_accumulating(self, number: int) -> None:
         """Keep a copy of an earlier average, which `_allow_for_absence` may need."""
-        if self.coordinator.expects_absence and number in self._averages:
+        if self._coordinator.expects_absence and number in self._averages:
             gradient = self.layout.by_id[number].grad
             if gradient is not None and gradient.any():
                 self._carried[number] = gradient.detach().clone()
@@ -151,7 +172,7 @@ class Averager:
                 self._carried.pop(number, None)
 
     def after_accumulating(self, number: int) -> None:
-        self.coordinator.reach(self)
+        self._coordinator.reach(self)
         self._averages.pop(number, None)
         if number in self._seen or self.passes < self._passes_per_step:
             return

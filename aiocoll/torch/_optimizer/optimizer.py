@@ -9,13 +9,12 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 import aiocoll
-
-from ._averaging import Averager
-from ._background import Background
-from ._catching_up import Stateful, catch_up
-from ._coordinator import coordinator_of
-from ._manifests import NamedTensors, by_name
-from ._stepping import Stepper
+from aiocoll.torch._optimizer.averaging import Averager
+from aiocoll.torch._optimizer.background import Background
+from aiocoll.torch._optimizer.coordinator import coordinator_of
+from aiocoll.torch._optimizer.joining import Stateful, finish_join
+from aiocoll.torch._optimizer.manifests import NamedTensors, by_name
+from aiocoll.torch._optimizer.stepping import Stepper
 
 T = TypeVar("T")
 
@@ -72,7 +71,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         averager = Averager(
             optimizer, coordinator, key, names, backward_passes_per_step, bucket_bytes, compression
         )
-        self._stepper = Stepper(averager)
+        self._stepper = Stepper(averager, coordinator)
         self.optimizer = optimizer
 
     def __getattr__(self, name: str) -> Any:
@@ -158,24 +157,24 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for each in stateful:
             if not isinstance(each, Stateful):
                 raise TypeError(f"join() takes objects with a state_dict, not {each!r}")
-        averager = self._ready().averager  # Its coordinator changes with set_group.
-        averager.joins += 1
-        averager.coordinator.begin_join()
+        stepper = self._ready()  # Its coordinator changes with set_group.
+        stepper.averager.joins += 1
+        stepper.coordinator.begin_join()
         try:
             yield
             self._ready()
         except BaseException:
-            averager.coordinator.give_up()
+            stepper.coordinator.give_up()
             raise
         finally:
-            averager.joins -= 1
-            averager.coordinator.joins -= 1
-        catch_up(averager.coordinator, stateful)
+            stepper.averager.joins -= 1
+            stepper.coordinator.joins -= 1
+        finish_join(stepper.coordinator, stateful)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        averager = self._ready().averager
-        averager.coordinator.drop_unfinished_pass()
-        averager.reset()
+        stepper = self._ready()
+        stepper.coordinator.drop_unfinished_pass()
+        stepper.averager.reset()
         self.optimizer.zero_grad(*args, **kwargs)
 
     def add_param_group(self, *args: Any, **kwargs: Any) -> None:
@@ -194,7 +193,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         A failure may leave some ranks a step ahead, so broadcast the weights and the state next.
         """
-        self._ready().averager.move(coordinator_of(group))
+        self._ready().move(coordinator_of(group))
 
     def remove_hooks(self) -> None:
         """Stop averaging, for good. The wrapped ``optimizer`` can then be used alone."""

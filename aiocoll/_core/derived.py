@@ -1,0 +1,68 @@
+"""A future whose result is computed from those of others."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from aiocoll._core.future import PEEK, Future, all_settled
+
+T = TypeVar("T")
+
+
+def derive(futures: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> Future[T]:
+    """A future that is done when ``futures`` are, and whose result is ``finish(results)``.
+
+    That is computed once, on the thread that first reads it. If any of them fails, so does this
+    one, with the first failure in the list. Withdrawing it withdraws them all.
+    """
+    return _Derived(futures, finish)
+
+
+class _Derived(Future[T]):
+    """What `derive` returns. It subscribes to its parts only when somebody has to sleep."""
+
+    _subscribed = False
+
+    def __init__(self, futures: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> None:
+        super().__init__()
+        self._parts = tuple(futures)
+        self._finish: Callable[[list[Any]], T] | None = finish
+        self._finishing = threading.Lock()
+
+    @property
+    def source(self) -> int | None:
+        return next((part.source for part in self._parts if part.source is not None), None)
+
+    def withdraw(self) -> None:
+        for part in self._parts:
+            part.withdraw()
+
+    def _wait_cancelled(self) -> None:
+        for part in self._parts:
+            part._wait_cancelled()
+
+    def _drive(self, mode: int) -> None:
+        # Only the last, which tends to end last: a spin for each part would hold the loop.
+        if mode != PEEK and self._parts and not self._parts[-1]._done:
+            self._parts[-1]._drive(mode)
+        if all(part.done() for part in self._parts):
+            self._complete()
+        elif mode != PEEK and not self._subscribed:
+            all_settled(self._parts).add_done_callback(lambda _: self._complete())
+            self._subscribed = True
+
+    def _prepare_outcome(self) -> None:
+        super()._prepare_outcome()
+        with self._finishing:
+            if self._finish is None:
+                return
+            # Reading every failure keeps the later ones, which follow from the first, unlogged.
+            errors = [error for part in self._parts if (error := part.exception()) is not None]
+            if errors:
+                self._fail(errors[0], expected=True)
+            else:
+                try:
+                    self._value = self._finish([part.result() for part in self._parts])
+                except Exception as error:
+                    self._fail(error, expected=True)
+            self._finish = None

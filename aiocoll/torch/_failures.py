@@ -1,0 +1,9 @@
+"""Keeps failures that are reported elsewhere out of the log."""
+
+from typing import Any
+
+from aiocoll import Future
+
+
+def ignore_failure(future: Future[Any]) -> None:
+    future.add_done_callback(lambda done: done.exception())
