@@ -6,6 +6,9 @@ import numpy.typing as npt
 _Buffers = tuple[tuple[npt.NDArray[Any], str], ...]
 
 def anonymous_file() -> int: ...
+def begin_exit() -> None:
+    """Once this thread finalizes Python, others stop where they are instead of unwinding."""
+
 def segment_bytes(size: int, /) -> int: ...
 def select_simd(name: str | None, /) -> str | None: ...
 def encode_object(

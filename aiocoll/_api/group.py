@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
 from aiocoll._api.pending_join import Join
-from aiocoll._api.registry import register
 from aiocoll._arrays import ReduceOp
 from aiocoll._core.future import Future
 from aiocoll._core.validation import check_count, check_rank, check_seconds, encode_key, integer
@@ -17,6 +16,9 @@ from aiocoll._runtime.regrouping import grow, shrink
 
 T = TypeVar("T")
 Key = str | int
+
+# Held strongly until they have ended: work goes on whether or not the user keeps the group.
+open_groups: dict["Group", None] = {}
 
 
 class Group:
@@ -37,7 +39,8 @@ class Group:
         self._info = runtime.dispatcher.info
         self._check = runtime.settings.check
         self._parent_ranks = None if parent_ranks is None else list(parent_ranks)
-        register(self)
+        open_groups[self] = None
+        runtime.ended.add_done_callback(lambda _: open_groups.pop(self, None))
 
     @property
     def name(self) -> str:

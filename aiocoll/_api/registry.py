@@ -3,33 +3,24 @@
 import atexit
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from aiocoll import _native
+from aiocoll._api.group import Group, open_groups
 from aiocoll._api.pending_join import give_up_joins
 from aiocoll._core.errors import GroupClosedError
 from aiocoll._core.future import Future, all_settled
 
-if TYPE_CHECKING:
-    from aiocoll._api.group import Group
-
 _EXIT_SECONDS = 2.0
 
-# Held strongly until they have ended: work goes on whether or not the user keeps the group.
-_groups: dict["Group", None] = {}
 # Freeing these in a forked child would run clean-ups meant for the parent.
-_inherited: list["Group"] = []
+_inherited: list[Group] = []
 
 
-def register(group: "Group") -> None:
-    _groups[group] = None
-    group._runtime.ended.add_done_callback(lambda _: _groups.pop(group, None))
+def _named(name: str) -> list[Group]:
+    return [group for group in list(open_groups) if group.name == name and not group.closed]
 
 
-def _named(name: str) -> list["Group"]:
-    return [group for group in list(_groups) if group.name == name and not group.closed]
-
-
-def get_group(name: str = "default", rank: int | None = None) -> "Group":
+def get_group(name: str = "default", rank: int | None = None) -> Group:
     """Return this process's open group of that name. Give ``rank`` if it holds several."""
     found = [group for group in _named(name) if rank in (None, group.rank)]
     if not found:
@@ -50,11 +41,11 @@ def is_initialized(name: str = "default") -> bool:
 
 def destroy_group(name: str = "default") -> Future[None]:
     """Close every rank of that name in this process. An unknown name is no error."""
-    return all_settled([group.close() for group in list(_groups) if group.name == name])
+    return all_settled([group.close() for group in list(open_groups) if group.name == name])
 
 
 def abort_all() -> None:
-    runtimes = [group._runtime for group in list(_groups)]
+    runtimes = [group._runtime for group in list(open_groups)]
     # All before any aborts, since that fails the operations of its peers in this process.
     for runtime in runtimes:
         runtime.dispatcher.exiting = True
@@ -66,11 +57,12 @@ def abort_all() -> None:
 
 
 def _disown_all() -> None:
-    _inherited.extend(_groups)
-    for group in _groups:
+    _inherited.extend(open_groups)
+    for group in open_groups:
         group._runtime.disown()
-    _groups.clear()
+    open_groups.clear()
 
 
+atexit.register(_native.begin_exit)
 atexit.register(abort_all)
 os.register_at_fork(after_in_child=_disown_all)

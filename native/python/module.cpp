@@ -321,6 +321,7 @@ PyObject* select_simd(PyObject*, PyObject* name) {
 
 PyMethodDef functions[] = {
     {"segment_bytes", segment_bytes, METH_O, nullptr},
+    {"begin_exit", begin_exit, METH_NOARGS, nullptr},
     {"pin", pin, METH_O, nullptr},
     {"encode_object", objects::encode, METH_VARARGS, nullptr},
     {"decode_some", objects::decode_some, METH_VARARGS, nullptr},

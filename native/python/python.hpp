@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "endpoint/endpoint.hpp"
+#include "python/exit.hpp"
 
 namespace aiocoll {
 
@@ -23,7 +24,10 @@ struct PythonError {};
 }
 
 struct Unref {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
+  void operator()(PyObject* object) const {
+    stop_if_finalizing();
+    Py_DECREF(object);
+  }
 };
 using Ref = std::unique_ptr<PyObject, Unref>;
 

@@ -113,6 +113,7 @@ struct State {
   }
 
   void recycle(Slot& slot) {
+    stop_if_finalizing();
     claims.erase(slot.claim);
     slot.pins.clear();
     slot.held.clear();
