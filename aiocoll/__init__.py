@@ -8,6 +8,7 @@ from aiocoll._api.registry import destroy_group, get_group, is_initialized
 from aiocoll._api.spawn import Spawn, spawn
 from aiocoll._arrays import ReduceOp
 from aiocoll._backends.discovery import BackendInfo, backends
+from aiocoll._core.dynamo import exclude_from_compile as _exclude_from_compile
 from aiocoll._core.errors import (
     BackendError,
     BackendUnavailableError,
@@ -57,3 +58,5 @@ __all__ = [
 # Tracebacks and pickles show the public names.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+_exclude_from_compile(__name__)

@@ -8,13 +8,21 @@ from aiocoll._api.group import Group
 from aiocoll._api.joining import join_at
 from aiocoll._api.pending_join import Join
 from aiocoll._core.derived import derive
+from aiocoll._core.dynamo import exclude_from_compile
 from aiocoll._core.future import Promise
 from aiocoll._core.validation import check_name
 from aiocoll._launch.environment import discover
 from aiocoll._launch.launchers.reserving import reserve_address, socket_scope
 from aiocoll._launch.launchers.store import SharedStore
 
-__all__ = ["Promise", "derive", "join_through_store", "reserve_address", "socket_scope"]
+__all__ = [
+    "Promise",
+    "derive",
+    "exclude_from_compile",
+    "join_through_store",
+    "reserve_address",
+    "socket_scope",
+]
 
 
 def join_through_store(

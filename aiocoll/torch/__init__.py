@@ -1,5 +1,6 @@
 """Training with PyTorch. docs/training.md teaches it."""
 
+from aiocoll.lowlevel import exclude_from_compile as _exclude_from_compile
 from aiocoll.torch._autograd.collectives import (
     allgather,
     allreduce,
@@ -34,3 +35,5 @@ __all__ = [
     "scatter",
     "send",
 ]
+
+_exclude_from_compile(__name__)
