@@ -1,11 +1,13 @@
 """One rank of a group, and the operations that it can start."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from time import monotonic
 from typing import Any, TypeVar, overload
 
 from aiocoll._api.pending_join import Join
 from aiocoll._arrays import ReduceOp
-from aiocoll._core.future import Future
+from aiocoll._core.future import Future, all_settled
 from aiocoll._core.validation import check_count, check_rank, check_seconds, encode_key, integer
 from aiocoll._diagnostics.stats import Stats
 from aiocoll._ops import fixed_size, p2p, variable_size
@@ -39,6 +41,10 @@ class Group:
         self._info = runtime.dispatcher.info
         self._check = runtime.settings.check
         self._parent_ranks = None if parent_ranks is None else list(parent_ranks)
+        # A shrink or grow that was cancelled when it had succeeded: this group's, by its call, and
+        # the one that formed this group.
+        self._kept: dict[str, Join[Group]] = {}
+        self._kept_by: Join[Group] | None = None
         open_groups[self] = None
         runtime.ended.add_done_callback(lambda _: open_groups.pop(self, None))
 
@@ -358,10 +364,13 @@ class Group:
             yield from fixed_size.barrier("split")
 
         # Matched like any collective, so a rank that calls something else is an error, not a hang.
-        agreed = self._collective("split", plan(), None, None)
+        settings = self._runtime.settings
+        deadline = monotonic() + settings.join_timeout
+        timeout = min(settings.op_timeout, settings.join_timeout)
+        agreed = self._collective("split", plan(), None, timeout)
 
         async def form() -> Group | None:
-            formed = await self._runtime.split(agreed, color, order)
+            formed = await self._runtime.split(agreed, color, order, deadline)
             return None if formed is None else Group(*formed)
 
         return Join(form)
@@ -371,26 +380,16 @@ class Group:
 
         By default they must be a majority, so that two sides of a partition never both go on.
         """
-        self._dispatcher.require_open("shrink")
         least = None if min_size is None else check_count(min_size, "min_size")
-
-        async def form() -> Group:
-            return Group(*await shrink(self._runtime, least))
-
-        return Join(form)
+        return self._regroup("shrink()", partial(shrink, self._runtime, least))
 
     def grow(self, count: int = 1) -> Join["Group"]:
         """Admit processes that wait in `aiocoll.join_running`, and close this group.
 
         Every rank calls it. The newcomers come last in the new group.
         """
-        self._dispatcher.require_open("grow")
         wanted = check_count(count, "count")
-
-        async def form() -> Group:
-            return Group(*await grow(self._runtime, wanted))
-
-        return Join(form)
+        return self._regroup(f"grow({wanted})", partial(grow, self._runtime, wanted))
 
     def wait_joiners(self, timeout: float | None = None) -> Future[int]:
         """Wait until a process waits to join, and give how many do; 0 after ``timeout``.
@@ -406,11 +405,37 @@ class Group:
 
     def close(self, timeout: float = 10) -> Future[None]:
         """Let this rank's operations finish for up to ``timeout``, receives apart, then `abort`."""
-        return self._runtime.close(check_seconds(timeout, "timeout"))
+        closed = self._runtime.close(check_seconds(timeout, "timeout"))
+        others = [group.close(timeout) for group in self._unclaimed()]
+        return all_settled([closed, *others]) if others else closed
 
     def abort(self) -> None:
         """Close at once. Unfinished operations fail, here and on the ranks that need them."""
         self._runtime.abort()
+        for group in self._unclaimed():
+            group.abort()
+
+    def _regroup(
+        self,
+        call: str,
+        start: Callable[[float], Awaitable[tuple[GroupRuntime, Sequence[int | None]]]],
+    ) -> Join["Group"]:
+        if call in self._kept and any(not group.closed for group in self._unclaimed()):
+            return self._kept[call]
+        self._dispatcher.require_open(call)
+        deadline = monotonic() + self._runtime.settings.join_timeout
+
+        async def form() -> Group:
+            return Group(*await start(deadline))
+
+        def keep(join: Join[Group]) -> None:
+            self._kept[call] = join._outcome.result()._kept_by = join
+
+        return Join(form, keep)
+
+    def _unclaimed(self) -> list["Group"]:
+        """The group that has replaced this one, if nobody has been given it to close."""
+        return [join._outcome.result() for join in list(self._kept.values()) if not join._claimed]
 
     def _offer(
         self,

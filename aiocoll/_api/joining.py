@@ -4,13 +4,13 @@ import asyncio
 import os
 from collections.abc import Mapping
 
-from aiocoll import _control
 from aiocoll._api.group import Group
 from aiocoll._api.pending_join import Join
 from aiocoll._arrays.binding import parse_device
 from aiocoll._backends.discovery import AUTO, make_offer
-from aiocoll._control import JoinSpec
-from aiocoll._core.errors import BackendUnavailableError
+from aiocoll._control import JoinSpec, join_running_channel
+from aiocoll._control.deadline import until, with_grace
+from aiocoll._core.errors import BackendUnavailableError, RendezvousError
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import check_name, check_seconds
 from aiocoll._diagnostics.stalls import stall_seconds
@@ -50,21 +50,18 @@ def join_at(name: str, place: Placement, join_timeout: float) -> Join[Group]:
     return _start(name, place, _settings(place, AUTO, None, True, None, join_timeout, _HEARTBEAT))
 
 
+def _spec(name: str, place: Placement, settings: Settings) -> JoinSpec:
+    timeouts = settings.join_timeout, settings.heartbeat_timeout
+    return JoinSpec(name, place.rank, place.world_size, place.address, place.token, *timeouts)
+
+
 def _start(name: str, place: Placement, settings: Settings) -> Join[Group]:
-    spec = JoinSpec(
-        name,
-        place.rank,
-        place.world_size,
-        place.address,
-        place.token,
-        settings.join_timeout,
-        settings.heartbeat_timeout,
-    )
+    spec = _spec(name, place, settings)
 
     async def form() -> Group:
-        offer = await _offer(settings)
+        offer = await _offer(spec, settings)
         control = await meet(spec, offer, place.store or place.derived, place.advice)
-        return Group(await GroupRuntime.open(control, name, settings))
+        return Group(await GroupRuntime.open(control, name, settings, spec.deadline))
 
     return Join(form)
 
@@ -85,18 +82,11 @@ def join_running(
     check_name(name)
     place = discover_address(address, token)
     settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)
+    spec = _spec(name, place, settings)
 
     async def form() -> Group:
-        assert place.address is not None
-        control, parents = await _control.join_running_channel(
-            name,
-            place.address,
-            place.token,
-            settings.join_timeout,
-            settings.heartbeat_timeout,
-            await _offer(settings),
-        )
-        return Group(await GroupRuntime.open(control, name, settings), parents)
+        control, parents = await join_running_channel(spec, await _offer(spec, settings))
+        return Group(await GroupRuntime.open(control, name, settings, spec.deadline), parents)
 
     return Join(form)
 
@@ -132,7 +122,7 @@ def _settings(
     return settings
 
 
-async def _offer(settings: Settings) -> bytes:
+async def _offer(spec: JoinSpec, settings: Settings) -> bytes:
     def look() -> bytes:
         if settings.on_gpu:
             from aiocoll._cuda.device import require_gpu  # Host arrays never load it.
@@ -141,8 +131,15 @@ async def _offer(settings: Settings) -> bytes:
         wanted, for_cuda = settings.backend, settings.cuda_backend
         return make_offer(wanted, settings.check, for_cuda, has_device=settings.on_gpu).encode()
 
-    # Plugins are imported here, which would hold up the reactor.
-    return await asyncio.wrap_future(run_alone(look, "aiocoll-plugins"))
+    try:
+        async with until(with_grace(spec.deadline)):
+            # Plugins are imported here, which would hold up the reactor.
+            return await asyncio.wrap_future(run_alone(look, "aiocoll-plugins"))
+    except TimeoutError:
+        raise RendezvousError(
+            f"could not join group {spec.name!r}: timed out after {spec.join_timeout:g} s while "
+            "this process loaded its backends. Name one with backend=, or raise join_timeout"
+        ) from None
 
 
 def _wanted(backend: object) -> tuple[str, str | None]:

@@ -1,4 +1,4 @@
-"""A group that is being formed."""
+"""`Join`: what every way of forming a group returns."""
 
 import asyncio
 import os
@@ -18,6 +18,8 @@ _UNWIND_SECONDS = 2.0
 
 
 class _Closable(Protocol):
+    """What a join forms: a group, or one for each device."""
+
     def close(self) -> Future[None]: ...
 
     def abort(self) -> None: ...
@@ -27,12 +29,19 @@ G = TypeVar("G", bound=_Closable | None)
 
 
 class Join(Generic[G]):
-    """Already under way. Await it, `wait` for it, or use it with ``async with`` or ``with``.
+    """A group that is being formed, from the call on.
 
-    Cancelling the wait, or Ctrl-C during it, gives the join up.
+    Await it, `wait` for it, or use it with ``async with`` or ``with``. Cancelling the wait, or
+    Ctrl-C during it, gives the join up.
     """
 
-    def __init__(self, form: Callable[[], Coroutine[Any, Any, G]]) -> None:
+    def __init__(
+        self,
+        form: Callable[[], Coroutine[Any, Any, G]],
+        keep: "Callable[[Join[G]], None] | None" = None,
+    ) -> None:
+        """``keep`` takes over a join that is given up too late. Otherwise its group is closed."""
+        self._keep = keep
         self._outcome: Promise[G] = Promise()
         self._task: asyncio.Task[None] | None = None
         self._given_up = False
@@ -123,7 +132,9 @@ class Join(Generic[G]):
             await self._outcome._settled()
             # The group may have formed just too late for the one who asked for it.
             unclaimed = self._outcome.exception() is None and not self._claimed
-            if unclaimed and (group := self._outcome.result()) is not None:
+            if unclaimed and self._keep is not None:
+                self._keep(self)
+            elif unclaimed and (group := self._outcome.result()) is not None:
                 group.abort()
                 await group.close()._settled()
             unwound._succeed(None)

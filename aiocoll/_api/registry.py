@@ -31,6 +31,8 @@ def get_group(name: str = "default", rank: int | None = None) -> Group:
         raise ValueError(
             f"this process holds ranks {ranks} of group {name!r}. Say which, with rank="
         )
+    if found[0]._kept_by is not None:
+        found[0]._kept_by._claimed = True
     return found[0]
 
 

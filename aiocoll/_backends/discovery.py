@@ -287,6 +287,12 @@ def is_shared_memory(encoded: bytes, name: str) -> bool:
     return isinstance(entry, _Usable) and entry.shared_memory
 
 
+def is_named(encoded: Sequence[bytes], name: str) -> bool:
+    """Whether a rank asked for this backend, so that no other can take its place."""
+    offers = map(_offers.decode, set(encoded))
+    return any(name in (offer.wanted, offer.wanted_for_cuda) for offer in offers)
+
+
 def all_share_memory(encoded: Sequence[bytes]) -> bool:
     return all(_offers.decode(each).shares_memory for each in set(encoded))
 

@@ -16,6 +16,7 @@ from aiocoll._backends import discovery
 from aiocoll._backends.engine_thread import EngineThread, run_last
 from aiocoll._backends.proof import Engine, Proof, ProofError
 from aiocoll._control import ControlChannel
+from aiocoll._control.deadline import ANSWER_SECONDS
 from aiocoll._core import reactor
 from aiocoll._core.errors import BackendError, CollectiveError, PeerLostError, name_ranks
 from aiocoll._core.threads import run_alone
@@ -36,7 +37,7 @@ _BUSY, _WAITING = _MARK + b"b", _MARK + b"w"
 _FIRST_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 1.0, 4.0
 # Beyond this many ranks, a healthy opening takes that long, and each round costs more.
 _PATIENT_RANKS = 100
-# What an engine gets to connect, and again to move data, however little of join_timeout is left.
+# What a named engine gets to connect, and again to move data, unless the deadline comes first.
 _LEAST_SECONDS = 5.0
 # Before its first exchange an engine loads its libraries, which says nothing about the network.
 _LOADING_SECONDS = 120.0
@@ -113,9 +114,9 @@ async def open_backend(
     ``make`` runs on a thread of its own. The proof runs on ``thread``, or else on one that stays
     for `run_last`.
     """
-    rounds = _Rounds(control, name)
-    # The other half is for the next backend.
-    seconds = max((deadline - monotonic()) / 2, _LEAST_SECONDS)
+    rounds = _Rounds(control, name, deadline)
+    least = _LEAST_SECONDS if discovery.is_named(control.offers, name) else ANSWER_SECONDS
+    seconds = max((deadline - monotonic()) / 2, least)  # The other half is for the next backend.
 
     def exchange_data(data: bytes) -> list[bytes]:
         part = bytes(memoryview(data))
@@ -124,6 +125,8 @@ async def open_backend(
     context = dataclasses.replace(on_gpu or context_of(control), exchange=exchange_data)
 
     def construct() -> T:
+        if monotonic() >= deadline:
+            raise RuntimeError("nothing is left of join_timeout")
         try:
             return make(context)
         except Exception:
@@ -141,7 +144,8 @@ async def open_backend(
             raise _deserted(control, name, gone)
         if not step.done():
             what = proof.outstanding() if proof else "connecting"
-            error: BaseException | None = ProofError(f"{what} did not end within {limit:.0f} s")
+            span = "join_timeout" if monotonic() >= deadline else f"{limit:.0f} s"
+            error: BaseException | None = ProofError(f"{what} did not end within {span}")
         elif isinstance(error := step.exception(), _Reported):
             raise error
         try:
@@ -191,10 +195,11 @@ class _Rounds:
     takes part as busy, to hear any bad news, and the others go round again until it has its data.
     """
 
-    def __init__(self, control: ControlChannel, name: str) -> None:
+    def __init__(self, control: ControlChannel, name: str, deadline: float) -> None:
+        self._deadline = deadline
         self._control = control
         self._name = name
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._early: dict[int, bytes] = {}
         self._verdict: CollectiveError | None = None
         self._began = monotonic()
@@ -202,22 +207,24 @@ class _Rounds:
 
     def seconds_left(self, limit: float) -> float:
         """The time left to an engine that has ``limit`` from one exchange to the next."""
-        if self._turn.locked():  # It is waiting for the others.
+        if self._lock.locked():  # It is waiting for the others.
             return limit
         if self._exchanged is None:
-            return self._began + max(limit, _LOADING_SECONDS) - monotonic()
-        return self._exchanged + limit - monotonic()
+            end = self._began + max(limit, _LOADING_SECONDS)
+        else:
+            end = self._exchanged + limit
+        return min(end, self._deadline) - monotonic()
 
     async def exchange(self, part: bytes) -> list[bytes]:
-        async with self._turn:
+        async with self._lock:
             while (parts := await self._round(part)) is None:
                 part = _WAITING
             self._exchanged = monotonic()
             return parts
 
     async def attend_as_busy(self) -> None:
-        if not self._turn.locked():
-            async with self._turn:
+        if not self._lock.locked():
+            async with self._lock:
                 await self._round(_BUSY)
 
     async def _round(self, part: bytes) -> list[bytes] | None:

@@ -7,11 +7,12 @@ import operator
 import socket
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
 
+from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS, ROLL_CALL
 from aiocoll._control.membership.links import Lineage, Links
 from aiocoll._control.membership.reconfiguration import Reconfiguration
@@ -106,6 +107,7 @@ class ControlChannel:
         self._listener: ControlListener | None = None
         self._unheard: deque[tuple[Any, ...]] = deque()
         self._exchanges: dict[Key, asyncio.Future[list[bytes]]] = {}
+        self._polls: list[asyncio.Future[list[int]]] = []
         self._connected = asyncio.Event()
         self._left = asyncio.Event()
         self._departure = asyncio.Event()
@@ -115,7 +117,7 @@ class ControlChannel:
         self._links = Links(rank, roster, options, listener, self._on_input, self._report)
         self._state = self._links.state
         self._reconfiguration = Reconfiguration(
-            name, roster, self._state, rendezvous, self._tidy_soon
+            name, roster, self._state, rendezvous, self._tidy_soon, self._late_for
         )
         self._roster = roster
         self._lineage = lineage or Lineage()
@@ -167,6 +169,22 @@ class ControlChannel:
         self._tidy_soon()
         return await outcome
 
+    @contextlib.asynccontextmanager
+    async def within(self, deadline: float, step: str) -> AsyncIterator[None]:
+        """End a ``step`` of forming a group at the deadline, and name the ranks that it lacks."""
+        try:
+            async with until(deadline) as limit:
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            late = self.awaited() or await self._late_for("")
+            raise RendezvousError(
+                f"group {self.name!r} timed out on rank {self.rank} while {step}: "
+                f"{name_ranks(late or [self.rank])} did not finish in time. Look there for the "
+                "cause, or raise join_timeout"
+            ) from None
+
     def listen_tcp(self) -> socket.socket:
         """Return a socket that the other ranks can call, at `address_of` this rank and its port."""
         return network.listen_tcp(self._bound or self.local_address)
@@ -184,7 +202,7 @@ class ControlChannel:
         self._tidy_soon()
 
     async def split(
-        self, color: int | str | None, order: int | None
+        self, color: int | str | None, order: int | None, deadline: float
     ) -> "tuple[ControlChannel, list[int]] | None":
         """Form a group of the ranks with this colour; also return each one's rank in this group."""
         self._check_open()
@@ -197,7 +215,8 @@ class ControlChannel:
             listener = Listener(self.listen_tcp(), self._options)
         try:
             choice = _Choice(label, position, listener.address.port if listener else 0, new_id())
-            parts = await self.exchange(_SPLIT_TAG, msgspec.msgpack.encode(choice))
+            async with self.within(with_grace(deadline), "splitting"):
+                parts = await self.exchange(_SPLIT_TAG, msgspec.msgpack.encode(choice))
             if label is None:
                 return None
             roster, parents = self._roster_of(label, list(map(_choices.decode, parts)))
@@ -213,17 +232,16 @@ class ControlChannel:
         finally:
             if listener is not None:
                 await listener.close()
-        return await channel._once_connected(), parents
+        return await channel._once_connected(deadline), parents
 
     async def shrink(
-        self, min_size: int | None, timeout: float
+        self, min_size: int | None, deadline: float
     ) -> "tuple[ControlChannel, list[int]]":
         """Form a group of the survivors, by default a majority. This group stays open."""
-        return await self._regroup(0, min_size, self._bound, time.monotonic() + timeout)
+        return await self._regroup(0, min_size, self._bound, deadline)
 
-    async def grow(self, count: int, timeout: float) -> "tuple[ControlChannel, list[int | None]]":
+    async def grow(self, count: int, deadline: float) -> "tuple[ControlChannel, list[int | None]]":
         """Form a group of the survivors and ``count`` newcomers. This group stays open."""
-        deadline = time.monotonic() + timeout
         rendezvous = self._need_rendezvous()
         ip = self._bound or await rendezvous.local_ip(deadline)
         channel, parents = await self._regroup(count, None, ip, deadline)
@@ -291,15 +309,25 @@ class ControlChannel:
         finally:
             if listener is not None:
                 await listener.close()
-        return await channel._once_connected(), parents
+        return await channel._once_connected(deadline), parents
 
-    async def _once_connected(self) -> "ControlChannel":
+    async def _once_connected(self, deadline: float) -> "ControlChannel":
         try:
-            await self.connected()
-        except asyncio.CancelledError:
+            async with self.within(with_grace(deadline), "connecting"):
+                await self.connected()
+        except (asyncio.CancelledError, RendezvousError):
             await self.close(clean=False)
             raise
         return self
+
+    async def _late_for(self, tag: str) -> list[int]:
+        """The ranks that an exchange waits for, which is the hub if it does not say."""
+        if not self._state.poll(tag):
+            return []
+        self._polls.append(answer := self._loop.create_future())
+        self._tidy_soon()
+        await asyncio.wait([answer], timeout=ANSWER_SECONDS)
+        return answer.result() if answer.done() else [self._state.hub]
 
     def _need_rendezvous(self) -> RendezvousClient:
         self._check_open()
@@ -370,10 +398,11 @@ class ControlChannel:
                 self._finish_exchange(*arguments)
                 continue
             if name == "lacking":
-                self._reconfiguration.lacking(*arguments)
+                while self._polls:
+                    self._polls.pop().set_result(*arguments)
                 continue
             if name == "abandoned":
-                self._reconfiguration.abandoned()
+                self._reconfiguration.abandoned(*arguments)
                 continue
             if name in ("peer_closed", "peers_lost", "evicted"):
                 self._departure.set()

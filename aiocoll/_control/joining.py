@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import functools
-import math
 import time
 from dataclasses import dataclass, field, replace
 
 from aiocoll._control.channel import ControlChannel
+from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.rendezvous import server
 from aiocoll._control.rendezvous.calls import RendezvousCall
 from aiocoll._control.rendezvous.client import RendezvousClient
@@ -29,6 +29,7 @@ from aiocoll._control.transport.messages import (
     Withdraw,
     encode,
 )
+from aiocoll._control.transport.silence import is_measurable
 from aiocoll._control.transport.sockets import Listener, Options
 from aiocoll._core.errors import RendezvousError, name_ranks
 from aiocoll._core.limits import MAX_RENDEZVOUS_MESSAGE_BYTES
@@ -37,10 +38,8 @@ from aiocoll._core.limits import MAX_RENDEZVOUS_MESSAGE_BYTES
 _OCCUPANT_PATIENCE = 2.0
 # One refusal may come from a rendezvous that is closing, or making way for another.
 _REFUSAL_PATIENCE, _MIN_REFUSALS = 0.5, 3
-_LAST_ANSWER_TIMEOUT = 1.0
 _CANCEL_TIMEOUT = 0.1
 _MIN_RETRY, _MAX_RETRY = 0.002, 0.25
-_NO_RANK = -1
 
 
 @dataclass(frozen=True)
@@ -57,11 +56,16 @@ class JoinSpec:
     job: str = ""  # Ranks of different jobs never form a group, though they share a rendezvous.
     hosts: bool | None = None  # Whether this rank starts the rendezvous. By default rank 0 does.
     outlasts_refusals: bool = False  # For an address at which another job may listen for a while.
+    began: float = field(default_factory=time.monotonic)  # When the user called.
+
+    @property
+    def deadline(self) -> float:
+        return self.began + self.join_timeout
 
 
 async def join_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
     """Meet the other ranks, on the reactor. However it fails, it leaves nothing open."""
-    options = Options(spec.heartbeat_timeout, keys=await derive(spec.token))
+    options = Options(spec.heartbeat_timeout, await derive(spec.token), metered=is_measurable())
     if spec.world_size == 1:
         own = options.keys or from_secret(new_secret())  # It listens if it grows.
         roster = Roster(
@@ -86,30 +90,28 @@ async def join_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
 
 
 async def join_running_channel(
-    name: str,
-    address: Address,
-    token: str | None,
-    join_timeout: float,
-    heartbeat_timeout: float,
-    offer: bytes,
+    spec: JoinSpec, offer: bytes
 ) -> tuple[ControlChannel, list[int | None]]:
-    """Wait to be admitted; also return each rank's place in the group that grew."""
-    options = Options(heartbeat_timeout, keys=await derive(token))
-    spec = JoinSpec(name, _NO_RANK, 0, address, token, join_timeout, heartbeat_timeout)
+    """Wait to be admitted, whatever rank and size ``spec`` has.
+
+    Also return each rank's place in the group that grew.
+    """
+    options = Options(spec.heartbeat_timeout, await derive(spec.token), metered=is_measurable())
     applicant = _Applicant(spec, offer, options)
     try:
         channel = await applicant.join()
     except (OSError, RendezvousError) as error:
-        message = f"could not join the running group {name!r} at {address}: {error}"
+        message = f"could not join the running group {spec.name!r} at {spec.address}: {error}"
         raise RendezvousError(message) from None
     return channel, [*applicant.parents, *[None] * (channel.size - len(applicant.parents))]
 
 
 class _Joiner:
+    """Claims one rank at the rendezvous, hosts it if need be, and connects to the group."""
+
     def __init__(self, spec: JoinSpec, offer: bytes, options: Options) -> None:
         self._spec = spec
         self._rank = spec.rank
-        self._began = time.monotonic()
         if spec.address is None:
             raise RendezvousError("a group of several ranks needs an address. Pass address=")
         self._locator = Locator(spec.address, options.keys is not None)
@@ -125,7 +127,6 @@ class _Joiner:
         self._heard = time.monotonic()  # When a rendezvous was last known to be there.
 
     async def join(self) -> ControlChannel:
-        deadline = self._began + self._spec.join_timeout
         try:
             roster = await self._get_roster()
             self._hang_up()
@@ -139,7 +140,7 @@ class _Joiner:
             await _to_the_end(asyncio.ensure_future(self._abandon()))
             raise
         try:
-            async with _timeout(max(deadline - time.monotonic(), _LAST_ANSWER_TIMEOUT)):
+            async with until(with_grace(spec.deadline)):
                 await channel.connected()
         except (TimeoutError, asyncio.CancelledError) as error:
             late = channel.awaited()
@@ -153,8 +154,9 @@ class _Joiner:
         address = self._locator.address
         if address.scheme == "tcp" and address.port == 0:
             raise RendezvousError("the other ranks could not find port 0. Choose a port")
+        least = min(self._spec.join_timeout, ANSWER_SECONDS)  # Earlier steps may have been slow.
         with contextlib.suppress(TimeoutError):
-            async with _timeout(self._spec.join_timeout):
+            async with until(max(self._spec.deadline, time.monotonic() + least)):
                 return await self._follow_address()
         answer = await self._withdraw(timed_out=True)
         if isinstance(answer, Roster):
@@ -258,7 +260,7 @@ class _Joiner:
         self._call.send(encode(Withdraw(timed_out)))
         message: Message | None = None
         with contextlib.suppress(TimeoutError, RendezvousError):
-            async with asyncio.timeout(_LAST_ANSWER_TIMEOUT if timed_out else _CANCEL_TIMEOUT):
+            async with asyncio.timeout(ANSWER_SECONDS if timed_out else _CANCEL_TIMEOUT):
                 while isinstance(message := await self._call.receive(), Waiting):
                     self._missing = message.missing
         self._hang_up()
@@ -308,12 +310,12 @@ class _Joiner:
 
 
 class _Applicant(_Joiner):
-    """Has no rank until a running group gives it one."""
+    """A joiner that has no rank until a running group gives it one."""
 
     parents: list[int]
 
     def _request(self, ip: bytes, port: int, secret: bytes) -> Message:
-        host, waited = network.host_identity(), time.monotonic() - self._began
+        host, waited = network.host_identity(), time.monotonic() - self._spec.began
         return Apply(self._spec.name, ip, port, host, self._offer, waited, secret)
 
     def _accept(self, message: Message | None) -> Roster | None:
@@ -336,10 +338,6 @@ class _Applicant(_Joiner):
             )
         limit = self._spec.join_timeout
         return RendezvousError(f"timed out after {limit:g} s: {why}, or raise join_timeout")
-
-
-def _timeout(seconds: float) -> asyncio.Timeout:
-    return asyncio.timeout(None if seconds == math.inf else seconds)
 
 
 async def _to_the_end(cleanup: asyncio.Future[None]) -> None:

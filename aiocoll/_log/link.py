@@ -29,7 +29,6 @@ _PATIENCE = 1.5
 # An engine often fails because a peer has died. The control channel gets this long to name it.
 _BLAME_SECONDS = 0.5
 _RELEASE_SECONDS = 1.0
-_LEAST_CONNECT_SECONDS = 5.0
 
 
 class _Listening(msgspec.Struct, array_like=True, tag=0):
@@ -83,7 +82,7 @@ class LogLink:
         listening = _messages.decode((await control.exchange(_TAG, mine))[0])
         if control.rank:
             self._dial(listening)
-        end, pause = max(deadline, monotonic() + _LEAST_CONNECT_SECONDS), 0.0005
+        end, pause = deadline, 0.0005
         departure = asyncio.ensure_future(control.departure())
         try:
             while not (heard := self._native.ping()) and monotonic() < end and not departure.done():

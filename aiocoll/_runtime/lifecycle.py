@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from aiocoll._arrays.binding import Binding
 from aiocoll._backends.discovery import all_have_devices
 from aiocoll._control import ControlChannel
+from aiocoll._control.deadline import until, with_grace
 from aiocoll._core import reactor
+from aiocoll._core.errors import CollectiveError, RendezvousError
 from aiocoll._core.future import Future, Promise, all_settled
 from aiocoll._core.threads import run_alone, run_soon
 from aiocoll._diagnostics.stalls import StallWatch, longest_waits
@@ -28,6 +30,9 @@ if TYPE_CHECKING:
     from aiocoll._cuda.stream_context import StreamContext
 
 _log = logging.getLogger("aiocoll")
+
+# After a join's deadline: the time for a step's own error, which says more, to reach every rank.
+_REPORT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -105,20 +110,29 @@ class GroupRuntime:
         return self._scheduler.backend_name
 
     @classmethod
-    async def open(cls, control: ControlChannel, name: str, settings: Settings) -> "GroupRuntime":
+    async def open(
+        cls, control: ControlChannel, name: str, settings: Settings, deadline: float
+    ) -> "GroupRuntime":
         """Takes over the control channel, and closes it on failure."""
         try:
-            return await cls.open_on(control, name, settings)
+            return await cls.open_on(control, name, settings, deadline)
         except BaseException:
             await control.close()
             raise
 
     @classmethod
     async def open_on(
-        cls, control: ControlChannel, name: str, settings: Settings
+        cls, control: ControlChannel, name: str, settings: Settings, deadline: float
     ) -> "GroupRuntime":
         """Leaves the control channel open on failure."""
-        deadline = monotonic() + settings.join_timeout
+        deadline = with_grace(deadline)
+        async with control.within(deadline + _REPORT_SECONDS, "opening its backend"):
+            return await cls._open(control, name, settings, deadline)
+
+    @classmethod
+    async def _open(
+        cls, control: ControlChannel, name: str, settings: Settings, deadline: float
+    ) -> "GroupRuntime":
         local_rank = control.hosts[: control.rank].count(control.hosts[control.rank])
         gpu = Binding(local_rank, settings.ordinal)
         if settings.on_gpu:
@@ -167,11 +181,11 @@ class GroupRuntime:
         return runtime
 
     async def split(
-        self, agreed: Future[None], color: int | str | None, order: int | None
+        self, agreed: Future[None], color: int | str | None, order: int | None, deadline: float
     ) -> "tuple[GroupRuntime, list[int]] | None":
         # Splits that overlap reach the channel in the order of their calls, cancelled ones too.
-        turn: Promise[None] = Promise()
-        earlier, self._splits = self._splits, all_settled([self._splits, turn])
+        answered: Promise[None] = Promise()
+        earlier, self._splits = self._splits, all_settled([self._splits, answered])
 
         async def matched() -> bool:
             await agreed._settled()
@@ -179,24 +193,34 @@ class GroupRuntime:
                 await earlier._settled()
             return agreed.exception() is None
 
+        async def decline() -> None:
+            with suppress(CollectiveError):
+                if await matched():  # Too late to withdraw: the others count on an answer.
+                    await self.control.split(None, None, deadline)
+            answered._succeed(None)
+
         try:
-            try:
+            async with until(with_grace(deadline) + _REPORT_SECONDS):
                 await matched()
-            except asyncio.CancelledError:
-                agreed.withdraw()
-                if await matched():
-                    await self.control.split(None, None)  # Too late: the others count on an answer.
+        except (asyncio.CancelledError, TimeoutError) as error:
+            agreed.withdraw()
+            _spawn(decline())
+            if isinstance(error, asyncio.CancelledError):
                 raise
+            raise RendezvousError(
+                f"group {self.dispatcher.name!r}: split() timed out, and rank {self.control.hub} "
+                "did not say who is missing. Look there for the cause, or raise join_timeout"
+            ) from None
+        try:
             agreed.result()
-            formed = await self.control.split(color, order)
+            formed = await self.control.split(color, order, deadline)
         finally:
-            turn._succeed(None)
+            answered._succeed(None)
         if formed is None:
             return None
         control, parents = formed
-        return await GroupRuntime.open(
-            control, f"{self.dispatcher.name}/{color}", self.settings
-        ), parents
+        name = f"{self.dispatcher.name}/{color}"
+        return await GroupRuntime.open(control, name, self.settings, deadline), parents
 
     def wait_joiners(self, timeout: float) -> Future[int]:
         counted: Promise[int] = Promise()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from aiocoll._control.deadline import with_grace
 from aiocoll._core.errors import CollectiveError, PeerLostError
 from aiocoll._runtime.lifecycle import GroupRuntime
 
@@ -10,21 +11,23 @@ from aiocoll._runtime.lifecycle import GroupRuntime
 _HANDOVER_SECONDS = 10
 
 
-async def shrink(parent: GroupRuntime, min_size: int | None) -> tuple[GroupRuntime, list[int]]:
+async def shrink(
+    parent: GroupRuntime, min_size: int | None, deadline: float
+) -> tuple[GroupRuntime, list[int]]:
     name, settings = parent.dispatcher.name, parent.settings
     least = parent.control.size // 2 + 1 if min_size is None else min_size
     with _only_successor(parent, "shrink()"):
-        control, parents = await parent.control.shrink(least, settings.join_timeout)
+        control, parents = await parent.control.shrink(least, deadline)
         try:
             while True:
                 try:
-                    runtime = await GroupRuntime.open_on(control, name, settings)
+                    runtime = await GroupRuntime.open_on(control, name, settings, deadline)
                     break
                 except PeerLostError:
                     # Another rank has gone since. Every survivor learns that at this same point.
                     failed = control
                     failed.number_as(parents, parent.control.size)
-                    control, kept = await failed.shrink(least, settings.join_timeout)
+                    control, kept = await failed.shrink(least, with_grace(deadline))
                     parents = [parents[rank] for rank in kept]
                     await failed.close()
         except BaseException:
@@ -36,10 +39,14 @@ async def shrink(parent: GroupRuntime, min_size: int | None) -> tuple[GroupRunti
     return runtime, parents
 
 
-async def grow(parent: GroupRuntime, count: int) -> tuple[GroupRuntime, list[int | None]]:
+async def grow(
+    parent: GroupRuntime, count: int, deadline: float
+) -> tuple[GroupRuntime, list[int | None]]:
     with _only_successor(parent, f"grow({count})"):
-        control, parents = await parent.control.grow(count, parent.settings.join_timeout)
-        runtime = await GroupRuntime.open(control, parent.dispatcher.name, parent.settings)
+        control, parents = await parent.control.grow(count, deadline)
+        runtime = await GroupRuntime.open(
+            control, parent.dispatcher.name, parent.settings, deadline
+        )
     parent.close(_HANDOVER_SECONDS)
     return runtime, parents
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import socket
+import time
 
 import zmq
 from zmq.utils import z85
@@ -18,6 +19,10 @@ def on_reactor(test):
         reactor.spawn(asyncio.wait_for(test(*args, **kwargs), 30)).result()
 
     return run
+
+
+def soon(seconds=20):
+    return time.monotonic() + seconds
 
 
 def free_port():

@@ -2,7 +2,7 @@ import asyncio
 import random
 
 import pytest
-from control_helpers import Recorder, close, form, gather_ranks, on_reactor
+from control_helpers import Recorder, close, form, gather_ranks, on_reactor, soon
 
 from aiocoll._core.errors import GroupClosedError, PeerLostError
 
@@ -88,7 +88,9 @@ async def test_ranks_that_close_together_are_never_reported_lost():
 async def test_split_orders_ranks_and_outlives_its_parent():
     channels = await form(6)
     choices = [(1, 2**70), (1, -1), ("1", None), (None, None), (1, -1), (1, None)]
-    splits = await asyncio.gather(*(t.split(*c) for t, c in zip(channels, choices, strict=True)))
+    splits = await asyncio.gather(
+        *(t.split(*c, soon()) for t, c in zip(channels, choices, strict=True))
+    )
     await close(*channels)
     assert splits[3] is None
     alone, parents = splits[2]

@@ -1,6 +1,7 @@
 """A group that formed on one host grows onto another. The hosts are network namespaces."""
 
 import os
+import time
 
 import pytest
 from hosts import Hosts
@@ -16,13 +17,14 @@ TOKEN = "0123456789abcdef" * 2
 async def grow(name, size, inside, outside):
     rank = int(os.environ["AIOCOLL_RANK"])
     if rank == 2:
-        channel, _ = await join_running_channel(name, parse_address(outside), TOKEN, 30, 10, b"")
+        spec = JoinSpec(name, 0, 1, parse_address(outside), TOKEN, 30, 10)
+        channel, _ = await join_running_channel(spec, b"")
     elif rank < size:
         spec = JoinSpec(name, rank, size, parse_address(inside), TOKEN, 30, 10)
         first = await join_channel(spec, b"")
-        shrunk, _ = await first.shrink(None, 30)
+        shrunk, _ = await first.shrink(None, time.monotonic() + 30)
         await first.close()
-        channel, _ = await shrunk.grow(1, 30)
+        channel, _ = await shrunk.grow(1, time.monotonic() + 30)
         await shrunk.close()
     else:
         return None

@@ -196,3 +196,16 @@ def test_a_new_hub_holds_messages_for_a_spoke_that_has_not_called_yet():
     world.settle()
     assert world.nodes[2].heard("from_hub") == [(b"owed",)]
     assert world.nodes[2].state.gone == {0: True, 1: True}
+
+
+@pytest.mark.parametrize("spokes_live", [True, False])
+def test_a_hub_that_wakes_asks_before_it_blames_any_of_many_spokes(spokes_live):
+    world = World(40)
+    hub = world.nodes[0]
+    hub.state.overslept = True
+    for node in world.nodes[1:]:
+        hub.state.caller_down(node.rank)
+        node.alive = spokes_live
+    world.settle()
+    lost = sorted(rank for (ranks,) in hub.heard("peers_lost") for rank in ranks)
+    assert (lost, hub.heard("evicted")) == (([], [()]) if spokes_live else ([*range(1, 40)], []))

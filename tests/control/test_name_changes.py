@@ -6,9 +6,9 @@ import threading
 import time
 
 import pytest
-from control_helpers import close, form, free_port, gather_ranks, join, on_reactor
+from control_helpers import close, form, free_port, gather_ranks, join, on_reactor, soon
 
-from aiocoll._control import join_running_channel, parse_address
+from aiocoll._control import JoinSpec, join_running_channel, parse_address
 from aiocoll._control.rendezvous import server
 from aiocoll._core.errors import CollectiveError, RendezvousError
 
@@ -49,13 +49,14 @@ def name(monkeypatch):
 
 def apply(address, timeout=20):
     return asyncio.ensure_future(
-        join_running_channel("g", parse_address(address), None, timeout, 10, b"")
+        join_running_channel(JoinSpec("g", 0, 1, parse_address(address), None, timeout, 10), b"")
     )
 
 
 async def grow(channels, newcomer):
     grown = [
-        channel for channel, _ in await asyncio.gather(*(t.grow(1, 20) for t in channels), newcomer)
+        channel
+        for channel, _ in await asyncio.gather(*(t.grow(1, soon()) for t in channels), newcomer)
     ]
     assert await gather_ranks(grown) == [[bytes([r]) for r in range(len(grown))]] * len(grown)
     return grown
@@ -111,7 +112,7 @@ async def test_survivors_admit_a_newcomer_at_the_names_new_address(name, lost):
     channels = await form(3, name.address)
     await channels.pop(lost).close(clean=False)
     survivors = [
-        channel for channel, _ in await asyncio.gather(*(t.shrink(None, 20) for t in channels))
+        channel for channel, _ in await asyncio.gather(*(t.shrink(None, soon()) for t in channels))
     ]
     waiting = asyncio.ensure_future(survivors[0].wait_joiners(20))
     await asyncio.sleep(0.05)
@@ -137,8 +138,10 @@ async def test_a_group_grows_through_a_rendezvous_that_was_restarted_elsewhere(n
     grown = await grow(channels, apply(name.address))
     await close(*channels)
     await grown.pop(0).close(clean=False)
-    halves = await asyncio.gather(*(channel.shrink(None, 20) for channel in grown))
-    parts = await asyncio.gather(*(channel.split(0, -channel.rank) for channel, _ in halves))
+    halves = await asyncio.gather(*(channel.shrink(None, soon()) for channel in grown))
+    parts = await asyncio.gather(
+        *(channel.split(0, -channel.rank, soon()) for channel, _ in halves)
+    )
     assert await gather_ranks([channel for channel, _ in parts]) == [[b"\0", b"\1"]] * 2
     await close(*grown, *(channel for channel, _ in (*halves, *parts)))
     await second.release()

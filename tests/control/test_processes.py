@@ -21,7 +21,8 @@ from control_helpers import (
 )
 
 import aiocoll
-from aiocoll._control import serve_rendezvous
+from aiocoll._control import joining, serve_rendezvous
+from aiocoll._control.transport.silence import is_measurable
 from aiocoll._core.errors import RendezvousError
 
 
@@ -207,3 +208,53 @@ def test_a_standalone_rendezvous_reports_its_port_and_frees_it_when_interrupted(
     assert_port_is_free(seen[0])
     with pytest.raises(RendezvousError, match="loopback"):
         serve_rendezvous("0.0.0.0:0", on_ready)
+
+
+@pytest.mark.skipif(not is_measurable(), reason="this kernel does not say when data last came")
+@on_reactor
+async def test_ranks_that_are_paused_together_lose_nobody_and_still_notice_a_freeze(start):
+    address = free_address()
+    ranks = await asyncio.gather(*(start(address, rank, 3, 1) for rank in range(3)))
+
+    async def assert_no_news():
+        for rank in ranks:
+            rank.say("nothing")
+            assert await rank.line() == "done"
+
+    await assert_no_news()
+    for order in (ranks, ranks[::-1]):
+        order[0].process.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(0.25)  # A heartbeat is now unanswered.
+        for rank in order[1:]:
+            rank.process.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(1.3)
+        for rank in order[::-1]:
+            rank.process.send_signal(signal.SIGCONT)
+        await asyncio.sleep(0.3)
+        await assert_no_news()
+    ranks[2].process.send_signal(signal.SIGSTOP)
+    assert [await rank.line() for rank in ranks[:2]] == ["peers_lost [2]"] * 2
+
+
+@on_reactor
+async def test_a_rank_that_wakes_does_not_blame_a_hub_that_is_slow_to_answer(start):
+    address = free_address()
+    hub, spoke = await asyncio.gather(*(start(address, rank, 2, 1.5) for rank in range(2)))
+    spoke.say("nothing")
+    assert await spoke.line() == "done"
+    spoke.process.send_signal(signal.SIGSTOP)
+    assert await hub.line() == "peers_lost [1]"
+    hub.process.send_signal(signal.SIGSTOP)
+    spoke.process.send_signal(signal.SIGCONT)
+    await asyncio.sleep(0.5)
+    hub.process.send_signal(signal.SIGCONT)
+    assert await spoke.line() == "evicted"
+
+
+@on_reactor
+async def test_a_freeze_is_noticed_where_the_kernel_does_not_measure_silence(start, monkeypatch):
+    monkeypatch.setattr(joining, "is_measurable", lambda: False)
+    other, channels, recorders = await trio_with(start, 2, heartbeat=0.5)
+    other.process.send_signal(signal.SIGSTOP)
+    assert await recorders[0].take() == [("peers_lost", [2])]
+    await close(*channels)

@@ -23,7 +23,7 @@ class Caller:
         self.regroup = Regroup(
             node.rank,
             lambda part: node.state.contribute(AMONG_SURVIVORS, part),
-            node.state.abandon_grow,
+            lambda: node.state.abandon_grow(timed_out=False),
         )
         self.calls = 0
         self.recruiting = False

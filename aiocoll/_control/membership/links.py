@@ -31,6 +31,9 @@ _log = logging.getLogger("aiocoll")
 
 # Added to the time that it takes to give up on a frozen hub.
 _REDIAL_PATIENCE = 0.25
+# In heartbeat timeouts: the time between heartbeats, by which a silence may precede a freeze.
+_INTERVAL = 0.2
+_SHORTEST_STEP = 0.005
 # Each keeps a port and a few descriptors. One shrink may retire two groups.
 _MAX_RETIRED = 4
 
@@ -58,9 +61,10 @@ class Links:
         self._peers: dict[int, bytes] = {}
         self.state = Membership(roster.id, rank, len(roster.ports), self)
         self._awake_at, self._overslept_until = time.monotonic(), 0.0
-        self._pulse: asyncio.TimerHandle | None = None
+        self._found_silent_at = -math.inf
+        self._timer: asyncio.TimerHandle | None = None
         if listener is not None and options.heartbeat_timeout != math.inf:
-            self._beat()
+            self._tick(0.0)
         if listener is not None:
             listener.start(self._from_caller, self._caller_down)
 
@@ -74,7 +78,9 @@ class Links:
         silent_at = time.monotonic() + 0.9 * timeout
         on_frame = functools.partial(self._from_callee, rank)
         on_down = functools.partial(self._callee_down, rank, silent_at)
-        patience = min(timeout, _REDIAL_PATIENCE) if briefly else timeout
+        # A rank that has stood still must not take a peer that is slow to answer for the cause.
+        brief = briefly and not self._stood_still()
+        patience = min(timeout, _REDIAL_PATIENCE) if brief else timeout
         try:
             self._dialers[rank] = Dialer(address, options, patience, on_frame, on_down)
         except OSError as error:
@@ -111,16 +117,29 @@ class Links:
         self._peers.clear()
 
     async def close(self) -> None:
-        if self._pulse is not None:
-            self._pulse.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         for rank in list(self._dialers):
             self.hang_up(rank)
         if self._listener is not None:
             await self._listener.close()
 
-    def _beat(self) -> None:
+    def _tick(self, step: float) -> None:
+        """Only the ``step`` that was asked for counts, however late this call comes."""
         self._check_clock()
-        self._pulse = reactor.loop().call_later(self._options.heartbeat_timeout / 5, self._beat)
+        timeout = self._options.heartbeat_timeout
+        limit, longest = (1 + _INTERVAL) * timeout, 0.0
+        for channel in filter(None, (self._listener, *self._dialers.values())):
+            if channel.silence.advance(step, limit):
+                self._found_silent_at = time.monotonic()
+            longest = max(longest, max(channel.silence.seconds.values(), default=0.0))
+        step = max(min(_INTERVAL * timeout, limit - longest), _SHORTEST_STEP)
+        self._timer = reactor.loop().call_later(step, self._tick, step)
+
+    def _stood_still(self) -> bool:
+        """Whether the likely reason for a link's end is that this process did not run."""
+        since = time.monotonic() - self._found_silent_at
+        return self.state.overslept and since > self._options.heartbeat_timeout
 
     def _check_clock(self) -> None:
         now, timeout = time.monotonic(), self._options.heartbeat_timeout
@@ -139,7 +158,9 @@ class Links:
         self._on_input()
 
     def _callee_down(self, rank: int, silent_at: float) -> None:
-        self.state.callee_down(rank, silent=time.monotonic() >= silent_at)
+        self._check_clock()
+        silent = time.monotonic() >= silent_at and not self._stood_still()
+        self.state.callee_down(rank, silent)
         self._on_input()
 
     def _dial_failed(self, rank: int) -> None:
@@ -184,12 +205,16 @@ class Links:
     def _caller_down(self, peer: bytes) -> None:
         if (rank := self._ranks.pop(peer, None)) is not None:
             del self._peers[rank]
+            self._check_clock()
             self.state.caller_down(rank)
             self._on_input()
 
 
 class Lineage:
-    """A group and those that replace it. The last few to have lost ranks listen until all close."""
+    """The links of a group and of those that replace it.
+
+    The last few to have lost ranks listen until all close.
+    """
 
     def __init__(self) -> None:
         self.open = 0

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
+from aiocoll._control.deadline import ANSWER_SECONDS, until
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.state import Membership
 from aiocoll._control.membership.vote import Intake, Plan, Proposal, Recruit, Refusal, Regroup
 from aiocoll._control.rendezvous.calls import Call
-from aiocoll._control.rendezvous.client import ANSWER_SECONDS, RendezvousClient, until
+from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.endpoints import check_reachable, settle
 from aiocoll._control.transport import network
 from aiocoll._control.transport.messages import Admit, Column, Report, Roster
@@ -25,10 +26,15 @@ from aiocoll._core.errors import (
 from aiocoll._core.limits import MAX_RANKS
 
 _OVERTIME_STEP = 0.05
+# Once all have called: for a last look for newcomers, and then for the votes.
+_OVERTIME_SECONDS = 1.5 * ANSWER_SECONDS
 
 
 class Reconfiguration:
-    """Lasts as long as its group, since a call that was given up still owes the others a vote."""
+    """One rank's shrinks and grows. ``late_for`` asks which ranks an exchange waits for.
+
+    It lasts as long as its group, since a call that was given up still owes the others a vote.
+    """
 
     def __init__(
         self,
@@ -37,24 +43,24 @@ class Reconfiguration:
         state: Membership,
         rendezvous: RendezvousClient | None,
         on_request: Callable[[], None],
+        late_for: Callable[[str], Awaitable[list[int]]],
     ) -> None:
         self._name = name
         self._roster = roster
         self._state = state
         self._rendezvous = rendezvous
         self._on_request = on_request
+        self._late_for = late_for
         self._regroup = Regroup(state.rank, self._contribute, self._recall)
         # For errors: each rank's number in the group that the caller holds, and that group's size.
         self.known_as: Sequence[int] = range(len(roster.ports))
         self.known_size = len(roster.ports)
-        self._key = (AMONG_SURVIVORS, 0)
         # Of the call that is under way.
         self._outcome: asyncio.Future[Plan | Refusal | CollectiveError] | None = None
         self._count = 0
         self._began = self._deadline = 0.0
         self._recruiting: asyncio.Task[None] | None = None
         self._reservation: Call | None = None
-        self._absentees: asyncio.Future[list[int]] | None = None
 
     async def agree(self, wish: Proposal, deadline: float) -> tuple[Roster, list[int]]:
         """Return the new roster, and the ranks of this group that come first in it."""
@@ -83,8 +89,7 @@ class Reconfiguration:
     def advance(self, parts: list[bytes]) -> None:
         step = self._regroup.advance(parts)
         if isinstance(step, Recruit):
-            self._stop_recruiting()
-            self._recruiting = reactor.loop().create_task(self._recruit())
+            self._start_recruiting()
         elif step is not None:
             self._finish(step)
         self.review()
@@ -96,13 +101,13 @@ class Reconfiguration:
         if not decided and not self._regroup.needs_newcomers:
             self._stop_recruiting()
 
-    def abandoned(self) -> None:
-        self._regroup.interrupt()
-        self.review()
-
-    def lacking(self, ranks: list[int]) -> None:
-        if self._absentees is not None and not self._absentees.done():
-            self._absentees.set_result(ranks)
+    def abandoned(self, timed_out: bool) -> None:
+        if not timed_out:
+            self._regroup.interrupt()
+            self.review()
+        elif self._regroup.leading and time.monotonic() + ANSWER_SECONDS < self._deadline:
+            self._deadline = time.monotonic()  # The earliest of the ranks' deadlines counts.
+            self._start_recruiting()
 
     def fail(self, error: CollectiveError) -> None:
         self._finish(error)
@@ -120,11 +125,11 @@ class Reconfiguration:
             self._outcome.set_result(outcome)
 
     def _contribute(self, part: bytes) -> None:
-        self._key = self._state.contribute(AMONG_SURVIVORS, part)
+        self._state.contribute(AMONG_SURVIVORS, part)
         self._on_request()
 
-    def _recall(self) -> None:
-        self._state.abandon_grow()
+    def _recall(self, timed_out: bool = False) -> None:
+        self._state.abandon_grow(timed_out)
         self._on_request()
 
     async def _await(
@@ -133,25 +138,31 @@ class Reconfiguration:
         with contextlib.suppress(TimeoutError):
             async with until(self._deadline):
                 return await asyncio.shield(outcome)
+        end = time.monotonic() + _OVERTIME_SECONDS
         while not outcome.done():
-            # Once all have called, the steps that remain end by themselves.
-            late = await self._ask_who_is_late() if self._regroup.gathering else []
-            if late and self._regroup.gathering and not outcome.done():
+            over = time.monotonic() >= end and not self._regroup.leading  # That ends by itself.
+            if self._regroup.recruiting:
+                if over:
+                    return RendezvousError(
+                        f"group {self._name!r}: {describe(self._count)} timed out while rank "
+                        f"{self._state.hub} looked for newcomers. Look there for the cause"
+                    )
+                self._recall(timed_out=True)
+            late = await self._late_for(AMONG_SURVIVORS) if self._regroup.gathering or over else []
+            if (over or (late and self._regroup.gathering)) and not outcome.done():
                 late = [self.known_as[rank] for rank in late]
                 return CollectiveTimeout(
                     f"group {self._name!r}: {describe(self._count)} timed out waiting for "
-                    f"{name_ranks(late)}. Every live rank must call it, within join_timeout",
+                    f"{name_ranks(late) if late else 'the others'}. Every live rank must call it, "
+                    "within join_timeout",
                     late,
                 )
             await asyncio.wait([outcome], timeout=_OVERTIME_STEP)
         return outcome.result()
 
-    async def _ask_who_is_late(self) -> list[int]:
-        self._absentees = reactor.loop().create_future()
-        self._state.poll(self._key)
-        self._on_request()
-        await asyncio.wait([self._absentees], timeout=ANSWER_SECONDS)
-        return self._absentees.result() if self._absentees.done() else [self._state.hub]
+    def _start_recruiting(self) -> None:
+        self._stop_recruiting()
+        self._recruiting = reactor.loop().create_task(self._recruit())
 
     async def _recruit(self) -> None:
         assert self._rendezvous is not None

@@ -123,11 +123,15 @@ class Membership:
         self._to_hub(part)
         return part.key
 
-    def poll(self, key: Key) -> None:
-        self._to_hub(Poll(key))
+    def poll(self, tag: str) -> bool:
+        """Ask whom this rank's oldest exchange with such a tag waits for, if it has one."""
+        key = next((key for key in self._contributor.pending if key[0].startswith(tag)), None)
+        if key is not None:
+            self._to_hub(Poll(key))
+        return key is not None
 
-    def abandon_grow(self) -> None:
-        self._to_hub(Abandoned())
+    def abandon_grow(self, timed_out: bool) -> None:
+        self._to_hub(Abandoned(timed_out))
 
     def evict(self, ranks: Iterable[int]) -> None:
         if not self.leaving:
@@ -151,13 +155,13 @@ class Membership:
         for rank in ranks:
             if len(self._dialled) >= _MAX_SEARCHES:
                 break
-            if rank in self._absent and rank not in self._dialled:
+            if rank in self._absent and rank not in self._dialled and rank not in self._callers:
                 self._dial(rank)
 
     def leave(self, clean: bool) -> None:
         if self.leaving:
             return
-        suspects = self._probe.deserters | self._probe.asked - self._callers
+        suspects = self._probe.deserters | self._probe.queued | self._probe.asked - self._callers
         self._depart(dict.fromkeys(suspects, False))
         self.announce()
         self.leaving = True
@@ -263,6 +267,8 @@ class Membership:
         self._depart(dict.fromkeys(finding.lost, False))
         if finding.ask is not None:
             self._ask(finding.ask)
+        if self._probe.queued:
+            self._ask(self._probe.queued.pop())
 
     def _greet(self, rank: int) -> None:
         if self.overslept and self.hub == self.rank and rank in self._met - self.gone.keys():
@@ -316,9 +322,11 @@ class Membership:
         elif isinstance(message, Poll):
             self._to_spokes([rank], Lacking(self._collector.lacking(message.key, self.gone)))
         elif isinstance(message, Abandoned):
-            self.events.append(("abandoned",))
+            self.events.append(("abandoned", message.timed_out))
         elif message is None and len(self._dialled) < _MAX_SEARCHES:
             self._ask(rank)
+        elif message is None and self.overslept and self._probe.asked:
+            self._probe.queued.add(rank)  # Most likely it lives, and gave this rank up.
         elif message is None:
             self._depart({rank: False})
 

@@ -86,6 +86,11 @@ class Regroup:
         return self._step == "propose"
 
     @property
+    def recruiting(self) -> bool:
+        """Whether this rank waits for the one that finds newcomers."""
+        return self._step == "recruit"
+
+    @property
     def leading(self) -> bool:
         """Whether the others wait for this rank to find newcomers."""
         return self._step == "lead"

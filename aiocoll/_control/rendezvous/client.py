@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import logging
-import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 
+from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.rendezvous import server
 from aiocoll._control.rendezvous.calls import Call, RendezvousCall
 from aiocoll._control.rendezvous.endpoints import Endpoint
@@ -18,16 +18,10 @@ from aiocoll._core.errors import RendezvousError
 
 _log = logging.getLogger("aiocoll")
 
-# What a rendezvous gets to answer, however near the deadline is.
-ANSWER_SECONDS = 1.0
 _MIN_RETRY, _MAX_RETRY = 0.01, 0.25
 # Nobody waits for a group to be listed, so an idle one need not try often.
 _MAX_LISTING_RETRY = 4.0
 _HANDOVER_DELAY = 0.1
-
-
-def until(deadline: float) -> asyncio.Timeout:
-    return asyncio.timeout(None if deadline == math.inf else deadline - time.monotonic())
 
 
 class RendezvousClient:
@@ -77,7 +71,7 @@ class RendezvousClient:
         """Where to listen so that those who come to the rendezvous can call."""
         async with self._explained():
             async with (
-                until(max(deadline, time.monotonic() + ANSWER_SECONDS)),
+                until(with_grace(deadline)),
                 contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
             ):
                 async for call in attempts:
@@ -111,7 +105,7 @@ class RendezvousClient:
         async with self._explained():
             with contextlib.suppress(TimeoutError):
                 async with (
-                    until(max(deadline, time.monotonic() + ANSWER_SECONDS)),
+                    until(with_grace(deadline)),
                     contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
                 ):
                     async for call in attempts:

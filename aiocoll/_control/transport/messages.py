@@ -277,7 +277,12 @@ class Lacking(_Message):
 
 
 class Abandoned(_Message):
-    """Tells the hub, which recruits for a grow, that the sender has given that grow up."""
+    """Tells the hub, which recruits for a grow, that the sender has given that grow up.
+
+    With ``timed_out``, the sender still waits, for the error that all ranks are to share.
+    """
+
+    timed_out: bool = False
 
 
 class Attach(_Message):

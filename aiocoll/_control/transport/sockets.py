@@ -17,6 +17,7 @@ from zmq.utils import z85
 from aiocoll._control.transport import forking, network
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys, is_token
+from aiocoll._control.transport.silence import SilenceMeter
 from aiocoll._core import reactor
 
 _BATCH = 256  # Messages read from one socket before the others get a turn.
@@ -27,10 +28,13 @@ _FRAME_BYTES = 2**16
 _LINGER_MS = 500
 _MAX_SOCKETS = 65535
 _NEVER_MS = 2**30
+# For a caller that never falls silent, yet never ends its handshake.
+_METERED_HANDSHAKE_SECONDS = 600.0
 _PROBE_DELAYS = (0.001, 0.002, 0.005, 0.02, 0.1, 0.5, 2.0)
 _EVENT = struct.Struct("=HI")
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they go into.
 _POLLIN, _NOBLOCK, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_OPENED = int(zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED)
 
 _Socket = zmq.Socket[bytes]
 
@@ -41,11 +45,14 @@ class Options:
 
     heartbeat_timeout: float
     keys: Keys | None = None
+    metered: bool = False  # The owner times heartbeats with ``silence``, and libzmq does not.
 
 
 class _Context(zmq.Context[_Socket]):
+    """A ZeroMQ context that lives as long as the process."""
+
     def __del__(self) -> None:
-        """Lives as long as the process: terminating it would hold up the exit."""
+        """Terminating it would hold up the exit."""
 
 
 _contexts: dict[int, _Context] = {}
@@ -129,6 +136,10 @@ class _Reader:
         while self._waiting():
             self._read()
 
+    def is_idle(self) -> bool:
+        self.recheck()
+        return not self._waiting()
+
     def _waiting(self) -> bool:
         return self._active and bool(int(self._socket.get(zmq.EVENTS)) & _POLLIN)
 
@@ -160,16 +171,18 @@ class _Channel:
             # libzmq's I/O thread would block on a full monitor.
             self._monitor.set(zmq.RCVHWM, 0)
             endpoint = f"inproc://monitor-{next(_monitor_ids)}"
-            sock.monitor(endpoint, events)
+            sock.monitor(endpoint, events | _OPENED if options.metered else events)
             self._monitor.connect(endpoint)
         configure(sock, keys)
         timeout = options.heartbeat_timeout
-        sock.set(zmq.HANDSHAKE_IVL, _milliseconds(timeout))
+        handshake = max(timeout, _METERED_HANDSHAKE_SECONDS) if options.metered else timeout
+        sock.set(zmq.HANDSHAKE_IVL, _milliseconds(handshake))
         if timeout != math.inf:
             sock.set(zmq.HEARTBEAT_IVL, _milliseconds(timeout / 5))
-            sock.set(zmq.HEARTBEAT_TIMEOUT, _milliseconds(timeout))
+            sock.set(zmq.HEARTBEAT_TIMEOUT, 0 if options.metered else _milliseconds(timeout))
         self._messages = _Reader(sock, self._read_message)
         self._events = _Reader(self._monitor, self._read_event)
+        self.silence = SilenceMeter(self._events.is_idle)
         self._closed = False
 
     def drain(self) -> None:
@@ -185,6 +198,11 @@ class _Channel:
     def _read_event(self) -> None:
         event, value = _EVENT.unpack(self._monitor.recv(_NOBLOCK))
         self._monitor.recv(_NOBLOCK)
+        if event & _OPENED:
+            self.silence.seconds[value] = 0.0
+            return
+        if event == zmq.EVENT_DISCONNECTED:
+            self.silence.seconds.pop(value, None)
         self._on_event(event, value)
 
     def _send_frames(self, message: bytes) -> None:
@@ -241,7 +259,8 @@ class Dialer(_Channel):
         # Switching reconnection off would make libzmq discard messages that are still unread.
         sock.set(zmq.RECONNECT_IVL, _NEVER_MS // 2)
         sock.set(zmq.CONNECT_TIMEOUT, _milliseconds(patience))
-        sock.set(zmq.HANDSHAKE_IVL, _milliseconds(patience))
+        if patience != options.heartbeat_timeout:
+            sock.set(zmq.HANDSHAKE_IVL, _milliseconds(patience))
         with opening() as undo:
             undo.callback(self.close)
             forking.dialled[self] = address

@@ -24,6 +24,7 @@ from typing import Any
 import msgspec
 
 from aiocoll._control import JoinSpec
+from aiocoll._control.deadline import until, with_grace
 from aiocoll._control.token_exchange import TokenClient, TokenServer
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address, parse_address
@@ -70,7 +71,15 @@ async def introduced(spec: JoinSpec, shared: SharedStore) -> AsyncIterator[JoinS
     introduction = _Introduction(spec, shared)
     running = run_alone(introduction.run, "aiocoll-store")
     try:
-        complete = await asyncio.wrap_future(running)
+        try:
+            # A call to a store may block, so the thread cannot always keep to the deadline.
+            async with until(with_grace(spec.deadline) + _MIN_JOIN_SECONDS):
+                complete = await asyncio.wrap_future(running)
+        except TimeoutError:
+            raise RendezvousError(
+                f"rank {spec.rank} could not join group {spec.name!r}: torch's store did not "
+                f"answer within {spec.join_timeout:g} s"
+            ) from None
         if spec.rank == 0:
             run_alone(introduction.answer_retries, "aiocoll-store")
         yield complete
@@ -88,8 +97,8 @@ class _Introduction:
         self._spec = spec
         self._shared = shared
         self._round_key = f"{shared.prefix}/round/{spec.name.encode(errors='replace').hex()}"
-        self._began = time.monotonic()
         self._invited: dict[str, _PeerInfo] = {}  # By the key that each was left at.
+        self._began = spec.began
         self._invitation = b""
         self._token_server: TokenServer | None = None
 
@@ -105,13 +114,7 @@ class _Introduction:
                 f"rank {spec.rank} could not join group {spec.name!r} through torch's store: "
                 f"{error}"
             ) from None
-        left = spec.join_timeout - (time.monotonic() - self._began)
-        return replace(
-            spec,
-            address=address,
-            token=token,
-            join_timeout=max(left, min(spec.join_timeout, _MIN_JOIN_SECONDS)),
-        )
+        return replace(spec, address=address, token=token)
 
     def answer_retries(self) -> None:
         """Invite a rank that tries again, and take back the invitation that it had left unread."""

@@ -1,0 +1,18 @@
+"""The one deadline, on the monotonic clock, that all steps of forming a group share."""
+
+import asyncio
+import math
+from time import monotonic
+
+# What a peer or a rendezvous gets to answer, however near the deadline is. Without it, an error
+# could not say who is missing, and ranks that met at the last moment would fail for no reason.
+ANSWER_SECONDS = 1.0
+
+
+def until(deadline: float) -> asyncio.Timeout:
+    return asyncio.timeout(None if deadline == math.inf else deadline - monotonic())
+
+
+def with_grace(deadline: float) -> float:
+    """The deadline for a step that begins now, and needs an answer."""
+    return max(deadline, monotonic() + ANSWER_SECONDS)

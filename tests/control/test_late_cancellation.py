@@ -1,0 +1,61 @@
+"""A wait for a shrink or a grow that is cancelled when the call has just succeeded."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from control_helpers import free_address
+
+import aiocoll
+
+pytestmark = pytest.mark.timeout(60)
+
+PATIENCE = 30
+
+
+@pytest.fixture(params=["shrink", "grow"])
+def cancelled(request):
+    """Rank 0's old group, its call, the join that it cancelled, and the others' new groups."""
+    address = free_address()
+    joins = [aiocoll.join(rank=rank, world_size=2, address=address) for rank in range(2)]
+    old, other = (join.wait(PATIENCE) for join in joins)
+    call = getattr(old, request.param)
+
+    async def cancel_too_late():
+        task = asyncio.ensure_future(join := call())
+        await asyncio.sleep(0)
+        others = [getattr(other, request.param)()]
+        if request.param == "grow":
+            others.append(aiocoll.join_running(address=address))
+        join._outcome.wait(PATIENCE)  # This holds the loop, so the task has not heard.
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        return join, [each.wait(PATIENCE) for each in others]
+
+    yield old, call, *asyncio.run(cancel_too_late())
+    aiocoll.destroy_group().wait(PATIENCE)
+
+
+@pytest.mark.parametrize("way", ["call", "join", "get_group"])
+def test_the_new_group_is_kept(cancelled, way):
+    old, call, join, others = cancelled
+    assert old.closed
+    if way == "get_group":
+        new = aiocoll.get_group(rank=0)
+    else:
+        new = (call() if way == "call" else join).wait(PATIENCE)
+    old.close().wait(PATIENCE)
+    sums = [group.allreduce(np.ones(1)) for group in (new, *others)]
+    assert all(each.wait(PATIENCE) == new.world_size for each in sums)
+    with pytest.raises(aiocoll.GroupClosedError):
+        call()
+
+
+@pytest.mark.parametrize("end", ["close", "abort"])
+def test_a_group_that_nobody_took_ends_with_the_old_one(cancelled, end):
+    old, _, _, others = cancelled
+    getattr(old, end)()
+    with pytest.raises(aiocoll.PeerLostError) as caught:
+        others[0].barrier().wait(PATIENCE)
+    assert caught.value.ranks == (0,)
