@@ -12,7 +12,11 @@ native = matching_engines:Native
 
 @pytest.fixture
 def engines(tmp_path, monkeypatch):
-    """Installs the test engines as a third party would, and gives their instances by rank."""
+    """Installs the test engines as a third party would, and gives their instances by rank.
+
+    Small calls reach them too.
+    """
+    monkeypatch.setenv("AIOCOLL_BYPASS", "0")
     folder = tmp_path / "engines-1.0.dist-info"
     folder.mkdir()
     (folder / "entry_points.txt").write_text(_ENTRY_POINTS)

@@ -27,18 +27,12 @@ CASES = [
 
 
 @pytest.fixture(
-    params=[
-        *(("strict", size, True) for size in (1, 2, 3, 4)),
-        ("strict", 2, False),
-        ("native", 1, True),
-        ("native", 3, True),
-        ("native", 3, False),
-    ],
-    ids=lambda param: "{}-{}-check={}".format(*param),
+    params=[*(("strict", size) for size in (1, 2, 3, 4)), ("native", 1), ("native", 3)],
+    ids=lambda param: "{}-{}".format(*param),
 )
 def groups(request, engines):
-    backend, size, check = request.param
-    with local_groups(size, backend=backend, check=check) as groups:
+    backend, size = request.param
+    with local_groups(size, backend=backend) as groups:
         yield groups
 
 
@@ -198,9 +192,8 @@ def test_keys_in_any_order(backend):
         assert all(future.wait(30).tolist() == [3 * key] * 2 for key, future in futures)
 
 
-@pytest.mark.parametrize("check", [True, False])
-def test_a_native_collective_gets_the_users_memory(engines, check):
-    with local_groups(2, backend="native", check=check) as groups:
+def test_a_native_collective_gets_the_users_memory(engines):
+    with local_groups(2, backend="native") as groups:
         engines[0].seen.clear()
         arrays = [np.ones(1000, "f4") for _ in groups]
         on_each(groups, lambda g, r: g.allreduce(arrays[r]))
@@ -214,8 +207,8 @@ def test_small_fused_arrays_share_one_call(engines):
         assert [kind for kind, _ in engines[0].seen] == ["allreduce"]
 
 
-def test_a_message_passes_an_unchecked_collective_that_waits():
-    with local_groups(2, backend="native", check=False) as (first, second):
+def test_a_message_passes_a_collective_that_waits():
+    with local_groups(2, backend="native") as (first, second):
         waiting = first.allreduce(np.ones(1, "f4"))
         first.send_object("hello", 1)
         assert second.recv_object(0).wait(30) == "hello"

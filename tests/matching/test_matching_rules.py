@@ -1,21 +1,23 @@
-"""The rules of matching, with no sockets."""
+"""The rules of matching, and of the log between hosts, with no sockets."""
 
 import contextlib
+import time
 
 import pytest
-from aiocoll._matching import protocol
-from hypothesis import given
-from hypothesis import strategies as st
-from matching_world import World
+from matching_world import SLICE, World
 
-from aiocoll._core.limits import KEY_MEMORY_SECONDS
-from aiocoll._core.outcomes import Aborted, Gone, Lost, Mismatch, Withdrawn
-from aiocoll.backend import DONE
+from aiocoll._core.outcomes import DONE, Aborted, Gone, Lost, Mismatch, Withdrawn
 
 
 @pytest.fixture
-def world():
-    return World(3)
+def make_world():
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(World(*arguments, **options))
+
+
+@pytest.fixture
+def world(make_world):
+    return make_world(3)
 
 
 def outcomes(world, *calls):
@@ -29,11 +31,33 @@ def test_a_waiting_key_holds_up_no_other(world):
     assert outcomes(world, lonely, *others) == [None, DONE, DONE, DONE]
 
 
-def test_calls_share_messages_and_keys_are_forgotten(world):
-    calls = [rank.submit(key=b"%d" % key) for rank in world.ranks for key in range(1000)]
+def test_calls_share_frames(world):
+    calls = [rank.submit(key=b"%d" % key) for rank in world.ranks for key in range(100)]
     assert set(outcomes(world, *calls)) == {DONE}
-    assert world.messages < 50
-    assert set(world.ranks[0].hub._rounds.lanes) <= {b""}
+    assert max(len(frames) for _, _, frames in world.sent) <= 2
+
+
+def test_the_traffic_of_a_small_allreduce_grows_with_the_ranks(make_world):
+    def bytes_for_each_rank(size):
+        world = make_world(size)
+        assert set(outcomes(world, *(rank.submit() for rank in world.ranks))) == {DONE}
+        last = {(sender, to): frames for sender, to, frames in world.sent}
+        return sum(len(frame) for frames in last.values() for frame in frames) / (size - 1)
+
+    assert bytes_for_each_rank(32) == bytes_for_each_rank(4)
+
+
+def test_large_transfers_of_different_keys_take_turns(make_world):
+    world = make_world(2)
+    long = [rank.submit(key=b"long", slices=20) for rank in world.ranks]
+    world.settle(but=["end_slice"])
+    short = [rank.submit(key=b"short", slices=2) for rank in world.ranks]
+    world.settle(but=["end_slice"])
+    while not all(made.outcome for made in short):
+        world.steps()[0]()
+    assert [made.outcome for made in long] == [None, None]
+    assert outcomes(world, *long, *short) == [DONE] * 4
+    assert (long[0].array[::SLICE] == long[0].values + long[1].values).all()
 
 
 def test_a_mismatch_shows_every_call(world):
@@ -41,36 +65,36 @@ def test_a_mismatch_shows_every_call(world):
     assert set(outcomes(world, *calls)) == {Mismatch(((0, "x"), (1, "y"), (2, "x")))}
 
 
-def test_a_withdrawn_round_answers_late_arrivals_after_its_rank_and_hub_left(world):
+def test_a_withdrawn_round_answers_late_arrivals_after_its_rank_and_sequencer_left(world):
     a, b, c = world.ranks
     call = a.submit()
     call.withdraw("timeout")
     expected = Withdrawn(0, "timeout", (1, 2))
     assert outcomes(world, call) == [expected]
     for rank in (a, b):
-        rank.ledger.close()
+        rank.close()
         world.settle()
     assert outcomes(world, c.submit(), c.submit()) == [expected, Gone((0, 1))]
 
 
 def test_a_refusal_keeps_its_turn(world):
     a, b, c = world.ranks
-    a.ledger.refuse("barrier", b"", None, "bad")
+    a.refuse()
+    world.settle()
     calls = b.submit(), c.submit(), a.submit(), b.submit(), c.submit()
     assert outcomes(world, *calls) == [Withdrawn(0, "refused", (), "bad")] * 2 + [DONE] * 3
 
 
-def test_a_ban_outlasts_the_memory_of_its_uses(world):
-    a, b, c = world.ranks
-    early = b.submit(key=b"k")
-    a.ledger.ban(b"k")
+@pytest.mark.parametrize("key_memory", [0, 600])
+def test_a_ban_outlasts_the_memory_of_its_uses(make_world, key_memory):
+    world = make_world(3, key_memory=key_memory)
+    early = world.ranks[1].submit(key=b"k")
+    world.settle()
+    world.ranks[0].ban(b"k")
     assert outcomes(world, early) == [Withdrawn(0, "key")]
-    for _ in range(3):
-        world.now += 0.9 * KEY_MEMORY_SECONDS
-        assert outcomes(world, c.submit(key=b"k")) == [Withdrawn(0, "key")]
-    world.now += 2 * KEY_MEMORY_SECONDS
-    calls = [rank.submit(key=b"k") for rank in world.ranks]
-    assert outcomes(world, *calls) == [Withdrawn(0, "key")] * 3
+    for _ in range(2):
+        calls = [rank.submit(key=b"k") for rank in world.ranks]
+        assert outcomes(world, *calls) == [Withdrawn(0, "key")] * 3
 
 
 def test_a_withdrawn_send_keeps_its_turn_and_a_withdrawn_receive_does_not(world):
@@ -95,104 +119,65 @@ def test_a_receive_from_anyone_takes_the_oldest_message_whose_signature_it_must_
     assert wrong == sent == Mismatch(((0, "y"), (0, "x")))
 
 
-def test_messages_carry_on_under_a_new_hub(world):
+def test_messages_carry_on_under_a_new_sequencer(world):
     a, b, c = world.ranks
     before, doomed, anyone = b.submit("recv", peer=2), b.submit("recv", peer=0), b.submit("recv")
     world.settle()
-    a.ledger.close()
+    a.close()
     during = c.submit("send", peer=1)
     assert outcomes(world, during, doomed, anyone) == [DONE, Gone((0,)), None]
     assert before.outcome.source == 2
-    c.ledger.close()
+    c.close()
     assert outcomes(world, anyone) == [Gone((0, 2))]
 
 
 @pytest.mark.parametrize("closer", [0, 1])
 @pytest.mark.parametrize("finished", [True, False])
-def test_closing_fails_peers_only_if_a_part_is_left_undone(world, closer, finished):
+def test_closing_fails_peers_only_if_a_part_is_left_undone(make_world, closer, finished):
+    world = make_world(3, bypass=False)
     calls = [rank.submit() for rank in world.ranks]
-
-    def deliver():
-        while steps := [s for s in world.steps() if getattr(s, "__name__", "") != "finish"]:
-            steps[0]()
-
-    deliver()
+    world.settle(but=["end_slice"])
     if finished:
-        world.ranks[closer].finish()
-    world.ranks[closer].ledger.close()
-    deliver()
+        world.ranks[closer].end_slice()
+    world.ranks[closer].close()
+    world.settle(but=["end_slice"])
     expected = [Aborted() if rank == closer else Lost((closer,)) for rank in range(3)]
     assert outcomes(world, *calls) == ([DONE] * 3 if finished else expected)
 
 
-def test_a_missed_handover_breaks_the_group(world):
+@pytest.mark.parametrize("unlucky", [1, 2])
+def test_a_missed_handover_breaks_the_group(world, unlucky):
     a, b, c = world.ranks
-    call = b.submit("recv", peer=2)
-    a.ledger.close()
-    while not c.ledger.handover:
-        world.steps()[0]()
-    c.ledger.handover = None
-    assert outcomes(world, call) == [Lost((0,))]
+    calls = b.submit("recv", peer=2), c.submit("recv", peer=1)
+    world.settle()
+    a.close()
+    world.ranks[unlucky].departed(a, 0, clean=True)
+    world.settle()
+    later = c.submit("send", b"other", peer=1)
+    assert outcomes(world, *calls, later) == [Lost((0,))] * 3
 
 
-def test_the_hub_names_missing_ranks_and_stragglers(world):
+@pytest.mark.parametrize(("sender", "to"), [(1, 0), (0, 1)])
+def test_a_lost_frame_breaks_the_group(make_world, sender, to):
+    world = make_world(2)
+    waiting = world.ranks[to].submit("recv", b"other", sender)
+    for _ in range(2):
+        world.ranks[0].submit("send", peer=1), world.ranks[1].submit("recv", peer=0)
+        if to:
+            world.ranks[0].frames(world.ranks[1], world.ranks[1].native.unacknowledged(0), 0)
+        frames = world.ranks[sender].native.unacknowledged(to)
+    world.ranks[to].frames(world.ranks[sender], frames[1:], 0)
+    assert waiting.outcome == Lost((0, 1) if to else (1,))
+
+
+def test_the_sequencer_names_missing_ranks_and_stragglers(world):
     a, b, c = world.ranks
-    call = b.submit()
-    a.submit()
+    a.submit(), b.submit()
+    b.native.ping()
     world.settle()
-    b.ledger.ask()
-    world.settle()
-    assert b.ledger.entries[call.serial].ranks == (2,)
-    world.now += 5
+    assert [ranks for *_, ranks in b.waiting()] == [(2,)]
+    time.sleep(0.01)
     c.submit()
     world.settle()
-    assert (b.ledger.waited, c.ledger.waited) == ([0, 0, 5], [0, 0, 0])
-
-
-@pytest.mark.parametrize("refusers", [1, 2])
-def test_unchecked_ranks_survive_a_refusal_only_if_all_refuse(refusers):
-    world = World(2, unchecked=True)
-    for rank in world.ranks[:refusers]:
-        rank.ledger.refuse("barrier", b"", None, "bad")
-    call = world.ranks[1].submit(skip_match=True)
-    assert outcomes(world, call) == [Lost((0,)) if refusers == 1 else None]
-
-
-@pytest.mark.parametrize("launched", [True, False])
-def test_an_unchecked_call_never_waits_for_a_rank_that_closed(launched):
-    world = World(2, unchecked=True)
-    world.ranks[0].ledger.close()
-    if not launched:
-        world.settle()
-    call = world.ranks[1].submit(skip_match=True)
-    assert outcomes(world, call) == [Lost((0,)) if launched else Gone((0,))]
-
-
-def _real_messages():
-    world, found = World(2), []
-    post = world.post
-    world.post = lambda *message: (found.append(message[-1]), post(*message))
-    a, b = world.ranks
-    a.submit(), b.submit(), a.submit("send", peer=1), b.submit("recv"), b.submit("send", peer=1)
-    a.submit(key=b"k").withdraw()
-    world.settle()
-    a.ledger.close()
-    world.settle()
-    return [each for each in found if isinstance(each, bytes)]
-
-
-MESSAGES = _real_messages()
-
-
-@st.composite
-def damaged(draw):
-    data = draw(st.sampled_from(MESSAGES))
-    at = draw(st.integers(0, len(data)))
-    return data[:at] + draw(st.binary(max_size=4)) + data[at + draw(st.integers(0, 4)) :]
-
-
-@given(st.binary() | damaged())
-def test_decoders_take_any_bytes(data):
-    for decode in (protocol.decode_batch, protocol.decode_bulletin):
-        with contextlib.suppress(protocol.Malformed):
-            decode(data)
+    assert b.native.counters()[0][2] >= 0.01
+    assert c.native.counters()[0] == (0, 0, 0)

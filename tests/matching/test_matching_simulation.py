@@ -1,208 +1,151 @@
-"""Random schedules of delay, withdrawal, bans, departure and death.
+"""Random schedules of delay, withdrawal, refusal, bans, closes and death, against the model.
 
 AIOCOLL_SCHEDULES sets how many.
 """
 
-import graphlib
-import itertools
 import os
 import random
-from collections import defaultdict
+from collections import Counter
 from functools import partial
 
 import pytest
-from matching_world import World
+from matching_world import SLICE, World
+from msgspec.structs import astuple
 
-from aiocoll._core.outcomes import Aborted, Gone, Lost, Mismatch, Received, Withdrawn
-from aiocoll.backend import DONE, Done
+from aiocoll._core.outcomes import Aborted, Lost
 
-SCHEDULES = int(os.environ.get("AIOCOLL_SCHEDULES", "500"))
-KEYS = [b"", b"a", b"b"]
+SCHEDULES = int(os.environ.get("AIOCOLL_SCHEDULES", "300"))
+KEYS = [b"", b"a", b"any source", b"ordered", b"large"]
+TROUBLES = {"withdraw": 0.4, "refuse": 0.4, "ban": 0.3, "close": 0.4, "abort": 0.1, "die": 0.15}
 
 
 class Schedule:
-    def __init__(self, seed):
-        self.rng = rng = random.Random(seed)
-        self.size = rng.randint(1, 5)
-        self.world = World(self.size)
-        self.turns = defaultdict(list)  # by rank and key; None for a refusal
+    """With ``leavers``, that many of the first ranks close, and the others only send messages."""
+
+    def __init__(self, rng, world, leavers):
+        self.rng, self.world, self.leavers = rng, world, leavers
         self.made = []
-        self.troubles = {each for each in ("withdraw", "ban", "close", "die") if rng.random() < 0.4}
-        self.scripts = [[] for _ in range(self.size)]
-        self.disturbed = False
-        for number in range(rng.randint(1, 14)):
+        self.culprits = set()
+        self.troubles = [each for each, chance in TROUBLES.items() if rng.random() < chance]
+        self.scripts = [[] for _ in world.ranks]
+        for number in range(rng.randint(1, 16)):
             self._write_operation(number)
-        for script, rank in zip(self.scripts, self.world.ranks, strict=True):
+        for script, rank in zip(self.scripts, world.ranks, strict=True):
             rng.shuffle(script)
-            for trouble in sorted(self.troubles):
-                if rng.random() < (0.15 if trouble == "die" else 0.5):
+            for trouble in self.troubles:
+                if trouble != "refuse" and rng.random() < 0.4:
                     act = partial(getattr(self, trouble), rank)
                     script.insert(rng.randint(0, len(script)), act)
+            if rank.number < leavers or ("close" in self.troubles and rng.random() < 0.5):
+                script.append(partial(self.close, rank))
 
     def _write_operation(self, number):
         rng, ranks = self.rng, self.world.ranks
         key = rng.choice(KEYS)
-        if rng.random() < 0.5:
+        if rng.random() < (0.1 if self.leavers else 0.5):
             calls = [(rank, "allreduce", None, "xy"[rng.random() < 0.05]) for rank in ranks]
         else:
-            sender, receiver = rng.choice(ranks), rng.choice(ranks)
-            source = None if key == b"b" else sender.number
+            sender, receiver = rng.choices(ranks[self.leavers * (rng.random() < 0.9) :], k=2)
+            source = None if key == b"any source" and rng.random() < 0.7 else sender.number
             calls = [
                 (sender, "send", receiver.number, f"m{number}"),
-                (receiver, "recv", source, "m"),
+                (receiver, "recv", source, "mn"[rng.random() < 0.05]),
             ]
         for rank, kind, peer, signature in calls:
             self.scripts[rank.number].append(partial(self.call, rank, kind, key, peer, signature))
 
     def call(self, rank, kind, key, peer, signature):
-        made = None
-        if "withdraw" in self.troubles and self.rng.random() < 0.05:
-            rank.ledger.refuse(kind, key, peer, "bad")
-        else:
-            made = rank.submit(kind, key, peer, signature)
-            self.made.append(made)
-        if kind == "allreduce":
-            self.turns[rank.number, key].append(made)
+        if "refuse" in self.troubles and self.rng.random() < 0.1:
+            return rank.refuse(kind, key, peer)
+        options = {"ordered": key == b"ordered" and kind != "recv"}
+        options["slices"] = 3 if key == b"large" else 1
+        self.made.append(rank.submit(kind, key, peer, signature, **options))
 
     def withdraw(self, rank):
         for made in self.made:
-            if made.rank is rank and self.rng.random() < 0.4:
-                made.withdraw()
+            if made.owner is rank and self.rng.random() < 0.4:
+                made.withdraw(self.rng.choice(["withdrawn", "timeout"]))
 
     def ban(self, rank):
-        rank.ledger.ban(self.rng.choice(KEYS[1:]))
+        rank.ban(self.rng.choice(KEYS[1:]))
 
     def close(self, rank):
-        self.disturbed = True
-        rank.ledger.close()
+        rank.close()
+
+    def abort(self, rank):
+        if not rank.closed:
+            self.culprits.add(rank.number)
+            rank.close([rank.number])
 
     def die(self, rank):
-        self.disturbed = True
-        rank.ledger.close([rank.number])
-        if self.rng.random() < 0.5:
-            while rank.ledger.batch():
-                pass
-            rank.flush()
-            rank.leave(clean=False)
+        self.culprits.add(rank.number)
+        rank.die()
 
     def run(self):
-        world = self.world
-        eagerness = self.rng.choice([0.1, 0.5, 0.9])
+        rng, world = self.rng, self.world
+        eagerness = rng.choice([0.05, 0.3, 0.9])
+        pace = [rng.choice([1, 1, 0.1]) for _ in world.ranks]
         while True:
-            world.now += 0.001
             steps = world.steps()
-            scripts = [
-                s for s, r in zip(self.scripts, world.ranks, strict=True) if s and not r.gone
-            ]
-            if scripts and (not steps or self.rng.random() < eagerness):
-                self.rng.choice(scripts).pop(0)()
+            ready = [r.number for r in world.ranks if self.scripts[r.number] and not r.gone]
+            if ready and (not steps or rng.random() < eagerness):
+                (number,) = rng.choices(ready, [pace[each] for each in ready])
+                self.scripts[number].pop(0)()
             elif steps:
-                self.rng.choice(steps)()
-            else:
+                rng.choice(steps)()
+            elif not self._announce_break():
                 return
 
-    def check_progress(self):
-        ranks = self.world.ranks
-        assert all(rank.gone for rank in ranks if rank.ledger.ending)
-        if any(isinstance(rank.ledger.ending, Lost) for rank in ranks):
-            assert self.disturbed
-            assert all(rank.gone for rank in ranks)
+    def _announce_break(self):
+        """As `LogLink` does, for a rank whose last record came too late for a sequencer."""
+        ranks, model = self.world.ranks, self.world.model
+        staying = [rank for rank in ranks if not rank.closed]
+        stranded = {g for r in staying for g in r.known_gone if r.native.progress_with(g)}
+        for gone in stranded:
+            assert not all(made.succeeded for made in model.transfers[gone])
+        self.culprits |= stranded
+        if model.blamed or not staying or not self.culprits:
+            return False
+        assert ranks[0].closed
+        for rank in staying:
+            rank.close([min(self.culprits)])
+        return True
+
+    def check(self):
+        model = self.world.model
+        blamed = self.culprits | set(model.blamed)
         for made in self.made:
-            if made.outcome is None:
-                # Only a message may still wait: for a partner that was taken back, or never made.
-                assert made.kind != "allreduce" and made.order is None
-                assert self.troubles & {"withdraw", "close", "die"}
-                assert made.peer is None or not ranks[made.peer].gone
-        waiting = [made for made in self.made if made.outcome is None]
-        for send in (each for each in waiting if each.kind == "send"):
-            assert not any(
-                (each.kind, each.rank.number, each.key) == ("recv", send.peer, send.key)
-                and each.peer in (None, send.rank.number)
-                for each in waiting
-            )
-
-    def check_agreement(self):
-        for key in KEYS:
-            lanes = [self.turns[rank, key] for rank in range(self.size)]
-            for turn in range(max(map(len, lanes))):
-                self._check_round([lane[turn] if turn < len(lane) else None for lane in lanes])
-        by_order = defaultdict(list)
-        for made in self.made:
-            if made.order is not None:
-                by_order[made.order].append(made)
-        delivered = defaultdict(list)
-        for order, calls in by_order.items():
-            kinds = {made.kind: made for made in calls}
-            assert len({made.key for made in calls}) == 1
-            assert "allreduce" not in kinds or len(kinds) == 1
-            if "recv" in kinds and isinstance(outcome := kinds["recv"].outcome, Received):
-                send = kinds["send"]
-                assert (outcome.source, outcome.signature) == (
-                    send.rank.number,
-                    send.call.signature,
-                )
-                delivered[outcome.source, send.peer, send.key].append((order, send.serial))
-        for messages in delivered.values():
-            serials = [serial for _, serial in sorted(messages)]
-            assert serials == sorted(serials)
-
-    def _check_round(self, calls):
-        heard = [c for c in calls if c and (c.order or not isinstance(c.outcome, Aborted | Lost))]
-        if any(made.order for made in heard):
-            assert all(calls) and len({made.call.signature for made in calls}) == 1
-            assert len({made.order for made in heard}) == 1
-            assert all(made.outcome == DONE or self.disturbed for made in heard)
-        elif not self.disturbed:
-            assert len({made.outcome for made in heard}) <= 1
-            assert all(isinstance(made.outcome, Withdrawn | Mismatch) for made in heard)
-        else:
-            # Those that come too late for a round get whichever reason stands by then.
-            late = (Gone, Withdrawn) if "ban" in self.troubles else Gone
-            assert len({Gone if isinstance(m.outcome, late) else m.outcome for m in heard}) <= 1
+            outcome = made.outcome
+            if isinstance(outcome, Aborted):
+                assert made.owner.leaving
+            elif isinstance(outcome, Lost):
+                assert outcome.ranks and set(outcome.ranks) <= blamed
+            elif outcome is None:
+                assert made.expected is None and not blamed and not made.owner.closed
+            else:
+                assert type(outcome) is type(made.expected)
+                assert astuple(outcome) == astuple(made.expected)
+                wanted = sum(each.values for each in made.sources or [made])
+                assert made.array[::SLICE].tolist() == wanted.tolist()
 
 
-class OrderedSchedule(Schedule):
-    """Barriers under two keys, and half of the sends, are ordered."""
-
-    def call(self, rank, kind, key, peer, signature):
-        ordered = key != b"a" if kind == "allreduce" else kind == "send" and self.rng.random() < 0.5
-        made = rank.submit(kind, key, peer, signature, ordered=ordered)
-        self.made.append(made)
-        if kind == "allreduce":
-            self.turns[rank.number, key].append(made)
-
-    def check_agreement(self):
-        # A match is known by its send's signature, or by which use of its key it is.
-        names = {
-            made: (key, use)
-            for (_, key), lane in self.turns.items()
-            for use, made in enumerate(lane)
-        }
-        sends = {made.call.signature: made for made in self.made if made.kind == "send"}
-        taken = defaultdict(set)
-        for made in self.made:
-            if not isinstance(outcome := made.outcome, Done | Received):
-                continue
-            leader = sends[outcome.signature] if made.kind == "recv" else made
-            assert (outcome.sequence is not None) == leader.call.ordered
-            if leader.call.ordered:
-                taken[made.rank].add((outcome.sequence, names.get(made, leader.call.signature)))
-        before = graphlib.TopologicalSorter()
-        for matches in map(sorted, taken.values()):
-            assert [turn for turn, _ in matches] == list(range(len(matches)))
-            for (_, earlier), (_, later) in itertools.pairwise(matches):
-                before.add(later, earlier)
-        before.prepare()  # Raises unless one order of all the matches fits every rank's.
-
-
-@pytest.mark.parametrize("kind", [Schedule, OrderedSchedule])
-def test_ranks_agree_and_make_progress(kind):
+@pytest.mark.timeout(120 + SCHEDULES)
+@pytest.mark.parametrize("handovers", [False, True], ids=["anything", "handovers"])
+def test_every_call_ends_as_the_model_says(handovers):
+    seen = Counter()
     for seed in range(SCHEDULES):
-        schedule = kind(seed)
+        rng = random.Random(seed)
+        size = rng.randint(3, 6) if handovers else rng.randint(1, 5)
         try:
-            schedule.run()
-            schedule.check_progress()
-            schedule.check_agreement()
+            with World(size, bypass=rng.random() < 0.6) as world:
+                schedule = Schedule(rng, world, rng.randint(1, size - 2) if handovers else 0)
+                schedule.run()
+                schedule.check()
+                seen.update(type(made.outcome).__name__ for made in schedule.made)
+                seen["several handovers"] += world.handovers > 1
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+    print(dict(seen))
+    for each in ("Done", "Received", "Mismatch", "Withdrawn", "Gone", "Lost", "several handovers"):
+        assert seen[each], f"no schedule came to {each}"

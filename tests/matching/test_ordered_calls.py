@@ -1,24 +1,28 @@
-"""The turns that both matchers give to ordered calls."""
+"""The turns that the matcher gives to ordered calls."""
 
 from concurrent.futures import Future
 
 import numpy as np
 import pytest
 
-from aiocoll._core.outcomes import Mismatch
-from aiocoll.backend import DONE, Buffer, Call, Done
+from aiocoll._core.future import WATCH
+from aiocoll._core.outcomes import DONE, Done, Mismatch
+from aiocoll.backend import Buffer, Call
 from aiocoll.testing import local_groups
 
 
-@pytest.fixture(params=[("shm", True), ("shm", False), ("native", True), ("native", False)])
+@pytest.fixture(params=["shm", "native"])
 def groups(request, engines):
-    with local_groups(3, backend=request.param[0], check=request.param[1]) as groups:
+    with local_groups(3, backend=request.param) as groups:
         yield groups
 
 
 def submit(group, kind, *arguments, **options):
     outcome = Future()
-    group._dispatcher.backend.submit(Call(kind, *arguments, finish=outcome.set_result, **options))
+    native = group._dispatcher.native
+    handle = native.submit(Call(kind, *arguments, finish=outcome.set_result, **options), None)
+    if ended := native.poll(handle, WATCH):
+        outcome.set_result(ended)
     return outcome
 
 

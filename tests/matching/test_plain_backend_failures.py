@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._matching import backends
+from aiocoll._log import link
 from aiocoll.testing import local_groups
 
 
@@ -58,10 +58,10 @@ def test_messages_outlive_the_hub(groups):
     assert receive.wait(30) == "hello"
 
 
-@pytest.mark.parametrize(("backend", "check"), [("socket", True), ("native", False)])
-def test_each_rank_may_close_as_soon_as_it_is_done(engines, backend, check):
+@pytest.mark.parametrize("backend", ["socket", "native"])
+def test_each_rank_may_close_as_soon_as_it_is_done(engines, backend):
     for _ in range(5):
-        with local_groups(4, backend=backend, check=check) as groups:
+        with local_groups(4, backend=backend) as groups:
             futures = [group.allreduce(np.ones(200_000, "f4")) for group in groups]
             for group, future in zip(groups, futures, strict=True):
                 future.add_done_callback(lambda _, group=group: group.abort())
@@ -112,7 +112,7 @@ def test_a_silent_hub_is_blamed_before_the_engine(groups, engines, monkeypatch):
     call = calls.get(timeout=30)
     monkeypatch.setattr(groups[0]._runtime, "from_rank", lambda rank, data: None)
     call.finish(ConnectionResetError())
-    time.sleep(backends._BLAME_SECONDS + 0.2)
+    time.sleep(link._BLAME_SECONDS + 0.2)
     aiocoll._core.reactor.spawn(groups[0]._runtime.control.close(clean=False))
     for future in receive, send:
         assert list(raises(aiocoll.PeerLostError, future).ranks) == [0]
@@ -139,11 +139,10 @@ def test_a_stuck_engine_holds_its_buffers_but_no_future(engines):
     until(lambda: gc.collect() >= 0 and alive() is None)
 
 
-def test_a_late_rank_is_named(groups, monkeypatch):
-    monkeypatch.setattr(backends, "_ASK_SECONDS", 0.01)
-    backend = groups[1]._runtime.dispatcher.backend
+def test_a_late_rank_is_named(groups):
+    log = groups[1]._dispatcher.log
     futures = [group.barrier() for group in groups[:2]]
-    until(lambda: [(each.matched, each.ranks) for each in backend.waiting()] == [(False, (2,))])
+    until(lambda: [(each.matched, each.ranks) for each in log.waiting()] == [(False, (2,))])
     for future in [*futures, groups[2].barrier()]:
         future.wait(30)
-    assert np.argmax(backend.counters().waited) == 2
+    assert np.argmax(log.native.counters()[0]) == 2
