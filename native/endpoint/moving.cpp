@@ -49,6 +49,8 @@ void Endpoint::enqueue(Slice slice) {
 void Endpoint::request_slice(const Slice& after) {
   const Match& match = after.match;
   if (!after.backlog || !after.backlog->unrequested || rank_ != std::max(match.receiver, 0)) return;
+  // Only damaged frames give more turns than were asked for.
+  if (after.backlog->matches.empty()) return broken({rank_});
   --after.backlog->unrequested;
   const std::string& key = after.backlog->matches.front().either().key;
   Record record = header(Record::Continue, Kind::Barrier, key, match.sender);

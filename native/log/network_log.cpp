@@ -147,7 +147,11 @@ void NetworkLog::apply(Reader& from) {
       if (calls_.count(serial)) missing_[serial] = std::move(ranks);
       return;
     }
-    case Verdict::Broken: return listener_.broken(from.ranks());
+    case Verdict::Broken: {
+      std::vector<int> ranks = from.ranks();
+      expect(!ranks.empty());
+      return listener_.broken(std::move(ranks));
+    }
     case Verdict::Handover:
       snapshot_ = from.text();
       expect(!sequencer_);
