@@ -3,24 +3,27 @@ SETS := portable $(if $(findstring x86_64,$(shell $(CXX) -dumpmachine)),avx2 avx
 avx2 := -mavx2 -mf16c
 avx512 := -mavx512f -mavx512bw -mavx512dq -mavx512vl
 
-COMPILE := $(CXX) -std=c++17 -O1 -g1 -Wall -Wextra -ffp-contract=off -pthread -I../../native $(FLAGS)
-CHECKS := scenarios lending rank jobs arithmetic copies
-PARTS := $(CHECKS) progress endpoint matcher simd transfer $(SETS:%=kernels_%)
-COMMON := $(wildcard *.hpp ../../native/*/*.hpp) Makefile run
+COMPILE := $(CXX) -std=c++17 -O1 -g1 -Wall -Wextra -ffp-contract=off -pthread -MMD -MP \
+	-I../../native $(FLAGS)
+CHECKS := $(basename $(wildcard *.cpp))
+CORE := $(filter-out kernels module,$(basename $(notdir $(wildcard ../../native/*/*.cpp))))
+PARTS := $(CHECKS) $(CORE) $(SETS:%=kernels_%)
 vpath %.cpp $(wildcard ../../native/*/)
 
-# lending.cpp stands between the engine and the kernel.
+# lending.cpp stands between the endpoint and the kernel.
 $(OUT)/check: $(PARTS:%=$(OUT)/%.o)
 	$(COMPILE) -Wl,--wrap=process_vm_readv $^ -o $@
 
 # Optimising these would take longer than it saves.
-$(OUT)/scenarios.o $(OUT)/lending.o $(OUT)/rank.o $(OUT)/arithmetic.o: COMPILE += -O0
+$(patsubst %,$(OUT)/%.o,$(filter-out jobs copies,$(CHECKS))): COMPILE += -O0
 
-$(OUT)/kernels_%.o: kernels.cpp ../../native/reduce/kernels.hpp Makefile run | $(OUT)
+$(SETS:%=$(OUT)/kernels_%.o): $(OUT)/kernels_%.o: kernels.cpp Makefile | $(OUT)
 	$(COMPILE) -Wno-psabi -DKERNELS=$* $($*) -c $< -o $@
 
-$(OUT)/%.o: %.cpp $(COMMON) | $(OUT)
+$(OUT)/%.o: %.cpp Makefile | $(OUT)
 	$(COMPILE) -c $< -o $@
 
 $(OUT):
 	mkdir -p $@
+
+-include $(wildcard $(OUT)/*.d)

@@ -1,17 +1,23 @@
-// The ranks of one scenario, their shared memory, and the threads that call them.
+// The ranks of one scenario, what joins them, and the threads that call them.
 #pragma once
 
 #include <sys/mman.h>
 
 #include <functional>
 
-#include "harness.hpp"
+#include "engine.hpp"
+#include "network.hpp"
 
 namespace aiocoll {
 
+// Where the log is, and what moves large calls.
+enum Setting { kCellsOnOneHost = 1, kEngineOnOneHost = 2, kAcrossHosts = 4 };
+
 class Group {
  public:
-  Group(int size, Random& random) : ranks(size), random_(random) {
+  Group(int size, Setting setting, Random& random)
+      : setting(setting), ranks(size), random_(random), engine_(size), network_(size) {
+    options.bypass = !random.one_in(4);
     options.salt = random();
     options.crowded = random.one_in(2);
     memory_ = static_cast<char*>(
@@ -20,6 +26,9 @@ class Group {
   }
   ~Group() {
     join();
+    for (auto& rank : ranks) {
+      if (rank) rank->stop();
+    }
     ranks.clear();
     munmap(memory_, bytes());
   }
@@ -29,8 +38,17 @@ class Group {
   // Until a rank is open it reads nothing, so the others can write only one lap of the log.
   void open(int begin, int end) {
     for (int r = begin; r < end; ++r) {
-      ranks[r] = std::make_unique<Rank>(memory_, r, size(), options);
+      ranks[r] = std::make_unique<Rank>(setting == kAcrossHosts ? nullptr : memory_, r, size(),
+                                        options, setting == kCellsOnOneHost ? nullptr : &engine_);
+      if (setting == kAcrossHosts) network_.add(r, ranks[r]->endpoint);
     }
+  }
+
+  // With `hasty`, its socket sends nothing more, as when its process exits at once.
+  void close(int rank, std::vector<int> lost = {}, bool hasty = false) {
+    if (hasty) network_.mute(rank);
+    ranks[rank]->endpoint.close(std::move(lost));
+    if (setting == kAcrossHosts) network_.leave(rank);
   }
 
   void spawn(int begin, int end, std::function<void(Rank&, Random&)> work) {
@@ -84,6 +102,7 @@ class Group {
 
   void forbid_memory() { CHECK(mprotect(memory_, bytes(), PROT_NONE) == 0); }
 
+  const Setting setting;
   Options options;
   std::vector<std::unique_ptr<Rank>> ranks;
 
@@ -91,6 +110,8 @@ class Group {
   size_t bytes() const { return Segment(nullptr, size()).bytes(); }
 
   Random& random_;
+  Engine engine_;
+  Network network_;
   char* memory_;
   int jobs_made_ = 0;
   std::vector<std::thread> threads_;

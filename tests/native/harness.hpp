@@ -36,11 +36,10 @@ struct Call {
   std::vector<Dtype> dtypes;  // of the buffers of a reduction
   Buffers inputs, outputs, wanted_inputs, wanted_outputs;
 
-  // These exist only while the engine has the call, so that a later use is a sanitizer's report.
+  // These exist only while the endpoint has the call, so that a later use is a sanitizer's report.
   std::unique_ptr<Op> op;
   std::vector<std::unique_ptr<char[]>> memory;
 
-  bool inlined = false, unhurried = false;  // as the engine judged it
   Outcome outcome;
   Buffers final_inputs, final_outputs;
 };
@@ -55,6 +54,8 @@ struct Mix {
   bool any_source = true;
   bool withdrawn_receives = true;  // they wait for a verdict, so the log must be moving
   size_t padding = 0;              // of signatures, to fill the log
+  int leavers = 0;                 // ranks below this make no calls, so all jobs are messages
+  bool large = false;              // every job has at least half of `max_bytes`, and one of two keys
 };
 
 Job random_job(const Mix& mix, int number, Random& random);
@@ -64,11 +65,18 @@ Job large_exchange(Kind kind, int size, size_t block_bytes, bool even, Random& r
 // With `closing`, calls may also have ended because a rank left.
 void verify(const Job& job, bool closing);
 
-// An engine and its collector, used as the Python binding uses them.
+// Gives the call an operation, with memory of its own.
+Op& prepare(Call& call, Route route);
+
+class Engine;
+
+// An endpoint and its collector, used as the Python binding uses them.
 class Rank {
  public:
-  Rank(char* memory, int rank, int size, const Options& options);
-  ~Rank();
+  // Without an `engine`, large calls go through the cells.
+  Rank(char* memory, int rank, int size, const Options& options, Engine* engine);
+
+  void stop();
 
   // Makes this rank's calls in a random order that keeps each key's own.
   void start(std::vector<Job>& jobs, Random& random);
@@ -76,14 +84,16 @@ class Rank {
   void submit(Call& call);
   void await(Call& call);
 
-  Engine engine;
+  Endpoint endpoint;
 
  private:
   void make(Call& call, Random& random);
-  void poll(Call& call, Engine::Mode mode);
+  void poll(Call& call, Endpoint::Mode mode);
   void collect();
+  void take(Call& call);
 
-  const int rank_, size_;
+  const int rank_;
+  Engine* const engine_;
   std::mutex gil_;  // keeps poll() and the collector from both taking a call
   std::condition_variable reported_;
   bool collecting_ = true;
@@ -93,5 +103,8 @@ class Rank {
 void check_kernels();
 void check_copies();
 void check_step_length();
+void check_claims(Random& random);
+// Gives how many of the groups that it made found their damaged frame.
+int fuzz(int groups, Random& random);
 
 }  // namespace aiocoll

@@ -4,7 +4,7 @@
 namespace aiocoll {
 namespace {
 
-constexpr size_t kInlineBytes = 8 * KiB;
+constexpr size_t kInlineBytes = 8 * KiB, kNetworkInlineBytes = 64 * KiB;
 
 // Bytes below 0x40 are finite in every float format, so results can be compared bit for bit.
 std::string noise(size_t bytes, Random& random) {
@@ -23,6 +23,10 @@ std::string noise(size_t bytes, Random& random) {
 
 // Favours the size at which `blocks` blocks stop fitting in a record.
 size_t random_bytes(const Mix& mix, int readers, int blocks, Random& random) {
+  if (mix.large) return (mix.max_bytes + random.below(mix.max_bytes)) / 2 / blocks;
+  if (mix.max_bytes > kNetworkInlineBytes && random.one_in(8)) {
+    return kNetworkInlineBytes / blocks + random.below(17) - 8;
+  }
   switch (random.below(6)) {
     case 0: return random.below(3);
     case 1: return random.below(200);
@@ -100,8 +104,9 @@ void add_copies(Job& job, const Mix& mix, int root, Random& random) {
   for (Call& call : job) call.last_step &= even || kind == Kind::Broadcast;
 }
 
-Job collective(const Mix& mix, Random& random) {
+Job collective(Mix mix, Random& random) {
   const Kind kind = Kind(random.below(size_t(Kind::Send)));
+  if (mix.large && (kind == Kind::Allgather || kind == Kind::Gather)) mix.max_bytes /= mix.size;
   const Reduction reduction = Reduction(random.below(8));
   const int root = random.below(mix.size);
   Job job(mix.size);
@@ -122,7 +127,8 @@ Job collective(const Mix& mix, Random& random) {
 
 // Each send is followed by a receive. All carry the same bytes, so any pairing is right.
 Job messages(const Mix& mix, int count, bool any_source, Random& random) {
-  const int receiver = random.below(mix.size), pieces = 1 + random.below(3);
+  auto anyone = [&] { return mix.leavers + int(random.below(mix.size - mix.leavers)); };
+  const int receiver = anyone(), pieces = 1 + random.below(3);
   Buffers parts;
   std::string whole;
   for (int i = 0; i < pieces; ++i) {
@@ -132,7 +138,7 @@ Job messages(const Mix& mix, int count, bool any_source, Random& random) {
   for (int i = 0; i < count; ++i) {
     Call &send = job[2 * i], &receive = job[2 * i + 1];
     send.kind = Kind::Send;
-    send.rank = random.below(mix.size);
+    send.rank = anyone();
     send.inputs = send.wanted_inputs = parts;
     receive.kind = Kind::Recv;
     receive.rank = send.peer = receiver;
@@ -146,14 +152,14 @@ Job messages(const Mix& mix, int count, bool any_source, Random& random) {
 }
 
 bool succeeded(const Call& call) {
-  return call.outcome.code == (call.kind == Kind::Recv ? Outcome::Received : Outcome::Done);
+  return call.outcome.code == (call.kind == Kind::Recv ? Code::Received : Code::Done);
 }
 
 void verify_failure(const Call& call, const Call& twisted) {
   const Outcome& outcome = call.outcome;
   CHECK(call.final_inputs == call.inputs && call.final_outputs == call.outputs);
-  if (twisted.twist == Call::Disagree) return CHECK(outcome.code == Outcome::Mismatch);
-  CHECK(outcome.code == Outcome::Withdrawn && outcome.rank == twisted.rank);
+  if (twisted.twist == Call::Disagree) return CHECK(outcome.code == Code::Mismatch);
+  CHECK(outcome.code == Code::Withdrawn && outcome.rank == twisted.rank);
   CHECK(outcome.reason == (twisted.twist == Call::Withdraw ? Reason::Timeout
                            : twisted.twist == Call::Ban    ? Reason::Key
                                                            : Reason::Refused));
@@ -162,11 +168,11 @@ void verify_failure(const Call& call, const Call& twisted) {
 }  // namespace
 
 Job random_job(const Mix& mix, int number, Random& random) {
-  const bool message = random.one_in(3);
+  const bool message = mix.leavers || random.one_in(3);
   const bool any_source = message && mix.any_source && random.one_in(3);
   Job job = message ? messages(mix, any_source ? 1 + random.below(3) : 1, any_source, random)
                     : collective(mix, random);
-  const bool own_key = any_source || random.one_in(2);
+  const bool own_key = any_source || (!mix.large && random.one_in(2));
   const std::string key = own_key ? "own" + std::to_string(number) : random.one_in(2) ? "" : "k";
   for (Call& call : job) {
     call.key = key;
@@ -229,9 +235,9 @@ void verify(const Job& job, bool closing) {
   for (const Call& call : job) {
     const Outcome& outcome = call.outcome;
     if (call.twist == Call::Refuse) continue;
-    if (closing && outcome.code >= Outcome::Gone && outcome.code <= Outcome::Aborted) {
-      if (outcome.code == Outcome::Gone) CHECK(call.final_inputs == call.inputs);
-      CHECK(outcome.code == Outcome::Aborted || !outcome.ranks.empty());
+    if (closing && outcome.code >= Code::Gone && outcome.code <= Code::Aborted) {
+      if (outcome.code == Code::Gone) CHECK(call.final_inputs == call.inputs);
+      CHECK(outcome.code == Code::Aborted || !outcome.ranks.empty());
       continue;
     }
     if (!first) first = &call;
@@ -244,8 +250,6 @@ void verify(const Job& job, bool closing) {
     }
     CHECK(!twisted || twisted->twist == Call::Withdraw || twisted->twist == Call::Ban);
     CHECK(call.final_inputs == call.wanted_inputs && call.final_outputs == call.wanted_outputs);
-    // Otherwise the others would have waited for a rank that saw no need to hurry.
-    for (const Call& other : job) CHECK(!call.unhurried || other.inlined);
     if (call.kind == Kind::Send) senders.push_back(call.rank);
     if (call.kind == Kind::Recv) sources.push_back(outcome.rank);
   }

@@ -104,14 +104,14 @@ void lender_aborts(Group& group, Random& random) {
   for (int r = 1; r < group.size(); ++r) group.ranks[r]->submit(job[r]);
   const RankState& state = group.segment().state(0);
   wait_until([&] { return held == group.size() - 1 && state.consumed == state.filled; });
-  lender.engine.close({});
+  lender.endpoint.close({});
   lender.await(job[0]);
-  CHECK(job[0].outcome.code == Outcome::Aborted);
+  CHECK(job[0].outcome.code == Code::Aborted);
   overwritten = true;
   for (int r = 1; r < group.size(); ++r) group.ranks[r]->await(job[r]);
   verify(job, true);
   for (int r = 1; r < group.size(); ++r) {
-    CHECK(job[r].outcome.code == Outcome::Lost && job[r].outcome.ranks == std::vector{0});
+    CHECK(job[r].outcome.code == Code::Lost && job[r].outcome.ranks == std::vector{0});
   }
 }
 
@@ -125,7 +125,7 @@ void leaves_while_lending(Group& group, Random& random) {
   group.spawn(jobs);
   const size_t enough = 1 + random.below(2 * (group.size() - 1));
   wait_until([&] { return reads >= enough; });
-  group.ranks[random.below(group.size())]->engine.close({});
+  group.ranks[random.below(group.size())]->endpoint.close({});
   group.join();
   verify(jobs[0], true);
 }

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "harness.hpp"
+#include "engine.hpp"
 
 namespace aiocoll {
 namespace {
@@ -27,8 +27,26 @@ Buffers contents(const Pieces& pieces) {
   return buffers;
 }
 
-void take(Call& call) {
+}  // namespace
+
+Op& prepare(Call& call, Route route) {
+  Op& op = *(call.op = std::make_unique<Op>());
+  op.kind = call.kind;
+  op.reduction = call.reduction;
+  op.route = route;
+  op.peer = call.peer;
+  op.key = call.key;
+  op.signature = call.signature;
+  op.last_step = call.last_step;
+  op.owner = &call;
+  lay_out(call, call.inputs, op.inputs);
+  lay_out(call, call.outputs, op.outputs);
+  return op;
+}
+
+void Rank::take(Call& call) {
   CHECK(call.op);
+  if (engine_) engine_->abandon(rank_, call.op.get());
   call.final_inputs = contents(call.op->inputs);
   call.outcome = std::move(call.op->outcome);
   const bool has_outputs = call.outcome.data || !call.outputs.empty();
@@ -39,16 +57,14 @@ void take(Call& call) {
   call.memory.clear();
 }
 
-}  // namespace
-
-Rank::Rank(char* memory, int rank, int size, const Options& options)
-    : engine(memory, rank, size, options),
+Rank::Rank(char* memory, int rank, int size, const Options& options, Engine* engine)
+    : endpoint(memory, rank, size, options),
       rank_(rank),
-      size_(size),
+      engine_(engine),
       collector_([this] { collect(); }) {}
 
-Rank::~Rank() {
-  engine.close({});
+void Rank::stop() {
+  endpoint.close({});
   collector_.join();
 }
 
@@ -62,7 +78,7 @@ void Rank::start(std::vector<Job>& jobs, Random& random) {
   }
   std::shuffle(turns.begin(), turns.end(), random);
   for (auto* queue : turns) {
-    // Long enough for the other ranks' engine threads to stop ticking and really sleep.
+    // Long enough for the other ranks' progress threads to stop ticking and really sleep.
     if (random.one_in(std::max<size_t>(turns.size(), 3))) std::this_thread::sleep_for(3ms);
     make(*queue->front(), random);
     queue->pop_front();
@@ -70,71 +86,62 @@ void Rank::start(std::vector<Job>& jobs, Random& random) {
 }
 
 void Rank::make(Call& call, Random& random) {
-  if (call.twist == Call::Refuse) return engine.refuse(call.kind, call.key, call.peer, "why");
+  if (call.twist == Call::Refuse) {
+    return endpoint.refuse(call.kind, call.key, call.peer, Reason::Refused, "why");
+  }
   const bool ban_first = random.one_in(2);
-  if (call.twist == Call::Ban && ban_first) engine.ban(call.key);
+  if (call.twist == Call::Ban && ban_first) endpoint.ban(call.key);
   submit(call);
-  if (random.one_in(2)) poll(call, Engine::Mode(random.below(3)));
-  if (random.one_in(16)) engine.waiting();
-  if (call.twist == Call::Ban && !ban_first) engine.ban(call.key);
+  if (random.one_in(2)) poll(call, Endpoint::Mode(random.below(3)));
+  if (random.one_in(16)) endpoint.waiting();
+  if (random.one_in(16)) endpoint.ask_who_is_missing();
+  if (call.twist == Call::Ban && !ban_first) endpoint.ban(call.key);
   if (call.twist != Call::Withdraw) return;
   {
     std::lock_guard lock(gil_);
-    if (call.op) engine.withdraw(call.op.get(), Reason::Timeout);
+    if (call.op) endpoint.withdraw(call.op.get(), Reason::Timeout);
   }
   if (call.kind != Kind::Recv) return;
   // The message goes to the next receive.
   await(call);
-  if (call.outcome.code == Outcome::Withdrawn) submit(call);
+  if (call.outcome.code == Code::Withdrawn) submit(call);
 }
 
 void Rank::submit(Call& call) {
-  call.op = std::make_unique<Op>();
-  Op& op = *call.op;
-  op.kind = call.kind;
-  op.reduction = call.reduction;
-  op.peer = call.peer;
-  op.key = call.key;
-  op.signature = call.signature;
-  op.last_step = call.last_step;
-  op.owner = &call;
-  lay_out(call, call.inputs, op.inputs);
-  lay_out(call, call.outputs, op.outputs);
-  call.inlined = fits_in_record(op, size_);
-  call.unhurried = ends_with_record(op, size_);
-  engine.submit(&op);
+  endpoint.submit(&prepare(call, engine_ ? Route::Engine : Route::Cells));
 }
 
-void Rank::poll(Call& call, Engine::Mode mode) {
+void Rank::poll(Call& call, Endpoint::Mode mode) {
   std::lock_guard lock(gil_);
-  if (call.op && engine.poll(call.op.get(), mode)) take(call);
+  if (call.op && endpoint.poll(call.op.get(), mode)) take(call);
 }
 
 void Rank::await(std::vector<Job>& jobs, Random& random) {
   for (Job& job : jobs) {
     for (Call& call : job) {
       if (call.rank != rank_) continue;
-      if (random.one_in(2)) poll(call, Engine::Mode(random.below(3)));
+      if (random.one_in(2)) poll(call, Endpoint::Mode(random.below(3)));
       await(call);
     }
   }
 }
 
-// Does not poll an open engine, since that would hide a lost wake-up.
+// Does not poll an open endpoint, since that would hide a lost wake-up.
 void Rank::await(Call& call) {
   std::unique_lock lock(gil_);
   const bool in_time = reported_.wait_for(lock, 30s, [&] { return !call.op || !collecting_; });
   CHECK(in_time);
   if (!call.op) return;
-  CHECK(engine.poll(call.op.get(), Engine::Peek));
+  CHECK(endpoint.poll(call.op.get(), Endpoint::Peek));
   take(call);
 }
 
 void Rank::collect() {
   for (bool more = true; more;) {
-    more = engine.await_finished();
+    more = endpoint.await_work();
     std::lock_guard lock(gil_);
-    while (Op* op = engine.take_finished()) take(*static_cast<Call*>(op->owner));
+    if (engine_) engine_->serve(rank_, endpoint);
+    while (Op* op = endpoint.take_finished()) take(*static_cast<Call*>(op->owner));
     collecting_ = more;
     reported_.notify_all();
   }

@@ -1,4 +1,5 @@
-// Usage: check [first seed [number of seeds]]. A seed fixes the calls, but not the threads' timing.
+// Usage: check [first seed [number of seeds [scenario]]].
+// A seed fixes the calls, but not the threads' timing.
 #include "group.hpp"
 
 namespace aiocoll {
@@ -24,8 +25,10 @@ void mixture(Group& group, Random&) {
   // With nothing else going on, no later call makes up for a lost wake-up.
   for (int i = 0; i < 15; ++i) run(200 * KiB, 1);
   group.barrier();
-  for (auto& rank : group.ranks) {
-    CHECK(rank->engine.counters().remembered == bans && rank->engine.waiting().empty());
+  for (int r = 0; r < group.size(); ++r) {
+    Endpoint& endpoint = group.ranks[r]->endpoint;
+    const bool matches = r == 0 || group.setting != kAcrossHosts;
+    CHECK(endpoint.counters().remembered == (matches ? bans : 0) && endpoint.waiting().empty());
   }
 }
 
@@ -37,7 +40,7 @@ void full_log(Group& group, Random& random) {
   group.spawn(0, late, [&](Rank& rank, Random& random) { rank.start(jobs, random); });
   group.join();
   CHECK(!late || group.log_is_full());
-  if (closing) group.ranks[0]->engine.close({});
+  if (closing) group.ranks[0]->endpoint.close({});
   group.open(late, late + 1);
   group.spawn(0, late, [&](Rank& rank, Random& random) { rank.await(jobs, random); });
   group.ranks[late]->start(jobs, random);
@@ -50,7 +53,8 @@ void full_log(Group& group, Random& random) {
 void idle_readers(Group& group, Random&) {
   group.open(0, 1);
   Rank& writer = *group.ranks[0];
-  for (int i = 0; i < 300; ++i) writer.engine.refuse(Kind::Send, "k", 0, std::string(7 * KiB, '.'));
+  const std::string why(7 * KiB, '.');
+  for (int i = 0; i < 300; ++i) writer.endpoint.refuse(Kind::Send, "k", 0, Reason::Refused, why);
   Call send, receive;
   send.kind = Kind::Send;
   receive.kind = Kind::Recv;
@@ -59,14 +63,15 @@ void idle_readers(Group& group, Random&) {
   std::this_thread::sleep_for(5ms);
   group.open(1, group.size());
   for (Call* call : {&send, &receive}) writer.await(*call);
-  CHECK(send.outcome.code == Outcome::Done && receive.outcome.code == Outcome::Received);
+  CHECK(send.outcome.code == Code::Done && receive.outcome.code == Code::Received);
 }
 
 void expiry(Group& group, Random&) {
   group.options.key_memory_ns = 2'000'000;
   group.open(0, group.size());
-  group.ranks[0]->engine.ban("banned");
-  group.ranks[0]->engine.refuse(Kind::Barrier, "refused", kAnyRank, "why");
+  group.ranks[0]->endpoint.ban("banned");
+  group.ranks[0]->endpoint.refuse(Kind::Barrier, "refused", kAnyRank, Reason::Refused, "why");
+  group.ranks[0]->endpoint.waiting();  // Reads the log, so that the sequencer has stamped them.
   std::this_thread::sleep_for(5ms);
   for (auto& rank : group.ranks) {
     for (const char* key : {"banned", "refused"}) {
@@ -75,10 +80,10 @@ void expiry(Group& group, Random&) {
       late.key = key;
       rank->submit(late);
       rank->await(late);
-      CHECK(late.outcome.code == Outcome::Withdrawn && late.outcome.reason == Reason::Key);
+      CHECK(late.outcome.code == Code::Withdrawn && late.outcome.reason == Reason::Key);
     }
   }
-  for (auto& rank : group.ranks) CHECK(rank->engine.counters().remembered == 0);
+  for (auto& rank : group.ranks) CHECK(rank->endpoint.counters().remembered == 0);
 }
 
 // One rank closes at a random moment. The others' calls must end without any more help.
@@ -89,7 +94,7 @@ void one_leaves(Group& group, Random& random) {
   std::this_thread::sleep_for(random.below(8000) * 1us);
   std::vector<int> lost;
   if (random.one_in(3)) lost.push_back(random.below(group.size()));
-  group.ranks[random.below(group.size())]->engine.close(lost);
+  group.close(random.below(group.size()), lost, random.one_in(2));
   group.join();
   for (const Job& job : jobs) verify(job, true);
 }
@@ -100,8 +105,8 @@ void all_leave(Group& group, Random& random) {
   auto jobs = group.jobs({group.size(), 100 * KiB, false, false}, 40);
   group.spawn(jobs);
   std::this_thread::sleep_for(random.below(3000) * 1us);
-  std::thread rival([&] { group.ranks.back()->engine.close({}); });
-  for (auto& rank : group.ranks) rank->engine.close({});
+  std::thread rival([&] { group.ranks.back()->endpoint.close({}); });
+  for (auto& rank : group.ranks) rank->endpoint.close({});
   group.forbid_memory();
   rival.join();
   group.join();
@@ -116,10 +121,10 @@ void abandoned_receive(Group& group, Random&) {
   receive.kind = Kind::Recv;
   receive.peer = 1;
   group.ranks[0]->submit(receive);
-  group.ranks[1]->engine.close({});
+  group.close(1);
   group.ranks[0]->await(receive);
-  CHECK(receive.outcome.code == Outcome::Gone && receive.outcome.ranks == std::vector{1});
-  CHECK(group.ranks[0]->engine.counters().remembered == 0);
+  CHECK(receive.outcome.code == Code::Gone && receive.outcome.ranks == std::vector{1});
+  CHECK(group.ranks[0]->endpoint.counters().remembered == 0);
 }
 
 void streamed_output(Group& group, Random& random) {
@@ -129,7 +134,72 @@ void streamed_output(Group& group, Random& random) {
   group.run(jobs);
 }
 
-// Nobody polls, so the engine threads must find every call, at whichever pace the last one set.
+// Transfers of several slices, some of which share a key, among small calls.
+std::vector<Job> sliced_jobs(Group& group, Mix mix) {
+  std::vector<Job> jobs = group.jobs(mix, 20);
+  mix.large = true;
+  mix.twists = mix.any_source = false;
+  const bool cells = group.setting == kCellsOnOneHost;
+  mix.max_bytes = cells ? 34 * MiB : 13 * MiB;
+  for (Job& job : group.jobs(mix, cells ? 2 : 3)) jobs.push_back(std::move(job));
+  return jobs;
+}
+
+void sliced(Group& group, Random&) {
+  if (group.size() > 3) return;  // Each rank has several copies of each buffer.
+  group.open(0, group.size());
+  auto jobs = sliced_jobs(group, {group.size(), 100 * KiB});
+  group.run(jobs);
+}
+
+// The rank's close must end the others' calls, whichever of the slices have had their turn.
+void leaves_between_slices(Group& group, Random& random) {
+  if (group.size() == 1 || group.size() > 3) return;
+  group.open(0, group.size());
+  auto jobs = sliced_jobs(group, {group.size(), 100 * KiB, false, false});
+  const int leaver = random.below(group.size());
+  const uint64_t moves = 2 + random.below(4);
+  group.spawn(jobs);
+  for (int i = 0; i < 5000 && group.ranks[leaver]->endpoint.counters().moves < moves; ++i) {
+    std::this_thread::sleep_for(100us);
+  }
+  group.close(leaver, {}, random.one_in(2));
+  group.join();
+  for (const Job& job : jobs) verify(job, true);
+}
+
+// Sequencers close, in turn or together, and no message between the other ranks is the worse.
+void handovers(Group& group, Random& random) {
+  if (group.size() < 3) return;
+  group.open(0, group.size());
+  Mix mix{group.size(), 100 * KiB};
+  mix.leavers = 1 + random.below(group.size() - 2);
+  auto jobs = random.one_in(4) ? sliced_jobs(group, mix) : group.jobs(mix, 150);
+  group.spawn(jobs);
+  for (int r = 0; r < mix.leavers; ++r) {
+    group.spawn(r, r + 1, [&group, r](Rank&, Random& random) {
+      std::this_thread::sleep_for(random.below(random.one_in(2) ? 300 : 20'000) * 1us);
+      group.close(r, {}, random.one_in(2));
+    });
+  }
+  group.join();
+  for (const Job& job : jobs) verify(job, false);
+}
+
+// Until the sequencer is open nothing is acknowledged, so the other ranks fill their windows.
+void full_window(Group& group, Random& random) {
+  group.open(1, group.size());
+  auto jobs = group.jobs({group.size(), 4 * KiB, true, true, false, 7 * KiB}, 400);
+  group.spawn(1, group.size(), [&](Rank& rank, Random& r) { rank.start(jobs, r); });
+  group.join();
+  group.open(0, 1);
+  group.ranks[0]->start(jobs, random);
+  group.spawn(0, group.size(), [&](Rank& rank, Random& r) { rank.await(jobs, r); });
+  group.join();
+  for (const Job& job : jobs) verify(job, false);
+}
+
+// Nobody polls, so the progress threads must find every call, at whichever pace the last one set.
 void unasked(Group& group, Random& random) {
   group.open(0, group.size());
   for (int i = 0; i < 8; ++i) {
@@ -144,22 +214,35 @@ void unasked(Group& group, Random& random) {
   }
 }
 
+#if defined(__SANITIZE_ADDRESS__)
+constexpr int kFuzzedGroups = 1000;
+#else
+constexpr int kFuzzedGroups = 50;
+#endif
+
 struct Scenario {
   const char* name;
   Script* run;
   int repeats;
+  int settings = kCellsOnOneHost;
 };
 
+constexpr int kEverywhere = kCellsOnOneHost | kEngineOnOneHost | kAcrossHosts;
+
 constexpr Scenario kScenarios[] = {
-    {"mixture", mixture, 1},
+    {"mixture", mixture, 1, kEverywhere},
     {"full log", full_log, 1},
     {"idle readers", idle_readers, 1},
-    {"expiry", expiry, 1},
-    {"one leaves", one_leaves, 2},
-    {"all leave", all_leave, 3},
-    {"abandoned receive", abandoned_receive, 1},
+    {"expiry", expiry, 1, kCellsOnOneHost | kAcrossHosts},
+    {"one leaves", one_leaves, 2, kEverywhere},
+    {"all leave", all_leave, 3, kEverywhere},
+    {"abandoned receive", abandoned_receive, 1, kCellsOnOneHost | kAcrossHosts},
     {"streamed output", streamed_output, 1},
-    {"unasked", unasked, 1},
+    {"unasked", unasked, 1, kEverywhere},
+    {"sliced", sliced, 1, kEverywhere},
+    {"leaves between slices", leaves_between_slices, 1, kEverywhere},
+    {"handovers", handovers, 6, kAcrossHosts},
+    {"full window", full_window, 1, kAcrossHosts},
     {"loans", loans, 1},
     {"refused loans", refused_loans, 2},
     {"foreign lender", foreign_lender, 1},
@@ -180,19 +263,34 @@ int main(int count, char** arguments) {
   using namespace aiocoll;
   const int first = count > 1 ? std::atoi(arguments[1]) : 0;
   const int seeds = count > 2 ? std::atoi(arguments[2]) : 10;
-  check_kernels();
-  check_copies();
-  check_step_length();
+  auto wanted = [&](std::string_view name) { return count <= 3 || name == arguments[3]; };
+  if (wanted("kernels")) {
+    check_kernels();
+    check_copies();
+    check_step_length();
+  }
   choose_simd(nullptr);
+  int fuzzed = 0, broken = 0;
   for (int seed = first; seed < first + seeds; ++seed) {
-    Random random(seed);
+    auto begin = [&](const char* name, int setting) {
+      std::snprintf(context, sizeof context, "%s, setting %d, seed %d", name, setting, seed);
+      return Random(std::hash<std::string_view>()(context));
+    };
+    if (Random random = begin("claims", 0); wanted("claims")) check_claims(random);
+    if (Random random = begin("fuzz", 0); wanted("fuzz")) {
+      broken += fuzz(kFuzzedGroups, random);
+      fuzzed += kFuzzedGroups;
+    }
     for (const Scenario& scenario : kScenarios) {
-      std::snprintf(context, sizeof context, "%s, seed %d", scenario.name, seed);
-      for (int i = 0; i < scenario.repeats; ++i) {
-        Group group(1 + seed % 5, random);
-        scenario.run(group, random);
+      for (const Setting setting : {kCellsOnOneHost, kEngineOnOneHost, kAcrossHosts}) {
+        if (!(scenario.settings & setting) || !wanted(scenario.name)) continue;
+        Random random = begin(scenario.name, setting);
+        for (int i = 0; i < scenario.repeats; ++i) {
+          Group group(1 + seed % 5, setting, random);
+          scenario.run(group, random);
+        }
       }
     }
   }
-  std::printf("engine: %d seeds passed\n", seeds);
+  std::printf("fuzz: %d groups, of which %d broke\n%d seeds passed\n", fuzzed, broken, seeds);
 }
