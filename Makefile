@@ -26,6 +26,7 @@ lint: dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache --no-logo
+	.venv/bin/python tests/native/cross_compile.py
 
 bench: dev .conda/.installed .venv/peers/.installed
 	PYTHONPATH=tests/bench:tests .venv/bin/python -m benchmarks --mpi-prefix .conda $(ARGS)

@@ -84,7 +84,7 @@ class Slicer {
  private:
   // A slice takes a millisecond or two in shared memory, and 35 ms at 1 Gbit/s.
   uint64_t width_of(const Match& match) const {
-    const uint64_t bytes = match.flags & Record::kExternal ? 4 * MiB : kMostBytes;
+    const size_t bytes = match.flags & Record::kExternal ? 4 * MiB : kMostBytes;
     return is_flat(match.either().kind) ? bytes : std::max(bytes / size_ / kLine * kLine, 64 * KiB);
   }
 

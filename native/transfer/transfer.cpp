@@ -152,7 +152,7 @@ void Transfer::wake(Ranks readers) const {
 // The part of a step that one rank reduces. The last step, too, is shared out evenly.
 Transfer::Range Transfer::share(uint64_t step, int owner) const {
   const size_t begin = step * size_ * stripe_bytes_;
-  const size_t length = std::min(size_ * stripe_bytes_, extent_ - begin);
+  const size_t length = std::min<size_t>(size_ * stripe_bytes_, extent_ - begin);
   const size_t each = round_up((length + size_ - 1) / size_, kLine);
   return {begin + std::min(length, owner * each), begin + std::min(length, (owner + 1) * each)};
 }
