@@ -23,7 +23,9 @@ def interrupt(work, step, handler):
 
     def profile(frame, event, argument):
         nonlocal left
-        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("aiocoll."):
+        # Closing a generator expression counts as a call, but handles no signals.
+        ours = frame.f_globals["__name__"].startswith("aiocoll.")
+        if event in ("call", "c_return") and ours and frame.f_code.co_name != "<genexpr>":
             left -= 1
             if left < 0:
                 sys.setprofile(None)
