@@ -210,6 +210,7 @@ void Endpoint::close(std::vector<int> lost) {
   log_->read();
   const Code code = lost.empty() ? Code::Aborted : Code::Lost;
   shut_down(code, std::move(lost));
+  if (!shared_) static_cast<NetworkLog&>(*log_).close_pipe();
   closed_ = true;
   collectable_.notify_all();
 }

@@ -4,6 +4,7 @@
 
 #include <system_error>
 #include <thread>
+#include <utility>
 
 namespace aiocoll {
 namespace {
@@ -35,8 +36,12 @@ NetworkLog::NetworkLog(int rank, int size, uint64_t key_memory_ns, Listener& lis
   sequencer_ = std::make_unique<Sequencer>(rank, size, key_memory_ns, calls_, basis_, "", now_ns());
 }
 
-NetworkLog::~NetworkLog() {
-  for (const int end : pipe_) close(end);
+NetworkLog::~NetworkLog() { close_pipe(); }
+
+void NetworkLog::close_pipe() {
+  for (int& end : pipe_) {
+    if (end >= 0) close(std::exchange(end, -1));
+  }
 }
 
 size_t NetworkLog::most_inlined(Kind kind) const {

@@ -28,6 +28,8 @@ class NetworkLog final : public Log {
   void sleep(Lock& lock, uint32_t, uint64_t timeout_ns) override;
   void wake() override;
 
+  // Once no thread can sleep any more. Python may keep this object long after its group.
+  void close_pipe();
   // Until it has a link, and after it has been given null, frames only wait.
   void attach(std::unique_ptr<Link> link);
   // The sequencer has closed, and this rank is the next in line.
