@@ -24,7 +24,7 @@ class EarlyCompletion(SocketBackend):
     """Reports a large send as soon as it is queued."""
 
     def start(self, call):
-        if call.kind == "send" and call.inputs[0].nbytes > 2**23:
+        if call.kind == "send" and call.inputs[0].nbytes > 2**21:
             super().start(Call("send", call.inputs, peer=call.peer))
             call.finish()
         else:

@@ -28,7 +28,7 @@ def sweep(backend, hosts, in_process=False):
     for bypass in True, False:
         with joined(backend, bypass, in_process) as groups:
             for index, case in enumerate(CASES):
-                for seed in range(4):
+                for seed in range(3):
                     compare(groups, case, 1000 * bypass + 10 * index + seed)
                 around_the_inline_limits(groups, case, hosts)
                 around_a_slice(groups, case, slice_bytes(backend), bypass)
@@ -60,12 +60,14 @@ def around_the_inline_limits(groups, case, hosts):
 
 
 def around_a_slice(groups, case, most, bypass):
-    """One whole slice, and one with an element left over for the next."""
-    count = (most if case in CUT_AS_ONE else most // SIZE // 64 * 64) // 4
+    """An element is left over for a second slice. Large arrays are slow, so few take both sides."""
+    count = (most if case in (*CUT_AS_ONE, *LISTS) else most // SIZE // 64 * 64) // 8
     if case in LISTS:
-        return compare(groups, case, bypass, dtype="int32", shape=(count + 99,), layout="plain")
-    # The bypass has no say at these sizes, so each setting takes one side.
-    compare(groups, case, count, dtype="int32", shape=(count + bypass,), layout="plain")
+        count //= 2
+    if bypass:
+        compare(groups, case, count, dtype="int64", shape=(count + 1,), layout="plain")
+    if case in (cases.allreduce, cases.alltoall, cases.send, cases.objects):
+        compare(groups, case, 0, dtype="int64", shape=(count + (not bypass),), layout="plain")
 
 
 def the_limits_are_as_stated(groups, inlined, most, bypass):

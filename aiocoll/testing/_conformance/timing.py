@@ -96,17 +96,17 @@ async def cancellation(seat: Seat) -> None:
     seat.usable()
 
 
-def start_and_stall(seat: Seat, start: Callable[[], Future[Any]]) -> Future[Any]:
-    """Rank 0 starts last, having frozen the last rank: the call matches, and cannot run."""
-    future = start() if seat.rank else None
+def _start_and_stall(seat: Seat, start: Callable[[], list[Future[Any]]]) -> list[Future[Any]]:
+    """Rank 0 starts last, having frozen the last rank: the calls match, and cannot run."""
+    futures = start() if seat.rank else None
     seat.group.barrier(key="stall").wait()
     seat.meet()
     if seat.rank == 0:
         seat.signal(seat.last, signal.SIGSTOP)
-    return future or start()
+    return futures or start()
 
 
-async def _thaw(seat: Seat, future: Future[Any]) -> Any:
+async def _thaw(seat: Seat, *futures: Future[Any]) -> list[Any]:
     """Only rank 0's loop can wake the last rank."""
 
     async def wake() -> None:
@@ -114,28 +114,27 @@ async def _thaw(seat: Seat, future: Future[Any]) -> Any:
             await asyncio.sleep(0.005)
         seat.signal(seat.last, signal.SIGCONT)
 
-    return (await asyncio.gather(future, *([] if seat.rank else [wake()])))[0]
+    return (await asyncio.gather(*futures, *([] if seat.rank else [wake()])))[: len(futures)]
 
 
 async def completion(seat: Seat) -> None:
     group = seat.group
     seat.expecting("a finished send no longer reads its array, and a finished receive is whole")
-    array = seat.full(seat.rank + 1, LARGE)
+    # A larger message would go in slices, and its later ones only once the receiver has woken.
+    count, peer = LARGE // 4, {0: seat.last, seat.last: 0}.get(seat.rank, seat.rank)
+    arrays = [seat.full(seat.rank + 1, count) for _ in range(4)]
 
-    def start() -> Future[Any]:
-        if seat.rank == 0:
-            return group.send(array, seat.last)
-        return group.recv(0, out=array) if seat.rank == seat.last else group.send(array, seat.rank)
+    def start_one(tag: int, array: Any) -> Future[Any]:
+        if seat.rank == seat.last:
+            return group.recv(peer, tag=tag, out=array)
+        sent = group.send(array, peer, tag=tag)
+        sent.add_done_callback(lambda _: seat.arrays.fill(array, -1))
+        return group.recv(peer, tag=tag) if seat.rank else sent
 
-    own = None if seat.rank in (0, seat.last) else group.recv(seat.rank)
-    future = start_and_stall(seat, start)
-    if seat.rank == 0:
-        future.add_done_callback(lambda _: seat.arrays.fill(array, -1))
-    await _thaw(seat, future)
-    if seat.rank == seat.last:
-        seat.holds(array, 1, LARGE)
-    elif own:
-        await own
+    futures = _start_and_stall(seat, lambda: [start_one(*each) for each in enumerate(arrays)])
+    for array in await _thaw(seat, *futures):
+        if seat.rank:
+            seat.holds(array, peer + 1, count)
 
     seat.expecting("a finished allreduce is whole, and no longer touches its array")
     array = seat.full(1, LARGE // 4)
@@ -167,7 +166,7 @@ async def free_loop(seat: Seat) -> None:
 
     seat.expecting("the loop runs while the engine waits for a rank that only the loop can wake")
     array = seat.full(1, LARGE)
-    await _thaw(seat, start_and_stall(seat, lambda: group.allreduce(array, "max")))
+    await _thaw(seat, *_start_and_stall(seat, lambda: [group.allreduce(array, "max")]))
 
     seat.expecting("a large allreduce does its work off the loop's thread")
     least = float("inf")

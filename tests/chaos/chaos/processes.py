@@ -43,6 +43,9 @@ class Process:
     def output(self) -> str:
         return self.log.read_text(errors="replace")
 
+    def descriptors(self) -> str:
+        return " ".join(map(os.readlink, Path(f"/proc/{self.popen.pid}/fd").iterdir()))
+
     def holdings(self) -> dict[str, int]:
         proc = Path(f"/proc/{self.popen.pid}")
         children = 0

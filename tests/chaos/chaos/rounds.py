@@ -105,7 +105,8 @@ class Game:
         for process, limit in limits.items():
             while any((held := process.holdings())[name] > limit[name] for name in limit):
                 assert time.monotonic() < deadline, (
-                    f"process {process.popen.pid} holds {held}, up from {limit}"
+                    f"process {process.popen.pid} holds {held}, up from {limit}: "
+                    f"{process.descriptors()}"
                 )
                 time.sleep(0.05)
         if self._memory is None:
