@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from aiocoll._api.group import Group
 from aiocoll._core.errors import PeerLostError
+from aiocoll.testing._conformance.rank_info import RankInfo
 from aiocoll.testing._conformance.reference import expect
-from aiocoll.testing._conformance.seat import Seat
 from aiocoll.testing._conformance.timing import LARGE
 
 # Threads and sockets end a moment after their group.
@@ -38,14 +38,14 @@ def _threads() -> int:
     return (len(os.listdir("/proc/self/task")) if listed else threading.active_count()) - pooled
 
 
-def leaks(seat: Seat) -> None:
+def leaks(me: RankInfo) -> None:
     def work(group: Group) -> None:
-        arrays = [seat.full(1, 50_000) for _ in range(4)]
+        arrays = [me.full(1, 50_000) for _ in range(4)]
         futures = [
             group.allreduce(arrays[0]),
             group.broadcast(arrays[1]),
-            group.send(arrays[2], (seat.rank + 1) % seat.n),
-            group.recv((seat.rank - 1) % seat.n, out=arrays[3]),
+            group.send(arrays[2], (me.rank + 1) % me.n),
+            group.recv((me.rank - 1) % me.n, out=arrays[3]),
         ]
         while futures:
             futures.pop().wait()
@@ -54,13 +54,13 @@ def leaks(seat: Seat) -> None:
         _settles("arrays still held", lambda: sum(each() is not None for each in references))
 
     def cycle() -> None:
-        with seat.join() as group:
+        with me.join() as group:
             work(group)
-            seat.meet()
+            me.meet()
 
-    seat.expecting("a finished operation lets go of its arrays")
-    work(seat.group)
-    seat.expecting("a closed group leaves no descriptor and no thread")
+    me.expecting("a finished operation lets go of its arrays")
+    work(me.group)
+    me.expecting("a closed group leaves no descriptor and no thread")
     cycle()  # An engine may keep what it sets up once for a process.
     time.sleep(0.2)
     descriptors, threads = _descriptors(), _threads()
@@ -70,65 +70,65 @@ def leaks(seat: Seat) -> None:
     _settles("threads left by 3 groups", lambda: _threads() - threads)
 
 
-def closed_peer(seat: Seat) -> None:
-    seat.expecting("what a rank sent before it closed arrives, and later calls name it")
-    with seat.join() as group:
-        array = seat.full(seat.rank, 300_000)
-        group.broadcast(array, seat.last).wait()
-        seat.holds(array, seat.last, 300_000)
-        if seat.rank != seat.last:
-            error = seat.fails(group.allreduce(array), PeerLostError)
-            expect("the last rank is named", seat.last in error.ranks, True)
-            seat.meet(without=seat.last)
-    if seat.rank == seat.last:
-        seat.meet()
+def closed_peer(me: RankInfo) -> None:
+    me.expecting("what a rank sent before it closed arrives, and later calls name it")
+    with me.join() as group:
+        array = me.full(me.rank, 300_000)
+        group.broadcast(array, me.last).wait()
+        me.holds(array, me.last, 300_000)
+        if me.rank != me.last:
+            error = me.fails(group.allreduce(array), PeerLostError)
+            expect("the last rank is named", me.last in error.ranks, True)
+            me.meet(without=me.last)
+    if me.rank == me.last:
+        me.meet()
 
 
-def _lose_last_rank(seat: Seat, *, kill: bool) -> None:
+def _lose_last_rank(me: RankInfo, *, kill: bool) -> None:
     """It is frozen after its call, so the others are inside the engine when they lose it."""
-    seat.expecting("a group joins")
-    seat.meet()
-    group = (seat.join() if kill else seat.join(heartbeat_timeout=_HEARTBEAT_SECONDS)).wait()
-    array, victim = seat.full(1, LARGE), seat.last
-    seat.usable(group)
-    seat.expecting(f"an allreduce under way raises PeerLostError that names rank {victim}")
-    future = group.allreduce(array) if seat.rank else None
+    me.expecting("a group joins")
+    me.meet()
+    group = (me.join() if kill else me.join(heartbeat_timeout=_HEARTBEAT_SECONDS)).wait()
+    array, victim = me.full(1, LARGE), me.last
+    me.usable(group)
+    me.expecting(f"an allreduce under way raises PeerLostError that names rank {victim}")
+    future = group.allreduce(array) if me.rank else None
     group.barrier(key="stall").wait()
-    seat.meet()
-    if seat.rank == 0:
-        seat.signal(victim, signal.SIGSTOP)
+    me.meet()
+    if me.rank == 0:
+        me.signal(victim, signal.SIGSTOP)
         future = group.allreduce(array)
         if kill:
             time.sleep(0.1)
-            seat.signal(victim, signal.SIGKILL)
+            me.signal(victim, signal.SIGKILL)
     assert future is not None
-    error = seat.fails(future, PeerLostError)
-    if seat.rank != victim:
+    error = me.fails(future, PeerLostError)
+    if me.rank != victim:
         expect("the lost ranks", error.ranks, (victim,))
-        seat.expecting("the survivors shrink, and close")
+        me.expecting("the survivors shrink, and close")
         with group.shrink() as survivors:
             expect("parent_ranks", survivors.parent_ranks, list(range(victim)))
-            seat.usable(survivors)
-            seat.meet(without=victim)
+            me.usable(survivors)
+            me.meet(without=victim)
         group.close().wait()
-        if seat.rank == 0 and not kill:
-            seat.signal(victim, signal.SIGCONT)
+        if me.rank == 0 and not kill:
+            me.signal(victim, signal.SIGCONT)
     else:
-        seat.meet()
+        me.meet()
         group.close().wait()
 
 
-def frozen_peer(seat: Seat) -> None:
-    _lose_last_rank(seat, kill=False)
+def frozen_peer(me: RankInfo) -> None:
+    _lose_last_rank(me, kill=False)
 
 
-def killed_peer(seat: Seat) -> None:
-    _lose_last_rank(seat, kill=True)
+def killed_peer(me: RankInfo) -> None:
+    _lose_last_rank(me, kill=True)
 
 
-def clean_exit(seat: Seat) -> None:
+def clean_exit(me: RankInfo) -> None:
     """The suite then lets the processes end."""
-    seat.usable()
-    seat.meet()
-    seat.group.recv(None, tag="never")
-    seat.expecting("a process ends with code 0 while its group is open and a receive is pending")
+    me.usable()
+    me.meet()
+    me.group.recv(None, tag="never")
+    me.expecting("a process ends with code 0 while its group is open and a receive is pending")

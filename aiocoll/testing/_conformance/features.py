@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiocoll.testing._conformance import endings, results, timing, unreachable
-from aiocoll.testing._conformance.seat import Seat
+from aiocoll.testing._conformance.rank_info import RankInfo
 
 
 @dataclass(frozen=True)
 class Feature:
-    run: Callable[[Seat], object]
+    run: Callable[[RankInfo], object]
     sizes: tuple[int, ...] = (3, 2)
     kills: bool = False
     """The last rank does not live through it."""

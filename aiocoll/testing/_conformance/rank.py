@@ -18,7 +18,7 @@ from aiocoll._core.errors import CollectiveError
 from aiocoll.testing._conformance.arrays import Arrays
 from aiocoll.testing._conformance.features import FEATURES
 from aiocoll.testing._conformance.gpu_arrays import find_gpu_arrays
-from aiocoll.testing._conformance.seat import OPENING, Seat
+from aiocoll.testing._conformance.rank_info import OPENING, RankInfo
 
 
 def _listen(suite: Connection, orders: SimpleQueue[Any]) -> None:
@@ -47,21 +47,21 @@ def main(backend: str, device: str, folder: Path) -> None:
         return
     suite.send((os.getpid(), None, discovery.load(backend).survives_killed_ranks))
 
-    seats: dict[int, Seat] = {}
+    by_size: dict[int, RankInfo] = {}
     while order := orders.get():
         name, pids = order
-        if len(pids) not in seats:
+        if len(pids) not in by_size:
             rank = pids.index(os.getpid())
-            if not seats:  # The first group has every process.
+            if not by_size:  # The first group has every process.
                 arrays.settle(rank)
-            seats[len(pids)] = Seat(
+            by_size[len(pids)] = RankInfo(
                 backend, arrays, folder, rank, pids, lambda text: suite.send(("expecting", text))
             )
         try:
-            seat = seats[len(pids)]
-            seat.expecting(OPENING)
-            _ = seat.group
-            outcome = FEATURES[name].run(seat)
+            me = by_size[len(pids)]
+            me.expecting(OPENING)
+            _ = me.group
+            outcome = FEATURES[name].run(me)
             if inspect.iscoroutine(outcome):
                 asyncio.run(outcome)
         except (AssertionError, CollectiveError) as error:

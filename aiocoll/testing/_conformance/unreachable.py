@@ -11,43 +11,43 @@ from aiocoll._backends import discovery
 from aiocoll._core.errors import BackendError, PeerLostError
 from aiocoll._log import shared_memory
 from aiocoll.backend import Context, SharedMemoryBackend
+from aiocoll.testing._conformance.rank_info import RankInfo
 from aiocoll.testing._conformance.reference import expect
-from aiocoll.testing._conformance.seat import Seat
 
 
-def unreachable_peer(seat: Seat) -> None:
-    _at_the_join(seat)
+def unreachable_peer(me: RankInfo) -> None:
+    _at_the_join(me)
     for count in 1, 100_000:
-        _after_the_join(seat, count)
+        _after_the_join(me, count)
 
 
-def _at_the_join(seat: Seat) -> None:
+def _at_the_join(me: RankInfo) -> None:
     def refuse(*_: object) -> NoReturn:
         raise ConnectionError("the suite has made this rank unreachable")
 
-    seat.expecting(f"a join fails on every rank if no data gets to rank {seat.last} or from it")
-    plugin = discovery.load(seat.backend)
+    me.expecting(f"a join fails on every rank if no data gets to rank {me.last} or from it")
+    plugin = discovery.load(me.backend)
     with ExitStack() as patches:
         ways: list[tuple[Any, str]] = [(plugin, "start"), (plugin, "launch")]
         if issubclass(plugin, SharedMemoryBackend):
             ways = [(shared_memory, "_fetch")]
         for owner, name in ways:
-            if seat.rank == seat.last and hasattr(owner, name):
+            if me.rank == me.last and hasattr(owner, name):
                 patches.enter_context(mock.patch.object(owner, name, refuse))
         try:
             # For CUDA arrays, another backend may take over.
-            with seat.join() as group:
-                assert seat.arrays.device, "expected BackendError, got a group"
-                seat.usable(group)
+            with me.join() as group:
+                assert me.arrays.device, "expected BackendError, got a group"
+                me.usable(group)
         except BackendError as error:
-            expect("the last rank is named", f"rank {seat.last}" in str(error), True)
-    seat.meet()
+            expect("the last rank is named", f"rank {me.last}" in str(error), True)
+    me.meet()
 
 
-def _after_the_join(seat: Seat, count: int) -> None:
+def _after_the_join(me: RankInfo, count: int) -> None:
     """An engine that uses no TCP, or connects again, is right to succeed."""
-    seat.expecting("a group joins")
-    plugin, earlier = discovery.load(seat.backend), set[int]()
+    me.expecting("a group joins")
+    plugin, earlier = discovery.load(me.backend), set[int]()
     construct: Any = plugin.__init__
 
     def note_sockets(engine: object, context: Context) -> None:
@@ -56,21 +56,21 @@ def _after_the_join(seat: Seat, count: int) -> None:
             earlier.update(_sockets())
         construct(engine, context)
 
-    with mock.patch.object(plugin, "__init__", note_sockets), seat.join() as group:
-        seat.usable(group)
-        seat.meet()
-        if seat.rank == seat.last:
+    with mock.patch.object(plugin, "__init__", note_sockets), me.join() as group:
+        me.usable(group)
+        me.meet()
+        if me.rank == me.last:
             for inode, fd in _sockets().items():
                 if inode not in earlier:
                     _cut(fd)
-        seat.meet()
-        seat.expecting(
-            f"a sum of {count} elements is right or raises, once rank {seat.last}'s connections "
+        me.meet()
+        me.expecting(
+            f"a sum of {count} elements is right or raises, once rank {me.last}'s connections "
             "are cut"
         )
         with suppress(BackendError, PeerLostError):
-            seat.holds(group.allreduce(seat.full(1, count)).wait(), seat.n, count)
-        seat.meet()
+            me.holds(group.allreduce(me.full(1, count)).wait(), me.n, count)
+        me.meet()
 
 
 def _sockets() -> dict[int, int]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from aiocoll._core.errors import BackendUnavailableError
 from aiocoll._launch.processes.start import GuardedProcesses
-from aiocoll.testing._conformance.seat import OPENING
+from aiocoll.testing._conformance.rank_info import OPENING
 
 SIZE = 3
 # Starting Python and an engine takes long on a busy machine, whatever a step's limit is.

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.002
 _HEARTBEAT_SECONDS = 3600
 
 
-class Seat:
+class RankInfo:
     """One rank of one world size. It lasts for many features, and so does its `group`."""
 
     def __init__(
