@@ -43,7 +43,7 @@ class BackendInfo:
 
 
 class SoloBackend(Backend):
-    """Stands where no engine is needed: a lone rank's calls are composed of local copies."""
+    """The backend of a group that needs no engine: a lone rank's calls are local copies."""
 
     api_version = 1
 
@@ -170,6 +170,8 @@ def one_line(text: str) -> str:
 
 
 class _Usable(msgspec.Struct, array_like=True):
+    """A backend that can run on a rank, and the distribution that it comes from."""
+
     priority: int
     crosses_hosts: bool
     source: str

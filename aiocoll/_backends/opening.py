@@ -297,7 +297,7 @@ def _deserted(control: ControlChannel, name: str, ranks: list[int]) -> PeerLostE
 
 
 class _Reported(CollectiveError):
-    """Every rank has heard of this failure."""
+    """A failure to open that every rank has heard of."""
 
 
 def _discard(discard: Callable[[T], None], opening: concurrent.futures.Future[T]) -> None:

@@ -42,7 +42,7 @@ _SPLIT_TAG = "aiocoll.split"
 
 
 class ControlListener(Protocol):
-    """Told what happens in a group: on the reactor, in order, never from inside a send."""
+    """Receives a channel's events: on the reactor, in order, never from inside a send."""
 
     def peer_closed(self, rank: int) -> None:
         """A rank closed cleanly. What it sent to the hub came first."""
@@ -79,7 +79,7 @@ _choices = msgspec.msgpack.Decoder(_Choice)
 
 
 class ControlChannel:
-    """One rank's view of a formed group. Every method is called on the reactor."""
+    """One rank's connection to the others, for membership and small messages. For the reactor."""
 
     def __init__(
         self,
@@ -294,8 +294,8 @@ class ControlChannel:
         port = listener.address.port if listener else 0
         least = self.size // 2 + 1 if min_size is None else min_size
         try:
-            wish = Proposal(new_id(), ip.encode(), port, count, least)
-            roster, parents = await self._reconfiguration.agree(wish, deadline)
+            proposal = Proposal(new_id(), ip.encode(), port, count, least)
+            roster, parents = await self._reconfiguration.agree(proposal, deadline)
             self._check_open()
             rank, rendezvous = (
                 parents.index(self.rank),

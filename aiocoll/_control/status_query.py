@@ -25,6 +25,8 @@ _MAX_CALLS = 64
 
 @dataclass
 class Wait:
+    """An unfinished operation, its age, and the ranks that it waits for."""
+
     operation: str
     seconds: float
     ranks: list[int]
@@ -32,6 +34,8 @@ class Wait:
 
 @dataclass
 class RankStatus:
+    """One rank of a live group. A silent one did not answer, but has not been given up."""
+
     rank: int
     state: Literal["live", "silent", "closed", "lost"]
     waits: list[Wait]
@@ -39,6 +43,8 @@ class RankStatus:
 
 @dataclass
 class LiveGroup:
+    """A group that has formed."""
+
     name: str
     world_size: int
     ranks: list[RankStatus]
@@ -46,6 +52,8 @@ class LiveGroup:
 
 @dataclass
 class FormingGroup:
+    """A group that still waits for the ``missing`` ranks."""
+
     name: str
     world_size: int
     missing: list[int]
@@ -53,22 +61,24 @@ class FormingGroup:
 
 @dataclass
 class Status:
+    """What ``aiocoll status`` shows. ``joiners`` counts the newcomers that wait, by name."""
+
     groups: list[LiveGroup]
     forming: list[FormingGroup]
     joiners: dict[str, int]
 
 
 async def query_status(address: Address, token: str | None, timeout: float) -> Status:
-    """On the reactor. The rendezvous and each rank get ``timeout`` to answer."""
+    """Ask, on the reactor. The rendezvous and each rank get ``timeout`` to answer."""
     keys = await derive(token)
     try:
         overview = await _overview(address, keys, timeout)
     except (OSError, RendezvousError) as error:
         raise RendezvousError(f"cannot get the status of {address}: {error}") from None
-    turns = asyncio.Semaphore(_MAX_CALLS)
+    slots = asyncio.Semaphore(_MAX_CALLS)
     live = sorted(overview.live, key=lambda group: group.name)
     return Status(
-        await asyncio.gather(*(_inspect(group, keys, timeout, turns) for group in live)),
+        await asyncio.gather(*(_inspect(group, keys, timeout, slots) for group in live)),
         [FormingGroup(*each) for each in sorted(overview.forming)],
         overview.joiners,
     )
@@ -87,7 +97,7 @@ async def _overview(address: Address, keys: Keys | None, timeout: float) -> Over
 
 
 async def _inspect(
-    group: Register, keys: Keys | None, timeout: float, turns: asyncio.Semaphore
+    group: Register, keys: Keys | None, timeout: float, slots: asyncio.Semaphore
 ) -> LiveGroup:
     ips = group.ips.unpack()
 
@@ -97,7 +107,7 @@ async def _inspect(
         if rank in group.gone:
             return None
         address = Address("tcp", ips[rank].decode(errors="replace"), group.ports[rank])
-        async with turns:
+        async with slots:
             with contextlib.suppress(OSError, RendezvousError):
                 call = Call(address, timeout, for_callee(keys, group.secrets.of(rank)))
                 answer = await _ask(call, Query(group.id, rank), timeout)

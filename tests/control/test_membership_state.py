@@ -202,7 +202,7 @@ def test_a_new_hub_holds_messages_for_a_spoke_that_has_not_called_yet():
 def test_a_hub_that_wakes_asks_before_it_blames_any_of_many_spokes(spokes_live):
     world = World(40)
     hub = world.nodes[0]
-    hub.state.overslept = True
+    hub.state.was_paused = True
     for node in world.nodes[1:]:
         hub.state.caller_down(node.rank)
         node.alive = spokes_live

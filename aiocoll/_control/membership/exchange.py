@@ -45,6 +45,8 @@ class Contributor:
 
 @dataclass
 class _Round:
+    """One undecided exchange."""
+
     parts: dict[int, Part] = field(default_factory=dict)
     waiting: list[int] = field(default_factory=list)
     blamed: list[int] = field(default_factory=list)

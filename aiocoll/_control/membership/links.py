@@ -60,7 +60,7 @@ class Links:
         self._ranks: dict[bytes, int] = {}
         self._peers: dict[int, bytes] = {}
         self.state = Membership(roster.id, rank, len(roster.ports), self)
-        self._awake_at, self._overslept_until = time.monotonic(), 0.0
+        self._awake_at, self._paused_lately_until = time.monotonic(), 0.0
         self._found_silent_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
         if listener is not None and options.heartbeat_timeout != math.inf:
@@ -139,14 +139,14 @@ class Links:
     def _stood_still(self) -> bool:
         """Whether the likely reason for a link's end is that this process did not run."""
         since = time.monotonic() - self._found_silent_at
-        return self.state.overslept and since > self._options.heartbeat_timeout
+        return self.state.was_paused and since > self._options.heartbeat_timeout
 
     def _check_clock(self) -> None:
         now, timeout = time.monotonic(), self._options.heartbeat_timeout
         if now - self._awake_at > 0.9 * timeout:
-            self._overslept_until = now + timeout
+            self._paused_lately_until = now + timeout
         self._awake_at = now
-        self.state.overslept = now < self._overslept_until
+        self.state.was_paused = now < self._paused_lately_until
 
     def _from_callee(self, rank: int, frame: bytes) -> None:
         self._check_clock()

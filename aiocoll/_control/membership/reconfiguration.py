@@ -62,13 +62,13 @@ class Reconfiguration:
         self._recruiting: asyncio.Task[None] | None = None
         self._reservation: Call | None = None
 
-    async def agree(self, wish: Proposal, deadline: float) -> tuple[Roster, list[int]]:
+    async def agree(self, proposal: Proposal, deadline: float) -> tuple[Roster, list[int]]:
         """Return the new roster, and the ranks of this group that come first in it."""
         assert self._outcome is None
         self._outcome = reactor.loop().create_future()
-        self._count, self._began, self._deadline = wish.count, time.monotonic(), deadline
+        self._count, self._began, self._deadline = proposal.count, time.monotonic(), deadline
         try:
-            self._regroup.request(wish)
+            self._regroup.request(proposal)
             outcome = await self._await(self._outcome)
             if isinstance(outcome, Refusal):
                 raise self._explain(outcome)

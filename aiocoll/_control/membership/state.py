@@ -36,7 +36,7 @@ from aiocoll._control.transport.messages import (
 _MAX_SEARCHES = 32
 
 
-class Wires(Protocol):
+class Transport(Protocol):
     """The links of one rank. No method may call back into the state machine."""
 
     def dial(self, rank: int, briefly: bool) -> None:
@@ -53,7 +53,7 @@ class Wires(Protocol):
 
 
 class Membership:
-    """One rank's view.
+    """One rank's view of who is in the group.
 
     ``events`` collects ``(name, *arguments)``: the methods of a group's listener, ``outcome``
     for the end of an exchange, ``lacking`` for a poll, and ``abandoned`` for a grow. The driver
@@ -61,16 +61,16 @@ class Membership:
     they are slow to call.
     """
 
-    def __init__(self, group_id: str, rank: int, size: int, wires: Wires) -> None:
+    def __init__(self, group_id: str, rank: int, size: int, transport: Transport) -> None:
         self.rank = rank
         self.hub = 0
         self.gone: dict[int, bool] = {}  # Whether each closed cleanly.
         self.leaving = False
-        self.overslept = False  # The driver's word that it has just stood still for a heartbeat.
+        self.was_paused = False  # Set by the driver: it just stood still for a heartbeat timeout.
         self.events: deque[tuple[Any, ...]] = deque()
         self._group_id = group_id
         self._size = size
-        self._wires = wires
+        self._transport = transport
         self._contributor = Contributor(rank)
         self._collector = Collector(size)
         # Whether ranks stay until they are called, so that one that refuses a call has died. Not so
@@ -148,7 +148,7 @@ class Membership:
         """Tell the spokes who has gone; in batches, since ranks tend to leave together."""
         if self._news:
             news, self._news = self._news, {}
-            self._wires.answer(sorted(self._spokes), Left(news))
+            self._transport.answer(sorted(self._spokes), Left(news))
 
     def look_for(self, ranks: Iterable[int]) -> None:
         """Call spokes that have not called, to learn whether they are slow or gone."""
@@ -170,7 +170,7 @@ class Membership:
         for rank in sorted(told):
             self._say_bye(rank)
         if self.hub in self._dialled:
-            self._wires.tell(self.hub, Bye(clean, []))
+            self._transport.tell(self.hub, Bye(clean, []))
             self._unconfirmed.add(self.hub)
         # If a spoke that calls too late takes this rank as closed, wait only to say more.
         assumed = clean and not self._strict
@@ -185,7 +185,7 @@ class Membership:
             self._greet(rank)
         elif rank > self.rank and rank in self._callers:
             if isinstance(message, Bye):
-                self._wires.answer([rank], Farewell())
+                self._transport.answer([rank], Farewell())
                 self._callers.discard(rank)
                 self._unconfirmed.discard(rank)
             self._from_spoke(rank, message)
@@ -207,7 +207,7 @@ class Membership:
         elif self.leaving:
             if isinstance(message, Farewell | Bye | Evicted):
                 self.callee_down(rank, silent=False)
-        elif rank in self._probe.asked and self.overslept:
+        elif rank in self._probe.asked and self.was_paused:
             self._drop_out()  # The spoke lives, so it was this rank's silence that ended its link.
         elif rank in self._probe.asked:
             self._conclude(rank, deserted=isinstance(message, Evicted))
@@ -271,7 +271,7 @@ class Membership:
             self._ask(self._probe.queued.pop())
 
     def _greet(self, rank: int) -> None:
-        if self.overslept and self.hub == self.rank and rank in self._met - self.gone.keys():
+        if self.was_paused and self.hub == self.rank and rank in self._met - self.gone.keys():
             # The spoke asks which of the two froze. It was this one, which must evict nobody.
             self._met.remove(rank)
             if not self.leaving:
@@ -281,7 +281,7 @@ class Membership:
             if rank in self._probe.asked:
                 self._conclude(rank, deserted=False)
         if rank in self._met or rank in self.gone:
-            self._wires.answer([rank], Evicted())
+            self._transport.answer([rank], Evicted())
             return
         self._callers.add(rank)
         if rank > self.rank:
@@ -290,19 +290,19 @@ class Membership:
         if rank > self.rank and self.leaving:
             self._say_bye(rank)
         else:
-            self._wires.answer([rank], Welcome())
+            self._transport.answer([rank], Welcome())
 
     def _say_bye(self, rank: int) -> None:
         if rank not in self._spokes and self.hub == self.rank:
             self._catch_up(rank)
-        self._wires.answer([rank], self._bye)
+        self._transport.answer([rank], self._bye)
         self._unconfirmed.add(rank)  # It confirms by hanging up.
 
     def _catch_up(self, rank: int) -> None:
         if self.gone:
-            self._wires.answer([rank], Left(dict(self.gone)))
+            self._transport.answer([rank], Left(dict(self.gone)))
         for message in self._owed.pop(rank, ()):
-            self._wires.answer([rank], message)
+            self._transport.answer([rank], message)
 
     def _from_spoke(self, rank: int, message: Message | None) -> None:
         """Handle what a spoke sent to its hub; ``None`` is the end of its link."""
@@ -325,7 +325,7 @@ class Membership:
             self.events.append(("abandoned", message.timed_out))
         elif message is None and len(self._dialled) < _MAX_SEARCHES:
             self._ask(rank)
-        elif message is None and self.overslept and self._probe.asked:
+        elif message is None and self.was_paused and self._probe.asked:
             self._probe.queued.add(rank)  # Most likely it lives, and gave this rank up.
         elif message is None:
             self._depart({rank: False})
@@ -376,7 +376,7 @@ class Membership:
             self._owed.pop(rank, None)
             self._probe.forget(rank)
             if rank in self._callers:
-                self._wires.answer([rank], Evicted())
+                self._transport.answer([rank], Evicted())
             if clean:
                 self.events.append(("peer_closed", rank))
         if lost := [rank for rank, clean in fresh.items() if not clean]:
@@ -414,7 +414,7 @@ class Membership:
         if self.hub == self.rank:
             self._from_spoke(self.rank, message)
         elif not self.leaving:
-            self._wires.tell(self.hub, message)
+            self._transport.tell(self.hub, message)
 
     def _to_spokes(self, ranks: Iterable[int], message: Message) -> None:
         self.announce()
@@ -427,14 +427,14 @@ class Membership:
             elif rank in self._absent:
                 self._owed.setdefault(rank, []).append(message)
         if attached:
-            self._wires.answer(attached, message)
+            self._transport.answer(attached, message)
 
     def _dial(self, rank: int, briefly: bool = False) -> None:
         self._dialled.add(rank)
-        self._wires.dial(rank, briefly)
-        self._wires.tell(rank, Hello(self._group_id, self.rank, rank))
+        self._transport.dial(rank, briefly)
+        self._transport.tell(rank, Hello(self._group_id, self.rank, rank))
 
     def _hang_up(self, rank: int) -> None:
         if rank in self._dialled:
             self._dialled.remove(rank)
-            self._wires.hang_up(rank)
+            self._transport.hang_up(rank)

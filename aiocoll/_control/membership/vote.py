@@ -49,6 +49,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Refusal:
+    """Why there is no new group, and which ranks took part."""
+
     why: Literal["too few", "counts differ", "too many", "no joiners", "lost"]
     members: dict[int, Proposal]
     detail: str = ""
@@ -64,8 +66,9 @@ _AGAINST = b"-"
 
 
 class Regroup:
-    """One rank's part. ``contribute`` starts an exchange, whose result goes to ``advance``.
+    """One rank's part in the agreement.
 
+    ``contribute`` starts an exchange, whose result goes to ``advance``.
     ``recall`` leads to ``interrupt`` on the rank that recruits, before this rank's next part.
     """
 
@@ -76,7 +79,7 @@ class Regroup:
         self._rank = rank
         self._contribute = contribute
         self._step: _Step = "idle"
-        self._wish: Proposal | None = None
+        self._proposal: Proposal | None = None
         self._members: dict[int, Proposal] = {}
         self._intake = self._found = Intake()
 
@@ -100,15 +103,15 @@ class Regroup:
         """Whether those that this rank seeks, or has found, may still be admitted."""
         return self.leading or (self._step not in ("idle", "propose") and bool(self._found.joiners))
 
-    def request(self, wish: Proposal) -> None:
-        self._wish = wish
+    def request(self, proposal: Proposal) -> None:
+        self._proposal = proposal
         if self._step == "idle":
             self._restart()
 
     def abandon(self) -> None:
         if self._step == "recruit" and self._stands():
             self._recall_leader()
-        self._wish = None
+        self._proposal = None
         self.interrupt()
 
     def departed(self, gone: Container[int]) -> None:
@@ -163,7 +166,7 @@ class Regroup:
             return self._end(None)
         if (refusal := self._objection()) is not None:
             # A rank that shrinks waits for those that tried to grow to come round.
-            patient = refusal.why == "counts differ" and self._wish and not self._wish.count
+            patient = refusal.why == "counts differ" and self._proposal and not self._proposal.count
             return self._end(None if patient else refusal)
         ballot = self._first.id.encode()
         voters = {rank: each for rank, each in self._members.items() if parts[rank] == ballot}
@@ -192,14 +195,14 @@ class Regroup:
         if not self._stands():
             outcome = None
         elif outcome is not None:
-            self._wish = None
+            self._proposal = None
         self._restart()
         return outcome
 
     def _restart(self) -> None:
         self._step = "idle"
-        if self._wish is not None:
-            self._enter("propose", msgspec.msgpack.encode(self._wish))
+        if self._proposal is not None:
+            self._enter("propose", msgspec.msgpack.encode(self._proposal))
 
     def _enter(self, step: _Step, part: bytes) -> None:
         self._step = step
@@ -207,7 +210,7 @@ class Regroup:
 
     def _stands(self) -> bool:
         """Whether the call that proposed is still waiting."""
-        return self._wish is not None and self._wish == self._members.get(self._rank)
+        return self._proposal is not None and self._proposal == self._members.get(self._rank)
 
     @property
     def _first(self) -> Proposal:

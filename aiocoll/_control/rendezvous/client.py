@@ -1,4 +1,4 @@
-"""A formed group's tie to the rendezvous at which it met."""
+"""A formed group's client of the rendezvous at which it met."""
 
 import asyncio
 import contextlib

@@ -16,6 +16,8 @@ from aiocoll._core.errors import RendezvousError, name_ranks
 
 
 class Endpoint(Protocol):
+    """A resolved address, at which a rendezvous can be hosted or found."""
+
     address: Address  # With any name resolved, so that two spellings of it are equal.
     # Where a rank that meets here listens, once ``find`` has succeeded. On the host of a
     # rendezvous that listens on every interface it is a wildcard, which ``settle`` replaces.
@@ -83,6 +85,8 @@ def check_reachable(roster: Roster) -> None:
 
 
 class _TcpEndpoint:
+    """A host and a port."""
+
     def __init__(self, address: Address, ip: str) -> None:
         self.address = address
         self.local_ip = address.host if network.is_wildcard(address.host) else network.route_to(ip)
@@ -106,7 +110,7 @@ class _TcpEndpoint:
 
 
 class _IpcEndpoint:
-    """Binds the socket itself, because libzmq would take the path from a live owner."""
+    """A Unix socket. It is bound here, because libzmq would take the path from a live owner."""
 
     elsewhere = False
 
@@ -153,7 +157,7 @@ class _IpcEndpoint:
 
 
 class _FileEndpoint:
-    """The host writes its addresses in the file and keeps it locked; an unlocked file is stale.
+    """A file in which the host writes its addresses. It keeps it locked, or the file is stale.
 
     There is a line for each address, loopback first, then one that identifies the host.
     """

@@ -25,7 +25,7 @@ from aiocoll._control.transport.messages import (
     decode,
     encode,
 )
-from aiocoll._control.transport.same_user import Handover
+from aiocoll._control.transport.same_user import SecretServer
 from aiocoll._control.transport.sockets import Listener, Options
 from aiocoll._core import reactor
 from aiocoll._core.errors import RendezvousError
@@ -52,7 +52,7 @@ def host(endpoint: Endpoint, keys: Keys | None) -> "RendezvousServer | None":
         try:
             server = RendezvousServer(endpoint, bound, keys)
         except OSError as error:
-            # A host that is dying may free its port before its handover socket.
+            # A host that is dying may free its port before its socket for the secret.
             if error.errno == errno.EADDRINUSE:
                 return None
             raise
@@ -64,10 +64,10 @@ def host(endpoint: Endpoint, keys: Keys | None) -> "RendezvousServer | None":
 
 
 class RendezvousServer:
-    """Serves for as long as anyone has a share in it."""
+    """A rendezvous and its socket, which serve for as long as anyone has a share in them."""
 
     def __init__(self, endpoint: Endpoint, bound: socket.socket, keys: Keys | None) -> None:
-        self._handover = None
+        self._secret_server = None
         with contextlib.ExitStack() as undo:
             undo.callback(endpoint.unlink)
             undo.enter_context(bound)
@@ -75,8 +75,8 @@ class RendezvousServer:
             # Beyond loopback, a listener takes a token or AIOCOLL_INSECURE=1.
             if keys is None and (here.path or network.is_loopback(here.host)):
                 own = from_secret(new_secret())
-                self._handover = Handover(here, own.secret)
-                undo.callback(self._handover.close)
+                self._secret_server = SecretServer(here, own.secret)
+                undo.callback(self._secret_server.close)
             self._listener = Listener(bound, Options(HEARTBEAT_TIMEOUT, own))
             undo.pop_all()
         self.address = (
@@ -103,8 +103,8 @@ class RendezvousServer:
             self.shares -= 1
             if not self.shares:
                 del _servers[self.address]
-                if self._handover is not None:
-                    self._handover.close()
+                if self._secret_server is not None:
+                    self._secret_server.close()
                 self.endpoint.unlink()
                 await self._listener.close()
 

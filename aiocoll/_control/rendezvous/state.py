@@ -23,6 +23,8 @@ from aiocoll._core.limits import MAX_NAME_BYTES
 
 @dataclass
 class _Forming:
+    """The claims to one group so far."""
+
     size: int
     claims: dict[int, Claim] = field(default_factory=dict)
     peers: dict[int, bytes] = field(default_factory=dict)

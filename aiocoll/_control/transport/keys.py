@@ -25,6 +25,8 @@ _SECRET_BYTES = 32
 
 @dataclass(frozen=True, repr=False)
 class Keys:
+    """The secret CURVE keys of both ends, and the key that signs callers' names."""
+
     server: bytes
     client: bytes
     naming: bytes

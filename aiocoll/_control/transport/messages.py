@@ -71,7 +71,7 @@ class Column(msgspec.Struct, array_like=True):
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
-    pass
+    """The base of all messages, which are tagged with their class's name."""
 
 
 # Between a joining rank and the rendezvous.
@@ -104,10 +104,14 @@ class Waiting(_Message):
 
 
 class Released(_Message):
+    """The rendezvous no longer holds the claim or the reservation."""
+
     missing: list[Rank]
 
 
 class Refused(_Message):
+    """The rendezvous will not take the claim."""
+
     reason: str
 
 
@@ -150,6 +154,8 @@ class Watch(_Message):
 
 
 class Joiners(_Message):
+    """How many newcomers wait."""
+
     count: int
 
 
@@ -168,6 +174,8 @@ class Admit(_Message):
 
 
 class Admission(_Message):
+    """Gives a newcomer its group and its rank."""
+
     roster: Roster
     parents: list[Rank]
     rank: Rank
@@ -200,6 +208,8 @@ class StatusQuery(_Message):
 
 
 class Overview(_Message):
+    """The groups and the newcomers that a rendezvous knows."""
+
     forming: list[tuple[str, int, list[Rank]]]  # Name, size, and the ranks that it lacks.
     live: list[Register]
     joiners: dict[str, int]
@@ -213,6 +223,8 @@ class Query(_Message):
 
 
 class Report(_Message):
+    """What one rank waits for, and which ranks it knows to have gone."""
+
     gone: dict[Rank, bool]
     waits: list[tuple[str, float, list[Rank]]]
     regrouping: tuple[str, float] | None = None  # A shrink or grow, and how long it has waited.
@@ -273,6 +285,8 @@ class Poll(_Message):
 
 
 class Lacking(_Message):
+    """Answers a ``Poll``."""
+
     ranks: list[Rank]
 
 
@@ -300,6 +314,8 @@ class Left(_Message):
 
 
 class Data(_Message):
+    """Bytes of a higher layer, between a rank and the hub."""
+
     data: bytes
 
 

@@ -34,7 +34,7 @@ class OtherUserError(RendezvousError):
     """The rendezvous runs as another user."""
 
 
-class Handover:
+class SecretServer:
     """Hands out ``secret`` for the rendezvous at ``address``, until it is closed."""
 
     def __init__(self, address: Address, secret: bytes) -> None:
