@@ -97,7 +97,7 @@ async def join_running_channel(
     Also return each rank's place in the group that grew.
     """
     options = Options(spec.heartbeat_timeout, await derive(spec.token), metered=is_measurable())
-    applicant = _Applicant(spec, offer, options)
+    applicant = _Applicant(replace(spec, hosts=False), offer, options)
     try:
         channel = await applicant.join()
     except (OSError, RendezvousError) as error:
