@@ -50,9 +50,11 @@ class Claims {
   static void add(Claim& claim, const Span& span, void* owner) {
     if (span.begin == span.end) return;
     Span* last = claim.empty() ? nullptr : &claim.back().span;
-    if (last && last->end == span.begin && !last->period && !span.period &&
-        last->written == span.written) {
-      last->width = (last->end = span.end) - last->begin;
+    // Neighbouring rows or columns become one span, since two claims are compared pair by pair.
+    if (last && last->period == span.period && last->begin + last->width == span.begin &&
+        last->end + span.width == span.end && last->written == span.written) {
+      last->end = span.end;
+      last->width += span.width;
     } else {
       claim.push_back({span, owner, nullptr, {}});
     }
