@@ -12,6 +12,7 @@ from operations_helpers import results
 
 from aiocoll import _native
 from aiocoll._arrays import adapt, bundle
+from aiocoll.testing import Ranks
 
 
 def python_calls(work):
@@ -128,3 +129,25 @@ def test_damaged_objects_are_errors():
         except (ValueError, TypeError):
             continue
         assert used == len(damaged)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux preloads")
+@pytest.mark.parametrize(
+    "load",
+    [
+        "from aiocoll._arrays.libraries import import_quietly; import_quietly('torch')",
+        "from aiocoll_gloo import GlooBackend as B; B(types.SimpleNamespace(rank=0, world_size=2))",
+    ],
+    ids=["receiving a tensor", "opening gloo"],
+)
+def test_torchs_library_is_loaded_before_its_import_takes_the_gil(load):
+    source = f"""
+        import os, sys, types
+        def look(event, args):
+            if event == "exec" and args[0].co_filename.endswith("/torch/__init__.py"):
+                print("libtorch_cpu" in open("/proc/self/maps").read(), flush=True)
+                os._exit(0)
+        sys.addaudithook(look)
+        {load}
+    """
+    assert Ranks.run(source, 1) == ["True\n"]
