@@ -41,20 +41,22 @@ def _mark_package(package: str) -> None:
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     except (AttributeError, KeyError):  # A torch that lacks these must still import its compiler.
         return
+    classes: set[type] = set()
     for name, module in sys.modules.copy().items():
         if _is_in(package, name) and module is not None:
-            for code in _mark_members(package, module):
+            for code in _mark_members(package, module, classes):
                 frames.set_code_exec_strategy(code, skip)
 
 
-def _mark_members(package: str, owner: object) -> Iterator[CodeType]:
+def _mark_members(package: str, owner: object, classes: set[type]) -> Iterator[CodeType]:
     """Forbid inlining its functions, and give their code, which a skipped caller could enter."""
     for each in list(vars(owner).values()):
         member = each.__func__ if type(each) in (staticmethod, classmethod) else each
         kind = type(member)
         if issubclass(kind, type):
-            if _is_in(package, member.__module__):
-                yield from _mark_members(package, member)
+            if _is_in(package, getattr(member, "__module__", None)) and member not in classes:
+                classes.add(member)
+                yield from _mark_members(package, member, classes)
         elif kind is FunctionType or kind is property:
             function = member.fget if kind is property else getattr(member, "__wrapped__", member)
             if _is_in(package, getattr(function, "__globals__", {}).get("__name__")):
