@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 
 import pytest
 import torch
@@ -238,3 +239,13 @@ def test_a_stage_that_dies_in_backward_is_named():
         job.expect("in backward", [1])
         job.kill(1)
         assert job.results([0]) == [(1,)]
+
+
+def test_an_unread_timeout_is_logged_while_the_other_stage_stays_away(caplog):
+    with local_groups(2, "absent stage") as groups:
+        Pipeline(identity, groups[0]).forward(INPUTS, timeout=0.01)
+        deadline = time.monotonic() + 30
+        while "nobody read this failure: CollectiveTimeout" not in caplog.text:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        groups.abort()

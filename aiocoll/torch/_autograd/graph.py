@@ -53,7 +53,7 @@ class NodePair:
 
 @functools.cache
 def _abort_queue(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
-    """The collector may drop a pair in the middle of a call to its group, so a thread does this."""
+    """A thread's queue, since the collector may drop a `NodePair` during a call to its group."""
     due: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve() -> None:

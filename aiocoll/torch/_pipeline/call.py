@@ -50,7 +50,7 @@ class Call:
         worker: concurrent.futures.Executor,
         on_end: Callable[[], None],
     ) -> None:
-        self.outcome: Promise[Any] = Promise(self.withdraw)
+        self._outcome: Promise[Any] | None = None  # From `begin` until it is set.
         self._group, self._worker, self._on_end = group, worker, on_end
         self._label, self._status_tag = label, f"{tag}/status"
         self._peers = [rank for rank in range(group.world_size) if rank != group.rank]
@@ -64,14 +64,18 @@ class Call:
         self._deadline = group.recv(
             group.rank, tag="aiocoll.torch/pipeline deadline", timeout=timeout
         )
+
+    def begin(self) -> Future[Any]:
+        outcome = self._outcome = Promise(self._withdraw)
         self._deadline.add_done_callback(self._note_end)
+        return outcome
 
     def allow_start(self) -> None:
         """No earlier call is using the tag."""
         self._may_start = True
         self.wake()
 
-    def withdraw(self) -> None:
+    def _withdraw(self) -> None:
         self._withdrawn = True
         self.wake()
 
@@ -95,7 +99,7 @@ class Call:
             self._fail(self._stage_error(error))
         if self._started:
             self._finish()
-        if not self.outcome.done() and (reason := self._reason_to_give_up()):
+        if self._outcome is not None and (reason := self._reason_to_give_up()):
             self._fail(reason)
             self._settle()
             self.wake()
@@ -194,16 +198,16 @@ class Call:
                 send.add_done_callback(self._note_end)
 
     def _settle(self) -> None:
-        if self.outcome.done():
+        # This may last far longer, and a failure is logged only once its future is dropped.
+        outcome, self._outcome = self._outcome, None
+        if outcome is None:
             return
         self._deadline.withdraw()
         if self._error:
-            self.outcome.set_exception(
-                self._error, expected=isinstance(self._error, WithdrawnError)
-            )
+            outcome.set_exception(self._error, expected=isinstance(self._error, WithdrawnError))
         else:
             last = self._group.rank == self._group.world_size - 1
-            self.outcome.set_result(self._runner.results if last else None)
+            outcome.set_result(self._runner.results if last else None)
 
 
 def _encode(error: BaseException, rank: int) -> tuple[str, str, list[int]]:

@@ -123,12 +123,13 @@ class Pipeline:
             worker=self._worker,
             on_end=lambda: self._start_next(tag),
         )
+        outcome = call.begin()
         with self._lock:
             queue = self._queues.setdefault(tag, deque())
             queue.append(call)
             if len(queue) == 1:
                 call.allow_start()
-        return call.outcome
+        return outcome
 
     def _start_next(self, tag: str) -> None:
         with self._lock:
