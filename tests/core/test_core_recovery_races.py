@@ -205,9 +205,9 @@ def test_a_rank_that_freezes_during_a_shrink_cannot_go_on():
 
 
 def die_while_an_engine_waits_to_connect():
-    from aiocoll_shm import ShmBackend
+    from aiocoll._log.shared_memory import SharedMemory
 
-    opened = ShmBackend.__init__
+    opened = SharedMemory.__init__
 
     def connect_for_ever(self, context):
         if context.world_size == 4:
@@ -221,7 +221,7 @@ def die_while_an_engine_waits_to_connect():
             opened(self, context)
 
     group = aiocoll.join().wait()
-    ShmBackend.__init__ = connect_for_ever
+    SharedMemory.__init__ = connect_for_ever
     work_until_broken(group)
     with group.shrink() as group:
         return group.parent_ranks
