@@ -114,7 +114,8 @@ async def _thaw(me: RankInfo, *futures: Future[Any]) -> list[Any]:
             await asyncio.sleep(0.005)
         me.signal(me.last, signal.SIGCONT)
 
-    return (await asyncio.gather(*futures, *([] if me.rank else [wake()])))[: len(futures)]
+    results: list[Any] = await asyncio.gather(*futures, *([] if me.rank else [wake()]))
+    return results[: len(futures)]
 
 
 async def completion(me: RankInfo) -> None:
