@@ -228,8 +228,8 @@ class LogLink:
         # None is the sequencer. A rank that closed during a handover may have left work undone.
         for peer, (before, still) in list(self._watched.items()):
             count = self._native.ping() if peer is None else self._native.progress_with(peer)
-            self._watched[peer] = count, still + period if count == before else 0.0
-            if peer is not None and not count:
-                del self._watched[peer]
-            elif count == before and still >= _PATIENCE * self._heartbeat_timeout:
+            # A match with a rank that has closed can arrive after the news of that.
+            stands = count == before and (peer is None or count)
+            self._watched[peer] = count, still + period if stands else 0.0
+            if stands and still >= _PATIENCE * self._heartbeat_timeout:
                 self.announce([control.hub, control.rank] if peer is None else [peer])

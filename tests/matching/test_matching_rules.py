@@ -2,11 +2,13 @@
 
 import contextlib
 import time
+from unittest.mock import Mock
 
 import pytest
 from matching_world import SLICE, World
 
 from aiocoll._core.outcomes import DONE, Aborted, Gone, Lost, Mismatch, Withdrawn
+from aiocoll._log.link import LogLink
 
 
 @pytest.fixture
@@ -181,3 +183,21 @@ def test_the_sequencer_names_missing_ranks_and_stragglers(world):
     world.settle()
     assert b.native.counters()[0][2] >= 0.01
     assert c.native.counters()[0] == (0, 0, 0)
+
+
+def test_a_transfer_is_watched_even_if_its_match_comes_after_word_of_the_close(make_world):
+    world = make_world(3, bypass=False)
+    _, b, c = world.ranks
+    control = Mock(rank=2, hub=0)
+    link = LogLink(Mock(native=c.native, shared=False), control, heartbeat_timeout=1)
+    link._loop = Mock()
+    c.submit("recv", peer=1)
+    link.peer_closed(1)
+    for _ in range(10):
+        link._watch()
+    b.submit("send", peer=2)
+    world.settle(but=["move"])
+    control.send_to_hub.assert_not_called()
+    for _ in range(10):
+        link._watch()
+    control.send_to_hub.assert_called_once()

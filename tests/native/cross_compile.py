@@ -12,7 +12,7 @@ import numpy as np
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build/cross"
-TARGETS = ["x86_64-macos", "aarch64-macos", "aarch64-linux-gnu"]
+TARGETS = ["aarch64-macos", "x86_64-macos", "aarch64-linux-gnu"]
 KERNELS = {
     "portable": [],
     "avx2": ["-mavx2", "-mf16c"],
