@@ -18,6 +18,8 @@ class Engine {
         more = true;
         queues_[rank].push_back({&endpoint, number, slice.match, slice.match.either().key,
                                  copy(slice.source()), copy(slice.sink())});
+        // As in the binding, since a call that fails lets go of its message at once.
+        queues_[rank].back().sink.outcome.data = slice.match.either().outcome.data;
       });
     }
     for (size_t r = 0; r < queues_.size();) r = move_first(r) ? 0 : r + 1;
