@@ -206,8 +206,9 @@ def abort_mid_run(groups):
         groups[0].abort()
         with suppress(aiocoll.CollectiveError):
             raise AssertionError(f"it resolved to {futures[0].wait(_PATIENCE).tolist()}")
-    with pytest.raises(aiocoll.CollectiveError):
-        futures[1].wait(_PATIENCE)
+        # Still held: until the abort, its kernel could finish with the right sum.
+        with pytest.raises(aiocoll.CollectiveError):
+            futures[1].wait(_PATIENCE)
 
 
 _MUTATIONS = {
