@@ -59,6 +59,7 @@ def use_checkout(folder, native=None):
     for package in ROOT / "aiocoll", *ROOT.glob("plugins/*/aiocoll_*/"):
         shutil.copytree(package, folder / package.name)
     os.environ["PYTHONPATH"] = python_path(folder)
+    os.environ["PYTHONSAFEPATH"] = "1"  # Or the working directory's aiocoll would hide this one.
     sys.path.insert(0, str(folder))
     if native is None:
         _build_native(folder)
