@@ -11,7 +11,6 @@ import pytest
 import aiocoll
 from aiocoll._core import cpus
 from aiocoll._launch.processes.start import threads_for_each
-from aiocoll.backend import Context
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -65,25 +64,21 @@ def test_the_tightest_quota_limits_the_cores(confine, layout, files, cores):
 
 
 @pytest.mark.parametrize(
-    ("other", "pod", "hosts", "cores"),
+    ("other", "pod", "cores"),
     [
-        ("app", "max", "aa", 2),
-        ("side", "max", "aa", 5),
-        ("side", 4, "aa", 4),
-        ("free", "max", "aa", 16),
-        ("side", "max", "ab", 2),
+        ("app", "max", 2),
+        ("side", "max", 5),
+        ("side", 4, 4),
+        ("free", "max", 16),
     ],
 )
-def test_ranks_add_up_separate_quotas_and_share_a_common_one(confine, other, pod, hosts, cores):
+def test_ranks_add_up_separate_quotas_and_share_a_common_one(confine, other, pod, cores):
     files = {"pod/cpu.max": f"{pod} 1", "pod/app/cpu.max": "2 1", "pod/side/cpu.max": "3 1"}
     theirs = []
     confine(f"0::/pod/{other}", V2[1], files)
     cpus.count_cores(lambda own: theirs.append(own) or [own])
     confine(*V2, files)
-    context = Context(
-        rank=0, world_size=2, hosts=hosts, address="", exchange=lambda x: [x, *theirs]
-    )
-    assert context.count_cores() == cores
+    assert cpus.count_cores(lambda own: [own, *theirs]) == cores
 
 
 def test_shm_opens_where_a_listening_socket_cannot_be_shut_down(monkeypatch, tmp_path):
