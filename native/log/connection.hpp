@@ -27,6 +27,9 @@ class Connection {
   }
 
   void ping() { owes_answer_ = wants_answer_ = true; }
+  // The count of frames so far, and whether the other end has taken that many.
+  uint64_t made() const { return acknowledged_ + frames_.size(); }
+  bool has_delivered(uint64_t frames) const { return acknowledged_ >= frames; }
   bool has_full_frame() const { return frames_.size() > sent_ + 1; }
   // How many frames have come, empty ones included.
   uint64_t heard() const { return heard_; }

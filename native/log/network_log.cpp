@@ -22,6 +22,8 @@ constexpr uint64_t kBurstNs = 30 * us;
 constexpr uint64_t kReadNs = 200 * us;
 // How long the progress thread leaves the link to a caller. Other ranks may wait for a sequencer.
 constexpr uint64_t kNapNs = 1000 * us, kSequencerNapNs = 250 * us;
+// A sequencer that has not read for this long takes it that its process was stopped.
+constexpr uint64_t kPauseNs = 500'000 * us;
 
 }  // namespace
 
@@ -75,7 +77,10 @@ void NetworkLog::append(const Record& header, std::string_view key, std::string_
 void NetworkLog::read() {
   reading_ = true;
   cut_short_ = false;
-  for (const uint64_t until = now_ns() + kReadNs;;) {
+  const uint64_t start = now_ns();
+  // The others may have given it up meanwhile, and left calls that its own would seem to match.
+  if (start > std::exchange(read_ns_, start) + kPauseNs && sequencer_ && link_) sequencer_->probe();
+  for (const uint64_t until = start + kReadNs;;) {
     flush();
     int rank = 0;
     if (!to_own_sequencer_.empty()) {
@@ -100,6 +105,7 @@ void NetworkLog::read() {
 
 void NetworkLog::flush() {
   connection_.flush(basis_, [&](std::string_view frame) {
+    if (sequencer_ && !left_ && sequencer_->is_in_doubt()) return false;
     if (sequencer_) to_own_sequencer_.emplace_back(frame);
     else if (!link_ || basis_ == sequencer_rank_ || !link_->send(0, frame)) return false;
     flushed_ns_ = now_ns();
@@ -152,6 +158,7 @@ void NetworkLog::apply(Reader& from) {
       if (calls_.count(serial)) missing_[serial] = std::move(ranks);
       return;
     }
+    case Verdict::Probe: return connection_.ping();
     case Verdict::Broken: {
       std::vector<int> ranks = from.ranks();
       expect(!ranks.empty());
@@ -237,6 +244,7 @@ void NetworkLog::sleep(Lock& lock, uint32_t, uint64_t timeout_ns) {
   pollfd files[] = {{pipe_[0], POLLIN, 0}, {link_ ? link_->descriptor() : -1, POLLIN, 0}};
   const bool behind = cut_short_;
   watching_ = !std::exchange(caller_reads_, false);
+  if (sequencer_ && !timeout_ns) timeout_ns = kPauseNs / 2;
   if (!watching_) timeout_ns = sequencer_ && size_ > 2 ? kSequencerNapNs : kNapNs;
   const size_t count = watching_ ? 2 : 1;
   lock.unlock();
@@ -255,6 +263,7 @@ void NetworkLog::wake() {
 
 void NetworkLog::attach(std::unique_ptr<Link> link) {
   link_ = std::move(link);
+  read_ns_ = now_ns();
   if (link_ && !sequencer_) connection_.ping();  // The sequencer cannot call first.
   wake();
 }

@@ -69,7 +69,7 @@ class NetworkLog final : public Log {
   std::deque<std::string> to_own_sequencer_, from_own_sequencer_;
 
   std::string frame_;
-  uint64_t flushed_ns_ = 0;
+  uint64_t flushed_ns_ = 0, read_ns_ = 0;
   bool reading_ = false, left_ = false;
   bool caller_reads_ = false;  // a caller has spun since the progress thread last went to sleep
   bool watching_ = true;       // a frame wakes the progress thread

@@ -71,6 +71,23 @@ void Sequencer::depart(int rank) {
   if (!over_) matcher_.leave(rank, Matcher::kUnknown);
 }
 
+void Sequencer::probe() {
+  probes_.clear();
+  for (int rank = 0; rank < size_ && !over_; ++rank) {
+    if (rank == rank_ || matcher_.has_left(rank)) continue;
+    tell(rank, Verdict::Probe);
+    probes_.emplace_back(rank, connections_[rank].made());
+  }
+}
+
+bool Sequencer::is_in_doubt() {
+  for (; !probes_.empty() && !over_; probes_.pop_back()) {
+    const auto [rank, frames] = probes_.back();
+    if (!matcher_.has_left(rank) && !connections_[rank].has_delivered(frames)) return true;
+  }
+  return false;
+}
+
 bool Sequencer::retire() {
   if (std::exchange(over_, true) || !changed_) return false;
   std::string snapshot;

@@ -11,7 +11,7 @@
 namespace aiocoll {
 
 // The first byte of each item that the sequencer sends. NetworkLog::apply reads the rest.
-enum class Verdict : uint8_t { Matched, Paired, Failed, Continued, Missing, Broken, Handover };
+enum class Verdict : uint8_t { Matched, Paired, Failed, Continued, Missing, Probe, Broken, Handover };
 
 // Telling every rank about every other would grow with the square of the group.
 constexpr int kStragglers = 4;
@@ -28,6 +28,9 @@ class Sequencer final : Verdicts {
   void receive(int rank, std::string& frame, uint64_t now);
   // For a rank that is known to have closed, whether or not its Leave has come.
   void depart(int rank);
+  // Asks every other rank whether it is still there. Until each has answered, or left, is_in_doubt().
+  void probe();
+  bool is_in_doubt();
   // Hands over to the next in line. Records that come after this are sent again, to that rank.
   // False if there was nothing to send.
   bool retire();
@@ -63,6 +66,7 @@ class Sequencer final : Verdicts {
   std::vector<Connection> connections_;
   std::deque<int> due_;
   std::vector<bool> is_due_;
+  std::vector<std::pair<int, uint64_t>> probes_;  // a rank, and the frames that it must take
   std::string result_;
   bool changed_ = false;  // since the snapshot that it started from
   bool over_ = false;     // it has retired, or the group is broken

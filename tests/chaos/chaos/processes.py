@@ -97,7 +97,6 @@ class Processes:
 
     def __init__(self, folder: Path, backend: str, heartbeat: float, hosts: Hosts | None) -> None:
         self.folder = folder
-        self.across_hosts = hosts is not None
         self.home = folder / "home"  # Where the processes would leave files.
         self.home.mkdir()
         (folder / "engines-1.0.dist-info").mkdir()

@@ -147,11 +147,6 @@ class Game:
                 seen[plan.victim] = victim.hear()
                 judge(plan, seen)
             (woken,) = ask([victim], "probe")
-            if woken.kind == "ok" and plan.victim == 0 and self.processes.across_hosts:
-                # The sequencer finds the survivors' probe in its socket, ahead of the news that
-                # they have left. That sum is right, and there is no other for it to complete.
-                self.tally["calls that a woken sequencer completed alone"] += 1
-                (woken,) = ask([victim], "probe")
             assert woken.kind == "PeerLostError", f"a rank that was given up got {woken}"
             (woken,) = ask([victim], "try_shrink")
             assert woken.kind != "ok", f"a rank that was given up went on: {woken}"
