@@ -79,6 +79,9 @@ class Claims {
     list(claim);
   }
 
+  // As insert(), if find() has just found nothing.
+  void insert_apart(Claim& claim) { empty() ? void(lone_ = &claim) : list(claim); }
+
   void erase(Claim& claim) {
     if (lone_ == &claim) lone_ = nullptr;
     for (Entry& entry : claim) unlist(entry);

@@ -70,7 +70,9 @@ PyObject* offer(PyObject* self, State& s, Args args) {
   if (races) Py_RETURN_NONE;
   slot->route = s.array_route;
   slot->holder = future.get();
-  if (!s.endpoint->is_sent_at_once(slot->kind, slot->inputs.bytes)) s.claims.insert(slot->claim);
+  if (!s.endpoint->is_sent_at_once(slot->kind, slot->inputs.bytes)) {
+    s.claims.insert_apart(slot->claim);
+  }
 
   FastFuture& taken = *(slot->taken = reinterpret_cast<FastFuture*>(future.get()));
   taken.slot = slot.get();
