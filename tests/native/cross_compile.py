@@ -13,6 +13,8 @@ import numpy as np
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build/cross"
 TARGETS = ["aarch64-macos", "x86_64-macos", "aarch64-linux-gnu"]
+# Their private names are also those of other files.
+APART = ("module", "network_log")
 KERNELS = {
     "portable": [],
     "avx2": ["-mavx2", "-mf16c"],
@@ -33,13 +35,20 @@ def gather_headers():
     (BUILD / "macos/endian.h").write_text("#include <machine/endian.h>\n")
 
 
-def units(target):
-    for source in sorted(ROOT.glob("native/*/*.cpp")):
-        if source.stem != "kernels":
-            yield target, source, source.stem, []
-            continue
-        for name in KERNELS if target.startswith("x86_64") else ["portable"]:
-            yield target, source, name, [f"-DKERNELS={name}", "-Wno-psabi", *KERNELS[name]]
+def gather_sources():
+    """Most files become one unit, since reading the standard headers is most of the work."""
+    sources = sorted(ROOT.glob("native/*/*.cpp"))
+    lines = (f'#include "{each}"\n' for each in sources if each.stem not in (*APART, "kernels"))
+    (BUILD / "core.cpp").write_text("".join(lines))
+    return [BUILD / "core.cpp", *(each for each in sources if each.stem in APART)]
+
+
+def units(target, sources):
+    for source in sources:
+        yield target, source, source.stem, []
+    for name in KERNELS if target.startswith("x86_64") else ["portable"]:
+        flags = [f"-DKERNELS={name}", "-Wno-psabi", *KERNELS[name]]
+        yield target, ROOT / "native/reduce/kernels.cpp", name, flags
 
 
 def compiles(unit):
@@ -60,8 +69,9 @@ def compiles(unit):
 
 if __name__ == "__main__":
     gather_headers()
+    sources = gather_sources()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(compiles, [unit for each in TARGETS for unit in units(each)]))
+        results = list(pool.map(compiles, [u for each in TARGETS for u in units(each, sources)]))
     if not all(results):
         sys.exit(1)
     print(f"The native core compiles for {', '.join(TARGETS)}")
