@@ -139,9 +139,7 @@ def _cut(calls: Sequence[Call], size: int) -> Iterator[_Chunk]:
             yield from _cut_flat(list(alike))
             continue
         for call in alike:
-            if kind == "barrier":
-                yield _Chunk(call, [], [])
-            elif kind in ("send", "recv"):
+            if kind in ("send", "recv"):
                 yield from _cut_flat([call])
             else:
                 yield from _cut_blocks(call, size)

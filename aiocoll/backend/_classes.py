@@ -75,7 +75,7 @@ class _Plugin(ABC):
 
 class _Mover(_Plugin):
     operations: ClassVar[Collection[str]] = ("send", "recv")
-    """Those two, and any of barrier, allreduce, reduce, broadcast, allgather, gather,
+    """Those two, and any of allreduce, reduce, broadcast, allgather, gather,
     reduce_scatter and alltoall. A reduce must leave the buffer as it is, except on the root."""
     dtypes: ClassVar[Collection[str]] = ()
     """The dtypes that it can reduce. Data that is only moved arrives as uint8, and complex

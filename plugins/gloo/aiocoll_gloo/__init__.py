@@ -42,7 +42,7 @@ class GlooBackend(Backend):
     priority = 50
     # Gloo's reduce overwrites the buffers off the root, and its gathers copy through a temporary.
     # Its broadcast and alltoall send what the core would, but cannot be ended half way.
-    operations = ("send", "recv", "barrier", "allreduce")
+    operations = ("send", "recv", "allreduce")
 
     @classmethod
     def unavailable(cls) -> str | None:

@@ -112,8 +112,6 @@ class Engine:
             options = dist.AllreduceOptions()
             options.reduceOp = _OPS[call.op]
             return group.allreduce(tensors, options)
-        if call.kind == "barrier":
-            return group.barrier()
         assert call.peer is not None
         self._sequence[call.kind, call.peer] += 1
         tag = self._sequence[call.kind, call.peer] % _UNUSED_TAG

@@ -20,7 +20,7 @@ class MpiBackend(Backend):
     priority = 40
     survives_killed_ranks = False
     # These can be cut into pieces that fit MPI's counts. The core makes the rest from messages.
-    operations = ("send", "recv", "barrier", "broadcast", "allreduce")
+    operations = ("send", "recv", "broadcast", "allreduce")
     # Vector code in some MPIs saturates narrower integers.
     dtypes = ("int32", "int64", "uint32", "uint64", "float32", "float64")
     reductions = ("sum", "prod", "min", "max", "and", "or", "xor")

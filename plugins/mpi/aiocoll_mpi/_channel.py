@@ -70,8 +70,6 @@ class Channel:
             self._tally[peer, _SENT if call.kind == "send" else _RECEIVED] += 1
         else:
             self._tally[:, _COLLECTIVES] += 1
-        if call.kind == "barrier":
-            return requests.append(comm.Ibarrier())
         array = (call.inputs or call.outputs)[0].array
         step = _PIECE_BYTES // array.itemsize
         for piece in (array[at : at + step] for at in range(0, array.size, step)):

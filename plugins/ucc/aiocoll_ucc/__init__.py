@@ -25,7 +25,7 @@ class UccBackend(Backend):
     priority = 60
     devices = _Devices()
     operations = (
-        *("send", "recv", "barrier", "broadcast", "allgather", "alltoall"),
+        *("send", "recv", "broadcast", "allgather", "alltoall"),
         *("allreduce", "reduce", "reduce_scatter"),
     )
     # UCC has no bool, and rounds 16-bit floats at every step.
