@@ -58,6 +58,10 @@ class Endpoint final : Listener {
   // True if `op` has finished, which hands it back. After Spin or Watch, an operation that has
   // not finished is reported through take_finished() as soon as it does.
   bool poll(Op* op, Mode mode, uint64_t now = now_ns());
+  bool has_finished(const Op* op) {
+    Lock lock(control_);
+    return op->state == Op::Finished;
+  }
   void withdraw(Op* op, Reason reason);
   // Counts a call that was never made, so that the other ranks do not wait for it.
   void refuse(Kind kind, std::string_view key, int peer, Reason reason, std::string_view why);

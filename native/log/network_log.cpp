@@ -16,8 +16,8 @@ constexpr size_t kMostInlined = 64 * KiB, kAlwaysInlined = 1 * KiB, kAlwaysGathe
 constexpr size_t kMostUnmatchedBytes = 32 * MiB;
 // A round trip with the largest payload.
 constexpr uint64_t kSpinNs = 700 * us;
-// Calls that follow each other this closely share a frame.
-constexpr uint64_t kBurstNs = 30 * us;
+// A call that is made this soon after a frame has gone waits for others, or for someone to poll.
+constexpr uint64_t kBurstNs = 250 * us;
 // The longest that one read() holds the lock.
 constexpr uint64_t kReadNs = 200 * us;
 // How long the progress thread leaves the link to a caller. Other ranks may wait for a sequencer.
@@ -69,6 +69,7 @@ void NetworkLog::append(const Record& header, std::string_view key, std::string_
   left_ |= header.type == Record::Leave;
   if (reading_) return;
   const bool in_burst = header.time_ns < flushed_ns_ + kBurstNs;
+  caller_reads_ |= in_burst;  // Or the progress thread would send each record by itself.
   if (left_ || !in_burst || connection_.has_full_frame()) read();
   else if (watching_) wake();
 }

@@ -53,6 +53,19 @@ PyObject* use_futures(PyObject*, State& s, Args args) {
   Py_RETURN_NONE;
 }
 
+// A call that has finished, and only waits to be reported, gives up its claim here.
+bool races(State& s, const Slot& slot) {
+  bool any = false;
+  std::vector<Slot*> finished;
+  s.claims.find(slot.claim, [&](void* owner) {
+    Slot* other = static_cast<Holder*>(owner)->slot;
+    if (other && s.endpoint->has_finished(other)) finished.push_back(other);
+    else any = true;
+  });
+  for (Slot* other : finished) s.claims.erase(other->claim);
+  return any;
+}
+
 PyObject* offer(PyObject* self, State& s, Args args) {
   if (!s.future_type || !s.open) Py_RETURN_NONE;
   s.endpoint->expect_call();
@@ -65,11 +78,9 @@ PyObject* offer(PyObject* self, State& s, Args args) {
   // Other threads may have run since. Once closed, no collector reports what nobody polls.
   if (!s.open || s.pending >= s.max_pending) Py_RETURN_NONE;
   // A call that has to wait for another's memory needs a plan.
-  bool races = false;
-  if (!s.claims.empty()) s.claims.find(slot->claim, [&](void*) { races = true; });
-  if (races) Py_RETURN_NONE;
+  if (!s.claims.empty() && races(s, *slot)) Py_RETURN_NONE;
   slot->route = s.array_route;
-  slot->holder = future.get();
+  slot->holder = {future.get(), slot.get()};
   if (!s.endpoint->is_sent_at_once(slot->kind, slot->inputs.bytes)) {
     s.claims.insert_apart(slot->claim);
   }

@@ -34,7 +34,7 @@ inline Span span_of(PyObject* object, bool written) {
 
 struct PlanClaim {
   Ref endpoint, future;
-  PyObject* holder;
+  Holder holder;
   Claims::Claim spans;
 
   ~PlanClaim() { state_of(endpoint.get()).claims.erase(spans); }
@@ -43,7 +43,8 @@ struct PlanClaim {
 // Takes a future, the (array, written) pairs that it is to use, and whether they are a send's.
 // Gives the claim, and the futures whose claims it races with.
 inline PyObject* claim(PyObject* self, State& s, Args args) {
-  std::unique_ptr<PlanClaim> claim(new PlanClaim{share(self), share(args[0]), args[0], {}});
+  std::unique_ptr<PlanClaim> claim(
+      new PlanClaim{share(self), share(args[0]), {args[0], nullptr}, {}});
   size_t bytes = 0;
   for_each_item(args[1], [&](PyObject* pair) {
     PyObject* array;
@@ -57,7 +58,7 @@ inline PyObject* claim(PyObject* self, State& s, Args args) {
   std::vector<Ref> earlier;
   if (!s.claims.empty()) {
     s.claims.find(claim->spans, [&](void* owner) {
-      PyObject* future = *static_cast<PyObject**>(owner);
+      PyObject* future = static_cast<Holder*>(owner)->future;
       if (seen.insert(future).second) earlier.push_back(share(future));
     });
   }

@@ -28,6 +28,12 @@ struct FastFuture {
   bool spun;          // awaiting it has just spun in vain
 };
 
+// The owner of a claim: the future that ends with it, and its slot if it is of the fast path.
+struct Holder {
+  PyObject* future;
+  Slot* slot;
+};
+
 struct Slot : Op {
   uint32_t index = 0;
   uint32_t use = 0;  // part of the handle, so a stale handle finds nothing
@@ -37,7 +43,7 @@ struct Slot : Op {
   std::vector<Ref> held;
   std::vector<Pin> pins;
   Claims::Claim claim;
-  PyObject* holder = nullptr;  // the future that ends with the claim
+  Holder holder{};
 };
 
 struct State {

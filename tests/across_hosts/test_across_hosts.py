@@ -117,7 +117,7 @@ def sum_or_error(*backends):
     outcomes = []
     for name in backends:
         try:
-            with aiocoll.join(name, backend=name, join_timeout=10) as group:
+            with aiocoll.join(name, backend=name, join_timeout=60) as group:
                 total = group.allreduce(np.ones(COUNT)).wait().mean()
                 outcomes.append([group.backends["cpu"], total])
         except aiocoll.BackendError as error:

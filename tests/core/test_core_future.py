@@ -291,15 +291,3 @@ def test_a_failure_to_pack_still_counts(pair, monkeypatch):
     assert "none left" in str(failure(mine))
     assert isinstance(failure(theirs), aiocoll.WithdrawnError)
     assert_usable(pair)
-
-
-def test_ctrl_c_inside_a_step_ends_the_future(pair, monkeypatch):
-    def interrupted(self, source):
-        raise KeyboardInterrupt
-
-    future = pair[0].recv(1, out=np.zeros(8)[::2])
-    monkeypatch.setattr(Array, "assign", interrupted)
-    # Stands in for the backend, so that the step runs on this thread.
-    with pytest.raises(KeyboardInterrupt):
-        future._resume(aiocoll.backend.Received(1, "", None))
-    assert "Ctrl-C" in str(failure(future))

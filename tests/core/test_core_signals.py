@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, failure
+from core_helpers import PATIENCE, eventually, failure
 
 import aiocoll
 
@@ -59,6 +59,8 @@ def test_ctrl_c_anywhere_leaves_no_future_and_no_array_stuck(make_groups, call):
             break
         except KeyboardInterrupt:
             pass
+        # Another thread ends what was interrupted, and may break the group in doing so.
+        assert eventually(lambda group=group: not group._dispatcher.operations)
         errors = [failure(future) for future in (*futures, call(group, t))]
         assert all(each is None or isinstance(each, aiocoll.CollectiveError) for each in errors)
         if errors[-1]:

@@ -73,12 +73,17 @@ def around_a_slice(groups, case, most, bypass):
 def the_limits_are_as_stated(groups, inlined, most, bypass):
     """If a limit moved, or the bypass stayed on, the sizes above would no longer test anything."""
     expected = {1: not bypass, inlined: not bypass, inlined + 1: 1, most: 1, most + 1: 2}
+    launch, launched = Launcher.launch, []
+
+    def spy(*arguments, **options):
+        launched.append(None)  # A mock's own count loses calls that threads make at once.
+        launch(*arguments, **options)
+
     for size, slices in expected.items():
-        with mock.patch.object(
-            Launcher, "launch", autospec=True, side_effect=Launcher.launch
-        ) as spy:
+        launched.clear()
+        with mock.patch.object(Launcher, "launch", spy):
             compare(groups, cases.broadcast, 0, dtype="uint8", shape=(size,), layout="plain")
-        assert spy.call_count == slices * len(groups), f"slices of {size} bytes"
+        assert len(launched) == slices * len(groups), f"slices of {size} bytes"
 
 
 if __name__ == "__main__":
