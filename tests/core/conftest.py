@@ -15,6 +15,7 @@ BACKENDS = ["shm", "socket"]
 @pytest.fixture(params=BACKENDS)
 def backend(request, tmp_path_factory, monkeypatch):
     if request.param == "socket":
+        monkeypatch.setenv("TEST_RANKS_APART", "1")
         site = tmp_path_factory.mktemp("site")
         (site / "socket_backend-1.dist-info").mkdir()
         (site / "socket_backend-1.dist-info/entry_points.txt").write_text(

@@ -1,5 +1,7 @@
 """The example backend, for groups whose log goes over ZeroMQ, as it does between hosts."""
 
+import os
+
 from socket_backend import SocketBackend
 
 from aiocoll._backends import discovery
@@ -9,8 +11,9 @@ __all__ = ["SocketBackend"]
 _all_share_memory = discovery.all_share_memory
 
 
-def _unless_socket_is_wanted(offers):
-    return discovery._offers.decode(offers[0]).wanted != "socket" and _all_share_memory(offers)
+def _unless_apart(offers):
+    # The variable ends with the test, while this module stays imported.
+    return "TEST_RANKS_APART" not in os.environ and _all_share_memory(offers)
 
 
-discovery.all_share_memory = _unless_socket_is_wanted
+discovery.all_share_memory = _unless_apart
