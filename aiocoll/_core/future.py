@@ -30,6 +30,9 @@ _log = logging.getLogger("aiocoll")
 # Small operations end without sleeping, so a tight loop of them has to yield on purpose.
 _TURN_SECONDS = 0.0005
 _yield_at = 0.0
+# A signal that lands just before a sleep, or on another thread, does not end it. So the main thread
+# wakes this often, to run the handler that other ranks may be waiting for.
+_SIGNAL_SECONDS = 0.1
 
 _lock = new_lock()
 _reporting = threading.local()
@@ -181,6 +184,7 @@ class Future(Generic[T]):
         if getattr(_reporting, "depth", 0):
             raise RuntimeError("wait() in a done callback could deadlock: use add_done_callback()")
         limit = threading.TIMEOUT_MAX if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+        nap = _SIGNAL_SECONDS if threading.current_thread() is threading.main_thread() else limit
         gate = threading.Lock()
         gate.acquire()
 
@@ -189,9 +193,10 @@ class Future(Generic[T]):
 
         self._subscribe(release)
         try:
-            if limit > 0:
-                with locks_released():
-                    gate.acquire(timeout=limit)
+            with locks_released():
+                end = monotonic() + limit
+                while (left := end - monotonic()) > 0 and not gate.acquire(timeout=min(left, nap)):
+                    pass
         finally:
             self._unsubscribe(release)
         return self.done()

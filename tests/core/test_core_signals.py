@@ -1,6 +1,7 @@
 """A signal handler may run, raise or wait between any two steps of the main thread."""
 
 import itertools
+import signal
 import sys
 import threading
 
@@ -85,3 +86,17 @@ def test_a_handler_can_wait_for_a_call_of_its_own_anywhere(pair, call):
         if not reached:
             break
     assert step > 5
+
+
+@pytest.mark.parametrize("backend", ["shm"], indirect=True)
+def test_a_wait_runs_the_handler_of_a_signal_that_did_not_wake_it(pair):
+    def signal_this_thread():
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: pair[1].barrier())
+    try:
+        future = pair[0].barrier(timeout=PATIENCE / 2)
+        threading.Timer(0.05, signal_this_thread).start()
+        assert future.wait() is None
+    finally:
+        signal.signal(signal.SIGUSR1, before)
