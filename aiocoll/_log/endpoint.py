@@ -54,8 +54,9 @@ class Log:
     ) -> None:
         self.rank, self.size = rank, size
         self.shared = memory is not None
-        self.on_engine_error: Callable[[], None] = lambda: self.close([rank])
-        self._errors: list[Exception] = []
+        self.on_engine_error: Callable[[Exception], None] = lambda _: self.close([rank])
+        self.blamed_errors: list[Exception] = []
+        """The engine's error, if it is why the group broke and not a result of that."""
         array_route = "cells" if engine is None or (memory and size == 1) else "engine"
         self.native = _native.Endpoint(
             memory.file.fileno() if memory else -1,
@@ -69,7 +70,7 @@ class Log:
             array_route=array_route,
             object_route="log" if memory is None else "cells" if bypass else array_route,
             done=DONE,
-            describe=partial(_describe, self._errors),
+            describe=partial(_describe, self.blamed_errors),
             abridge=abridge,
         )
         # By whether they are for data that must be encrypted.
@@ -128,9 +129,8 @@ class Log:
 
     def _end_slice(self, number: int, outcome: Outcome = DONE, /) -> None:
         self.native.end_slice(number, not isinstance(outcome, Exception))
-        if isinstance(outcome, Exception) and not self._errors and not self._closed:
-            self._errors.append(outcome)
-            self.on_engine_error()
+        if isinstance(outcome, Exception):
+            self.on_engine_error(outcome)
 
 
 def _describe(

@@ -211,10 +211,15 @@ class LogLink:
             self._break = _Break(tuple(ranks))
             self._control.send_to_hub(_encode(self._break))
 
-    def _suspect_engine(self) -> None:
-        delay = min(_BLAME_SECONDS, self._heartbeat_timeout)
-        loop = self._loop
-        loop.call_soon_threadsafe(loop.call_later, delay, self.announce, [self._control.rank])
+    def _suspect_engine(self, error: Exception) -> None:
+        if not self._closed:
+            delay, loop = min(_BLAME_SECONDS, self._heartbeat_timeout), self._loop
+            loop.call_soon_threadsafe(loop.call_later, delay, self._blame_engine, error)
+
+    def _blame_engine(self, error: Exception) -> None:
+        if not self._closed and self._break is None:
+            self.log.blamed_errors.append(error)
+            self.announce([self._control.rank])
 
     def _watch(self) -> None:
         """Time is counted in these calls, so that none passes while this process is stopped."""

@@ -270,6 +270,7 @@ class GroupRuntime:
             run_soon(self._trace.write)  # A launcher may kill this rank before it closes.
 
     def evicted(self) -> None:
+        self._link.log.blamed_errors.clear()  # The engine failed because the others hung up.
         self.dispatcher.give_up()
 
     def report(self) -> list[tuple[str, float, list[int]]]:

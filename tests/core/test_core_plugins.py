@@ -3,12 +3,14 @@
 import importlib.util
 import sys
 import textwrap
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
-from core_helpers import assert_usable, failure
+from core_helpers import PATIENCE, assert_usable, failure
 
 import aiocoll
 import aiocoll.backend
@@ -269,3 +271,27 @@ def test_export_lists(module):
         if not name.startswith("_") and not isinstance(value, type(sys))
     }
     assert public == set(module.__all__)
+
+
+@pytest.mark.parametrize("given_up", [False, True])
+def test_an_engine_is_blamed_only_if_the_others_had_not_given_its_rank_up(
+    install, monkeypatch, given_up
+):
+    install()
+    monkeypatch.setattr("aiocoll._log.link._BLAME_SECONDS", PATIENCE if given_up else 0)
+    failed = threading.Event()
+
+    def start(self, call):
+        if self is victim[0]:
+            call.finish(BrokenPipeError("the peer hung up"))
+            failed.set()
+
+    with local_groups(2, backend="extra", heartbeat_timeout=2 * PATIENCE) as groups:
+        victim = [groups[1]._dispatcher.log.launchers()[0]._engine]
+        monkeypatch.setattr("socket_backend.SocketBackend.start", start)
+        futures = [group.allreduce(np.ones(100_000)) for group in groups]
+        assert failed.wait(PATIENCE)
+        if given_up:
+            groups[0]._dispatcher.break_group([1])
+        expected = aiocoll.PeerLostError if given_up else aiocoll.BackendError
+        assert [type(failure(each)) for each in futures] == [aiocoll.PeerLostError, expected]
