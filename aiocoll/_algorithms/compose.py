@@ -1,25 +1,17 @@
 """Plans each call from what an engine has. A plan does no work until the launcher runs it.
 
-The engine calls in a plan depend only on what all ranks are known to agree on.
+The engine calls in a plan depend only on what all ranks are known to agree on. Every rank makes
+its calls in the order of one schedule, so an engine that runs them one at a time, blocking in each,
+cannot deadlock.
 """
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from aiocoll._algorithms import moves
-from aiocoll._algorithms.arithmetic import COMPONENTS, HALVES, Array, as_real
-from aiocoll._algorithms.memory import HOST, Memory
-from aiocoll._algorithms.packing import (
-    CHUNK_BYTES,
-    as_bytes,
-    joined,
-    paced,
-    packs,
-    room_for,
-    unpack,
-)
+from aiocoll._algorithms.memory import HALVES, HOST, Array, Memory
+from aiocoll._algorithms.packing import CHUNK_BYTES, joined, paced, packs, room_for, unpack
 from aiocoll._algorithms.plan import Last, Plan
 from aiocoll.backend import Backend, Buffer, Call, StreamBackend
 
@@ -29,6 +21,29 @@ COLLECTIVES = _REDUCING | {"broadcast", "allgather", "gather", "alltoall"}
 
 # Below this, summed over the ranks, one rank reduces everything: that takes far fewer messages.
 _FUNNEL_BYTES = 256 * 2**10
+_COMPONENTS = {"complex64": "float32", "complex128": "float64"}
+
+
+def as_real(buffer: Buffer) -> Buffer:
+    """Complex numbers are only ever summed, which works as well on their components."""
+    dtype = _COMPONENTS.get(buffer.dtype)
+    return buffer if dtype is None else Buffer(buffer.array.view(dtype), dtype)
+
+
+def as_bytes(buffer: Buffer) -> Buffer:
+    return _bytes_of(buffer.array)
+
+
+def _send(array: Array, peer: int | None) -> Call:
+    return Call("send", [_bytes_of(array)], peer=peer)
+
+
+def _receive(array: Array, peer: int | None) -> Call:
+    return Call("recv", (), [_bytes_of(array)], peer=peer)
+
+
+def _bytes_of(array: Array) -> Buffer:
+    return Buffer(array.view("u1"), "uint8")
 
 
 class Composer:
@@ -47,7 +62,6 @@ class Composer:
         self._native = native
         self._reduces = functools.cache(engine.reduces)
         self._memory = memory
-        self._moves = moves.Moves(rank, size, native, memory)
 
     def _is_native(self, call: Call) -> bool:
         """Whether the engine's own collective does all of it."""
@@ -67,22 +81,21 @@ class Composer:
         elif call.kind == "reduce_scatter":
             yield from self._reduce_scatter(call)
         else:
-            yield Last(self._swap(call))
+            yield Last(self._by_messages(call))
 
     def message(self, call: Call, nbytes: int) -> Plan:
         """A message to oneself has both inputs and an output. A receive may lack the memory."""
-        assert call.peer is not None
         if call.kind == "send":
-            yield Last([moves.send(joined(call.inputs, HOST).array, call.peer)])
+            yield Last([_send(joined(call.inputs, HOST).array, call.peer)])
             return
         target = call.outputs[0].array if call.outputs else np.empty(nbytes, "u1")
         if call.peer == self._rank:
             target.view("u1")[:] = joined(call.inputs, HOST).array.view("u1")
         else:
-            yield Last([moves.receive(target, call.peer)])
+            yield Last([_receive(target, call.peer)])
 
     def _engine_op(self, kind: str, dtype: str, op: str) -> str | None:
-        dtype = COMPONENTS.get(dtype, dtype)
+        dtype = _COMPONENTS.get(dtype, dtype)
         if kind not in self._native:
             return None
         if self._reduces(dtype, op):
@@ -120,23 +133,20 @@ class Composer:
         for at in range(0, even, size * width):
             chunk = array[at : min(at + size * width, even)]
             table, share = table[: chunk.size], share[: chunk.size // size]
-            yield self._moves.alltoall(chunk, table)
+            yield self._move("alltoall", chunk, table, None)
             self._memory.combine(table.reshape(size, -1), share, buffer.dtype, op)
-            if root is None:
-                yield self._moves.allgather(share, chunk)
-            else:
-                yield self._moves.gather(share, chunk, root)
+            yield self._move("allgather" if root is None else "gather", share, chunk, root)
 
         owner = root or 0
         for at in range(even, array.size, width):
             chunk = array[at : at + width]
             rows = size if self._rank == owner else 0
             table = self._memory.empty(rows * chunk.size, array.dtype)
-            yield self._moves.gather(chunk, table, owner)
+            yield self._move("gather", chunk, table, owner)
             if self._rank == owner:
                 self._memory.combine(table.reshape(size, -1), chunk, buffer.dtype, op)
             if root is None:
-                yield from self._moves.broadcast(chunk, owner)
+                yield from self._spread(chunk, owner)
 
     def _reduce_scatter(self, call: Call) -> Plan:
         output = as_real(call.outputs[0])
@@ -145,17 +155,17 @@ class Composer:
         scratch = self._memory.empty(self._size * min(width, array.size), array.dtype)
         for at in range(0, array.size, width):
             chunk = array[at : at + width]
-            table = scratch[: self._size * chunk.size]
+            table = scratch[: self._size * chunk.size].reshape(self._size, -1)
             outgoing = {rank: block[at : at + width] for rank, block in blocks.items()}
-            yield self._moves.swap(outgoing, self._moves.blocks(table))
-            self._memory.combine(table.reshape(self._size, -1), chunk, output.dtype, call.op)
+            yield self._swap(outgoing, dict(enumerate(table)))
+            self._memory.combine(table, chunk, output.dtype, call.op)
 
     def _broadcast(self, call: Call) -> Plan:
         assert call.peer is not None
         sending, buffers = call.peer == self._rank, call.inputs or call.outputs
         for pack in packs(map(as_bytes, buffers)):
             whole = joined(pack, self._memory) if sending else room_for(pack, self._memory)
-            for step in self._moves.broadcast(whole.array, call.peer):
+            for step in self._spread(whole.array, call.peer):
                 yield Last(step) if len(buffers) == 1 and "broadcast" in self._native else step
             if not sending:
                 unpack(whole, pack, self._memory)
@@ -175,7 +185,28 @@ class Composer:
             self._memory.divide(targets[0].array, self._size)
         unpack(targets[0], pack, self._memory)
 
-    def _swap(self, call: Call) -> list[Call]:
+    def _move(self, kind: str, source: Array, target: Array, root: int | None) -> list[Call]:
+        """With a root, ``target`` is used there only."""
+        outputs = [_bytes_of(target)] if root in (None, self._rank) else []
+        call = Call(kind, [_bytes_of(source)], outputs, peer=root)
+        return [call] if kind in self._native else self._by_messages(call)
+
+    def _spread(self, array: Array, root: int) -> Iterator[list[Call]]:
+        """A binomial tree: the number of ranks that have the data doubles in each round."""
+        rank, size = self._rank, self._size
+        if "broadcast" in self._native:
+            buffers = [_bytes_of(array)]
+            sides = (buffers, []) if rank == root else ([], buffers)
+            yield [Call("broadcast", *sides, peer=root)]
+            return
+        place = (rank - root) % size
+        if place:
+            yield [_receive(array, (rank - 2 ** (place.bit_length() - 1)) % size)]
+        spans = (2**power for power in range(place.bit_length(), size.bit_length()))
+        if calls := [_send(array, (rank + span) % size) for span in spans if place + span < size]:
+            yield calls
+
+    def _by_messages(self, call: Call) -> list[Call]:
         if call.kind in ("allgather", "allgatherv"):
             outgoing = dict.fromkeys(range(self._size), call.inputs[0].array)
         elif call.kind == "gather":
@@ -183,12 +214,27 @@ class Composer:
         else:
             outgoing = self._blocks(call.inputs)
         if call.kind == "scatter":
-            return self._moves.swap(outgoing, {call.peer or 0: call.outputs[0].array})
-        return self._moves.swap(outgoing, self._blocks(call.outputs))
+            return self._swap(outgoing, {call.peer or 0: call.outputs[0].array})
+        return self._swap(outgoing, self._blocks(call.outputs))
+
+    def _swap(self, outgoing: Mapping[int, Array], incoming: Mapping[int, Array]) -> list[Call]:
+        """In round r, each rank deals with the one whose number adds up with its own to r."""
+        rank = self._rank
+        calls: list[Call] = []
+        for peer in paced(sorted({*outgoing, *incoming}, key=lambda p: (rank + p) % self._size)):
+            there, here = outgoing.get(peer), incoming.get(peer)
+            if peer == rank:
+                self._memory.copy(incoming[rank].view("u1"), outgoing[rank].view("u1"))
+                continue
+            pair = [_send(there, peer)] if there is not None and there.size else []
+            pair += [_receive(here, peer)] if here is not None and here.size else []
+            calls += pair if rank < peer else reversed(pair)
+        return calls
 
     def _blocks(self, buffers: Sequence[Buffer]) -> dict[int, Array]:
         if len(buffers) == 1:
-            return self._moves.blocks(buffers[0].array)
+            whole = buffers[0].array
+            return dict(enumerate(whole.reshape(self._size, whole.size // self._size)))
         return {rank: buffer.array for rank, buffer in enumerate(buffers)}
 
     def _width(self, array: Array) -> int:

@@ -4,10 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, TypeVar
 
-import numpy as np
-
-from aiocoll._algorithms.arithmetic import Array
-from aiocoll._algorithms.memory import Memory
+from aiocoll._algorithms.memory import Array, Memory
 from aiocoll.backend import Buffer
 
 T = TypeVar("T")
@@ -17,10 +14,6 @@ CHUNK_BYTES: Final = 4 * 2**20
 # From this size, a copy costs more than a call of its own.
 _ALONE_BYTES = 512 * 2**10
 _PACE = 256
-
-
-def as_bytes(buffer: Buffer) -> Buffer:
-    return Buffer(buffer.array.view(np.uint8), "uint8")
 
 
 def paced(items: Iterable[T]) -> Iterator[T]:

@@ -3,7 +3,7 @@
 from aiocoll._arrays import Array, bundle, check_reduction
 from aiocoll._core.validation import check_rank
 from aiocoll._ops.operands import Operands
-from aiocoll._ops.steps import Plan, Staged, share_of
+from aiocoll._ops.steps import NOTHING, Plan, share_of
 from aiocoll.backend import Call
 
 
@@ -15,8 +15,7 @@ def allreduce(operands: Operands, t: object, op: object) -> Plan[object]:
     fused = bundle(t, operands.adapt, writable=True)
     name = _reduction(op, fused.arrays)
     staged = operands.stage(fused.arrays)
-    signature = f"allreduce({fused.text}{operands.suffix}, {name})"
-    call = Call("allreduce", staged.buffers, op=name, signature=signature)
+    call = Call("allreduce", op=name, signature=f"allreduce({fused.text}{operands.suffix}, {name})")
     return (yield from operands.run(call, staged, staged, t))
 
 
@@ -27,107 +26,66 @@ def reduce(operands: Operands, t: object, root: object, op: object) -> Plan[obje
     name = _reduction(op, fused.arrays)
     staged = operands.stage(fused.arrays)
     signature = f"reduce({fused.text}{operands.suffix}, {name}, root={root})"
-    call = Call("reduce", staged.buffers, op=name, peer=root, signature=signature)
-    return (yield from operands.run(call, staged, staged if is_root else None, t))
+    call = Call("reduce", op=name, peer=root, signature=signature)
+    return (yield from operands.run(call, staged, staged if is_root else NOTHING, t))
 
 
 def broadcast(operands: Operands, t: object, root: object) -> Plan[object]:
     root = check_rank(root, "root", operands.info.size)
     fused = bundle(t, operands.adapt, writable=operands.info.rank != root)
     signature = f"broadcast({fused.text}{operands.suffix}, root={root})"
-    return (yield from spread(operands, fused.arrays, root, signature, result=t))
+    call = Call("broadcast", peer=root, signature=signature)
+    return (yield from spread(operands, call, fused.arrays, t))
 
 
-def spread(
-    operands: Operands,
-    arrays: list[Array],
-    root: int,
-    signature: str,
-    key: bytes = b"",
-    result: object = None,
-    *,
-    encrypted: bool = False,
-) -> Plan[object]:
-    """Copy the root's arrays into those of the other ranks."""
-    staged = operands.stage(arrays)
-    call = Call("broadcast", peer=root, key=key, signature=signature, encrypted=encrypted)
-    if operands.info.rank == root:
-        call.inputs = staged.buffers
-        return operands.run(call, staged, None, result)
-    call.outputs = staged.buffers
-    return operands.run(call, None, staged, result)
+def spread(operands: Operands, call: Call, arrays: list[Array], result: object) -> Plan[object]:
+    """Make a broadcast, which copies the root's arrays into those of the other ranks."""
+    if operands.info.rank == call.peer:
+        return operands.run(call, operands.stage(arrays), NOTHING, result)
+    return operands.run(call, NOTHING, operands.stage(arrays), result)
 
 
 def allgather(operands: Operands, t: object, out: object, concat: bool) -> Plan[object]:
     array = operands.adapt(t, "t")
     targets, result = _gathered(operands, array, out, concat)
     call = Call("allgather", signature=f"allgather({array}{operands.suffix})")
-    return (
-        yield from run(
-            operands, call, operands.stage([array], targets), operands.stage(targets), result
-        )
-    )
+    inputs, outputs = operands.stage([array], apart_from=targets), operands.stage(targets)
+    return (yield from operands.run(call, inputs, outputs, result))
 
 
 def gather(operands: Operands, t: object, root: object, out: object, concat: bool) -> Plan[object]:
     root = check_rank(root, "root", operands.info.size)
+    is_root = operands.info.rank == root
     array = operands.adapt(t, "t")
-    targets, result = (
-        _gathered(operands, array, out, concat) if operands.info.rank == root else ([], None)
-    )
+    targets, result = _gathered(operands, array, out, concat) if is_root else ([], None)
     call = Call("gather", peer=root, signature=f"gather({array}{operands.suffix}, root={root})")
-    return (
-        yield from run(
-            operands, call, operands.stage([array], targets), operands.stage(targets), result
-        )
-    )
+    inputs, outputs = operands.stage([array], apart_from=targets), operands.stage(targets)
+    return (yield from operands.run(call, inputs, outputs, result))
 
 
 def reduce_scatter(operands: Operands, t: object, op: object, out: object) -> Plan[object]:
     array = operands.adapt(t, "t")
     name = check_reduction(op, array.dtype)
-    target, result = _target(operands, array, share_of(array, operands.info.size), out)
+    target, result = operands.output(out, array, share_of(array, operands.info.size))
     signature = f"reduce_scatter({array}{operands.suffix}, {name})"
     call = Call("reduce_scatter", op=name, signature=signature)
-    return (
-        yield from run(
-            operands, call, operands.stage([array]), operands.stage([target], [array]), result
-        )
-    )
+    inputs, outputs = operands.stage([array]), operands.stage([target], apart_from=[array])
+    return (yield from operands.run(call, inputs, outputs, result))
 
 
 def alltoall(operands: Operands, t: object, out: object) -> Plan[object]:
     array = operands.adapt(t, "t")
     share_of(array, operands.info.size)
-    target, result = _target(operands, array, array.shape, out)
+    target, result = operands.output(out, array, array.shape)
     call = Call("alltoall", signature=f"alltoall({array}{operands.suffix})")
-    return (
-        yield from run(
-            operands, call, operands.stage([array], [target]), operands.stage([target]), result
-        )
-    )
-
-
-def run(
-    operands: Operands, call: Call, inputs: Staged, outputs: Staged, result: object
-) -> Plan[object]:
-    call.inputs, call.outputs = inputs.buffers, outputs.buffers
-    return operands.run(call, inputs, outputs, result)
+    inputs, outputs = operands.stage([array], apart_from=[target]), operands.stage([target])
+    return (yield from operands.run(call, inputs, outputs, result))
 
 
 def _reduction(op: object, arrays: list[Array]) -> str:
     for dtype in {array.dtype for array in arrays}:
         check_reduction(op, dtype)
     return check_reduction(op)
-
-
-def _target(
-    operands: Operands, source: Array, shape: tuple[int, ...], out: object
-) -> tuple[Array, object]:
-    """Where the result goes, and what the operation resolves to."""
-    if out is not None:
-        return operands.output(out, source.dtype, shape), out
-    return operands.new(source, shape)
 
 
 def _gathered(
@@ -143,5 +101,5 @@ def _gathered(
         raise ValueError(f"t is {source}, which has no dimension 0 to concatenate on")
     size = operands.info.size
     shape = (size * source.shape[0], *source.shape[1:]) if concat else (size, *source.shape)
-    target, result = _target(operands, source, shape, out)
+    target, result = operands.output(out, source, shape)
     return [target], result

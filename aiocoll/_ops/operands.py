@@ -1,26 +1,19 @@
 """Where one operation's arrays are, and the steps that differ between the host and a GPU."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from aiocoll import _native
-from aiocoll._arrays import (
-    ON_CUDA,
-    Array,
-    Description,
-    adapt,
-    library_of,
-    makers,
-    new_array,
-    present,
-    require_apart,
-)
+from aiocoll._arrays import require_apart
+from aiocoll._arrays.adapter import Array, Description, adapt, library_of, new_array, present
+from aiocoll._arrays.libraries import ON_CUDA, import_quietly, imported, makers
 from aiocoll._core.future import Future, Handoff, Promise, all_settled, first_settled
 from aiocoll._core.threads import run_alone, run_soon
-from aiocoll._ops.steps import Plan, RankInfo, Staged, load_libraries
+from aiocoll._ops.steps import NOTHING, Plan, RankInfo, Staged
 from aiocoll.backend import Call
 
 if TYPE_CHECKING:
@@ -89,7 +82,9 @@ class Operands:
                 self._use_gpu()
                 self.handoff = Promise()
             elif self._stream is not None:
-                raise _needless_stream(name)
+                raise ValueError(
+                    f"stream= is for CUDA arrays, and {name} is on the host. Leave it out"
+                )
         return array
 
     def adapt_freely(self, given: object, name: str) -> Array:
@@ -99,14 +94,14 @@ class Operands:
         self._unclaimed.append(array)
         return array
 
-    def claim(self, inputs: Staged | None = None, *, sending: bool = False) -> Plan[None]:
+    def claim(self, inputs: Staged = NOTHING, *, sending: bool = False) -> Plan[None]:
         """Wait for the unfinished calls that write this one's memory, or read what it writes.
 
         On a GPU, this also fixes the point in the caller's streams that the operation follows.
         """
         earlier = self._take_claim(sending=sending)
         if self.on_cuda and self._unpacked is None:
-            pairs = inputs.to_pack() if inputs else ()
+            pairs = inputs.to_pack()
             self._unpacked = self.gpu.pack(pairs, defer=bool(earlier))
             if earlier and not pairs:  # The group's stream keeps their order, once they are on it.
                 yield all_settled([_queued(each) for each in earlier])
@@ -123,8 +118,7 @@ class Operands:
         if tensors:
             self._pins = _native.pin([tensor.untyped_storage() for tensor in tensors])
         self._free = _Free()
-        if self.handoff is not None:
-            self._free.handoff = self.handoff
+        self._free.handoff = self.handoff
         spans = [(each.layout, each.written) for each in arrays]
         self._claim, earlier = self.info.native.claim(self._free, spans, sending)
         if earlier:
@@ -134,18 +128,29 @@ class Operands:
     def release(self) -> None:
         """The operation has ended. Later ones that waited for it may also have to wait for more."""
         self._pins = None
+        if self._gpu is not None and self._gpu.packing:  # A copy that it queued may not have run.
+            with suppress(RuntimeError):  # Python is exiting.
+                run_alone(self._gpu.settle, "aiocoll-packing")
         if self._earlier is not None and not self._earlier.done():
             return self._earlier.add_done_callback(lambda _: run_soon(self.release))
         self._claim = None
         if self._free is not None:
             self._free._succeed(None)
 
-    def output(self, given: object, dtype: str, shape: tuple[int, ...]) -> Array:
-        array = self.adapt(given, "out")
+    def output(self, out: object, source: Array, shape: tuple[int, ...]) -> tuple[Array, object]:
+        """Where the result goes: ``out``, or a new array of the source's kind. Also the result."""
+        dtype = source.dtype
+        if out is None and self.on_cuda:
+            array = self.gpu.new(dtype, shape, source.library)
+            return array, Fresh([array], [source.library], single=True)
+        if out is None:
+            array = new_array(dtype, shape)
+            return array, present(array, source.library)
+        array = self.adapt(out, "out")
         if array.dtype != dtype or array.shape != shape:
             raise ValueError(f"out is {array}, but the result is {Description(dtype, shape, '')}")
         array.prepare_write("out")
-        return array
+        return array, out
 
     def per_rank(self, given: object, name: str, *, writable: bool = False) -> list[Array]:
         size = self.info.size
@@ -174,54 +179,38 @@ class Operands:
     def stage(self, arrays: Sequence[Array], apart_from: Sequence[Array] = ()) -> Staged:
         return Staged(arrays, apart_from, self.gpu.stand_in if self.on_cuda else Array.blank)
 
-    def new(self, source: Array, shape: tuple[int, ...]) -> tuple[Array, object]:
-        """An output of the source's kind, and the result that stands for it."""
-        if self.on_cuda:
-            target = self.gpu.new(source.dtype, shape, source.library)
-            return target, Fresh([target], [source.library], single=True)
-        target = new_array(source.dtype, shape)
-        return target, present(target, source.library)
-
-    def blanks(self, wanted: Sequence[Description], libraries: Sequence[str]) -> Plan[list[Array]]:
+    def blanks(self, wanted: Sequence[Description], libraries: Sequence[str]) -> Plan[Fresh]:
         """Outputs whose shapes have only now become known, in the memory that they come from."""
         if not wanted[0].on_cuda:
-            return [new_array(each.dtype, each.shape) for each in wanted]
+            return Fresh([new_array(each.dtype, each.shape) for each in wanted], libraries)
         self._use_gpu()
         self._unpacked = self._unpacked or ()
         kinds = [(w.dtype, w.shape, lib) for w, lib in zip(wanted, libraries, strict=True)]
-        return (yield partial(self.gpu.allocate, kinds))  # type: ignore[no-any-return]
+        return Fresh((yield partial(self.gpu.allocate, kinds)), libraries)
 
-    def run(
-        self, call: Call, inputs: Staged | None, outputs: Staged | None, result: object
-    ) -> Plan[Any]:
-        """Load the inputs, make the call that moves the data, store the outputs, and resolve."""
+    def run(self, call: Call, inputs: Staged, outputs: Staged, result: object) -> Plan[Any]:
+        """Load the inputs, make the call that moves the data, store the outputs, and resolve.
+
+        In a reduction in place, ``outputs`` is ``inputs``.
+        """
+        call.inputs, call.outputs = inputs.buffers, () if outputs is inputs else outputs.buffers
         if self.on_cuda:
             yield from self._run_on_gpu(call, inputs, outputs, result)
         else:
             yield from self.claim(sending=call.kind == "send")
-            if inputs and inputs.stand_ins:
-                yield from inputs.load()
+            yield from inputs.load()
             yield call
-            if outputs and outputs.stand_ins:
-                yield from outputs.store()
+            yield from outputs.store()
         if type(result) is Fresh:
             return result.shaped((yield from self.deliver(result.arrays, result.libraries)))
         return result
-
-    def before(self, first: Plan[Any], inputs: Staged) -> Plan[Any]:
-        """Take a plan's steps that come ahead of `run`."""
-        try:
-            yield from self.claim(inputs)
-            return (yield from first)
-        except BaseException:
-            self._hold_packing()
-            raise
 
     def deliver(self, arrays: Sequence[Array], libraries: Sequence[str]) -> Plan[list[Any]]:
         """Hand plain arrays to the user, moving those that are in the wrong memory."""
         if all(array.native is not None for array in arrays):
             return [array.native for array in arrays]
-        yield from load_libraries(libraries)
+        if "torch" in libraries and imported("torch") is None:
+            yield partial(import_quietly, "torch")  # That takes seconds.
         if any(array.on_cuda for array in arrays) or any(map(makers, libraries)):
             return (yield partial(self.gpu.convert, arrays, libraries))  # type: ignore[no-any-return]
         return list(map(present, arrays, libraries))
@@ -245,46 +234,27 @@ class Operands:
     def _use_gpu(self) -> None:
         self.on_cuda, self.suffix = True, " on cuda"
 
-    def _run_on_gpu(
-        self, call: Call, inputs: Staged | None, outputs: Staged | None, result: object
-    ) -> Plan[None]:
-        gpu = self.gpu
-        to_store = list(outputs.stand_ins) if outputs else []
-        try:
-            yield from self.claim(inputs)
-            if self._unpacked:
-                yield partial(gpu.pack_slowly, self._unpacked)
-            # `Future.on_stream` may return early only if the result needs no step after the call.
-            handoff = None if to_store else self.handoff
-            if isinstance(result, Fresh):
-                if any(array.native is None for array in result.arrays):
-                    handoff = None
-                result = result.shaped([array.native for array in result.arrays])
-            outcome = yield gpu.call(call, handoff, result)
-        except BaseException:
-            self._hold_packing()
-            raise
-        if outputs and getattr(outcome, "data", None) is not None:
+    def _run_on_gpu(self, call: Call, inputs: Staged, outputs: Staged, result: Any) -> Plan[None]:
+        gpu, to_store = self.gpu, list(outputs.stand_ins)
+        yield from self.claim(inputs)
+        if self._unpacked:
+            yield partial(gpu.pack_slowly, self._unpacked)
+        # `Future.on_stream` may return early only if the result needs no step after the call.
+        handoff = None if to_store else self.handoff
+        if isinstance(result, Fresh):
+            if any(array.native is None for array in result.arrays):
+                handoff = None
+            result = result.shaped([array.native for array in result.arrays])
+        outcome = yield gpu.call(call, handoff, result)
+        gpu.packing.clear()
+        if getattr(outcome, "data", None) is not None:
             # The message was meant for a receive that has been cancelled.
-            (landing,) = outputs.buffers
-            arrived = Array(outcome.data, "uint8")
-            to_store.insert(0, (Array(landing.array.view("uint8"), "uint8"), arrived))
+            landing = outputs.buffers[0].array.view("uint8")
+            to_store.insert(0, (Array(landing, "uint8"), Array(outcome.data, "uint8")))
         if to_store:
             yield partial(gpu.assign, to_store)
-
-    def _hold_packing(self) -> None:
-        """The operation ends early, and a copy that it queued may not have run yet."""
-        if self._gpu is not None and self._gpu.packing:
-            try:
-                run_alone(self._gpu.settle, "aiocoll-packing")
-            except RuntimeError:  # Python is exiting.
-                return
 
 
 def _queued(free: Future[Any]) -> Future[Any]:
     """Resolves once an earlier operation has ended, or all its work is on the group's stream."""
     return first_settled([free, free.handoff]) if isinstance(free, _Free) and free.handoff else free
-
-
-def _needless_stream(name: str) -> ValueError:
-    return ValueError(f"stream= is for CUDA arrays, and {name} is on the host. Leave it out")

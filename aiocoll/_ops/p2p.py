@@ -9,7 +9,7 @@ from aiocoll._arrays import Array, Description, present, storage_of
 from aiocoll._core.outcomes import Received
 from aiocoll._ops import codec
 from aiocoll._ops.operands import Operands
-from aiocoll._ops.steps import Plan, copy
+from aiocoll._ops.steps import NOTHING, Plan, copy
 from aiocoll.backend import Buffer, Call
 
 # "on cuda" comes first, so that what a host array asks for is no prefix of it.
@@ -21,10 +21,8 @@ _PADDING = np.zeros(64, np.uint8)
 
 def send(operands: Operands, t: object, dst: int) -> Plan[None]:
     array = operands.adapt(t, "t")
-    staged = operands.stage([array])
-    signature = f"array{operands.suffix} {array} from {array.library}"
-    call = Call("send", staged.buffers, peer=dst, signature=signature)
-    yield from operands.run(call, staged, None, None)
+    call = Call("send", peer=dst, signature=f"array{operands.suffix} {array} from {array.library}")
+    yield from operands.run(call, operands.stage([array]), NOTHING, None)
 
 
 def recv(operands: Operands, src: int | None, out: object, like: object) -> Plan[object]:
@@ -41,7 +39,7 @@ def recv(operands: Operands, src: int | None, out: object, like: object) -> Plan
     staged = operands.stage([target])
     call = Call("recv", (), staged.buffers, peer=src, signature=f"array{operands.suffix} {target}")
     if operands.on_cuda:
-        return (yield from operands.run(call, None, staged, out))
+        return (yield from operands.run(call, NOTHING, staged, out))
     yield from operands.claim()
     received = yield call
     if received.data is None:
@@ -59,9 +57,8 @@ def send_object(operands: Operands, o: object, dst: int) -> Plan[None]:
     buffers = [Buffer(np.frombuffer(encoded, np.uint8), "uint8")]
     for buffer in staged.buffers:
         buffers += Buffer(_PADDING[: -buffers[-1].nbytes % len(_PADDING)], "uint8"), buffer
-    yield Call(
-        "send", buffers, peer=dst, signature=f"object of {len(encoded)} bytes", encrypted=True
-    )
+    signature = f"object of {len(encoded)} bytes"
+    yield Call("send", buffers, peer=dst, signature=signature, encrypted=True)
 
 
 def recv_object(operands: Operands, src: int | None, like: object) -> Plan[object]:
@@ -87,7 +84,6 @@ def _fields(pattern: re.Pattern[str], received: Received) -> tuple[str, ...]:
 def _array_in(received: Received) -> Array:
     dtype, dimensions, library = _fields(_ARRAY, received)
     shape = tuple(map(int, dimensions.split(","))) if dimensions else ()
-    assert received.data is not None
     return _view(received.data, Description(dtype, shape, library))
 
 

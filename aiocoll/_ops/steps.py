@@ -1,6 +1,5 @@
 """What plans are made of: local work, and stand-ins for arrays that a backend cannot use."""
 
-import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -8,9 +7,8 @@ import numpy as np
 from msgspec import Struct
 
 from aiocoll import _native
-from aiocoll._arrays import Array, imported
+from aiocoll._arrays import Array
 from aiocoll._arrays.binding import Binding
-from aiocoll._arrays.libraries import import_quietly
 from aiocoll._core.future import Future
 from aiocoll.backend import Buffer, Call
 
@@ -81,6 +79,9 @@ class Staged:
         return copy(self.stand_ins) if self.stand_ins else ()
 
 
+NOTHING = Staged((), (), Array.blank)
+
+
 def _touches(array: Array, others: Sequence[Array]) -> bool:
     return any(np.may_share_memory(array.layout, other.layout) for other in others)
 
@@ -90,9 +91,3 @@ def share_of(array: Array, size: int) -> tuple[int, ...]:
     if not array.shape or array.shape[0] % size:
         raise ValueError(f"t is {array}, whose dimension 0 does not divide among {size} ranks")
     return (array.shape[0] // size, *array.shape[1:])
-
-
-def load_libraries(libraries: Iterable[str]) -> Plan[None]:
-    """Import what new arrays will need. That takes seconds, so it is a step of its own."""
-    if "torch" in libraries and imported("torch") is None:
-        yield functools.partial(import_quietly, "torch")

@@ -15,8 +15,8 @@ from aiocoll._arrays import Array, Description, new_array
 from aiocoll._core.future import Promise
 from aiocoll._core.validation import check_rank, internal_key
 from aiocoll._ops import codec
-from aiocoll._ops.fixed_size import run, spread
-from aiocoll._ops.operands import Fresh, Operands
+from aiocoll._ops.fixed_size import spread
+from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Disagreement, Plan, RankInfo, share_of
 from aiocoll.backend import Buffer, Call
 
@@ -34,6 +34,7 @@ class _Blocks(msgspec.Struct, array_like=True):
 
 
 _blocks = msgspec.msgpack.Decoder(_Blocks)
+_description = msgspec.msgpack.Decoder(Description)
 
 
 def _bytes(data: bytes | bytearray) -> Buffer:
@@ -63,19 +64,29 @@ def _share_notes(
     return [each.array.data for each in notes], key
 
 
-def _share_blocks(
-    info: RankInfo, mine: _Blocks, signature: str
-) -> Plan[tuple[list[_Blocks], bytes]]:
-    notes, key = yield from _share_notes(info, msgspec.msgpack.encode(mine), signature)
-    return list(map(_blocks.decode, notes)), key
+def _agree(
+    info: RankInfo, call: Call, senders: Sequence[int], parts: list[Array], targets: list[Array]
+) -> Plan[list[Description]]:
+    """Match, check that every rank's outputs suit the senders, and give the call its key.
+
+    Returns what each sender has for this rank.
+    """
+    mine = _Blocks([part.describe() for part in parts], [each.describe() for each in targets])
+    notes, call.key = yield from _share_notes(info, msgspec.msgpack.encode(mine), call.signature)
+    blocks = list(map(_blocks.decode, notes))
+    for to, each in enumerate(blocks):
+        for sender, wanted in zip(senders, each.expected, strict=False):
+            if _differ(wanted, blocks[sender].offered[to]):
+                raise Disagreement([_show(call, each) for each in blocks])
+    return [blocks[sender].offered[info.rank] for sender in senders]
 
 
-def _blank(description: Description) -> Array:
-    return new_array(description.dtype, description.shape)
-
-
-def _listed(descriptions: Sequence[Description]) -> str:
-    return f"[{', '.join(map(str, descriptions))}]"
+def _show(call: Call, blocks: _Blocks) -> str:
+    offered, expected = (", ".join(map(str, each)) for each in (blocks.offered, blocks.expected))
+    text = f"[{offered}]" if offered else "None"
+    out = f", out=[{expected}]" if expected else ""
+    root = "" if call.peer is None else f", root={call.peer}"
+    return f"{call.kind.removesuffix('v')}({text}{root}{out})"
 
 
 def _differ(first: Description, second: Description) -> bool:
@@ -89,14 +100,13 @@ def allgatherv(operands: Operands, t: object) -> Plan[object]:
     dimensions = ",".join(["*", *map(str, array.shape[1:])])
     signature = f"allgatherv({array.dtype}[{dimensions}]{operands.suffix})"
     inputs = operands.stage([array])
-    mine = _Blocks([array.describe()], [])
-    blocks, key = yield from operands.before(_share_blocks(operands.info, mine, signature), inputs)
-    libraries = [array.library] * len(blocks)
-    targets = yield from operands.blanks([each.offered[0] for each in blocks], libraries)
+    yield from operands.claim(inputs)
+    note = msgspec.msgpack.encode(array.describe())
+    notes, key = yield from _share_notes(operands.info, note, signature)
+    coming = list(map(_description.decode, notes))
+    fresh = yield from operands.blanks(coming, [array.library] * len(coming))
     call = Call("allgatherv", key=key, signature=signature)
-    return (
-        yield from run(operands, call, inputs, operands.stage(targets), Fresh(targets, libraries))
-    )
+    return (yield from operands.run(call, inputs, operands.stage(fresh.arrays), fresh))
 
 
 def scatter(operands: Operands, t: object, root: object, out: object, like: object) -> Plan[object]:
@@ -111,25 +121,15 @@ def scatter(operands: Operands, t: object, root: object, out: object, like: obje
             raise ValueError(f"out is {target}, but the result is {parts[root]}")
     if operands.on_cuda is None:  # Only the root knows.
         operands.handoff = Promise()
-
-    signature = f"scatter(root={root})"
-    mine = _Blocks([part.describe() for part in parts], [each.describe() for each in targets])
     inputs, outputs = operands.stage(parts), operands.stage(targets, apart_from=parts)
-
-    def agree() -> Plan[tuple[Description, bytes]]:
-        blocks, key = yield from _share_blocks(info, mine, signature)
-        offered = blocks[root].offered
-        if any(_differ(want, offered[r]) for r, b in enumerate(blocks) for want in b.expected):
-            raise Disagreement([_show("scatter", each, f", root={root}") for each in blocks])
-        return offered[info.rank], key
-
-    share, key = yield from operands.before(agree(), inputs)
+    yield from operands.claim(inputs)
+    call = Call("scatter", peer=root, signature=f"scatter(root={root})")
+    coming = yield from _agree(info, call, [root], parts, targets)
     if out is None:
-        libraries = [library or share.library]
-        targets = yield from operands.blanks([share], libraries)
-        outputs, out = operands.stage(targets), Fresh(targets, libraries, single=True)
-    call = Call("scatter", peer=root, key=key, signature=signature + operands.suffix)
-    return (yield from run(operands, call, inputs, outputs, out))
+        out = yield from operands.blanks(coming, [library or coming[0].library])
+        outputs, out.single = operands.stage(out.arrays), True
+    call.signature += operands.suffix
+    return (yield from operands.run(call, inputs, outputs, out))
 
 
 def _parts(operands: Operands, t: object) -> list[Array]:
@@ -140,39 +140,21 @@ def _parts(operands: Operands, t: object) -> list[Array]:
     return [whole.rows(rank * rows, (rank + 1) * rows) for rank in range(operands.info.size)]
 
 
-def _show(kind: str, blocks: _Blocks, rest: str = "") -> str:
-    out = f", out={_listed(blocks.expected)}" if blocks.expected else ""
-    return f"{kind}({_listed(blocks.offered) if blocks.offered else None}{rest}{out})"
-
-
 def alltoall(operands: Operands, t: object, out: object) -> Plan[object]:
-    info = operands.info
+    info, rank = operands.info, operands.info.rank
     parts = operands.per_rank(t, "t")
     targets = [] if out is None else operands.per_rank(out, "out", writable=True)
-    if targets and _differ(targets[info.rank].describe(), parts[info.rank].describe()):
-        raise ValueError(
-            f"out[{info.rank}] is {targets[info.rank]}, but the result is {parts[info.rank]}"
-        )
-    signature = (
-        f"alltoall(list of {', '.join(sorted({part.dtype for part in parts}))}{operands.suffix})"
-    )
-    mine = _Blocks([part.describe() for part in parts], [each.describe() for each in targets])
+    if targets and _differ(targets[rank].describe(), parts[rank].describe()):
+        raise ValueError(f"out[{rank}] is {targets[rank]}, but the result is {parts[rank]}")
     inputs, outputs = operands.stage(parts, apart_from=targets), operands.stage(targets)
-
-    def agree() -> Plan[tuple[list[Description], bytes]]:
-        blocks, key = yield from _share_blocks(info, mine, signature)
-        for to, each in enumerate(blocks):
-            if any(_differ(want, blocks[r].offered[to]) for r, want in enumerate(each.expected)):
-                raise Disagreement([_show("alltoall", each) for each in blocks])
-        return [each.offered[info.rank] for each in blocks], key
-
-    coming, key = yield from operands.before(agree(), inputs)
+    yield from operands.claim(inputs)
+    dtypes = ", ".join(sorted({part.dtype for part in parts}))
+    call = Call("alltoallv", signature=f"alltoall(list of {dtypes}{operands.suffix})")
+    coming = yield from _agree(info, call, range(info.size), parts, targets)
     if out is None:
-        libraries = [part.library for part in parts]
-        targets = yield from operands.blanks(coming, libraries)
-        outputs, out = operands.stage(targets), Fresh(targets, libraries)
-    call = Call("alltoallv", key=key, signature=signature)
-    return (yield from run(operands, call, inputs, outputs, out))
+        out = yield from operands.blanks(coming, [part.library for part in parts])
+        outputs = operands.stage(out.arrays)
+    return (yield from operands.run(call, inputs, outputs, out))
 
 
 def broadcast_object(operands: Operands, o: object, root: object, like: object) -> Plan[object]:
@@ -182,11 +164,7 @@ def broadcast_object(operands: Operands, o: object, root: object, like: object) 
 
 
 def allgather_object(operands: Operands, o: object, like: object) -> Plan[object]:
-    return (
-        yield from _share_objects(
-            operands, o, range(operands.info.size), like, "allgather_object()"
-        )
-    )
+    return _share_objects(operands, o, range(operands.info.size), like, "allgather_object()")
 
 
 def _share_objects(
@@ -195,14 +173,15 @@ def _share_objects(
     info = operands.info
     library = operands.expect(like)
     note, own_arrays = codec.encode(operands, o) if info.rank in senders else (b"", [])
-    own_arrays = yield from operands.to_host(own_arrays)
+    arrays = {info.rank: (yield from operands.to_host(own_arrays))}
     notes, key = yield from _share_notes(info, note, signature)
     parcels = {sender: codec.Parcel(notes[sender]) for sender in senders if sender != info.rank}
-    arrays = {sender: list(map(_blank, each.descriptions)) for sender, each in parcels.items()}
-    arrays[info.rank] = own_arrays
+    for sender, parcel in parcels.items():
+        arrays[sender] = [new_array(each.dtype, each.shape) for each in parcel.descriptions]
     for sender in senders:
         if arrays[sender]:
-            yield from spread(operands, arrays[sender], sender, signature, key, encrypted=True)
+            call = Call("broadcast", peer=sender, key=key, signature=signature, encrypted=True)
+            yield from spread(operands, call, arrays[sender], None)
     # Only now, so that a rank which cannot open a parcel leaves no other waiting.
     objects = {info.rank: o}
     for sender, parcel in parcels.items():
