@@ -4,8 +4,8 @@ Of a CuPy array it uses ``data.ptr``, ``device.id``, ``shape``, ``strides``, ``d
 Of a tensor it uses what `adapter` does, and ``device.index``, ``detach`` and slices.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,12 @@ from aiocoll._arrays.libraries import FOREIGN, import_quietly, makers
 from aiocoll._core.future import Handoff, Promise
 from aiocoll._core.validation import stream_handle
 from aiocoll._cuda import dlpack
-from aiocoll._cuda.calls import DeviceCall
 from aiocoll._cuda.device import Device, Event, copy, device_of, get_device, ordinal_of
 from aiocoll._cuda.driver import LEGACY_STREAM, PER_THREAD_STREAM, CudaError
+from aiocoll._cuda.launch_order import DeviceCall
 from aiocoll._cuda.libraries import NATIVE
-from aiocoll._cuda.streams import SpareStream, is_capturing, refuse_capture, require_on
-from aiocoll._cuda.strided import copy_elements
-from aiocoll._cuda.view import DeviceView
+from aiocoll._cuda.streams import SpareStream, refuse_capture, require_on
+from aiocoll._cuda.view import DeviceView, layout_at
 from aiocoll.backend import Call
 
 
@@ -73,8 +72,7 @@ class GpuArrays:
                 if (made := NATIVE[maker].empty(dtype, shape, device, stream)) is not None:
                     return _native(made, maker, "a new array")
         self._producers.add(self._spare_stream())
-        count = int(np.prod(shape, dtype=np.int64))
-        flat = DeviceView.scratch(count, storage_of(dtype), device, self._spare_stream())
+        flat = DeviceView.scratch(math.prod(shape), storage_of(dtype), device, self._spare_stream())
         return Array(flat.reshape(*shape), dtype, FOREIGN)
 
     def stand_in(self, array: Array) -> Array:
@@ -93,17 +91,21 @@ class GpuArrays:
             if defer or target.native is None:
                 others.append((target, source))
             else:
-                self.packing += target, source
                 self._copy(target, source, self._stream_of(target.library))
         self._record()
         return others
 
     def pack_slowly(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """On a worker, for what `pack` left."""
-        with self._after_ready() as stream:
-            for target, source in pairs:
-                self.packing += target, source
-                self._copy(target, source, stream)
+        with self.device.in_background():
+            stream = self._spare_stream()
+            for event in self.ready:
+                event.precede(stream)
+            try:
+                for target, source in pairs:
+                    self._copy(target, source, stream)
+            finally:
+                self.ready = [Event(self.device, stream)]
 
     def call(self, like: Call, handoff: Promise[Handoff] | None, result: object) -> DeviceCall:
         """The call, to follow ``ready``. ``handoff`` is resolved once it is on the stream."""
@@ -135,9 +137,7 @@ class GpuArrays:
     def assign(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """On a worker: copy the second of each pair to the first, in order, and wait for it."""
         try:
-            with self._after_ready() as stream:
-                for target, source in pairs:
-                    self._copy(target, source, stream)
+            self.pack_slowly(pairs)
         finally:
             self.settle()
 
@@ -148,7 +148,7 @@ class GpuArrays:
         results, pairs = [], []
         for array, library in zip(arrays, libraries, strict=True):
             made = array
-            if array.native is None and any(NATIVE[each].usable() for each in makers(library)):
+            if array.native is None and _can_make(library):
                 (made,) = self.allocate([(array.dtype, array.shape, library)])
             if made.native is None:
                 made = new_array(array.dtype, array.shape) if array.on_cuda else array
@@ -166,27 +166,17 @@ class GpuArrays:
                 event.wait()
         self.packing.clear()
 
-    @contextmanager
-    def _after_ready(self) -> Iterator[int]:
-        with self.device.in_background():
-            stream = self._spare_stream()
-            for event in self.ready:
-                event.precede(stream)
-            try:
-                yield stream
-            finally:
-                self.ready = [Event(self.device, stream)]
-
     def _copy(self, target: Array, source: Array, stream: int) -> None:
         if not target.data.size:
             return
+        self.packing += target, source
         if target.plain and source.plain:
             addresses = target.buffer().address, source.buffer().address
             copy(self.device, *addresses, target.data.nbytes, stream)
         elif target.native is not None and source.native is not None:
             NATIVE[target.library].copy(target.native, source.native, self.device, stream)
         else:
-            copy_elements(target.data, source.data, stream)
+            target.data.assign(source.data, stream)
 
     def _record(self) -> None:
         self.ready += [Event(self.device, stream) for stream in self._producers]
@@ -215,7 +205,7 @@ class GpuArrays:
         stream, owner = self._given or self._current.get(library, (0, None))
         if stream == PER_THREAD_STREAM:
             stream = LEGACY_STREAM  # which waits for every thread's
-        return (self._spare_stream() if is_capturing(self.device, stream) else stream), owner
+        return (self._spare_stream() if self.device.is_capturing(stream) else stream), owner
 
     def _follow(self, stream: int) -> None:
         if stream not in self._producers:
@@ -236,11 +226,11 @@ class GpuArrays:
         if stream == PER_THREAD_STREAM:  # Not every exporter takes it.
             stream = self._spare_stream()
             self._follow(stream)
-        view, dtype = dlpack.read(given, name, self.device, stream)
-        if self._spare is not None and is_capturing(self.device, stream):
-            self._spare.retire()  # The exporter has drawn it into a capture.
+        array = dlpack.read(given, name, self.device, stream)
+        if self._spare is not None and self.device.is_capturing(stream):
+            self._spare.reusable = False  # The exporter has drawn it into a capture.
         refuse_capture(self.device, stream)
-        return Array(view, dtype, FOREIGN)
+        return array
 
     def _from_interface(self, given: Any, name: str) -> Array:
         interface = given.__cuda_array_interface__
@@ -265,17 +255,17 @@ class GpuArrays:
             self._follow(stream_handle(stream))
         if self._given is not None:
             self._follow(self._given[0])
-        view = DeviceView.at(address, shape, strides and tuple(strides), storage, device, given)
+        layout = layout_at(address, shape, strides and tuple(strides), storage)
         if read_only:
-            view.flags.writeable = False
-        return Array(view, dtype, FOREIGN)
+            layout.flags.writeable = False
+        return Array(DeviceView(layout, device, given), dtype, FOREIGN)
 
 
 def _native(given: Any, library: str, name: str) -> Array:
     if library == "cupy":
         dtype, storage = _identify(given.dtype, name)
-        device = get_device(given.device.id)
-        view = DeviceView.at(given.data.ptr, given.shape, given.strides, storage, device, given)
+        layout = layout_at(given.data.ptr, given.shape, given.strides, storage)
+        view = DeviceView(layout, get_device(given.device.id), given)
         return Array(view, dtype, library, native=given)
     array = from_torch(given, name)
     # Detached, so that it stays with this memory whatever is assigned to the tensor's data.
@@ -293,7 +283,10 @@ def _identify(described: np.dtype[Any], name: str) -> tuple[str, np.dtype[Any]]:
 
 def _load(library: str) -> None:
     """Import what a new array needs, unless a library that will do is there."""
-    candidates = [NATIVE[maker] for maker in makers(library)]
-    for candidate in candidates:
-        if not any(each.usable() for each in candidates):
-            import_quietly(candidate.module)
+    for maker in makers(library):
+        if not _can_make(library):
+            import_quietly(maker.removesuffix(".cuda"))
+
+
+def _can_make(library: str) -> bool:
+    return any(NATIVE[maker].usable() for maker in makers(library))

@@ -1,39 +1,62 @@
-"""Makes a `StreamBackend` of a `Backend` that takes CUDA buffers but knows no streams."""
+"""Engines whose `launch` waits for its calls to end."""
 
+import threading
 from collections.abc import Sequence
 from functools import partial
 
-from aiocoll._cuda.device import Device
-from aiocoll._cuda.pinned import HostDeviceCopier
-from aiocoll._cuda.waiting import Report
+from aiocoll._cuda.memory import LONGEST_SLEEP_SECONDS, DeviceMemory, Interrupted
 from aiocoll.backend import DONE, Backend, Call, Context, Outcome, StreamBackend
 
 # An engine may use a buffer until it finishes the call, however long ago its group ended.
 _unfinished: set[Call] = set()
 
 
-class CompletingEngine(StreamBackend):
-    """Wraps a `Backend`. `launch` waits for the stream and then the calls, so none overlap."""
+class Report(threading.Event):
+    """A call's ``finish``, whose outcome a thread can wait for."""
+
+    def __call__(self, outcome: Outcome = DONE, /) -> None:
+        self.outcome = outcome
+        self.set()
+
+
+class BlockingEngine(StreamBackend):
+    """An engine that keeps the launch thread until its work has ended."""
 
     api_version = 1
 
-    def __init__(self, context: Context, inner: Backend, device: Device) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        assert context.gpu is not None
+        self._memory = DeviceMemory(context, self.check)
+
+    def check(self) -> None:
+        """Nothing is left running by a `launch` that returns."""
+
+    def _outcome(self, report: Report) -> Outcome:
+        """Wait for it, or until soon after the group ends. An error is raised."""
+        while not report.wait(LONGEST_SLEEP_SECONDS):
+            if self.context.interrupted.is_set():
+                raise Interrupted
+        if isinstance(report.outcome, Exception):
+            raise report.outcome
+        return report.outcome
+
+
+class CompletingEngine(BlockingEngine):
+    """Wraps a `Backend` that takes CUDA buffers but knows no streams.
+
+    `launch` waits for the stream and then the calls, so none overlap.
+    """
+
+    def __init__(self, context: Context, inner: Backend) -> None:
+        super().__init__(context)
         self._inner = inner
-        self._copier = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
         self.operations = inner.operations  # type: ignore[misc]
         self.reduces = inner.reduces  # type: ignore[method-assign]
 
     def launch(self, calls: Sequence[Call]) -> None:
-        self._copier.drain()
-        reports = [self._start(call) for call in calls]
-        for report in reports:
-            if isinstance(outcome := report.wait(self.context.interrupted), Exception):
-                raise outcome
-
-    def check(self) -> None:
-        """Nothing is left running by a `launch` that returns."""
+        self._memory.drain()
+        for report in [self._start(call) for call in calls]:
+            self._outcome(report)
 
     def close(self, *, abort: bool) -> None:
         self._inner.close()

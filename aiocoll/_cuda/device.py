@@ -16,6 +16,7 @@ _NON_BLOCKING = 1
 _SLEEPING_UNTIMED = 1 | 2
 _RELAXED_CAPTURE = 2
 _DEVICE_ORDINAL = 9
+_CAPTURE_IMPLICIT = 906  # The answer for the legacy stream, while one that it joins captures.
 
 
 class Device:
@@ -63,10 +64,10 @@ class Device:
             return fetch("cuStreamCreate", c_void_p, _NON_BLOCKING)
 
     def is_capturing(self, stream: int) -> bool:
-        status = c_int()
+        status = ctypes.pointer(c_int())
         with self.current():
-            call("cuStreamIsCapturing", stream, ctypes.byref(status))
-        return bool(status.value)
+            known = call("cuStreamIsCapturing", stream, status, tolerating=_CAPTURE_IMPLICIT)
+        return bool(status[0]) or not known
 
 
 @functools.cache
@@ -116,13 +117,7 @@ class Event:
             call("cuStreamWaitEvent", stream, self._handle, 0)
 
     def done(self) -> bool:
-        try:
-            call("cuEventQuery", self._handle)
-        except CudaError as error:
-            if error.code != NOT_READY:
-                raise
-            return False
-        return True
+        return call("cuEventQuery", self._handle, tolerating=NOT_READY)
 
     def wait(self) -> None:
         """Sleep until it is done. Never on an event loop."""

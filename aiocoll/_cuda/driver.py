@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, Final, TypeVar
 
@@ -68,45 +67,37 @@ PROTOTYPES: Final[dict[str, tuple[Any, ...]]] = {
 
 
 class CudaError(RuntimeError):
-    """The driver is missing, or one of its calls failed with ``code``."""
-
-    def __init__(self, message: str, code: int = 0) -> None:
-        super().__init__(message)
-        self.code = code
+    """The driver is missing, or one of its calls failed."""
 
 
 @functools.cache
-def _functions() -> dict[str, Callable[..., int]]:
+def _library() -> ctypes.CDLL:
     try:
         library = load_libcuda()
     except OSError as error:
         raise CudaError(f"there is {error}") from None
-    functions = {}
     for name, arguments in PROTOTYPES.items():
-        try:
-            function = functions[name] = getattr(library, name)
-        except AttributeError:
-            raise CudaError(f"the NVIDIA driver lacks {name}. Install one for CUDA 12") from None
-        function.argtypes, function.restype = arguments, c_int
-    if code := functions["cuInit"](0):
+        if not hasattr(library, name):
+            raise CudaError(f"the NVIDIA driver lacks {name}. Install one for CUDA 12")
+        getattr(library, name).argtypes = arguments
+    if code := library.cuInit(0):
         raise CudaError(
-            f"the NVIDIA driver does not start: {_explain(functions, code)}. Check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, and start processes with spawn, not fork",
-            code,
+            f"the NVIDIA driver does not start: {_explain(library, code)}. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, and start processes with spawn, not fork"
         )
-    return functions
+    return library
 
 
-def _explain(functions: dict[str, Callable[..., int]], code: int) -> str:
-    text = c_char_p()
-    functions["cuGetErrorString"](code, ctypes.byref(text))
+def _explain(library: ctypes.CDLL, code: int) -> str:
+    library.cuGetErrorString(code, ctypes.byref(text := c_char_p()))
     return f"{(text.value or b'unknown error').decode()} ({code})"
 
 
-def call(name: str, *arguments: object) -> None:
-    functions = _functions()
-    if code := functions[name](*arguments):
-        raise CudaError(f"{name} failed: {_explain(functions, code)}", code)
+def call(name: str, *arguments: object, tolerating: int = 0) -> bool:
+    """Whether it succeeded. It raises for any error but the one that it is ``tolerating``."""
+    if (code := getattr(_library(), name)(*arguments)) not in (0, tolerating):
+        raise CudaError(f"{name} failed: {_explain(_library(), code)}")
+    return not code
 
 
 def fetch(name: str, kind: type[T], *arguments: object) -> int:

@@ -4,32 +4,48 @@ import asyncio
 import logging
 from functools import partial
 
-import msgspec
-
 from aiocoll._backends import discovery
 from aiocoll._backends.engine_thread import EngineThread
 from aiocoll._backends.opening import open_backend
+from aiocoll._backends.proof import Proof
 from aiocoll._control import ControlChannel
 from aiocoll._core.errors import BackendError, BackendUnavailableError
 from aiocoll._core.threads import run_alone
 from aiocoll._cuda.completing import CompletingEngine
-from aiocoll._cuda.proof import GpuProof
+from aiocoll._cuda.memory import DeviceMemory
+from aiocoll._cuda.running import StandIns
 from aiocoll._cuda.stream_context import StreamContext
-from aiocoll.backend import Backend, Context, StreamBackend
+from aiocoll.backend import Backend, Call, Context, StreamBackend
 
 _log = logging.getLogger("aiocoll")
 
-_TAG = "choose cuda"
 
+class _GpuProof(Proof):
+    """A proof in device memory. An engine that was given up may use that until it is closed."""
 
-class _GpuOffer(msgspec.Struct, array_like=True):
-    """A rank's GPU, and the backends that it can run there."""
+    def __init__(self, gpu: StreamContext, engine: StreamBackend, context: Context) -> None:
+        super().__init__(engine, context)
+        self._gpu, self._stream_engine, self._context = gpu, engine, context
+        self._stand_ins = StandIns(gpu.device, gpu.stream)
 
-    uuid: bytes
-    offer: bytes
+    def stop(self) -> None:
+        self._context.interrupted.set()
 
+    def _transfer(self, calls: list[Call]) -> None:
+        device, engine = self._gpu.device, self._stream_engine
+        upload = partial(self._stand_ins.replace, read=True, written=True)
 
-_gpu_offers = msgspec.msgpack.Decoder(_GpuOffer)
+        def on_device(call: Call) -> Call:
+            inputs, outputs = list(map(upload, call.inputs)), list(map(upload, call.outputs))
+            return Call(call.kind, inputs, outputs, call.op, call.peer)
+
+        with device.in_background():
+            engine.launch(list(map(on_device, calls)))
+            # A copy to unpinned memory would wait for the stream, and could not be interrupted.
+            DeviceMemory(self._context, engine.check).drain()
+            engine.check()
+            self._stand_ins.download()
+            self._stand_ins.pairs.clear()
 
 
 async def open_cuda_engine(
@@ -44,12 +60,12 @@ async def open_cuda_engine(
     offer = await asyncio.wrap_future(
         run_alone(lambda: discovery.make_cuda_offer(wanted), "aiocoll-plugins")
     )
-    mine = msgspec.msgpack.encode(_GpuOffer(gpu.device.uuid, offer.encode()))
-    found = list(map(_gpu_offers.decode, await control.exchange(_TAG, mine)))
-    if wanted == discovery.AUTO and len({each.uuid for each in found}) < len(found):
+    uuid = gpu.device.uuid
+    cards = await control.exchange("choose cuda", uuid + offer.encode())
+    if wanted == discovery.AUTO and len({card[: len(uuid)] for card in cards}) < len(cards):
         return host, None
     may_stage = wanted in (discovery.AUTO, host)
-    offers = [each.offer for each in found]
+    offers = [card[len(uuid) :] for card in cards]
     failed: dict[str, BackendError] = {}
     while True:
         try:
@@ -81,7 +97,7 @@ async def open_engine(
         with gpu.device.in_background():
             engine = discovery.load(name)(context)
             if isinstance(engine, Backend):
-                return CompletingEngine(context, engine, gpu.device)
+                return CompletingEngine(context, engine)
         assert isinstance(engine, StreamBackend)
         return engine
 
@@ -89,5 +105,5 @@ async def open_engine(
         with gpu.device.in_background():
             engine.close(abort=True)
 
-    prove, on_gpu = partial(GpuProof, gpu), gpu.for_engine(control)
+    prove, on_gpu = partial(_GpuProof, gpu), gpu.for_engine(control)
     return await open_backend(control, name, deadline, construct, discard, prove, on_gpu, thread)

@@ -1,11 +1,31 @@
-"""Puts a rank's matched calls in the order in which every rank runs them. No I/O, no lock."""
+"""A rank's CUDA calls, in the order in which every rank runs them. It has no lock."""
 
 from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic
 
 from msgspec import Struct, field
 
-from aiocoll.backend import Call, Outcome
+from aiocoll._cuda.device import Device, Event
+from aiocoll._cuda.driver import CudaError
+from aiocoll.backend import DONE, Call, Outcome
+
+
+class DeviceCall(Call, eq=False, kw_only=True):
+    """A call whose buffers are on a GPU."""
+
+    device: Device
+    ready: Sequence[Event]
+    """The buffers must not be touched before these."""
+    queued: Callable[[Event], None]
+    """Once all its work is on the stream, given the event that follows it, from any thread."""
+
+    def is_ready(self) -> bool:
+        """Whether the caller's work that it follows has ended, or never will."""
+        with suppress(CudaError), self.device.in_background():
+            return all(event.done() for event in self.ready)
+        return True
 
 
 class Part(Struct, eq=False):
@@ -17,7 +37,7 @@ class Part(Struct, eq=False):
     signature: str = ""
     nbytes: int = 0
     from_host: bool = False
-    outcome: Outcome | None = None
+    outcome: Outcome = DONE
 
 
 class Launch(Struct, eq=False):

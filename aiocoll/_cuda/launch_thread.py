@@ -13,7 +13,7 @@ from aiocoll._core import reactor
 from aiocoll._core.errors import BackendError, BackendUnavailableError, PeerLostError
 from aiocoll._core.outcomes import Gone, Lost
 from aiocoll._core.threads import run_alone
-from aiocoll._cuda.completing import CompletingEngine
+from aiocoll._cuda.completing import BlockingEngine
 from aiocoll._cuda.device import Event
 from aiocoll._cuda.engines import open_cuda_engine
 from aiocoll._cuda.launch_order import Launch
@@ -30,7 +30,7 @@ _CHECK_SECONDS = 0.025
 _BLAME_SECONDS = 0.5
 
 # The launch threads that have work on a plugin's stream.
-_busy: dict["LaunchThread", tuple[int, str, str]] = {}
+_busy: set["LaunchThread"] = set()
 _warned = False
 
 
@@ -120,10 +120,10 @@ class LaunchThread:
                 staging.engine.close(abort=False)
 
     def _use(self, engine: StreamBackend | None) -> Runner:
-        control, gpu = self._control, self._gpu
-        engine = engine or StagingEngine(gpu.for_engine(control), self._scheduler.log, gpu.device)
-        self._blocks = isinstance(engine, StagingEngine | CompletingEngine)
-        self._runner = Runner(control.rank, control.size, gpu, engine)
+        context = self._gpu.for_engine(self._control)
+        engine = engine or StagingEngine(context, self._scheduler.log)
+        self._blocks = isinstance(engine, BlockingEngine)
+        self._runner = Runner(self._gpu, context, engine)
         return self._runner
 
     def _settle(self) -> None:
@@ -140,17 +140,17 @@ class LaunchThread:
                 raise runs[0].error
             if self._scheduler.ending is not None:
                 return
-            self._runner.collect(runs[0])
+            if runs[0].stand_ins is not None:
+                runs[0].stand_ins.download()
             launch = runs.popleft().launch
             if not runs:
-                _busy.pop(self, None)
+                _busy.discard(self)
             self._scheduler.report(launch)
 
     def _watch(self) -> None:
         with self._gpu.device.in_background():
             while (run := self._to_watch.get()) is not None:
                 try:
-                    assert run.done is not None
                     run.done.wait()
                 except Exception as error:
                     run.error = error
@@ -167,7 +167,7 @@ class LaunchThread:
             self._scheduler.fail(error)
 
     def _shut_down(self) -> None:
-        _busy.pop(self, None)
+        _busy.discard(self)
         self._to_watch.put(None)
         try:
             if self._scheduler.awaits_roll_call and not self._blocks:
@@ -187,17 +187,18 @@ class LaunchThread:
 
     def _note_busy(self) -> None:
         global _warned
-        ordinal, control = self._gpu.device.ordinal, self._control
-        _busy[self] = ordinal, control.id, self._scheduler.name
+        _busy.add(self)
         if _warned or len(_busy) == 1:
             return
-        for other, (device, group, name) in _busy.copy().items():
-            if device == ordinal and group != control.id and other._scheduler.ending is None:
+        ordinal = self._gpu.device.ordinal
+        for other in _busy.copy():
+            beside = other._gpu.device.ordinal == ordinal and other._control.id != self._control.id
+            if beside and other._scheduler.ending is None:
                 _warned = True
                 return _log.warning(
                     "groups %r and %r both have work outstanding on cuda:%d. That can deadlock. "
                     "Await one group's work before starting the other's",
-                    name,
+                    other._scheduler.name,
                     self._scheduler.name,
                     ordinal,
                 )

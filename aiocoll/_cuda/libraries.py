@@ -12,6 +12,7 @@ Of CuPy it uses ``empty``, ``copyto``, and from ``cupy.cuda``: ``Device``, ``get
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, Final
 
 from aiocoll._arrays.dtypes import numpy_dtype
@@ -22,8 +23,6 @@ from aiocoll._cuda.driver import LEGACY_STREAM
 
 class _Torch:
     """The CUDA tensors and streams of torch."""
-
-    module = "torch"
 
     def usable(self) -> bool:
         torch = imported("torch")
@@ -57,20 +56,8 @@ class _Torch:
         return cuda.stream(cuda.ExternalStream(stream, device=device.ordinal))
 
 
-class _Handle:
-    """A stream's handle, in the form that CuPy takes."""
-
-    def __init__(self, stream: int) -> None:
-        self._stream = stream
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._stream
-
-
 class _CuPy:
     """The arrays and streams of CuPy."""
-
-    module = "cupy"
 
     def usable(self) -> bool:
         return imported("cupy") is not None
@@ -104,7 +91,8 @@ class _CuPy:
             if stream in (0, LEGACY_STREAM):
                 chosen = cuda.Stream.null
             elif hasattr(cuda.Stream, "from_external"):
-                chosen = cuda.Stream.from_external(_Handle(stream))
+                handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+                chosen = cuda.Stream.from_external(handle)
             else:
                 chosen = cuda.ExternalStream(stream, device.ordinal)
             chosen.use()

@@ -16,8 +16,7 @@ from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
 from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Aborted, Lost, Received
-from aiocoll._cuda.calls import DeviceCall
-from aiocoll._cuda.launch_order import Launch, LaunchOrder, Part
+from aiocoll._cuda.launch_order import DeviceCall, Launch, LaunchOrder, Part
 from aiocoll._cuda.stream_context import Interruption, StreamContext
 from aiocoll._log.abort_notices import AbortNotices
 from aiocoll._log.endpoint import Log, Waiting
@@ -174,7 +173,6 @@ class Scheduler:
             if not self.order.finish(launch):
                 return
         for part in launch.parts:
-            assert part.outcome is not None
             _report([part.call], part.outcome)
 
     def fail(self, error: Exception) -> None:

@@ -7,26 +7,26 @@ from typing import Final
 
 from msgspec import Struct
 
-from aiocoll._algorithms.arithmetic import Array
 from aiocoll._algorithms.compose import COLLECTIVES
+from aiocoll._algorithms.memory import Array
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import Received
 from aiocoll._core.validation import internal_key
-from aiocoll._cuda.device import Device
-from aiocoll._cuda.pinned import SLAB_BYTES, HostDeviceCopier
+from aiocoll._cuda.completing import BlockingEngine, Report
+from aiocoll._cuda.memory import SLAB_BYTES
 from aiocoll._cuda.view import DeviceView
-from aiocoll._cuda.waiting import Report
 from aiocoll._log.endpoint import Log
-from aiocoll.backend import Buffer, Call, Context, Done, Outcome, StreamBackend
+from aiocoll.backend import Buffer, Call, Context, Done, Outcome
 
-KEY: Final = internal_key(-1)
-"""The key or tag of every chunk."""
-
+_KEY = internal_key(-1)  # The key or tag of every chunk.
 _SLOTS = 4
 SLOT_BYTES: Final = SLAB_BYTES // _SLOTS
 _ALIGNMENT = 16
 _MAX_PARTS = 1024
 _FUSING = frozenset({"allreduce", "reduce", "broadcast"})
+
+_Places = list[tuple[DeviceView, Array]]
+"""Parts of device buffers, each with its place in a slot."""
 
 
 class StagingError(RuntimeError):
@@ -45,77 +45,60 @@ class _Chunk(Struct, eq=False):
     outputs: list[list[Buffer]]
 
 
-class _Submitted(Struct, eq=False):
-    """A chunk that the log has, and the copies to the device that follow it."""
-
-    report: Report
-    results: list[tuple[DeviceView, Array]]
-
-
-class StagingEngine(StreamBackend):
+class StagingEngine(BlockingEngine):
     """An engine on the group's log. While some chunks move there, others are copied."""
 
-    api_version = 1
     operations = ("send", "recv", *sorted(COLLECTIVES))
 
     @classmethod
     def reduces(cls, dtype: str, op: str) -> bool:
         return True
 
-    def __init__(self, context: Context, log: Log, device: Device) -> None:
+    def __init__(self, context: Context, log: Log) -> None:
         super().__init__(context)
-        assert context.gpu is not None
         self._endpoint = log.native
-        self._copier = HostDeviceCopier(device, context.gpu.stream, context.interrupted, self.check)
 
     def launch(self, calls: Sequence[Call]) -> None:
         # The calls come in an order that lets them block, so a few at a time cannot deadlock.
-        submitted: deque[_Submitted] = deque()
-        with self._copier.slab() as slab:
+        submitted: deque[tuple[Report, _Places]] = deque()
+        with self._memory.slab() as slab:
             slots = itertools.cycle(slab.reshape(_SLOTS, SLOT_BYTES))
             for chunk in _cut(calls, self.context.world_size):
                 if len(submitted) == _SLOTS:
-                    self._complete(submitted.popleft())
+                    self._complete(*submitted.popleft())
                 submitted.append(self._submit(chunk, next(slots)))
             while submitted:
-                self._complete(submitted.popleft())
-
-    def check(self) -> None:
-        """Nothing is left running by a `launch` that returns."""
+                self._complete(*submitted.popleft())
 
     def close(self, *, abort: bool) -> None:
         """The log is its group's to close."""
 
-    def _submit(self, chunk: _Chunk, slot: Array) -> _Submitted:
+    def _submit(self, chunk: _Chunk, slot: Array) -> tuple[Report, _Places]:
+        """Also returns the copies to the device that are to follow."""
         like = chunk.like
         inputs, sources, slot = _lay_out(chunk.inputs, slot)
         outputs, results, _ = _lay_out(chunk.outputs, slot)
         for part, place in sources:
-            self._copier.copy(place, part)
-        self._copier.drain()  # Also for the copies out of this slot, when it was last used.
+            self._memory.copy(place, part)
+        self._memory.drain()  # Also for the copies out of this slot, when it was last used.
         if like.kind == "allreduce" or (like.kind == "reduce" and like.peer == self.context.rank):
             results = sources
         first = (chunk.inputs or chunk.outputs or [[]])[0]
         signature = f"staged chunk of {first[0].nbytes if first else 0} bytes"
         report = Report()
-        call = Call(like.kind, inputs, outputs, like.op, like.peer, KEY, signature, report)
+        call = Call(like.kind, inputs, outputs, like.op, like.peer, _KEY, signature, report)
         if (outcome := self._endpoint.poll(self._endpoint.submit(call, None), WATCH)) is not None:
             report(outcome)
-        return _Submitted(report, results)
+        return report, results
 
-    def _complete(self, chunk: _Submitted) -> None:
-        outcome = chunk.report.wait(self.context.interrupted)
-        if isinstance(outcome, Exception):
-            raise outcome
-        if not isinstance(outcome, Done | Received):
+    def _complete(self, report: Report, results: _Places) -> None:
+        if not isinstance(outcome := self._outcome(report), Done | Received):
             raise StagingError(outcome)
-        for part, place in chunk.results:
-            self._copier.copy(part, place)
+        for part, place in results:
+            self._memory.copy(part, place)
 
 
-def _lay_out(
-    buffers: list[list[Buffer]], room: Array
-) -> tuple[list[Buffer], list[tuple[DeviceView, Array]], Array]:
+def _lay_out(buffers: list[list[Buffer]], room: Array) -> tuple[list[Buffer], _Places, Array]:
     """The host's buffers, each device part with its place in them, and the room that is left."""
     laid, places = [], []
     for parts in buffers:
@@ -139,10 +122,7 @@ def _cut(calls: Sequence[Call], size: int) -> Iterator[_Chunk]:
             yield from _cut_flat(list(alike))
             continue
         for call in alike:
-            if kind in ("send", "recv"):
-                yield from _cut_flat([call])
-            else:
-                yield from _cut_blocks(call, size)
+            yield from _cut_flat([call]) if kind in ("send", "recv") else _cut_blocks(call, size)
 
 
 def _cut_flat(calls: Sequence[Call]) -> Iterator[_Chunk]:

@@ -4,9 +4,7 @@ import os
 from collections import defaultdict
 
 from aiocoll._cuda.device import Device
-from aiocoll._cuda.driver import CudaError
 
-_CAPTURE_IMPLICIT = 906
 _idle: defaultdict[Device, list[int]] = defaultdict(list)
 
 
@@ -19,17 +17,8 @@ def require_on(device: Device, stream: object) -> None:
         )
 
 
-def is_capturing(device: Device, stream: int) -> bool:
-    try:
-        return device.is_capturing(stream)
-    except CudaError as error:
-        if error.code != _CAPTURE_IMPLICIT:  # The legacy stream, while one that it joins captures.
-            raise
-        return True
-
-
 def refuse_capture(device: Device, stream: int) -> None:
-    if is_capturing(device, stream):
+    if device.is_capturing(stream):
         raise ValueError(
             "the stream is capturing a CUDA graph, and an operation cannot be captured, since it "
             "is matched on the host each time. Call it outside the capture"
@@ -42,22 +31,18 @@ class SpareStream:
     None is ever destroyed, since memory is freed in their order.
     """
 
-    __slots__ = ("_idle", "handle")
+    reusable = False
 
     def __init__(self, device: Device) -> None:
-        self._idle: list[int] = []
+        self._idle = _idle[device]
         try:
-            self.handle = _idle[device].pop()
+            self.handle = self._idle.pop()
         except IndexError:
             self.handle = device.new_stream()
-        self._idle = _idle[device]
-
-    def retire(self) -> None:
-        """Keep it from being used again."""
-        self._idle = []
+        self.reusable = True
 
     def __del__(self) -> None:
-        if hasattr(self, "handle"):
+        if self.reusable:
             self._idle.append(self.handle)
 
 

@@ -1,27 +1,29 @@
 """Device memory with the geometry of a NumPy array, and no way to read it from the host."""
 
+import ctypes
+import itertools
 from collections.abc import Iterator
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from aiocoll._cuda.device import Allocation, Device
+from aiocoll._cuda.device import Allocation, Device, copy
+from aiocoll._cuda.driver import Copy2D, call
+
+_UNIFIED = 4
+_MAX_PITCH = 2**31 - 1
+_INVALID_VALUE = 1
 
 
-class _Exporter:
-    """Makes NumPy build an array at any address."""
-
-    def __init__(
-        self, address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, typestr: str
-    ) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address or 256, False),  # An empty array has none, and NumPy wants one.
-            "shape": shape,
-            "strides": strides,
-            "typestr": typestr,
-        }
+def layout_at(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: np.dtype[Any]
+) -> npt.NDArray[Any]:
+    data = address or 256, False  # An empty array has no address, and NumPy wants one.
+    fields = {"version": 3, "data": data, "shape": shape, "strides": strides, "typestr": dtype.str}
+    return np.asarray(SimpleNamespace(__array_interface__=fields))
 
 
 class DeviceView:
@@ -33,55 +35,23 @@ class DeviceView:
 
     __slots__ = ("device", "layout", "owner")
 
+    address = property(attrgetter("layout.ctypes.data"))
+    shape = property(attrgetter("layout.shape"))
+    dtype = property(attrgetter("layout.dtype"))
+    flags = property(attrgetter("layout.flags"))
+    size = property(attrgetter("layout.size"))
+    itemsize = property(attrgetter("layout.itemsize"))
+    nbytes = property(attrgetter("layout.nbytes"))
+
     def __init__(self, layout: npt.NDArray[Any], device: Device, owner: object) -> None:
         self.layout = layout
         self.device = device
         self.owner = owner
 
     @classmethod
-    def at(
-        cls,
-        address: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...] | None,
-        dtype: np.dtype[Any],
-        device: Device,
-        owner: object,
-    ) -> "DeviceView":
-        return cls(np.asarray(_Exporter(address, shape, strides, dtype.str)), device, owner)
-
-    @classmethod
     def scratch(cls, count: int, dtype: np.dtype[Any], device: Device, stream: int) -> "DeviceView":
         memory = Allocation(device, count * dtype.itemsize, stream)
-        return cls.at(memory.address, (count,), None, dtype, device, memory)
-
-    @property
-    def address(self) -> int:
-        return int(self.layout.ctypes.data)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.layout.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.layout.dtype
-
-    @property
-    def flags(self) -> Any:
-        return self.layout.flags
-
-    @property
-    def size(self) -> int:
-        return self.layout.size
-
-    @property
-    def itemsize(self) -> int:
-        return self.layout.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.layout.nbytes
+        return cls(layout_at(memory.address, (count,), None, dtype), device, memory)
 
     def view(self, dtype: npt.DTypeLike) -> "DeviceView":
         return self._with(self.layout.view(dtype))
@@ -102,6 +72,35 @@ class DeviceView:
 
     def __iter__(self) -> Iterator["DeviceView"]:
         return (self._with(self.layout[row, ...]) for row in range(len(self)))
+
+    def assign(self, source: "DeviceView", stream: int) -> None:
+        """Queue a copy from a view of the same shape, not empty, with the driver alone.
+
+        It may take a call for each row, so it is for arrays whose library is unknown.
+        """
+        every = zip(self.shape, self.layout.strides, source.layout.strides, strict=True)
+        axes = [axis for axis in every if axis[0] > 1]
+        width = self.itemsize
+        while axes and axes[-1][1:] == (width, width):
+            width *= axes.pop()[0]
+        pitched = [axis for axis in axes if all(width <= step <= _MAX_PITCH for step in axis[1:])]
+        rows, to_pitch, of_pitch = longest = max(pitched, default=(1, width, width))
+        if pitched:
+            axes.remove(longest)
+        to, of = self.address, source.address
+        for index in itertools.product(*(range(length) for length, _, _ in axes)):
+            into = to + sum(at * axis[1] for at, axis in zip(index, axes, strict=True))
+            out_of = of + sum(at * axis[2] for at, axis in zip(index, axes, strict=True))
+            if pitched:
+                request = Copy2D(srcDevice=out_of, srcPitch=of_pitch, WidthInBytes=width)
+                request.dstDevice, request.dstPitch, request.Height = into, to_pitch, rows
+                request.srcMemoryType = request.dstMemoryType = _UNIFIED
+                described = ctypes.byref(request)
+                with self.device.current():  # It may decline a pitch that it did not choose itself.
+                    if call("cuMemcpy2DAsync_v2", described, stream, tolerating=_INVALID_VALUE):
+                        continue
+            for row in range(rows):
+                copy(self.device, into + row * to_pitch, out_of + row * of_pitch, width, stream)
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{list(self.shape)} at {self.address:#x} on {self.device}>"

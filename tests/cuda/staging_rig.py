@@ -49,9 +49,8 @@ class Streamless(Backend):
 
     devices = ("cuda",)
 
-    def __init__(self, context, host, device):
-        self._device = device
-        self._engine = StagingEngine(context_of(context.rank, context.world_size), host, device)
+    def __init__(self, context, host):
+        self._engine = StagingEngine(context_of(context.rank, context.world_size), host)
         self._thread = ThreadPoolExecutor(1)
 
     def start(self, call):
@@ -62,8 +61,8 @@ class Streamless(Backend):
         self._thread.shutdown()
 
 
-def completing(context, host, device):
-    return CompletingEngine(context, Streamless(context, host, device), device)
+def completing(context, host):
+    return CompletingEngine(context, Streamless(context, host))
 
 
 def context_of(rank, size):
@@ -77,10 +76,8 @@ class Rank:
         self.group, self.rank, self.size = group, group.rank, group.world_size
         self.device, self.context = get_device(0), context_of(self.rank, self.size)
         self.stream = self.context.gpu.stream
-        self.engine = make_engine(self.context, group._dispatcher.log, self.device)
-        self.composer = DeviceComposer(
-            self.rank, self.size, self.engine, self.device, self.stream, self.context.interrupted
-        )
+        self.engine = make_engine(self.context, group._dispatcher.log)
+        self.composer = DeviceComposer(self.context, self.engine)
 
     def put(self, array):
         dtype = np.dtype("u2") if array.dtype.name == "bfloat16" else array.dtype

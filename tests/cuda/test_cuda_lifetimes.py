@@ -8,7 +8,7 @@ from aiocoll._cuda import device, driver, stream_context
 
 def list_backends():
     assert aiocoll.backends()["nccl"].available
-    assert driver._functions.cache_info().currsize == 0
+    assert driver._library.cache_info().currsize == 0
 
 
 def test_listing_backends_does_not_start_the_driver(simulate):

@@ -14,10 +14,10 @@ from components import require
 from staging_rig import Partial, in_threads, rig
 
 from aiocoll._core.outcomes import Gone
-from aiocoll._cuda import pinned, staging
+from aiocoll._cuda import memory, staging
+from aiocoll._cuda.memory import Interrupted
 from aiocoll._cuda.staging import SLOT_BYTES, StagingError
-from aiocoll._cuda.view import DeviceView
-from aiocoll._cuda.waiting import Interrupted
+from aiocoll._cuda.view import DeviceView, layout_at
 from aiocoll.backend import Buffer, Call
 
 REDUCTIONS = [
@@ -114,7 +114,7 @@ def test_every_operation_gives_what_the_host_gives(simulate, backend, engine, si
 
 def chunk_edges():
     def check(me):
-        for nbytes in SLOT_BYTES - 1, SLOT_BYTES, SLOT_BYTES + 1, pinned.SLAB_BYTES + 3:
+        for nbytes in SLOT_BYTES - 1, SLOT_BYTES, SLOT_BYTES + 1, memory.SLAB_BYTES + 3:
             # The second array starts at an odd place, and spans a cut.
             rows = [[sample("u1", nbytes - 13, r), sample("f8", 5, r)] for r in range(2)]
             me.run("allreduce", buffers := [me.put(each) for each in rows[me.rank]], op="sum")
@@ -126,7 +126,7 @@ def chunk_edges():
 
 
 def test_arrays_are_cut_into_chunks_within_one_slab_for_each_rank(simulate):
-    assert simulate(chunk_edges) == [2 * pinned.SLAB_BYTES]
+    assert simulate(chunk_edges) == [2 * memory.SLAB_BYTES]
 
 
 def launches():
@@ -155,7 +155,7 @@ def add_up(me):
 
 
 def crowded_pool():
-    pinned.MAX_SLABS = 2
+    memory.MAX_SLABS = 2
     for _ in range(2):
         with rig(2, name="a") as a, rig(2, name="b") as b, ThreadPoolExecutor() as threads:
             # One rank of each group holds a slab, and waits for a rank that finds none.
@@ -168,7 +168,7 @@ def crowded_pool():
 
 
 def test_groups_share_a_bounded_pool_and_never_wait_for_it(simulate):
-    assert simulate(crowded_pool) == [(2 * pinned.SLAB_BYTES, 2)]
+    assert simulate(crowded_pool) == [(2 * memory.SLAB_BYTES, 2)]
 
 
 def endings():
@@ -201,7 +201,9 @@ def test_waits_end_with_the_group_and_memory_is_lent_again_only_once_it_is_free(
 
 def test_chunks_cover_more_than_two_gibibytes_exactly():
     nbytes, start = 3 * (2**31 + 5), 2**40
-    whole = Buffer(DeviceView.at(start, (nbytes,), None, np.dtype("u1"), None, None), "uint8")
+    whole = Buffer(
+        DeviceView(layout_at(start, (nbytes,), None, np.dtype("u1")), None, None), "uint8"
+    )
     for call in Call("allreduce", [whole], op="sum"), Call("alltoall", [whole], [whole]):
         chunks = list(staging._cut([call], 3))
         at = start

@@ -6,7 +6,7 @@ from components import require
 from simulator.jobs import SimulatedRanks
 
 import aiocoll
-from aiocoll._cuda.pinned import SLAB_BYTES
+from aiocoll._cuda.memory import SLAB_BYTES
 from aiocoll.testing import Ranks
 
 

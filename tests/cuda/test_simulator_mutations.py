@@ -44,7 +44,7 @@ def record_done_while_in_progress():
 
 
 def drop_references_on_cancel():
-    from aiocoll._cuda.calls import DeviceCall
+    from aiocoll._cuda.launch_order import DeviceCall
     from aiocoll._runtime.operation import Operation
 
     awaiting = Operation.__await__

@@ -9,12 +9,14 @@ import pytest
 from aiocoll_ucc import UccBackend
 from simulator.jobs import simulate
 
-from aiocoll._cuda.view import DeviceView
+from aiocoll._cuda.view import DeviceView, layout_at
 from aiocoll.backend import Buffer, Call, Context, Gpu
 
 
 def on_device(address, count):
-    return Buffer(DeviceView.at(address, (count,), None, np.dtype("f4"), None, None), "float32")
+    return Buffer(
+        DeviceView(layout_at(address, (count,), None, np.dtype("f4")), None, None), "float32"
+    )
 
 
 def open_pair(gpu):

@@ -1,4 +1,4 @@
-"""The process's pinned host memory. It is never freed, since that waits for the whole device."""
+"""The memory that a group's CUDA calls work in: scratch on the device, and slabs on the host."""
 
 import ctypes
 import threading
@@ -6,37 +6,47 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import Any, Final
 
 import numpy as np
 
-from aiocoll._algorithms.arithmetic import Array
-from aiocoll._cuda.device import Device, Event, copy
+from aiocoll._algorithms.memory import HOST, Array, Memory
+from aiocoll._cuda.device import Device, Event, copy, get_device
 from aiocoll._cuda.driver import CudaError, fetch
-from aiocoll._cuda.waiting import wait_for
+from aiocoll._cuda.view import DeviceView
+from aiocoll.backend import Context
 
 SLAB_BYTES: Final = 16 * 2**20
 MAX_SLABS: Final = 8
 _PORTABLE = 1  # Pinned for every device.
+_SHORTEST_SLEEP_SECONDS = 0.00002
+LONGEST_SLEEP_SECONDS: Final = 0.02
+
+
+class Interrupted(RuntimeError):
+    """A wait was cut short by the group's end."""
+
+    def __init__(self) -> None:
+        super().__init__("the group ended while a CUDA operation was running")
 
 
 class _Slab:
     """`SLAB_BYTES` of host memory: pinned, or else pageable."""
 
-    def __init__(self, pinned_at: int | None) -> None:
+    def __init__(self, pinned_at: int = 0) -> None:
         self.pageable = None if pinned_at else np.empty(SLAB_BYTES, np.uint8)
-        self.address = self.pageable.ctypes.data if self.pageable is not None else pinned_at or 0
+        self.address = pinned_at if self.pageable is None else self.pageable.ctypes.data
         self.last_copy: Event | None = None
 
     def is_idle(self) -> bool:
-        try:
+        with suppress(CudaError):  # A device that has failed copies nothing more.
             return self.last_copy is None or self.last_copy.done()
-        except CudaError:  # A device that has failed copies nothing more.
-            return True
+        return True
 
 
 class _Pool:
-    """The process's slabs.
+    """The process's slabs. A pinned one is never freed, since that waits for the whole device.
 
     Taking never waits: ranks whose groups each held what another's needed would deadlock. So a slab
     is of pageable memory, which is only slower, while all the pinned ones are in use.
@@ -57,7 +67,7 @@ class _Pool:
                     slab.last_copy = None
                     return slab
             if self._pinned >= MAX_SLABS:
-                return _Slab(None)
+                return _Slab()
             self._pinned += 1
         try:
             with device.current():
@@ -65,22 +75,26 @@ class _Pool:
         except CudaError:
             with self._lock:
                 self._pinned -= 1
-            return _Slab(None)
+            return _Slab()
 
 
 _pool = _Pool()
 
 
-class HostDeviceCopier:
-    """Copies between the host and a device, in the order of one stream."""
+class DeviceMemory(Memory):
+    """Works in the order of a group's stream. We have no kernels, so the host does the arithmetic.
 
-    def __init__(
-        self, device: Device, stream: int, interrupted: threading.Event, check: Callable[[], None]
-    ) -> None:
-        self._device = device
-        self._stream = stream
-        self._interrupted = interrupted
+    ``check`` raises if the work that it waits for has failed.
+    """
+
+    def __init__(self, context: Context, check: Callable[[], None]) -> None:
+        assert context.gpu is not None
+        self._device, self._stream = get_device(context.gpu.ordinal), context.gpu.stream
+        self._interrupted = context.interrupted
         self._check = check
+
+    def empty(self, count: int, dtype: np.dtype[Any]) -> Any:
+        return DeviceView.scratch(count, dtype, self._device, self._stream)
 
     def copy(self, target: Any, source: Any) -> None:
         """Each is a contiguous `DeviceView`, or part of a `slab`."""
@@ -88,9 +102,40 @@ class HostDeviceCopier:
             raise ValueError(f"{source.nbytes} bytes met an output of {target.nbytes}")
         copy(self._device, _address(target), _address(source), source.nbytes, self._stream)
 
+    def combine(self, rows: Any, out: Any, dtype: str, op: str) -> None:
+        """The composer's scratch buffers are far smaller than a slab."""
+        if len(rows) == 1:
+            return self.copy(out, rows)
+        with self.slab() as slab:
+            room = slab.view(out.dtype)
+            table, total = room[: rows.size], room[rows.size : rows.size + out.size]
+            self.copy(table, rows)
+            self.drain()
+            HOST.combine(table.reshape(rows.shape), total, dtype, op)
+            self.copy(out, total)
+
+    def divide(self, array: Any, count: int) -> None:
+        width = SLAB_BYTES // array.itemsize
+        with self.slab() as slab:
+            for at in range(0, array.size, width):
+                chunk = array[at : at + width]
+                place = slab.view(array.dtype)[: chunk.size]
+                self.copy(place, chunk)
+                self.drain()
+                HOST.divide(place, count)
+                self.copy(chunk, place)
+
     def drain(self) -> None:
-        """Wait for all that is on the stream."""
-        wait_for(Event(self._device, self._stream), self._interrupted, self._check)
+        """Wait for all that is on the stream, or until soon after the group ends.
+
+        It polls, since the driver's own wait could not be ended to abort a stuck kernel.
+        """
+        event, start = Event(self._device, self._stream), monotonic()
+        while not event.done():
+            self._check()
+            seconds = max((monotonic() - start) / 8, _SHORTEST_SLEEP_SECONDS)
+            if self._interrupted.wait(min(seconds, LONGEST_SLEEP_SECONDS)):
+                raise Interrupted
 
     @contextmanager
     def slab(self) -> Iterator[Array]:
