@@ -34,9 +34,8 @@ def join_actors(
 
     If that fails, no actor is left in the group.
     """
-    ordered = _by_rank(actors, ranks)
-    check_join(name, join_options)
-    form(ordered, name, join_options, Patience(check_timeout(timeout, "timeout")))
+    ordered, seconds = _by_rank(actors, ranks), check_join(name, join_options, timeout, "timeout")
+    form(ordered, name, join_options, Patience(seconds))
 
 
 async def join_actors_async(
@@ -48,12 +47,8 @@ async def join_actors_async(
     **join_options: Any,
 ) -> None:
     """`join_actors`, with the event loop left free."""
-    ordered = _by_rank(actors, ranks)
-    check_join(name, join_options)
-    await off_the_loop(
-        lambda patience: form(ordered, name, join_options, patience),
-        check_timeout(timeout, "timeout"),
-    )
+    ordered, seconds = _by_rank(actors, ranks), check_join(name, join_options, timeout, "timeout")
+    await off_the_loop(lambda patience: form(ordered, name, join_options, patience), seconds)
 
 
 def form(actors: Sequence[Any], name: str, options: Mapping[str, Any], patience: Patience) -> None:
@@ -68,12 +63,9 @@ def form(actors: Sequence[Any], name: str, options: Mapping[str, Any], patience:
     formed = False
     try:
         [address] = results([calls[0](_inside.reserve, token, one_host)], name, patience)
-        shared = dict(options, world_size=len(calls), address=address)
+        shared = dict(options, world_size=len(calls), address=address, token=token)
         shared["join_timeout"] = patience.seconds
-        begun = [
-            call(_inside.begin, token, name, dict(shared, rank=rank))
-            for rank, call in enumerate(calls)
-        ]
+        begun = [call(_inside.begin, name, rank, shared) for rank, call in enumerate(calls)]
         results(begun, name, patience)
         while not all(everywhere(_inside.has_joined, token)):
             patience.lasts()  # The joins time out by themselves, and say who was missing.
@@ -87,7 +79,8 @@ def form(actors: Sequence[Any], name: str, options: Mapping[str, Any], patience:
         raise
 
 
-def check_join(name: object, options: Mapping[str, Any]) -> None:
+def check_join(name: object, options: Mapping[str, Any], seconds: object, what: str) -> float:
+    """Return the time limit, which the caller takes as the argument ``what``."""
     if not isinstance(name, str):
         raise TypeError(f"a group's name must be a str, not {type(name).__name__}")
     allowed = inspect.signature(aiocoll.join).parameters.keys() - _CHOSEN_HERE
@@ -96,9 +89,6 @@ def check_join(name: object, options: Mapping[str, Any]) -> None:
             f"{', '.join(refused)} cannot be given here. The options for the join are"
             f" {', '.join(sorted(allowed))}"
         )
-
-
-def check_timeout(seconds: object, what: str) -> float:
     if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
         raise ValueError(f"{what} must be a number of seconds above zero, not {seconds!r}")
     return float(seconds)
@@ -129,5 +119,4 @@ def _by_rank(actors: Iterable[Any], ranks: Iterable[int] | None) -> list[Any]:
         raise ValueError(
             f"ranks must hold each of 0 to {len(handles) - 1} once, one for each actor, not {order}"
         )
-    by_rank = dict(zip(order, handles, strict=True))
-    return [by_rank[rank] for rank in range(len(handles))]
+    return [handles[order.index(rank)] for rank in range(len(handles))]

@@ -14,10 +14,13 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ._actors import check_join, check_timeout, form
+from ._actors import check_join, form
 from ._placing import check_room, place
 from ._waiting import Patience, off_the_loop, results
 from ._worker import Worker
+
+Function = Callable[..., Any]
+Keywords = Mapping[str, Any] | None
 
 
 class RayExecutor:
@@ -51,10 +54,9 @@ class RayExecutor:
                 "placement_group must come from ray.util.placement_group(),"
                 f" not be a {type(placement_group).__name__}"
             )
-        check_join(name, join_options)
+        self._start_timeout = check_join(name, join_options, start_timeout, "start_timeout")
         self._given_group = placement_group
         self._wait_for_nodes = wait_for_nodes
-        self._start_timeout = check_timeout(start_timeout, "start_timeout")
         self._name = name
         self._join_options = join_options
         self._workers: list[Any] = []
@@ -69,20 +71,13 @@ class RayExecutor:
         self._start(Patience(self._start_timeout))
 
     def run_remote(
-        self,
-        fn: Callable[..., Any],
-        args: Iterable[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        self, fn: Function, args: Iterable[Any] = (), kwargs: Keywords = None
     ) -> "list[ray.ObjectRef[Any]]":
         """Start ``fn(*args, **kwargs)`` on every worker. Return an object ref for each rank."""
         return self._submit(self._workers, fn, args, kwargs)
 
     def _submit(
-        self,
-        workers: list[Any],
-        fn: Callable[..., Any],
-        args: Iterable[Any],
-        kwargs: Mapping[str, Any] | None,
+        self, workers: list[Any], fn: Function, args: Iterable[Any], kwargs: Keywords
     ) -> list[Any]:
         if not callable(fn):
             raise TypeError(f"fn must be a function, not {type(fn).__name__}")
@@ -104,12 +99,7 @@ class RayExecutor:
         with self._submitting:
             return [worker.run.remote([stored]) for worker in workers]
 
-    def execute(
-        self,
-        fn: Callable[..., Any],
-        args: Iterable[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> list[Any]:
+    def execute(self, fn: Function, args: Iterable[Any] = (), kwargs: Keywords = None) -> list[Any]:
         """`run_remote`, and wait for each rank's result. A failure shuts the executor down."""
         return self._execute(fn, args, kwargs, Patience())
 
@@ -132,10 +122,7 @@ class RayExecutor:
             raise
 
     async def execute_async(
-        self,
-        fn: Callable[..., Any],
-        args: Iterable[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        self, fn: Function, args: Iterable[Any] = (), kwargs: Keywords = None
     ) -> list[Any]:
         """`execute`, with the event loop left free. Cancelling it shuts the executor down."""
         return await off_the_loop(lambda patience: self._execute(fn, args, kwargs, patience))
@@ -177,9 +164,8 @@ class RayExecutor:
             stem = f"aiocoll executor {secrets.token_hex(6)}"
             actor_class: Any = ray.remote(Worker)
             workers = []
-            for rank, (bundle, local) in enumerate(
-                place(self._count, self._needs, group, patience)
-            ):
+            places = place(self._count, self._needs, group, patience)
+            for rank, (bundle, local) in enumerate(places):
                 worker = actor_class.options(
                     name=f"{stem}, rank {rank}",  # Ray quotes it when the actor dies.
                     num_cpus=self._needs.get("CPU", 0),
@@ -198,20 +184,14 @@ class RayExecutor:
         if not self._wait_for_nodes:
             known = ray.nodes()  # type: ignore[no-untyped-call]
             nodes = [node["Resources"] for node in known if node["Alive"]]
-            try:
-                check_room(self._count, self._needs, nodes, "the Ray cluster")
-            except ValueError as error:
-                raise ValueError(f"{error}. If it autoscales, pass wait_for_nodes=True") from None
+            advice = ". If it autoscales, pass wait_for_nodes=True"
+            check_room(self._count, self._needs, nodes, "the Ray cluster", advice)
         group: PlacementGroup = ray.util.placement_group([self._needs] * self._count, "PACK")
         held.callback(_if_connected, ray.util.remove_placement_group, group)
         return group
 
     def _execute(
-        self,
-        fn: Callable[..., Any],
-        args: Iterable[Any],
-        kwargs: Mapping[str, Any] | None,
-        patience: Patience,
+        self, fn: Function, args: Iterable[Any], kwargs: Keywords, patience: Patience
     ) -> list[Any]:
         workers = self._workers
         refs = self._submit(workers, fn, args, kwargs)

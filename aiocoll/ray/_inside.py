@@ -3,9 +3,9 @@
 None waits for another rank, so an async actor's loop goes on, and a join can be called off.
 """
 
+from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -15,16 +15,14 @@ import aiocoll
 from aiocoll.lowlevel import reserve_address, socket_scope
 
 
-@dataclass
-class _Attempt:
-    """A join that is under way in this actor, and the address that it holds."""
+class _Attempt(ExitStack):
+    """A join that is under way in this actor. Closing it frees its address and its thread."""
 
-    held: ExitStack = field(default_factory=ExitStack)
     group: Future[aiocoll.Group] | None = None
 
 
 # By token. Each stays until the driver has seen every rank's outcome.
-_attempts: dict[str, _Attempt] = {}
+_attempts: defaultdict[str, _Attempt] = defaultdict(_Attempt)
 
 
 def locate(_: object, name: str) -> str:
@@ -37,17 +35,16 @@ def locate(_: object, name: str) -> str:
 def reserve(_: object, token: str, one_host: bool) -> str:
     """An address on rank 0's host that nobody else is given while the group forms."""
     host = None if one_host else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    return _attempts.setdefault(token, _Attempt()).held.enter_context(reserve_address(host))
+    return _attempts[token].enter_context(reserve_address(host))
 
 
-def begin(_: object, token: str, name: str, options: dict[str, Any]) -> None:
-    attempt = _attempts.setdefault(token, _Attempt())
-    joining = aiocoll.join(name, token=token, **options)
+def begin(_: object, name: str, rank: int, options: dict[str, Any]) -> None:
+    attempt, joining = _attempts[options["token"]], aiocoll.join(name, rank=rank, **options)
 
     async def joined() -> aiocoll.Group:
         return await joining
 
-    attempt.group = attempt.held.enter_context(start_blocking_portal()).start_task_soon(joined)
+    attempt.group = attempt.enter_context(start_blocking_portal()).start_task_soon(joined)
 
 
 def has_joined(_: object, token: str) -> bool:
@@ -56,14 +53,13 @@ def has_joined(_: object, token: str) -> bool:
 
 
 def keep(_: object, token: str) -> None:
-    _attempts.pop(token, _Attempt()).held.close()
+    _attempts.pop(token, _Attempt()).close()
 
 
 def undo(_: object, token: str, formed: str | None) -> None:
     """``formed`` names the group if every rank had joined, as `keep` may have let go of it."""
-    attempt = _attempts.pop(token, _Attempt())
-    group = attempt.group
-    with attempt.held:
+    with _attempts.pop(token, _Attempt()) as attempt:
+        group = attempt.group
         if group is not None and not group.cancel() and group.exception() is None:
             group.result().abort()
         elif formed is not None and aiocoll.is_initialized(formed):

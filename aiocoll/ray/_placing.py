@@ -15,12 +15,14 @@ Resources = Mapping[str, float]
 _PARTS = 10_000
 
 
-def check_room(count: int, needs: Resources, places: Iterable[Resources], what: str) -> None:
+def check_room(
+    count: int, needs: Resources, places: Iterable[Resources], what: str, advice: str = ""
+) -> None:
     room = sum(_fitting(needs, place) for place in places)
     if room < count:
         raise ValueError(
             f"{what} can hold {room} workers of {_spell(needs)} each, not {count}."
-            " Ask for fewer or smaller workers, or make more room"
+            f" Ask for fewer or smaller workers, or make more room{advice}"
         )
 
 

@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 import aiocoll
+from aiocoll.lowlevel import Promise
 
 # How soon a wait notices that it was cancelled.
 POLL_SECONDS = 0.2
@@ -24,12 +25,9 @@ T = TypeVar("T")
 class WorkerError(aiocoll.CollectiveError):
     """The worker of ``rank`` died, or its function raised. ``__cause__`` is Ray's error."""
 
-    def __init__(self, message: str, rank: int) -> None:
+    def __init__(self, message: str, rank: int = -1) -> None:
         super().__init__(message)
         self.rank = rank
-
-    def __reduce__(self) -> tuple[type, tuple[str, int]]:
-        return type(self), (str(self), self.rank)
 
 
 class Patience:
@@ -53,9 +51,10 @@ def results(refs: Sequence[Any], name: str, patience: Patience) -> list[Any]:
     while pending:
         ready, _ = ray.wait(list(pending), timeout=POLL_SECONDS)
         if not ready and not patience.lasts():
+            silent = ", ".join(f"rank {rank}" for rank in pending.values())
             raise aiocoll.RendezvousError(
                 f"group {name!r} did not form within {patience.seconds:g} s: no answer from"
-                f" {name_ranks(list(pending.values()))}. Such an actor is still starting, busy"
+                f" {silent}. Such an actor is still starting, busy"
                 " with another call, or waiting for resources. Free it, or allow more time"
             )
         for ref in ready:
@@ -67,10 +66,6 @@ def results(refs: Sequence[Any], name: str, patience: Patience) -> list[Any]:
                 verb = "died" if isinstance(cause, RayActorError) else "failed"
                 raise WorkerError(f"rank {rank} of group {name!r} {verb}: {cause}", rank) from cause
     return [values[rank] for rank in range(len(refs))]
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return ", ".join(f"rank {rank}" for rank in ranks)
 
 
 def _origin(refs: Sequence[Any], rank: int, error: RayError) -> tuple[int, RayError]:
@@ -108,18 +103,13 @@ async def off_the_loop(work: Callable[[Patience], T], seconds: float = math.inf)
     thread = concurrent.futures.ThreadPoolExecutor(1, "aiocoll-ray")
     outcome = thread.submit(work, patience)
     thread.shutdown(wait=False)
-
-    async def finished() -> None:
-        # A limiter of its own: a long wait must not use up the application's threads.
-        await anyio.to_thread.run_sync(
-            outcome.exception, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
-        )
-
+    finished: Promise[object] = Promise()
+    outcome.add_done_callback(finished.set_result)
     try:
-        await finished()
+        await finished
     except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
         patience.cancelled.set()
         with anyio.CancelScope(shield=True):
-            await finished()
+            await finished
         raise
     return outcome.result()

@@ -5,5 +5,6 @@ from typing import Any
 from aiocoll import Future
 
 
-def ignore_failure(future: Future[Any]) -> None:
+def ignore_failure(future: Future[Any]) -> Future[Any]:
     future.add_done_callback(lambda done: done.exception())
+    return future

@@ -9,14 +9,16 @@ operation that leads to none of their inputs, and the other ranks then wait for 
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from functools import partial
+from typing import Any, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from aiocoll import Future, Group, ReduceOp, get_group
+from aiocoll import Future, ReduceOp
 from aiocoll.lowlevel import derive
-from aiocoll.torch._autograd.tracking import Key, Plan, collective, handle, snapshot
+from aiocoll.torch._autograd.graph import Present, first
+from aiocoll.torch._autograd.tracking import Collective, Options, handle, snapshot
 
 # Their gradients depend on every rank's values, so those are gathered and torch reduces them.
 _NONLINEAR: dict[str, Callable[[Tensor, int], Tensor]] = {
@@ -26,290 +28,164 @@ _NONLINEAR: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 
 
-def allreduce(
-    t: Tensor,
-    op: ReduceOp | str = "sum",
-    *,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
-) -> Future[Tensor]:
+def allreduce(t: Tensor, op: ReduceOp | str = "sum", **options: Unpack[Options]) -> Future[Tensor]:
     """The reduction of every rank's ``t``.
 
     For floats, ``prod``, ``min`` and ``max`` gather the values, which takes ``world_size`` times
     the memory. Ranks that tie for a minimum or maximum share its gradient equally.
     """
-    ranks, how = group or get_group(), _op_name(op)
-
-    def plan() -> Plan:
-        if combine := _nonlinear(t, how):
-            return _then(_allgather(t, False, ranks, key, timeout), lambda every: combine(every, 0))
-        data = snapshot(t)
-        return Plan(
-            [t],
-            lambda: ranks.allreduce(data, op, key=key, timeout=timeout),
-            lambda g, key: allreduce(g[0], op, group=ranks, key=key, timeout=timeout),
-        )
-
-    return collective(f"allreduce({how})", plan, ranks, key, timeout)
+    with Collective(f"allreduce({_op_name(op)})", **options) as call:
+        if combine := _nonlinear(t, op):
+            return _allgather(call, t, False, lambda every: combine(every[0], 0))
+        move = partial(call.group.allreduce, snapshot(t), op)
+        return call.start([t], move, lambda g, paired: allreduce(g[0], op, **paired))
 
 
 def reduce(
-    t: Tensor,
-    root: int = 0,
-    *,
-    op: ReduceOp | str = "sum",
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
+    t: Tensor, root: int = 0, *, op: ReduceOp | str = "sum", **options: Unpack[Options]
 ) -> Future[Tensor]:
     """As `allreduce` on the root. Elsewhere a handle: a zero to call ``backward()`` on."""
-    ranks, how = group or get_group(), _op_name(op)
+    with Collective(f"reduce({_op_name(op)})", **options) as call:
+        here = call.group.rank == root
+        if combine := _nonlinear(t, op):
+            return _gather(call, t, root, False, (lambda r: combine(r[0], 0)) if here else first)
+        move, blank = partial(call.group.reduce, snapshot(t), root, op=op), _blank(t)
 
-    def plan() -> Plan:
-        here = ranks.rank == root
-        if combine := _nonlinear(t, how):
-            gathered = _gather(t, root, False, ranks, key, timeout)
-            return _then(gathered, lambda every: combine(every, 0)) if here else gathered
-        data, blank = snapshot(t), _blank(t)
+        def backward(g: Sequence[Tensor], paired: Options) -> Future[Tensor]:
+            return broadcast(_share(call, g[0], op) if here else blank(g[0]), root, **paired)
 
-        def backward(g: Sequence[Tensor], key: str) -> Future[Tensor]:
-            share = _share(g[0], how, ranks) if here else blank(g[0])
-            return broadcast(share, root, group=ranks, key=key, timeout=timeout)
-
-        return Plan(
-            [t],
-            lambda: ranks.reduce(data, root, op=op, key=key, timeout=timeout),
-            backward,
-            lambda total: [total if here else handle(total)],
-        )
-
-    return collective(f"reduce({how})", plan, ranks, key, timeout)
+        return call.start([t], move, backward, lambda total: [total if here else handle(total)])
 
 
-def broadcast(
-    t: Tensor,
-    root: int = 0,
-    *,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
-) -> Future[Tensor]:
+def broadcast(t: Tensor, root: int = 0, **options: Unpack[Options]) -> Future[Tensor]:
     """A copy of the root's ``t``. Elsewhere ``t`` gives only the shape, dtype and device."""
-    ranks = group or get_group()
+    with Collective("broadcast", **options) as call:
+        move, blank = partial(call.group.broadcast, snapshot(t), root), _blank(t)
 
-    def plan() -> Plan:
-        data, blank = snapshot(t), _blank(t)
+        def backward(g: Sequence[Tensor], paired: Options) -> Future[Tensor]:
+            total = reduce(g[0], root, **paired)
+            return total if call.group.rank == root else _then(total, blank)
 
-        def backward(g: Sequence[Tensor], key: str) -> Future[Tensor]:
-            total = reduce(g[0], root, group=ranks, key=key, timeout=timeout)
-            return total if ranks.rank == root else derive([total], lambda got: blank(got[0]))
-
-        return Plan([t], lambda: ranks.broadcast(data, root, key=key, timeout=timeout), backward)
-
-    return collective("broadcast", plan, ranks, key, timeout)
+        return call.start([t], move, backward)
 
 
-def allgather(
-    t: Tensor,
-    *,
-    concat: bool = False,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
-) -> Future[Tensor]:
+def allgather(t: Tensor, *, concat: bool = False, **options: Unpack[Options]) -> Future[Tensor]:
     """Every rank's ``t``, stacked, or with ``concat`` joined on dimension 0."""
-    ranks = group or get_group()
-    return collective(
-        "allgather", lambda: _allgather(t, concat, ranks, key, timeout), ranks, key, timeout
-    )
+    with Collective("allgather", **options) as call:
+        return _allgather(call, t, concat, first)
 
 
 def gather(
-    t: Tensor,
-    root: int = 0,
-    *,
-    concat: bool = False,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
+    t: Tensor, root: int = 0, *, concat: bool = False, **options: Unpack[Options]
 ) -> Future[Tensor]:
     """As `allgather` on the root. Elsewhere a handle: a zero to call ``backward()`` on."""
-    ranks = group or get_group()
-    return collective(
-        "gather", lambda: _gather(t, root, concat, ranks, key, timeout), ranks, key, timeout
-    )
+    with Collective("gather", **options) as call:
+        return _gather(call, t, root, concat, first)
 
 
 def scatter(
-    t: Tensor | Sequence[Tensor] | None = None,
-    root: int = 0,
-    *,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
+    t: Tensor | Sequence[Tensor] | None = None, root: int = 0, **options: Unpack[Options]
 ) -> Future[Tensor]:
     """This rank's share of dimension 0 of the root's tensor, or its item of the root's list.
 
     Off the root ``t`` may be None. For second derivatives give any tensor there: its gradient is
     zero, and carries this rank's part in the next backward pass.
     """
-    ranks = group or get_group()
-
-    def plan() -> Plan:
-        here, whole = ranks.rank == root, not isinstance(t, list | tuple)
+    with Collective("scatter", **options) as call:
+        n, here = call.group.world_size, call.group.rank == root
+        whole = not isinstance(t, list | tuple)
         given: list[Any] = [t] if whole else list(t)  # type: ignore[arg-type]
-        data = [snapshot(each) for each in given] if here else None
+        data = None if not here else snapshot(t) if whole else [snapshot(each) for each in given]
         inputs = [each for each in given if isinstance(each, Tensor)]
         blanks = [_blank(each) for each in inputs]
 
-        def backward(g: Sequence[Tensor], key: str) -> Future[Any]:
+        def backward(g: Sequence[Tensor], paired: Options) -> Future[Any]:
             # The shares may differ in shape, which gather does not allow.
-            parts = [g[0] if to == root else g[0].new_empty(0) for to in range(ranks.world_size)]
-            back = alltoall(parts, group=ranks, key=key, timeout=timeout)
+            parts = [g[0] if to == root else g[0].new_empty(0) for to in range(n)]
+            back = alltoall(parts, **paired)
             if not here:
-                return derive([back], lambda got: [blank(got[0][0]) for blank in blanks])
-            return _joined(back) if whole else back
+                return _then(back, lambda got: [blank(got[0]) for blank in blanks])
+            return _then(back, torch.cat) if whole else back
 
-        def start() -> Future[Any]:
-            offered = data[0] if data and whole else data
-            return ranks.scatter(offered, root, key=key, timeout=timeout)
-
-        return Plan(inputs, start, backward)
-
-    return collective("scatter", plan, ranks, key, timeout)
+        return call.start(inputs, partial(call.group.scatter, data, root), backward)
 
 
 def reduce_scatter(
-    t: Tensor,
-    op: ReduceOp | str = "sum",
-    *,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
+    t: Tensor, op: ReduceOp | str = "sum", **options: Unpack[Options]
 ) -> Future[Tensor]:
     """This rank's share of dimension 0 of what `allreduce` would give."""
-    ranks, how = group or get_group(), _op_name(op)
+    with Collective(f"reduce_scatter({_op_name(op)})", **options) as call:
+        if combine := _nonlinear(t, op):
+            rows = call.group.world_size, -1
+            return _alltoall_even(call, t, lambda r: combine(torch.unflatten(r[0], 0, rows), 0))
 
-    def plan() -> Plan:
-        if combine := _nonlinear(t, how):
-            n = ranks.world_size
-            return _then(
-                _alltoall_even(t, ranks, key, timeout),
-                lambda every: combine(torch.unflatten(every, 0, (n, len(every) // n)), 0),
-            )
-        data = snapshot(t)
-        return Plan(
-            [t],
-            lambda: ranks.reduce_scatter(data, op, key=key, timeout=timeout),
-            lambda g, key: allgather(
-                _share(g[0], how, ranks), concat=True, group=ranks, key=key, timeout=timeout
-            ),
-        )
+        def backward(g: Sequence[Tensor], paired: Options) -> Future[Tensor]:
+            return allgather(_share(call, g[0], op), concat=True, **paired)
 
-    return collective(f"reduce_scatter({how})", plan, ranks, key, timeout)
+        return call.start([t], partial(call.group.reduce_scatter, snapshot(t), op), backward)
 
 
 @overload
 def alltoall(
-    t: Tensor,
-    splits: Sequence[int] | None = None,
-    *,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
+    t: Tensor, splits: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Future[Tensor]: ...
 
 
 @overload
-def alltoall(
-    t: Sequence[Tensor],
-    *,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
-) -> Future[list[Tensor]]: ...
+def alltoall(t: Sequence[Tensor], **options: Unpack[Options]) -> Future[list[Tensor]]: ...
 
 
 def alltoall(
-    t: Any,
-    splits: Sequence[int] | None = None,
-    *,
-    group: Group | None = None,
-    key: Key | None = None,
-    timeout: float | None = None,
+    t: Any, splits: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Future[Any]:
     """Send part i of ``t`` to rank i, and give the parts that came here, in rank order.
 
     A list of tensors of any shapes gives a list. A tensor gives a tensor: it is split on dimension
     0, evenly or into ``splits[i]`` rows for rank i. No rank need know how many rows it will get.
     """
-    ranks = group or get_group()
-
-    def plan() -> Plan:
+    with Collective("alltoall", **options) as call:
         whole = not isinstance(t, list | tuple)
         if whole and splits is None:
-            return _alltoall_even(t, ranks, key, timeout)
+            return _alltoall_even(call, t, first)
         if whole:
-            parts = _split(snapshot(t), splits, ranks.world_size)
+            parts = _split(snapshot(t), splits, call.group.world_size)
         elif splits is None:
             parts = [snapshot(each, f"t[{i}]") for i, each in enumerate(t)]
         else:
             raise ValueError("splits is for a single tensor, and t is a list. Leave it out")
+        joined: Present = torch.cat if whole else list
 
-        def backward(g: Sequence[Tensor], key: str) -> Future[Any]:
-            back = alltoall(list(g), group=ranks, key=key, timeout=timeout)
-            return _joined(back) if whole else back
+        def backward(g: Sequence[Tensor], paired: Options) -> Future[Any]:
+            return _then(alltoall(list(g), **paired), joined)
 
-        return Plan(
-            [t] if whole else list(t),
-            lambda: ranks.alltoall(parts, key=key, timeout=timeout),
-            backward,
-            list,
-            (lambda came: torch.cat(list(came))) if whole else list,
-        )
-
-    return collective("alltoall", plan, ranks, key, timeout)
+        move = partial(call.group.alltoall, parts)
+        return call.start([t] if whole else t, move, backward, list, joined)
 
 
-def _allgather(
-    t: Tensor, concat: bool, ranks: Group, key: Key | None, timeout: float | None
-) -> Plan:
-    data, shape = snapshot(t), t.shape
+def _allgather(call: Collective, t: Tensor, concat: bool, present: Present) -> Future[Tensor]:
+    move, shape = partial(call.group.allgather, snapshot(t), concat=concat), t.shape
 
-    def backward(g: Sequence[Tensor], key: str) -> Future[Tensor]:
-        stacked = g[0].reshape(ranks.world_size, *shape)
-        return _shaped(reduce_scatter(stacked, group=ranks, key=key, timeout=timeout), shape)
+    def backward(g: Sequence[Tensor], paired: Options) -> Future[Tensor]:
+        stacked = g[0].reshape(call.group.world_size, *shape)
+        return _then(reduce_scatter(stacked, **paired), lambda own: own.reshape(shape))
 
-    return Plan(
-        [t], lambda: ranks.allgather(data, concat=concat, key=key, timeout=timeout), backward
-    )
+    return call.start([t], move, backward, present=present)
 
 
-def _gather(
-    t: Tensor, root: int, concat: bool, ranks: Group, key: Key | None, timeout: float | None
-) -> Plan:
-    data, shape = snapshot(t), t.shape
+def _gather(call: Collective, t: Tensor, root: int, concat: bool, present: Present) -> Future[Any]:
+    data, shape, here = snapshot(t), t.shape, call.group.rank == root
 
-    def backward(g: Sequence[Tensor], key: str) -> Future[Tensor]:
-        stacked = g[0].reshape(ranks.world_size, *shape) if ranks.rank == root else g[0]
-        return _shaped(scatter(stacked, root, group=ranks, key=key, timeout=timeout), shape)
+    def backward(g: Sequence[Tensor], paired: Options) -> Future[Tensor]:
+        stacked = g[0].reshape(call.group.world_size, *shape) if here else g[0]
+        return _then(scatter(stacked, root, **paired), lambda own: own.reshape(shape))
 
-    return Plan(
-        [t],
-        lambda: ranks.gather(data, root, concat=concat, key=key, timeout=timeout),
-        backward,
-        lambda every: [handle(data) if every is None else every],
-    )
+    move = partial(call.group.gather, data, root, concat=concat)
+    return call.start([t], move, backward, lambda every: [every if here else handle(data)], present)
 
 
-def _alltoall_even(t: Tensor, ranks: Group, key: Key | None, timeout: float | None) -> Plan:
-    data = snapshot(t)
-    return Plan(
-        [t],
-        lambda: ranks.alltoall(data, key=key, timeout=timeout),
-        lambda g, key: alltoall(g[0], group=ranks, key=key, timeout=timeout),
-    )
+def _alltoall_even(call: Collective, t: Tensor, present: Present) -> Future[Tensor]:
+    move = partial(call.group.alltoall, snapshot(t))
+    return call.start([t], move, lambda g, paired: alltoall(g[0], **paired), present=present)
 
 
 def _split(data: Tensor, splits: Any, n: int) -> list[Tensor]:
@@ -326,17 +202,13 @@ def _op_name(op: object) -> str:
     return str(op).strip().lower()
 
 
-def _nonlinear(t: object, op: str) -> Callable[[Tensor, int], Tensor] | None:
-    return _NONLINEAR.get(op) if isinstance(t, Tensor) and t.is_floating_point() else None
+def _nonlinear(t: object, op: object) -> Callable[[Tensor, int], Tensor] | None:
+    floats = isinstance(t, Tensor) and t.is_floating_point()
+    return _NONLINEAR.get(_op_name(op)) if floats else None
 
 
-def _then(plan: Plan, step: Callable[[Tensor], Tensor]) -> Plan:
-    plan.present = lambda results: step(results[0])
-    return plan
-
-
-def _share(gradient: Tensor, op: str, ranks: Group) -> Tensor:
-    return gradient / ranks.world_size if op == "avg" else gradient
+def _share(call: Collective, gradient: Tensor, op: object) -> Tensor:
+    return gradient / call.group.world_size if _op_name(op) == "avg" else gradient
 
 
 def _blank(t: Tensor) -> Callable[[Tensor], Tensor]:
@@ -345,9 +217,5 @@ def _blank(t: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda source: source.reshape(-1)[:0].sum().real.to(dtype).expand(shape)
 
 
-def _shaped(future: Future[Tensor], shape: torch.Size) -> Future[Tensor]:
-    return derive([future], lambda got: got[0].reshape(shape))
-
-
-def _joined(future: Future[list[Tensor]]) -> Future[Tensor]:
-    return derive([future], lambda got: torch.cat(got[0]))
+def _then(future: Future[Any], step: Callable[[Any], Any]) -> Future[Any]:
+    return derive([future], lambda results: step(results[0]))

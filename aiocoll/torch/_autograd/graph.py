@@ -8,6 +8,7 @@ for the deepest operations first, however their graphs were built. That rules ou
 """
 
 import functools
+import operator
 import os
 import queue
 import threading
@@ -20,8 +21,12 @@ from torch import Tensor
 
 from aiocoll import CollectiveError, Future, WithdrawnError
 
-Gradients = Sequence[Tensor | None]
-Backward = Callable[[Sequence[Tensor]], Future[Gradients]]
+Backward = Callable[[Sequence[Tensor]], Future[Any]]
+"""From the results' gradients, starts what gives the input's gradient, or a list of the inputs'."""
+Present = Callable[[list[Tensor]], Any]
+"""Makes the user's result from an operation's. Autograd records it."""
+
+first: Present = operator.itemgetter(0)
 
 _LEVEL = "aiocoll.level"
 
@@ -32,7 +37,7 @@ class NodePair:
     def __init__(self, name: str) -> None:
         self.name = name
         self.backward: Backward
-        self.running: dict[int, Future[Gradients]] = {}
+        self.running: dict[int, Future[Any]] = {}
         # Tells the other ranks that this one will never run the backward pass.
         self.send_abort: Callable[[], None] | None = None
 
@@ -73,19 +78,22 @@ class GraphInputs:
         device = inputs[0].device if inputs else "cpu"
         self._anchor = torch.empty(0, device=device, requires_grad=True)
         self._token: Tensor = _Wait.apply(pair, self._anchor, *inputs)  # type: ignore[no-untyped-call]
-        self.level = 1 + max((_level(t.grad_fn) for t in inputs), default=0)
+        self.level = 1 + max((_level(t.grad_fn) for t in inputs if t.grad_fn), default=0)
         self._advance_sequence_nr(self.level)
 
-    def attach(self, results: Sequence[Tensor], level: int, backward: Backward) -> list[Tensor]:
-        """Give the results their history. It needs grad mode."""
+    def attach(
+        self, results: list[Tensor], level: int, backward: Backward, present: Present = first
+    ) -> Any:
+        """Give the results their history, whatever the grad mode of the thread that reads them."""
         self._pair.backward = backward
         self._token.grad_fn._set_sequence_nr(level)  # type: ignore[union-attr]
-        self._advance_sequence_nr(level)
-        attached = _Start.apply(self._pair, results, self._token)  # type: ignore[no-untyped-call]
-        for t in attached:
-            if t.grad_fn is not None:
-                t.grad_fn.metadata[_LEVEL] = level
-        return list(attached)
+        with torch.inference_mode(False), torch.enable_grad():
+            self._advance_sequence_nr(level)
+            attached = _Start.apply(self._pair, results, self._token)  # type: ignore[no-untyped-call]
+            for t in attached:
+                if t.grad_fn is not None:
+                    t.grad_fn.metadata[_LEVEL] = level
+            return present(list(attached))
 
     def _advance_sequence_nr(self, level: int) -> None:
         # Each thread numbers its nodes from 0, and those to come must go before the waiting ones.
@@ -95,8 +103,6 @@ class GraphInputs:
 
 def _level(top: Any) -> int:
     """The highest level under a node. Nodes remember theirs, so each is visited once."""
-    if top is None:
-        return 0
     stack = [top]
     while stack:
         node = stack.pop()
@@ -145,16 +151,12 @@ class _Wait(torch.autograd.Function):
             gradients = pair.running.pop(torch._C._current_graph_task_id()).wait()
         except CollectiveError as error:
             if isinstance(error, WithdrawnError) and not isinstance(error, TimeoutError):
-                raise _left_out(pair.name, error.ranks) from error
+                raise WithdrawnError(
+                    f"the backward pass of aiocoll.torch.{pair.name} was given up by "
+                    f"{', '.join(f'rank {r}' for r in error.ranks)}, where the result was dropped. "
+                    "Every rank must call backward() on its result, or on a loss that includes it",
+                    error.ranks,
+                ) from error
             error.add_note(f"in the backward pass of aiocoll.torch.{pair.name}")
             raise
-        return None, None, *gradients
-
-
-def _left_out(name: str, ranks: Sequence[int]) -> WithdrawnError:
-    return WithdrawnError(
-        f"the backward pass of aiocoll.torch.{name} was given up by "
-        f"{', '.join(f'rank {rank}' for rank in ranks)}, where the result was dropped. "
-        "Every rank must call backward() on its result, or on a loss that includes it",
-        ranks,
-    )
+        return None, None, *(gradients if isinstance(gradients, list) else [gradients])

@@ -13,14 +13,7 @@ from torch import Tensor
 from aiocoll import Future, Group, MismatchError, WithdrawnError, get_group
 from aiocoll.lowlevel import derive
 from aiocoll.torch._autograd.graph import GraphInputs, NodePair
-from aiocoll.torch._autograd.tracking import (
-    Key,
-    backward_key,
-    call_numbers,
-    handle,
-    recording,
-    snapshot,
-)
+from aiocoll.torch._autograd.tracking import Key, backward_key, call_numbers, handle, snapshot
 from aiocoll.torch._failures import ignore_failure
 
 _MARK = "aiocoll.torch"
@@ -38,10 +31,10 @@ def send(
     data, pair = snapshot(t), NodePair("send")
     zero = handle(data)
     if not (torch.is_grad_enabled() and t.requires_grad):
-        sent = ranks.send_object((_MARK, data, None, 0), dst, tag=tag, timeout=timeout)
+        sent = ranks.send_object({_MARK: (data, None, 0)}, dst, tag=tag, timeout=timeout)
         return derive([sent], lambda _: zero)
     origin, paired = GraphInputs(pair, [t]), backward_key(next(call_numbers))
-    sent = ranks.send_object((_MARK, data, paired, origin.level), dst, tag=tag, timeout=timeout)
+    sent = ranks.send_object({_MARK: (data, paired, origin.level)}, dst, tag=tag, timeout=timeout)
     pair.when_dropped(sent, lambda _: ignore_failure(ranks.recv_object(dst, tag=paired)))
 
     def backward(gradients: Sequence[Tensor]) -> Future[Any]:
@@ -53,11 +46,7 @@ def send(
             raise WithdrawnError(f"rank {dst} dropped what it received", [dst])
         return outcomes
 
-    def finish(_: object) -> Tensor:
-        with recording():
-            return origin.attach([zero], origin.level, backward)[0]
-
-    return derive([sent], finish)
+    return derive([sent], lambda _: origin.attach([zero], origin.level, backward))
 
 
 def recv(
@@ -75,13 +64,13 @@ def recv(
     origin = GraphInputs(pair, []) if torch.is_grad_enabled() else None
 
     def send_abort(message: Any) -> None:
-        if _is_ours(message) and (paired := message[2]) is not None:
+        if _is_ours(message) and (paired := message[_MARK][1]) is not None:
             assert came.source is not None
             ignore_failure(ranks.send_object(None, came.source, tag=paired))
 
     pair.when_dropped(came, send_abort)
 
-    def finish(outcomes: list[Any]) -> Tensor:
+    def finish(outcomes: list[Any]) -> Any:
         source = came.source
         assert source is not None
         if not _is_ours(outcomes[0]):
@@ -89,8 +78,7 @@ def recv(
                 f"group {ranks.name!r}: aiocoll.torch.recv got a plain object from rank {source}. "
                 "Send with aiocoll.torch.send, or use another tag"
             )
-        data: Tensor = outcomes[0][1]
-        paired, level = outcomes[0][2:]
+        data, paired, level = outcomes[0][_MARK]
         if paired is None:
             pair.send_abort = None
         if paired is None or origin is None:
@@ -101,8 +89,7 @@ def recv(
             sent = ranks.send_object(snapshot(gradients[0]), source, tag=paired, timeout=timeout)
             return derive([sent], lambda _: [])
 
-        with recording():
-            return origin.attach([data], level, backward)[0]
+        return origin.attach([data], level, backward)
 
     return derive([came], finish)
 
@@ -117,9 +104,4 @@ def _refuse_second_order() -> None:
 
 
 def _is_ours(message: object) -> bool:
-    return (
-        isinstance(message, tuple)
-        and len(message) == 4
-        and isinstance(message[0], str)
-        and message[0] == _MARK
-    )
+    return isinstance(message, dict) and _MARK in message

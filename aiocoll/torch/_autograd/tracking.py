@@ -8,18 +8,17 @@ import itertools
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aiocoll import CollectiveError, Future, Group, MismatchError
+from aiocoll import CollectiveError, Future, Group, MismatchError, get_group
 from aiocoll.lowlevel import derive
-from aiocoll.torch._autograd.graph import GraphInputs, NodePair
+from aiocoll.torch._autograd.graph import GraphInputs, NodePair, Present, first
 from aiocoll.torch._failures import ignore_failure
 
 Key = str | int
@@ -29,18 +28,12 @@ _HEADER = _NUMBER, _CALL, _GRAD_MODE, _NEEDS_GRAD, _LEVEL = range(5)
 _locks: weakref.WeakKeyDictionary[Group, threading.Lock] = weakref.WeakKeyDictionary()
 
 
-@dataclass
-class Plan:
-    """One rank's part in a collective."""
+class Options(TypedDict, total=False):
+    """The keywords that every collective takes. ``group`` is by default ``get_group()``."""
 
-    inputs: Sequence[Tensor]
-    start: Callable[[], Future[Any]]
-    # From the results' gradients and a key, starts the collective that gives the inputs'.
-    backward: Callable[[Sequence[Tensor], str], Future[Any]]
-    # Lists the results, given that of `start`.
-    unpack: Callable[[Any], Sequence[Tensor]] = lambda t: [t]
-    # Makes the user's result from those. Autograd records it.
-    present: Callable[[Sequence[Tensor]], Any] = lambda results: results[0]
+    group: Group | None
+    key: Key | None
+    timeout: float | None
 
 
 def snapshot(t: object, name: str = "t") -> Tensor:
@@ -61,72 +54,97 @@ def backward_key(number: int) -> str:
     return f"aiocoll.torch/backward/{number}"
 
 
-@contextmanager
-def recording() -> Iterator[None]:
-    """Grad mode, whatever that of the thread that reads a result."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+class Collective:
+    """One rank's part in a collective. A bad argument in its block fails it on every rank.
 
+    ``name`` spells the call, with whatever the ranks must agree on that `Group` cannot see.
+    """
 
-def collective(
-    name: str, make_plan: Callable[[], Plan], group: Group, key: Key | None, timeout: float | None
-) -> Future[Any]:
-    """``name`` spells the call, with whatever the ranks must agree on that `Group` cannot see."""
-    try:
-        plan = make_plan()
-    except (TypeError, ValueError):
-        _refuse_collective(group, key)
-        raise
-    pair = NodePair(name)
-    origin = GraphInputs(pair, plan.inputs) if torch.is_grad_enabled() else None
-    header = np.zeros(len(_HEADER), np.int64)
-    header[_NUMBER], header[_CALL] = next(call_numbers), zlib.crc32(name.encode())
-    if origin is not None:
-        header[_GRAD_MODE], header[_LEVEL] = True, origin.level
-        header[_NEEDS_GRAD] = any(t.requires_grad for t in plan.inputs)
+    def __init__(
+        self,
+        name: str,
+        group: Group | None = None,
+        key: Key | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.group = group or get_group()
+        self._name, self._key, self._timeout = name, key, timeout
+        self._started = False
+        # Keeps a collective's two calls together when threads share a key.
+        self._lock = _locks.setdefault(self.group, threading.Lock())
 
-    with _lock(group):
-        try:
-            agreed = group.allgather(header, key=key, timeout=timeout)
-        except (TypeError, ValueError):
-            _refuse_call(group, key)
-            raise
-        try:
-            moved = plan.start()
-        except BaseException:
-            ignore_failure(agreed)
-            raise
-    # A rank that made a plain call in this one's place makes no second.
-    agreed.add_done_callback(lambda done: moved.withdraw() if done.exception() else None)
+    def __enter__(self) -> Self:
+        return self
 
-    def send_abort(headers: Any) -> None:
-        if headers[:, _NEEDS_GRAD].any():
-            _refuse_collective(group, backward_key(headers[0, _NUMBER]))
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if not self._started and isinstance(error, TypeError | ValueError):
+            self._refuse(self._key)
 
-    if origin is not None:
-        pair.when_dropped(agreed, send_abort)
-    # The graph must not keep the plan, which holds the inputs.
-    opposite = plan.backward
+    def start(
+        self,
+        inputs: Sequence[Tensor],
+        move: Callable[..., Future[Any]],
+        backward: Callable[[Sequence[Tensor], Options], Future[Any]],
+        unpack: Callable[[Any], list[Tensor]] = lambda t: [t],
+        present: Present = first,
+    ) -> Future[Any]:
+        """``move(key=, timeout=)`` makes the group's call, and ``unpack`` lists its results.
 
-    def finish(outcomes: list[Any]) -> Any:
-        headers, results = outcomes[0], plan.unpack(outcomes[1])
-        _require_agreement(name, group, headers)
-        if origin is None or not headers[:, _NEEDS_GRAD].any():
-            pair.send_abort = None
-            return plan.present(results)
-        paired = backward_key(headers[0, _NUMBER])
+        From their gradients, ``backward`` starts the collective that gives those of ``inputs``.
+        The graph keeps it, so it must not hold the inputs.
+        """
+        self._started = True
+        group, key, timeout, pair = self.group, self._key, self._timeout, NodePair(self._name)
+        origin = GraphInputs(pair, inputs) if torch.is_grad_enabled() else None
+        header = np.zeros(len(_HEADER), np.int64)
+        header[_NUMBER], header[_CALL] = next(call_numbers), zlib.crc32(pair.name.encode())
+        if origin is not None:
+            header[_GRAD_MODE], header[_LEVEL] = True, origin.level
+            header[_NEEDS_GRAD] = any(t.requires_grad for t in inputs)
 
-        def backward(gradients: Sequence[Tensor]) -> Future[Any]:
-            return derive([opposite(gradients, paired)], listed)
+        with self._lock:
+            try:
+                agreed = group.allgather(header, key=key, timeout=timeout)
+            except (TypeError, ValueError):
+                self._refuse_call(key)
+                raise
+            try:
+                moved = move(key=key, timeout=timeout)
+            except BaseException:
+                ignore_failure(agreed)
+                raise
+        # A rank that made a plain call in this one's place makes no second.
+        agreed.add_done_callback(lambda done: moved.withdraw() if done.exception() else None)
 
-        with recording():
-            return plan.present(origin.attach(results, int(headers[:, _LEVEL].max()), backward))
+        def send_abort(headers: Any) -> None:
+            if headers[:, _NEEDS_GRAD].any():
+                self._refuse(backward_key(headers[0, _NUMBER]))
 
-    return derive([agreed, moved], finish)
+        if origin is not None:
+            pair.when_dropped(agreed, send_abort)
 
+        def finish(outcomes: list[Any]) -> Any:
+            headers, results = outcomes[0], unpack(outcomes[1])
+            _require_agreement(pair.name, group, headers)
+            if origin is None or not headers[:, _NEEDS_GRAD].any():
+                pair.send_abort = None
+                return present(results)
+            paired = Options(group=group, key=backward_key(headers[0, _NUMBER]), timeout=timeout)
+            level = int(headers[:, _LEVEL].max())
+            return origin.attach(results, level, lambda g: backward(g, paired), present)
 
-def listed(outcomes: list[Any]) -> list[Tensor]:
-    return outcomes[0] if isinstance(outcomes[0], list) else outcomes
+        return derive([agreed, moved], finish)
+
+    def _refuse(self, key: Key | None) -> None:
+        """Fail the collective on the other ranks, and keep this rank's count of calls in step."""
+        with self._lock:
+            self._refuse_call(key)
+            self._refuse_call(key)
+
+    def _refuse_call(self, key: Key | None) -> None:
+        # A call with a bad argument counts, and is withdrawn before it can match.
+        with suppress(TypeError, ValueError, CollectiveError):
+            self.group.allgather(None, key=key)
 
 
 def _require_agreement(name: str, group: Group, headers: Any) -> None:
@@ -146,21 +164,3 @@ def _require_agreement(name: str, group: Group, headers: Any) -> None:
             "Use the same grad mode, and in backward() the same create_graph, on every rank",
             {rank: f"{name} in {mode}" for rank, mode in enumerate(modes)},
         )
-
-
-def _lock(group: Group) -> threading.Lock:
-    """Keeps a collective's two calls together when threads share a key."""
-    return _locks.setdefault(group, threading.Lock())
-
-
-def _refuse_collective(group: Group, key: Key | None) -> None:
-    """Fail the collective on the other ranks, and keep this rank's count of calls in step."""
-    with _lock(group):
-        _refuse_call(group, key)
-        _refuse_call(group, key)
-
-
-def _refuse_call(group: Group, key: Key | None) -> None:
-    # A call with a bad argument counts, and is withdrawn before it can match.
-    with suppress(TypeError, ValueError, CollectiveError):
-        group.allgather(None, key=key)

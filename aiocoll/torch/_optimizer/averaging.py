@@ -8,9 +8,10 @@ an average already changes nothing, which is why gradients may add up over sever
 import functools
 import operator
 import weakref
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeGuard
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -18,14 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from aiocoll import Group
 from aiocoll.torch._optimizer.backward import after_this_node
-from aiocoll.torch._optimizer.buckets import (
-    Layout,
-    Transfer,
-    checksum,
-    fill_buckets,
-    fingerprint,
-    unshared,
-)
+from aiocoll.torch._optimizer.buckets import Layout, Transfer, checksum, fill_buckets, unshared
 
 # What a rank says of each gradient. One that is late came after its bucket had started.
 _CHANGED, _PRESENT, _LATE = 1, 2, 4
@@ -50,20 +44,12 @@ class Report(NamedTuple):
     strict: bool
 
 
-class Rounds(Protocol):
-    """What an averager needs of its group's coordinator."""
+class Hooks(list[RemovableHandle]):
+    """Hooks that are removed when the list is dropped."""
 
-    @property
-    def group(self) -> Group: ...
-
-    @property
-    def expects_absence(self) -> bool: ...
-
-    def add(self, averager: "Averager", key: str | int | None) -> str: ...
-
-    def remove(self, averager: "Averager") -> None: ...
-
-    def reach(self, averager: "Averager") -> None: ...
+    def __del__(self) -> None:
+        for handle in self:
+            handle.remove()
 
 
 class _Mark:
@@ -85,17 +71,8 @@ class _Mark:
 class Averager:
     """The state of one optimizer's gradients on one rank. Its tables go by parameter ``id``."""
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        coordinator: Rounds,
-        key: str | int | None,
-        names: Mapping[Tensor, str],
-        passes: int,
-        bucket_bytes: int,
-        compression: torch.dtype | None,
-    ) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: torch.optim.Optimizer, layout: Layout, passes: int) -> None:
+        self.optimizer, self.layout, self._passes_per_step = optimizer, layout, passes
         self.in_pass = False
         self.absent = False
         """Whether this rank only receives: its share of every average is zero."""
@@ -110,61 +87,43 @@ class Averager:
         self.passes = 0
         self.joins = 0
         """How many of this optimizer's ``join()`` blocks are open."""
-        self._given_key = key
-        self._passes_per_step = passes
-        self._bucket_bytes = bucket_bytes
-        self._compression = compression
-        self._lay_out = functools.partial(
-            Layout, names=names, bucket_bytes=bucket_bytes, compression=compression
-        )
-        self._seen: set[int] = set()
-        self._filled: Counter[int] = Counter()
+        self._filled: defaultdict[int, set[int]] = defaultdict(set)  # By bucket, in this step.
         self._started: dict[int, Transfer] = {}
         self._averages: dict[int, _Mark] = {}
         # What passes that were not averaged have left, with its checksum.
         self._sums: dict[int, tuple[_Mark, int]] = {}
         self._carried: dict[int, Tensor] = {}  # Copies of the averages that a pass has added to.
-        self._hooks: dict[int, list[RemovableHandle]] = {}
-        weakref.finalize(self, _unhook, self._hooks)
-        self.layout = self._lay_out([])
+        self._hooks: dict[int, Hooks] = {}
         self.refresh()
-        self._enter(coordinator)
+
+    def enter(
+        self, group: Group, key: str, reach: Callable[[Any], None], absence: Callable[[], bool]
+    ) -> None:
+        """Go on in a group, with its coordinator's ``reach`` and ``expects_absence``."""
+        self.group, self.key, self._reach, self._expects_absence = group, key, reach, absence
+        self._round = self._mismatches = 0
+        self._new_mismatches()
 
     def refresh(self) -> None:
         """Follow a change in the parameters, unless buckets may be under way."""
         if self.in_pass or self._started:
             return
         parameters = [p for each in self.optimizer.param_groups for p in each["params"]]
-        if fingerprint(parameters) == self.layout.fingerprint:
+        if self.layout.is_of(parameters):
             return
-        self.layout = self._lay_out(parameters)
-        for gone in self._hooks.keys() - self.layout.by_id.keys():
-            _unhook({gone: self._hooks.pop(gone)})
-        for number, parameter in self.layout.by_id.items():
-            if not self._hooks.get(number):
-                self._hooks[number] = _hook(self, parameter)
-
-    def move(self, coordinator: Rounds) -> None:
-        self.fail()
-        self._coordinator.remove(self)
-        self._enter(coordinator)
+        self.layout = replace(self.layout, parameters=parameters)
+        kept = self._hooks
+        self._hooks = {n: kept.get(n) or _hook(self, p) for n, p in self.layout.by_id.items()}
 
     def close(self) -> None:
         self.reset()
-        self._coordinator.remove(self)
-        _unhook(self._hooks)
-
-    def _enter(self, coordinator: Rounds) -> None:
-        self._coordinator, self.group = coordinator, coordinator.group
-        self.key = coordinator.add(self, self._given_key)
-        self._round = self._mismatches = 0
-        self._new_mismatches()
+        self._hooks.clear()
 
     # The backward pass.
 
     def before_accumulating(self, number: int) -> None:
         """Keep a copy of an earlier average, which `_allow_for_absence` may need."""
-        if self._coordinator.expects_absence and number in self._averages:
+        if self._expects_absence() and number in self._averages:
             gradient = self.layout.by_id[number].grad
             if gradient is not None and gradient.any():
                 self._carried[number] = gradient.detach().clone()
@@ -172,16 +131,15 @@ class Averager:
                 self._carried.pop(number, None)
 
     def after_accumulating(self, number: int) -> None:
-        self._coordinator.reach(self)
+        self._reach(self)
         self._averages.pop(number, None)
-        if number in self._seen or self.passes < self._passes_per_step:
+        index = self.layout.bucket_of.get(number)
+        if index is None or self.passes < self._passes_per_step or number in self._filled[index]:
             return
-        self._seen.add(number)
-        if (index := self.layout.bucket_of.get(number)) is not None:
-            self._filled[index] += 1
-            if self._filled[index] == len(self.layout.buckets[index]):
-                # The user's hooks on this parameter come first, and expect its gradient.
-                after_this_node(lambda: self._start_early(index))
+        self._filled[index].add(number)
+        if len(self._filled[index]) == len(self.layout.buckets[index]):
+            # The user's hooks on this parameter come first, and expect its gradient.
+            after_this_node(lambda: self._start_early(index))
 
     def begin_pass(self) -> None:
         self.refresh()
@@ -219,14 +177,14 @@ class Averager:
                 flags[index] = 0 if mark is None or joined else _CHANGED
             elif gradient.layout is not torch.strided:
                 problem = (
-                    f"{self.layout.labels[parameter]} has a sparse gradient, which cannot be "
+                    f"{self.layout.label(index)} has a sparse gradient, which cannot be "
                     "averaged. Build its layer with sparse=False"
                 )
             elif mark is None:
                 flags[index] = _CHANGED | _PRESENT | (_LATE if number in sent else 0)
                 if using and self._is_changed_sum(number, gradient):
                     problem = (
-                        f"the gradient of {self.layout.labels[parameter]} was changed before it "
+                        f"the gradient of {self.layout.label(index)} was changed before it "
                         "was averaged. After fewer passes than backward_passes_per_step, call "
                         "synchronize() before you unscale, clip or change gradients"
                     )
@@ -280,7 +238,7 @@ class Averager:
             self._allow_for_absence(reports, covered.union(map(id, left)))
         for index in sorted(begun - self._started.keys()):
             self._start(index, self.layout.buckets[index])
-        for index, bucket in enumerate(fill_buckets(left, self._bucket_bytes)):
+        for index, bucket in enumerate(fill_buckets(left, self.layout.bucket_bytes)):
             self._start(len(self.layout.buckets) + index, bucket)
 
     def finish(self) -> None:
@@ -318,7 +276,7 @@ class Averager:
 
     def _start(self, index: int, parameters: list[Tensor]) -> None:
         key = f"aiocoll.torch/optimizer/{self.key}/{self.layout.digest}/{self._round}/{index}"
-        self._started[index] = Transfer(self.group, key, parameters, self._compression)
+        self._started[index] = Transfer(self.group, key, parameters, self.layout.compression)
 
     # Between rounds.
 
@@ -339,14 +297,14 @@ class Averager:
         """Note that all ranks now have the same gradients."""
         self._averages = {number: _Mark(each) for number, each in self._gradients().items()}
 
-    def averages(self) -> list[Tensor | None]:
-        """Each parameter's gradient, if it comes from a round."""
-        return [p.grad if id(p) in self._averages else None for p in self.layout.parameters]
-
-    def adopt(self, averages: Sequence[Tensor | None]) -> None:
-        """Take another rank's `averages`, and keep the gradients that this rank has yet to send."""
+    def copy_averages(self, root: int, key: str) -> None:
+        """Take the root's, which the next pass may add to. Gradients yet to be sent are kept."""
+        own = [p.grad if id(p) in self._averages else None for p in self.layout.parameters]
+        sent = self.group.broadcast_object((self.passes, self.averaged, own), root, key=key)
+        self.passes, self.averaged, averages = sent.wait()
         for parameter, average in zip(self.layout.parameters, averages, strict=True):
-            if parameter.grad is None or id(parameter) in self._averages:
+            unsent = parameter.grad is not None and id(parameter) not in self._averages
+            if self.group.rank != root and not unsent:
                 parameter.grad = None if average is None else average.to(parameter.device)
                 if parameter.grad is not None:
                     self._averages[id(parameter)] = _Mark(parameter.grad)
@@ -375,7 +333,7 @@ class Averager:
     def _forget_pass(self) -> None:
         self.in_pass = self.strict = False
         self.calls = 0
-        for table in (self._seen, self._filled, self._started, self._sums, self._carried):
+        for table in (self._filled, self._started, self._sums, self._carried):
             table.clear()
 
 
@@ -389,12 +347,11 @@ def _scaling(optimizer: torch.optim.Optimizer) -> tuple[bool, float] | None:
     return bool(overflowed), float(getattr(optimizer, "grad_scale", None) or 1)
 
 
-def _hook(averager: Averager, parameter: Tensor) -> list[RemovableHandle]:
+def _hook(averager: Averager, parameter: Tensor) -> Hooks:
     if not (parameter.is_floating_point() or parameter.is_complex()) or parameter.is_inference():
-        return []
+        return Hooks()
     # Weak, so that the model does not keep an optimizer at work that its owner has dropped.
-    reference = weakref.ref(averager)
-    number = id(parameter)
+    reference, number = weakref.ref(averager), id(parameter)
 
     def before(gradient: Tensor | None) -> Tensor | None:
         if (alive := reference()) is not None:
@@ -409,15 +366,7 @@ def _hook(averager: Averager, parameter: Tensor) -> list[RemovableHandle]:
     wanted = parameter.requires_grad
     parameter.requires_grad_(True)
     try:
-        return [
-            parameter.register_hook(before),  # type: ignore[no-untyped-call]
-            parameter.register_post_accumulate_grad_hook(after),  # type: ignore[no-untyped-call]
-        ]
+        first = parameter.register_hook(before)  # type: ignore[no-untyped-call]
+        return Hooks([first, parameter.register_post_accumulate_grad_hook(after)])  # type: ignore[no-untyped-call]
     finally:
         parameter.requires_grad_(wanted)
-
-
-def _unhook(hooks: dict[int, list[RemovableHandle]]) -> None:
-    while hooks:
-        for handle in hooks.popitem()[1]:
-            handle.remove()

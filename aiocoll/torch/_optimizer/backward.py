@@ -1,5 +1,6 @@
 """Tells when a call of ``backward()`` ends, and whether it raised."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -33,14 +34,19 @@ class BackwardPass:
             self._over = True
             self._fail()
 
-    def _expect(self, then: Callable[[], None]) -> "_Expected":
+    def _expect(self, then: Callable[[], None]) -> Callable[[], None]:
+        """A callback that fails the pass if dropped uncalled, autograd's only sign of an error."""
+
         def arrive() -> None:
+            dropped.detach()
             self._expected -= 1
             if not self._over:
                 then()
 
         self._expected += 1
-        return _Expected(arrive, self.fail)
+        dropped: weakref.finalize[[], Callable[[], None]] = weakref.finalize(arrive, self.fail)
+        dropped.atexit = False
+        return arrive
 
     def _task_ended(self) -> None:
         if _autograd._current_autograd_node() is not None:
@@ -55,22 +61,6 @@ class BackwardPass:
         else:
             self._over = True
             self._finish()
-
-
-class _Expected:
-    """A callback that reports being dropped uncalled, which is autograd's only sign of an error."""
-
-    def __init__(self, called: Callable[[], None], dropped: Callable[[], None]) -> None:
-        self._called = called
-        self._dropped: Callable[[], None] | None = dropped
-
-    def __call__(self) -> None:
-        self._dropped = None
-        self._called()
-
-    def __del__(self) -> None:
-        if self._dropped is not None:
-            self._dropped()
 
 
 def after_this_node(callback: Callable[[], None]) -> None:

@@ -1,6 +1,9 @@
 """Gives every rank the root's model and optimizer."""
 
+import io
+import pickle
 from collections.abc import MutableMapping
+from typing import Any
 
 import torch
 
@@ -8,7 +11,6 @@ import aiocoll
 from aiocoll.torch._failures import ignore_failure
 from aiocoll.torch._optimizer.background import Background
 from aiocoll.torch._optimizer.manifests import NamedTensors, by_name, describe, require_alike
-from aiocoll.torch._optimizer.state_dicts import dump, is_plain, load, overwrite, writable
 
 
 def broadcast_parameters(
@@ -28,24 +30,19 @@ def broadcast_parameters(
     name = f"aiocoll.torch/parameters/{key!r}"
     given = state_dict.state_dict() if isinstance(state_dict, torch.nn.Module) else state_dict
     entries = by_name(given, "state_dict")
-    tensors = {label: value for label, value in entries.items() if is_plain(label, value)}
-    others = {label: dump(value) for label, value in entries.items() if label not in tensors}
+    tensors = {label: value for label, value in entries.items() if _is_plain(label, value)}
+    others = {label: _dump(value) for label, value in entries.items() if label not in tensors}
     manifest = {repr(label): "not a plain tensor" for label in others}
     manifest |= {repr(label): describe(tensor) for label, tensor in tensors.items()}
-    manifests = group.allgather_object(manifest, key=f"{name}/manifest")
+    manifests = ignore_failure(group.allgather_object(manifest, key=f"{name}/manifest"))
     # Every rank makes every call whatever it holds, so that ranks which differ stay in step.
-    roots = group.broadcast_object(others, root, key=f"{name}/others")
+    roots = ignore_failure(group.broadcast_object(others, root, key=f"{name}/others"))
     copies = []
     with torch.no_grad():
+        real = {label: _writable(t) for label, t in tensors.items() if not t.is_meta}
         for on_host in (True, False):
-            part = {
-                label: writable(tensor)
-                for label, tensor in tensors.items()
-                if tensor.is_cpu == on_host and not tensor.is_meta
-            }
-            copies.append(group.broadcast(part, root, key=f"{name}/{on_host}"))
-    for future in (manifests, roots, *copies):
-        ignore_failure(future)
+            part = {label: t for label, t in real.items() if t.is_cpu == on_host}
+            copies.append(ignore_failure(group.broadcast(part, root, key=f"{name}/{on_host}")))
 
     def finish() -> None:
         require_alike(manifests.wait(), "broadcast_parameters", group)
@@ -53,7 +50,7 @@ def broadcast_parameters(
             copy.wait()
         differing = {label: data for label, data in roots.wait().items() if data != others[label]}
         for label, data in differing.items():
-            entries[label] = overwrite(entries[label], load(label, data))
+            entries[label] = _overwrite(entries[label], _load(label, data))
         if isinstance(given, MutableMapping):
             given.update({label: entries[label] for label in differing})
         # A module may also have put copies of its tensors in the dict.
@@ -83,18 +80,77 @@ def broadcast_optimizer_state(
     for number, each in enumerate(optimizer.param_groups):
         for index, parameter in enumerate(each["params"]):
             manifest[f"parameter {index} of param_groups[{number}]"] = describe(parameter)
-    manifests = group.allgather_object(manifest, key=f"{name}/manifest")
-    ignore_failure(manifests)
-    is_root = group.rank == root
-    state = group.broadcast_object(optimizer.state_dict() if is_root else None, root, key=name)
-    ignore_failure(state)
+    manifests = ignore_failure(group.allgather_object(manifest, key=f"{name}/manifest"))
+    own = optimizer.state_dict() if group.rank == root else None
+    state = ignore_failure(group.broadcast_object(own, root, key=name))
 
     def finish() -> None:
         try:
             received = state.wait()  # First, since the root's tensors are in use until it ends.
         finally:
             require_alike(manifests.wait(), "broadcast_optimizer_state", group)
-        if not is_root:
+        if group.rank != root:
             optimizer.load_state_dict(received)
 
     return Background(finish)
+
+
+def _is_plain(name: str, value: object) -> bool:
+    """Whether it can be broadcast in place. Extra state may differ in shape between ranks."""
+    return _is_dense(value) and not name.endswith("_extra_state")
+
+
+def _writable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without the dimensions that ``expand`` has made."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def _dump(value: object) -> bytes:
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def _load(name: str, data: bytes) -> Any:
+    """Decode as torch does an untrusted checkpoint, which runs no code."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda() if location.startswith("cuda") else storage  # On this rank's GPU.
+
+    try:
+        return torch.load(io.BytesIO(data), place, weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise TypeError(
+            f"the root's {name!r} differs from this rank's, and holds a class that torch does not "
+            "load by default. Allow it with torch.serialization.add_safe_globals"
+        ) from error
+
+
+@torch.no_grad()
+def _overwrite(own: Any, new: Any) -> Any:
+    """Give ``own`` the value of ``new`` in place if that can be done, and return what has it."""
+    if isinstance(own, dict) and isinstance(new, dict):
+        merged = {key: _overwrite(own.get(key), value) for key, value in new.items()}
+        own.clear()
+        own.update(merged)
+        return own
+    if not (isinstance(own, torch.Tensor) and isinstance(new, torch.Tensor)):
+        return new
+    if (own.shape, own.dtype, own.layout) != (new.shape, new.dtype, new.layout):
+        return new
+    if _is_dense(own) and 0 not in own.stride():
+        return own.copy_(new)
+    if own.is_sparse and torch.equal(own._indices(), new._indices()):
+        own._values().copy_(new._values())
+        return own
+    return new
+
+
+def _is_dense(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested)
+    )

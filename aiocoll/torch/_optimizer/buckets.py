@@ -4,24 +4,26 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-import aiocoll
+from aiocoll import CollectiveError, Group
 from aiocoll.torch._optimizer.manifests import describe
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint(parameters: Sequence[torch.Tensor]) -> list[object]:
+def _fingerprint(parameters: Sequence[Tensor]) -> list[object]:
     """Changes whenever a `Layout` of the parameters would."""
     return [(id(p), p.requires_grad, p.dtype, p.shape, p.device) for p in parameters]
 
 
-def fill_buckets(parameters: Sequence[torch.Tensor], limit: int) -> list[list[torch.Tensor]]:
+def fill_buckets(parameters: Sequence[Tensor], limit: int) -> list[list[Tensor]]:
     """Last first, as the backward pass reaches them. Each has one device and one dtype."""
-    buckets: list[list[torch.Tensor]] = []
-    filling: dict[object, tuple[list[torch.Tensor], int]] = {}
+    buckets: list[list[Tensor]] = []
+    filling: dict[object, tuple[list[Tensor], int]] = {}
     for parameter in reversed(parameters):
         kind = parameter.device, parameter.dtype
         bucket, size = filling.pop(kind, ([], 0))
@@ -34,29 +36,32 @@ def fill_buckets(parameters: Sequence[torch.Tensor], limit: int) -> list[list[to
     return buckets
 
 
+@dataclass(eq=False)
 class Layout:
     """An optimizer's parameters at one moment. Ranks with one ``digest`` have the same buckets."""
 
-    def __init__(
-        self,
-        parameters: list[torch.Tensor],
-        names: Mapping[torch.Tensor, str],
-        bucket_bytes: int,
-        compression: torch.dtype | None,
-    ) -> None:
-        self.parameters = parameters
-        self.fingerprint = fingerprint(parameters)
-        self.labels: dict[torch.Tensor, str] = {}
-        self.manifest = {"bucket_bytes": str(bucket_bytes), "compression": str(compression)}
+    parameters: list[Tensor]
+    names: Mapping[Tensor, str]
+    bucket_bytes: int
+    compression: torch.dtype | None
+
+    def __post_init__(self) -> None:
+        parameters, limit = self.parameters, self.bucket_bytes
+        self._fingerprint = _fingerprint(parameters)
+        self.manifest = {"bucket_bytes": str(limit), "compression": str(self.compression)}
         for index, parameter in enumerate(parameters):
-            label = f"parameter {names.get(parameter, index)!r}"
             frozen = "" if parameter.requires_grad else ", frozen"
-            self.labels[parameter] = label
-            self.manifest[label] = f"{describe(parameter)} (number {index}{frozen})"
+            self.manifest[self.label(index)] = f"{describe(parameter)} (number {index}{frozen})"
         self.digest = hashlib.blake2b(repr(self.manifest).encode(), digest_size=12).hexdigest()
-        self.buckets = fill_buckets([p for p in parameters if p.requires_grad], bucket_bytes)
+        self.buckets = fill_buckets([p for p in parameters if p.requires_grad], limit)
         self.by_id = {id(parameter): parameter for parameter in parameters}
         self.bucket_of = {id(p): index for index, each in enumerate(self.buckets) for p in each}
+
+    def is_of(self, parameters: list[Tensor]) -> bool:
+        return _fingerprint(parameters) == self._fingerprint
+
+    def label(self, index: int) -> str:
+        return f"parameter {self.names.get(self.parameters[index], index)!r}"
 
 
 class Transfer:
@@ -66,15 +71,9 @@ class Transfer:
     """
 
     def __init__(
-        self,
-        group: aiocoll.Group,
-        key: str,
-        parameters: list[torch.Tensor],
-        compression: torch.dtype | None,
+        self, group: Group, key: str, parameters: list[Tensor], compression: torch.dtype | None
     ) -> None:
-        self.parameters = parameters
-        self._group = group
-        self._key = key
+        self._group, self._key, self.parameters = group, key, parameters
         self._gradients = [_take_gradient(parameter) for parameter in parameters]
         self._whole = [each.detach() if each.requires_grad else each for each in self._gradients]
         self._sent = self._whole
@@ -92,7 +91,7 @@ class Transfer:
     def take_back(self) -> bool:
         """Call it off and put the gradients back. Return whether they were averaged even so."""
         self._future.withdraw()
-        with suppress(aiocoll.CollectiveError):
+        with suppress(CollectiveError):
             self._future.wait()  # One that has matched goes on writing.
         self._put_back()
         return self._future.exception() is None
@@ -113,7 +112,7 @@ class Transfer:
             parameter.grad = gradient if held is None else held.add_(gradient)
 
 
-def checksum(gradient: torch.Tensor) -> int:
+def checksum(gradient: Tensor) -> int:
     """A hash of the bits, which shows writes that torch does not count, such as unscaling."""
     if not gradient.numel():
         return 0
@@ -126,7 +125,7 @@ def checksum(gradient: torch.Tensor) -> int:
     return hash(tuple(torch.cat([total, sample]).tolist()))
 
 
-def unshared(gradient: torch.Tensor | None) -> torch.Tensor | None:
+def unshared(gradient: Tensor | None) -> Tensor | None:
     """A hook that copies a gradient if it is a view of memory that something else holds.
 
     Autograd would make that view the ``grad``, as for ``x + p.unsqueeze(0)`` with a batch of one,
@@ -138,7 +137,7 @@ def unshared(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return gradient.clone() if base._use_count() > 2 else None  # type: ignore[attr-defined]
 
 
-def _take_gradient(parameter: torch.Tensor) -> torch.Tensor:
+def _take_gradient(parameter: Tensor) -> Tensor:
     gradient, parameter.grad = parameter.grad, None
     if gradient is None:
         return torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))

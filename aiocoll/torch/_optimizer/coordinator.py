@@ -1,9 +1,8 @@
 """Keeps the ranks of a group in step, for all the optimizers that they have in it.
 
-A round begins with a status exchange, and averages the gradients that are new on any rank. There is
-one at the end of a backward pass, and one before a step. A rank that has got further than others
-takes part in their rounds until they arrive. Optimizers share the rounds, because one backward pass
-may reach different ones on different ranks.
+There is a round at the end of a backward pass, and one before a step. A rank that has got further
+than others takes part in their rounds until they arrive. Optimizers share the rounds, because one
+backward pass may reach different ones on different ranks.
 """
 
 import itertools
@@ -11,25 +10,26 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Protocol, runtime_checkable
+
+import torch
 
 import aiocoll
-from aiocoll.torch._optimizer.averaging import Averager, Report
+from aiocoll.torch._optimizer.averaging import Averager
 from aiocoll.torch._optimizer.backward import BackwardPass, in_backward
-from aiocoll.torch._optimizer.manifests import require_alike
-from aiocoll.torch._optimizer.status import StatusExchange, give_up, heading
+from aiocoll.torch._optimizer.broadcasts import broadcast_optimizer_state, broadcast_parameters
+from aiocoll.torch._optimizer.rounds import BACKWARD, JOIN, Position, Round, give_up
 
-# Where a rank can be. It waits for those that are at an earlier one.
-BACKWARD, SYNCHRONIZE, STEP, JOIN = range(4)
+_JOIN_KEY = "aiocoll.torch/join"
 
 
-class _Position(NamedTuple):
-    """Where a rank is in its training loop."""
+@runtime_checkable
+class Stateful(Protocol):
+    """An object whose state can be copied between ranks."""
 
-    stage: int
-    keys: tuple[str, ...]
-    """The optimizers that it is there for."""
-    has_loss: bool = False
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state_dict: Any, /) -> Any: ...
 
 
 class Coordinator:
@@ -44,8 +44,7 @@ class Coordinator:
         self._reached: list[Averager] = []
         self._missed: set[str] = set()
         self._last: int | None = None
-        self._someone_waits = False
-        self._failed = False
+        self._someone_waits = self._failed = False
         self.joins = 0
         """How many ``join()`` blocks this rank is in."""
 
@@ -55,18 +54,17 @@ class Coordinator:
         assert group is not None  # Every averager holds it.
         return group
 
-    @property
     def expects_absence(self) -> bool:
         """Whether some rank may have no gradients to give to the next round."""
         return self._someone_waits or self.joins > 0
 
-    def add(self, averager: Averager, key: str | int | None) -> str:
-        """Register an optimizer, and return the name that it has on every rank."""
+    def add(self, averager: Averager, key: str | int | None) -> None:
+        """Register an optimizer, under the name that it has on every rank."""
         name = f"{'' if key is None else repr(key)}#{self._made[key]}"
         self._made[key] += 1
         self._averagers[name] = averager
         self.joins += averager.joins
-        return name
+        averager.enter(self.group, name, self.reach, self.expects_absence)
 
     def remove(self, averager: Averager) -> None:
         del self._averagers[averager.key]
@@ -92,21 +90,19 @@ class Coordinator:
         That function returns the losses that the ranks have given.
         """
         self.drop_unfinished_pass()
-        position = _Position(stage, (averager.key,), loss is not None)
+        position = Position(stage, (averager.key,), loss is not None)
         first = self._start(position, loss)
 
         def wait() -> list[Any]:
-            positions, losses = first()
+            latest = first()
             try:
-                while min(each.stage for each in positions) < stage:
+                while behind := [each for each in latest.positions if each.stage < stage]:
                     # Its gradients are now only a copy of the others', who may yet change theirs.
-                    averager.absent |= any(
-                        each.stage < stage and averager.key in each.keys for each in positions
-                    )
-                    positions, losses = self._start(position, loss)()
+                    averager.absent |= any(averager.key in each.keys for each in behind)
+                    latest = self._start(position, loss)()
             finally:
                 averager.absent = False
-            return [each for each in losses if each is not None]
+            return latest.losses
 
         return wait
 
@@ -114,23 +110,29 @@ class Coordinator:
         self.joins += 1
         self._failed = False
 
-    def wait_for_the_rest(self) -> tuple[int | None, list[Averager]]:
-        """Take part in rounds until every rank has run out of batches.
-
-        Return a rank that missed no step, or None if no rank did, and the optimizers concerned.
-        """
+    def finish_join(self, stateful: Sequence[Stateful]) -> None:
+        """Take part in rounds until every rank has run out, and copy one that missed no step."""
         self.drop_unfinished_pass()
-        waited = False
-        while any(each.stage < JOIN for each in self._start(_Position(JOIN, ()))()[0]):
+        group, waited = self.group, False
+        while any(each.stage < JOIN for each in self._start(Position(JOIN, ()))().positions):
             waited = True
         if self._missed:
-            waiters = self.group.allgather_object(waited, key="aiocoll.torch/join").wait()
-            self._last = waiters.index(False)
+            self._last = group.allgather_object(waited, key=_JOIN_KEY).wait().index(False)
         missed, self._missed = [self._averagers[key] for key in sorted(self._missed)], set()
-        last = self._last
+        if (root := self._last) is None:
+            return
         if not self.joins:  # Blocks around this one have objects of their own to copy.
             self._last = None
-        return last, missed
+        for averager in missed:
+            weights = {str(index): p for index, p in enumerate(averager.layout.parameters)}
+            broadcast_parameters(weights, root, group=group, key=_JOIN_KEY).wait()
+            broadcast_optimizer_state(averager.optimizer, root, group=group, key=_JOIN_KEY).wait()
+            averager.copy_averages(root, _JOIN_KEY)
+        for each in stateful:
+            state = each if isinstance(each, torch.nn.Module) else {"state": each.state_dict()}
+            broadcast_parameters(state, root, group=group, key=_JOIN_KEY).wait()
+            if isinstance(state, dict) and group.rank != root:
+                each.load_state_dict(state["state"])
 
     def give_up(self) -> None:
         """Have the other ranks raise in their next round, unless they have in the last."""
@@ -145,139 +147,36 @@ class Coordinator:
 
     def _finish_pass(self) -> None:
         if due := self._end_pass():
-            self._start(_Position(BACKWARD, tuple(sorted(each.key for each in due))))()
+            self._start(Position(BACKWARD, tuple(sorted(each.key for each in due))))()
 
     def _fail_pass(self) -> None:
         if due := self._end_pass():
-            for averager in due:
-                averager.fail()
+            self._fail(due)
             self._failed = False
             self.give_up()
 
-    def _start(
-        self, position: _Position, loss: Any = None
-    ) -> Callable[[], tuple[list[_Position], list[Any]]]:
-        """Start a round. What it returns finishes it, and gives each rank's position and loss."""
+    def _start(self, position: Position, loss: Any = None) -> Callable[[], Round]:
+        """Start a round. What it returns finishes it."""
         averagers = {key: self._averagers[key] for key in position.keys}
         try:
-            reports = {key: each.report(position.stage == STEP) for key, each in averagers.items()}
-            answer = (*position, *map(tuple, reports.values()))
-            call = StatusExchange(self.group, next(self._numbers), answer)
+            started = Round(self.group, next(self._numbers), position, averagers)
         except BaseException:
             self._fail(averagers.values())
             raise
 
-        def finish() -> tuple[list[_Position], list[Any]]:
+        def finish() -> Round:
             try:
-                if call.all_equal() and not position.has_loss:
-                    size = self.group.world_size
-                    positions, losses = [position] * size, [None] * size
-                    everyone = {key: [report] * size for key, report in reports.items()}
-                else:
-                    answers = call.gather((position, loss))
-                    positions = [_Position(*place) for place, _ in answers]
-                    losses = [each for _, each in answers]
-                    everyone = self._gather_reports(call, positions, averagers, reports)
-                    self._require_same_step(positions, everyone)
-                self._average(call, averagers, everyone)
+                started.finish(loss, self._averagers)
             except BaseException:
                 self._fail(averagers.values())
                 raise
-            stages = {each.stage for each in positions}
+            stages = {each.stage for each in started.positions}
             self._failed, self._someone_waits = False, len(stages) > 1
             if JOIN in stages:
-                self._missed.update(everyone)
-            return positions, losses
+                self._missed.update(averagers)
+            return started
 
         return finish
-
-    def _gather_reports(
-        self,
-        call: StatusExchange,
-        positions: Sequence[_Position],
-        averagers: dict[str, Averager],
-        reports: dict[str, Report],
-    ) -> dict[str, list[Report]]:
-        """Add the optimizers that only other ranks have named to this rank's."""
-        keys = sorted({key for each in positions for key in each.keys})
-        joined = positions[self.group.rank].stage == JOIN
-        for key in keys:
-            if key not in averagers and (averager := self._averagers.get(key)) is not None:
-                averagers[key], reports[key] = averager, averager.report(False, joined)
-        gathered = call.gather(reports)
-        made = [{f"optimizer {key}": "in use" for key in each} for each in gathered]
-        require_alike(made, "DistributedOptimizer", self.group)
-        return {key: [Report(*each[key]) for each in gathered] for key in keys}
-
-    def _require_same_step(
-        self, positions: Sequence[_Position], everyone: dict[str, list[Report]]
-    ) -> None:
-        stepping = {rank: each.keys[0] for rank, each in enumerate(positions) if each.stage == STEP}
-        # One rank for each distinct position, to keep this linear in the size of the group.
-        others = {there: other for other, there in enumerate(positions)}
-        for (rank, key), (there, other) in itertools.product(stepping.items(), others.items()):
-            had_its_pass = everyone[key][rank].averaged and not everyone[key][rank].absent
-            cleared = there.stage == SYNCHRONIZE and not everyone[key][other].averaged
-            if (there.stage == BACKWARD or cleared) and key in there.keys and had_its_pass:
-                doing = "has run another backward pass"
-                advice = (
-                    "Skip a step on every rank or on none. If the ranks differ in their number of "
-                    "backward passes, call synchronize() after the last one"
-                )
-            elif there.stage == STEP and key not in there.keys:
-                doing = f"is stepping optimizer {there.keys[0]}"
-                advice = "Step the same optimizers on every rank, in the same order"
-            else:
-                continue
-            raise aiocoll.MismatchError(
-                f"{heading(self.group)}: rank {rank} is stepping optimizer {key}, but rank {other} "
-                f"{doing}. {advice}",
-                {rank: f"is stepping optimizer {key}", other: doing},
-            )
-
-    def _require_same_use(self, reports: Sequence[Report]) -> None:
-        """Raise if a rank has acted on its gradients before they were the same on all."""
-        changed = [each.calls for each in reports if each.strict]
-        ahead = max((each.calls for each in reports if not (each.strict or each.absent)), default=0)
-        if len({each.scaling for each in reports} - {None}) > 1:
-            cause = "the ranks' GradScalers differ in their scale, or in finding an overflow"
-        elif changed and min(changed) < ahead:
-            cause = "a method of the optimizer ran before another rank had changed its gradients"
-        else:
-            return
-        raise aiocoll.MismatchError(
-            f"{heading(self.group)}: {cause}. Where gradients may differ between ranks, call "
-            "synchronize() before you unscale or use them"
-        )
-
-    def _average(
-        self,
-        call: StatusExchange,
-        averagers: dict[str, Averager],
-        everyone: dict[str, list[Report]],
-    ) -> None:
-        for key, reports in everyone.items():
-            if problems := {r: each.problem for r, each in enumerate(reports) if each.problem}:
-                rank = min(problems)
-                raise aiocoll.WithdrawnError(
-                    f"{heading(self.group)}: rank {rank} gave up this step: {problems[rank]}",
-                    problems,
-                )
-            self._require_same_use(reports)
-            if len({each.digest for each in reports}) > 1:
-                manifests = call.gather(averagers[key].layout.manifest)
-                require_alike(manifests, "DistributedOptimizer", self.group)
-            # They differ after a round that failed on only some ranks.
-            rounds = {each.round for each in reports}
-            if len(rounds) > 1 and any(call.gather(averagers[key].restart(max(rounds) + 1))):
-                raise aiocoll.MismatchError(
-                    f"{heading(self.group)}: this backward pass met one that then failed on "
-                    "another rank, so their gradients are mixed. Run it again"
-                )
-        for key, reports in everyone.items():
-            averagers[key].start_the_rest(reports)
-        for key in everyone:
-            averagers[key].finish()
 
     def _fail(self, averagers: Iterable[Averager]) -> None:
         self._failed = True

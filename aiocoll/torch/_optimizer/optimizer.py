@@ -11,8 +11,8 @@ import torch
 import aiocoll
 from aiocoll.torch._optimizer.averaging import Averager
 from aiocoll.torch._optimizer.background import Background
-from aiocoll.torch._optimizer.coordinator import coordinator_of
-from aiocoll.torch._optimizer.joining import Stateful, finish_join
+from aiocoll.torch._optimizer.buckets import Layout
+from aiocoll.torch._optimizer.coordinator import Stateful, coordinator_of
 from aiocoll.torch._optimizer.manifests import NamedTensors, by_name
 from aiocoll.torch._optimizer.stepping import Stepper
 
@@ -66,12 +66,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
         _require_count(backward_passes_per_step, "backward_passes_per_step")
         _require_count(bucket_bytes, "bucket_bytes")
-        names = _names(named_parameters or ())
+        named = by_name(named_parameters or (), "named_parameters")
+        names = {p: name for name, p in reversed(named.items())}  # A tied one keeps its first.
         coordinator = coordinator_of(aiocoll.get_group() if group is None else group)
-        averager = Averager(
-            optimizer, coordinator, key, names, backward_passes_per_step, bucket_bytes, compression
-        )
-        self._stepper = Stepper(averager, coordinator)
+        layout = Layout([], names, bucket_bytes, compression)
+        averager = Averager(optimizer, layout, backward_passes_per_step)
+        self._stepper = Stepper(averager, coordinator, key)
         self.optimizer = optimizer
 
     def __getattr__(self, name: str) -> Any:
@@ -169,7 +169,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         finally:
             stepper.averager.joins -= 1
             stepper.coordinator.joins -= 1
-        finish_join(stepper.coordinator, stateful)
+        stepper.coordinator.finish_join(stateful)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         stepper = self._ready()
@@ -216,11 +216,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._background = None
         background = self._background = Background(work)
         return background
-
-
-def _names(named_parameters: NamedTensors) -> dict[torch.Tensor, str]:
-    """A tied parameter goes by its first name."""
-    return {p: name for name, p in reversed(by_name(named_parameters, "named_parameters").items())}
 
 
 def _require_count(value: object, name: str) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from aiocoll.torch._optimizer.averaging import Averager
-from aiocoll.torch._optimizer.coordinator import STEP, SYNCHRONIZE, Coordinator
+from aiocoll.torch._optimizer.averaging import Averager, Hooks
+from aiocoll.torch._optimizer.coordinator import Coordinator
+from aiocoll.torch._optimizer.rounds import STEP, SYNCHRONIZE
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -19,12 +19,12 @@ _HOOKS = "_optimizer_step_pre_hooks"
 class Stepper:
     """One optimizer's steps. Each follows a round, also one made on the wrapped optimizer."""
 
-    def __init__(self, averager: Averager, coordinator: Coordinator) -> None:
-        self.averager, self.coordinator = averager, coordinator
+    def __init__(self, averager: Averager, coordinator: Coordinator, key: str | int | None) -> None:
+        self.averager, self.coordinator, self._key = averager, coordinator, key
+        coordinator.add(averager, key)
         self._stepping = False
         self._started: Callable[[], object] | None = None
-        self._hooks: list[RemovableHandle] = []
-        weakref.finalize(self, _unhook, self._hooks)
+        self._hooks = Hooks()
         # An optimizer such as SAM steps through another that it holds.
         for each in (averager.optimizer, *vars(averager.optimizer).values()):
             # One that skips Optimizer.__init__ has no hooks.
@@ -63,12 +63,15 @@ class Stepper:
             self.coordinator.meet(SYNCHRONIZE, self.averager)()
 
     def move(self, coordinator: Coordinator) -> None:
-        self.averager.move(coordinator)
+        self.averager.fail()
+        self.coordinator.remove(self.averager)
         self.coordinator = coordinator
+        coordinator.add(self.averager, self._key)
 
     def close(self) -> None:
-        _unhook(self._hooks)
+        self._hooks = Hooks()
         self.averager.close()
+        self.coordinator.remove(self.averager)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         averager = self.averager
@@ -121,8 +124,3 @@ class Stepper:
 def _closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     given = kwargs.get("closure", args[0] if args else None)
     return given if callable(given) and not isinstance(given, torch.nn.Module) else None
-
-
-def _unhook(hooks: list[RemovableHandle]) -> None:
-    while hooks:
-        hooks.pop().remove()

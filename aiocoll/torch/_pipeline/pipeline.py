@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections import deque
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -10,10 +10,15 @@ from typing import Any, Literal
 import torch
 
 from aiocoll import Future, Group, get_group
+from aiocoll.lowlevel import derive
 from aiocoll.torch._pipeline.call import Call
 from aiocoll.torch._pipeline.stage import CallSpec
 
+Batch = Iterable[Any] | None
+Key = str | int | None
+
 _LONGEST_PLAIN_TAG = 160
+_ALREADY_DONE = derive([], lambda _: None)
 
 
 class Pipeline:
@@ -70,14 +75,15 @@ class Pipeline:
         self._group = get_group() if group is None else group
         self._worker = ThreadPoolExecutor(1, "aiocoll-pipeline")
         self._lock = threading.Lock()
-        self._queues: dict[str, deque[Call]] = {}
+        # For each tag, the end of its latest call. The call holds it while it lasts.
+        self._ends: weakref.WeakValueDictionary[str, Future[None]] = weakref.WeakValueDictionary()
 
     def train(
         self,
-        inputs: Iterable[Any] | None = None,
-        targets: Iterable[Any] | None = None,
+        inputs: Batch = None,
+        targets: Batch = None,
         *,
-        key: str | int | None = None,
+        key: Key = None,
         timeout: float | None = None,
     ) -> Future[list[torch.Tensor] | None]:
         """Add the gradient of the sum of the microbatches' losses to each parameter's ``grad``.
@@ -89,11 +95,7 @@ class Pipeline:
         return self._start(self._schedule, inputs, targets, key, timeout)
 
     def forward(
-        self,
-        inputs: Iterable[Any] | None = None,
-        *,
-        key: str | int | None = None,
-        timeout: float | None = None,
+        self, inputs: Batch = None, *, key: Key = None, timeout: float | None = None
     ) -> Future[list[Any] | None]:
         """Run microbatches through the stages, with no gradients.
 
@@ -103,42 +105,18 @@ class Pipeline:
         return self._start(None, inputs, None, key, timeout)
 
     def _start(
-        self,
-        schedule: str | None,
-        inputs: Iterable[Any] | None,
-        targets: Iterable[Any] | None,
-        key: object,
-        timeout: float | None,
+        self, schedule: str | None, inputs: Batch, targets: Batch, key: Key, timeout: float | None
     ) -> Future[Any]:
         tag = _tag(self._name, key)
         label = f"{'train' if schedule else 'forward'} of pipeline {self._name!r}"
         if key is not None:
             label += f" with key {key!r}"
-        call = Call(
-            self._group,
-            CallSpec(self._stage, self._loss, schedule, self._depth, inputs, targets),
-            tag=tag,
-            label=f"{label} in group {self._group.name!r}",
-            timeout=timeout,
-            worker=self._worker,
-            on_end=lambda: self._start_next(tag),
-        )
-        outcome = call.begin()
+        spec = CallSpec(self._stage, self._loss, schedule, self._depth, inputs, targets)
+        call = Call(self._group, spec, tag, f"{label} in group {self._group.name!r}", self._worker)
         with self._lock:
-            queue = self._queues.setdefault(tag, deque())
-            queue.append(call)
-            if len(queue) == 1:
-                call.allow_start()
+            outcome = call.begin(self._ends.get(tag, _ALREADY_DONE), timeout)
+            self._ends[tag] = call.ended
         return outcome
-
-    def _start_next(self, tag: str) -> None:
-        with self._lock:
-            queue = self._queues[tag]
-            queue.popleft()
-            if queue:
-                queue[0].allow_start()
-            else:
-                del self._queues[tag]
 
 
 def _tag(name: str, key: object) -> str:

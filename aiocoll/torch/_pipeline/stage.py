@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from aiocoll.torch._pipeline.streams import Inbox, Outbox, Tensors, TransferContext
+from aiocoll.torch._pipeline.streams import Link, Tensors, Transfers
 
 _NO_MORE: Any = object()
 
@@ -38,53 +38,27 @@ class _Writable(torch.autograd.Function):
         return gradient
 
 
-class _CallerSettings:
-    """What torch keeps for each thread, carried from the caller's to the stage's."""
-
-    def __init__(self) -> None:
-        self._autocast = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
-        }
-        self._gpu = None
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            self._gpu = torch.cuda.current_device()
-            torch.cuda.default_stream().wait_stream(torch.cuda.current_stream())
-
-    @contextmanager
-    def applied(self, *, gradients: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(gradients))
-            if self._gpu is not None:
-                stack.enter_context(torch.cuda.device(self._gpu))
-            for kind, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype))
-            yield
-
-    def synchronize(self) -> None:
-        """Make the results complete for every stream."""
-        if self._gpu is not None:
-            torch.cuda.default_stream(self._gpu).synchronize()
-
-
 class StageRunner:
     """One stage's passes in one call. It never waits for a peer.
 
     It is made on the caller's thread, and used on the stage's.
     """
 
-    def __init__(self, spec: CallSpec, context: TransferContext) -> None:
-        rank, size = context.group.rank, context.group.world_size
-        self._spec, self._mode, self._rank = spec, context.mode, rank
-        self._settings = _CallerSettings()
-        first, last = rank == 0, rank == size - 1
-        self._activations_in = None if first else Inbox(context, rank - 1, spec.depth)
-        self._gradients_out = None if first else Outbox(context, rank - 1)
-        self._activations_out = None if last else Outbox(context, rank + 1)
-        self._gradients_in = None if last else Inbox(context, rank + 1, spec.depth)
-        self.inboxes = [box for box in (self._activations_in, self._gradients_in) if box]
-        self.outboxes = [box for box in (self._activations_out, self._gradients_out) if box]
+    def __init__(self, spec: CallSpec, transfers: Transfers) -> None:
+        rank, size = transfers.group.rank, transfers.group.world_size
+        mode = f"train() with schedule {spec.schedule!r}" if spec.schedule else "forward()"
+        self._spec, self._mode, self._rank = spec, mode, rank
+        # torch keeps these for each thread, so they are carried from the caller's to the stage's.
+        enabled = filter(torch.is_autocast_enabled, ["cpu", "cuda"])
+        self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in enabled}
+        self._gpu = None
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            self._gpu = torch.cuda.current_device()
+            torch.cuda.default_stream().wait_stream(torch.cuda.current_stream())
+        # Activations come from the previous stage and go to the next. Gradients go the other way.
+        self._previous = Link(transfers, rank - 1, spec.depth, mode) if rank > 0 else None
+        self._next = Link(transfers, rank + 1, spec.depth, mode) if rank < size - 1 else None
+        self.links = [link for link in (self._previous, self._next) if link]
         self._most_held = size - rank if spec.schedule == "1f1b" else None
         self._held: deque[tuple[Tensors, Tensors]] = deque()  # inputs and outputs, until backward
         self._inputs: Iterator[Any] = iter(())
@@ -96,21 +70,19 @@ class StageRunner:
         self.finished = False
 
     def start(self) -> None:
-        for inbox in self.inboxes:
-            inbox.listen()
-        if self._activations_in is None:
+        for link in self.links:
+            link.listen()
+        if self._previous is None:
             self._inputs = _microbatches(self._spec.inputs, "inputs", "first")
-        if self._activations_out is None and self._spec.schedule:
+        if self._next is None and self._spec.schedule:
             if self._spec.loss is None:
                 raise TypeError("to train, give the last stage's Pipeline a loss=")
             self._targets = _microbatches(self._spec.targets, "targets", "last")
 
     def step(self) -> bool:
         """Do the next pass of the schedule. False if it has to wait for a transfer."""
-        if self._activations_in and (theirs := self._activations_in.peer_mode) not in (
-            None,
-            self._mode,
-        ):
+        theirs = self._previous and self._previous.peer_mode
+        if theirs and theirs != self._mode:
             raise ValueError(
                 f"it called {self._mode}, but stage {self._rank - 1} called {theirs}. "
                 "Make the same calls on every stage, or give them keys"
@@ -121,9 +93,10 @@ class StageRunner:
         if self._held:
             self.doing = f"in the backward pass of microbatch {self._forwards - len(self._held)}"
             return self._backward()
-        self._settings.synchronize()
-        if self._gradients_out:
-            self._gradients_out.end(complete=True)
+        if self._gpu is not None:  # The results are to be complete for every stream.
+            torch.cuda.default_stream(self._gpu).synchronize()
+        if self._previous:
+            self._previous.end(complete=True)
         self.finished = True
         return True
 
@@ -132,27 +105,29 @@ class StageRunner:
         self.results = []
 
     def _forward(self) -> bool:
-        if self._activations_out and self._activations_out.backlog() >= self._spec.depth:
+        if self._next and self._next.backlog() >= self._spec.depth:
             return False
-        received: Tensors = ()
-        if self._activations_in is None:
+        if self._previous is None:
             microbatch = next(self._inputs, _NO_MORE)
-            if microbatch is _NO_MORE:
-                return self._end_forwards()
-        elif self._activations_in.exhausted():
-            return self._end_forwards()
-        elif (microbatch := self._activations_in.take()) is None:
+        elif self._previous.exhausted():
+            microbatch = _NO_MORE
+        elif (microbatch := self._previous.take()) is None:
             return False
-        else:
-            received = microbatch
+        if microbatch is _NO_MORE:
+            return self._end_forwards()
+        received: Tensors = microbatch if self._previous else ()
 
         training = self._spec.schedule is not None
-        with self._settings.applied(gradients=training):
-            arguments = map(_writable, received) if self._activations_in else _several(microbatch)
+        with torch.set_grad_enabled(training), ExitStack() as settings:
+            if self._gpu is not None:
+                settings.enter_context(torch.cuda.device(self._gpu))
+            for kind, dtype in self._autocast.items():
+                settings.enter_context(torch.autocast(kind, dtype))
+            arguments = map(_writable, received) if self._previous else _several(microbatch)
             output = self._spec.stage(*arguments)
-            if self._activations_out:
+            if self._next:
                 outputs = _sendable(output)
-                self._activations_out.put(outputs)
+                self._next.put(outputs)
             elif training:
                 outputs = [self._loss_of(output)]
             else:
@@ -175,29 +150,25 @@ class StageRunner:
     def _end_forwards(self) -> bool:
         if next(self._targets, _NO_MORE) is not _NO_MORE:
             raise ValueError(f"there are more targets than the {self._forwards} microbatches")
-        if self._activations_out:
-            self._activations_out.end(complete=True)
+        if self._next:
+            self._next.end(complete=True)
         self._forwards_ended = True
         return True
 
     def _backward(self) -> bool:
         received, outputs = self._held[0]
-        if self._gradients_in is None:
+        if self._next is None:
             torch.autograd.backward([loss for loss in outputs if loss is not None])
-        elif (gradients := self._gradients_in.take()) is None:
+        elif (gradients := self._next.take()) is None:
             return False
-        elif used := [
-            (output, gradient)
-            for output, gradient in zip(outputs, gradients, strict=True)
-            if gradient is not None
-        ]:
+        elif used := [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]:
             roots, seeds = zip(*used, strict=True)
             torch.autograd.backward(roots, seeds)
         self._held.popleft()
         # Not held to a depth, which could deadlock: each takes the place of a microbatch in _held.
-        if self._gradients_out:
-            self._gradients_out.backlog()  # Frees those that have gone.
-            self._gradients_out.put([None if t is None else t.grad for t in received])
+        if self._previous:
+            self._previous.backlog()  # Frees those that have gone.
+            self._previous.put([None if t is None else t.grad for t in received])
         return True
 
 

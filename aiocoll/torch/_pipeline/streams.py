@@ -1,4 +1,4 @@
-"""The stream of microbatches from one stage to its neighbour.
+"""The streams of microbatches between a stage and its neighbour.
 
 Each is a header and then its tensors, which travel apart so that they stay on their device. A last
 header ends the stream, even after a failure, so the next call with the same tag finds it empty.
@@ -8,6 +8,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,39 +22,65 @@ _END, _ABORTED = "end", "aborted"
 
 
 @dataclass(frozen=True)
-class TransferContext:
-    """What the transfers of one call share. ``wake`` is called whenever one of them ends."""
+class Transfers:
+    """Starts the transfers of one call. ``wake`` is called whenever one of them ends."""
 
     group: Group
     tag: str
-    mode: str
-    wake: Callable[..., None]
+    wake: Callable[[], None]
+
+    def start(self, method: Callable[..., Future[Any]], *args: object) -> Future[Any]:
+        future = method(*args, tag=self.tag, timeout=math.inf)
+        future.add_done_callback(self.note_end)
+        return future
+
+    def note_end(self, future: Future[Any]) -> None:
+        future.exception()  # The call reports what matters, so this one stays out of the log.
+        self.wake()
 
 
-class Outbox:
-    """The sending end of a stream."""
+class Link:
+    """The two streams between this stage and ``peer``. Each header tells its sender's ``mode``.
 
-    def __init__(self, context: TransferContext, peer: int) -> None:
-        self._context, self._peer = context, peer
+    Callbacks receive up to ``depth`` microbatches ahead of the stage.
+    """
+
+    def __init__(self, transfers: Transfers, peer: int, depth: int, mode: str) -> None:
+        self._transfers, self._peer, self._depth, self._mode = transfers, peer, depth, mode
         self._sends: deque[list[Future[None]]] = deque()
-        self._ended = False
+        self._arrivals: deque[list[tuple[Future[Any], bool] | None]] = deque()
+        self._lock = threading.Lock()
+        self._listening = self._ended = False
+        self._last: str | None = None  # The peer's last header.
+        self.peer_mode: str | None = None
+        self.error: Exception | None = None
+
+    def close(self) -> bool:
+        """Send nothing more, and drop what has arrived. True once no transfer is left."""
+        with suppress(CollectiveError, ValueError):  # The group is closed.
+            self.end(complete=False)
+        self.listen()
+        while self._next_is_here():
+            self._arrivals.popleft()
+            self.listen()
+        return self._last is not None and not self._arrivals and not self.backlog()
+
+    # Sending.
 
     def backlog(self) -> int:
         """How many microbatches the peer has yet to take."""
         while self._sends and all(send.done() for send in self._sends[0]):
-            for send in self._sends.popleft():
-                send.exception()  # A lost peer is reported by the receive of its status.
+            self._sends.popleft()  # A lost peer is reported by the receive of its status.
         return len(self._sends)
 
     def put(self, tensors: Tensors) -> None:
         self._send_header([None if t is None else t.requires_grad for t in tensors])
-        refusal = None
-        for tensor in tensors:
-            if tensor is not None:
-                try:
-                    self._send(self._context.group.send, tensor.detach())
-                except (TypeError, ValueError) as error:  # The peer still expects the others.
-                    refusal = error
+        refusal, send = None, self._transfers.group.send
+        for data in [t.detach() for t in tensors if t is not None]:
+            try:
+                self._sends[-1].append(self._transfers.start(send, data, self._peer))
+            except (TypeError, ValueError) as error:  # The peer still expects the others.
+                refusal = error
         if refusal is not None:
             raise refusal
 
@@ -63,26 +90,10 @@ class Outbox:
             self._send_header(_END if complete else _ABORTED)
 
     def _send_header(self, content: object) -> None:
-        self._sends.append([])
-        self._send(self._context.group.send_object, (self._context.mode, content))
+        send = self._transfers.group.send_object
+        self._sends.append([self._transfers.start(send, (self._mode, content), self._peer)])
 
-    def _send(self, method: Callable[..., Future[None]], value: object) -> None:
-        send = method(value, self._peer, tag=self._context.tag, timeout=math.inf)
-        self._sends[-1].append(send)
-        send.add_done_callback(self._context.wake)
-
-
-class Inbox:
-    """The receiving end. Its callbacks take up to ``depth`` microbatches ahead of the stage."""
-
-    def __init__(self, context: TransferContext, peer: int, depth: int) -> None:
-        self._context, self._peer, self._depth = context, peer, depth
-        self._arrivals: deque[list[tuple[Future[Any], bool] | None]] = deque()
-        self._lock = threading.Lock()
-        self._listening = False
-        self._last: str | None = None
-        self.peer_mode: str | None = None
-        self.error: Exception | None = None
+    # Receiving.
 
     def exhausted(self) -> bool:
         """Whether the peer sent all that it meant to, and all of that has been taken."""
@@ -102,22 +113,14 @@ class Inbox:
         self.listen()
         return [part and part[0].result().requires_grad_(part[1]) for part in parts]
 
-    def drain(self) -> bool:
-        """Drop what has arrived. True once nothing more will."""
-        while self._next_is_here():
-            for part in filter(None, self._arrivals.popleft()):
-                part[0].exception()
-            self.listen()
-        return self._last is not None and not self._arrivals
-
     def listen(self) -> None:
         with self._lock:
             if self._listening or self._last or len(self._arrivals) >= self._depth:
                 return
             self._listening = True
-        context = self._context
+        group, tag = self._transfers.group, self._transfers.tag
         try:
-            header = context.group.recv_object(self._peer, tag=context.tag, timeout=math.inf)
+            header = group.recv_object(self._peer, tag=tag, timeout=math.inf)
         except (CollectiveError, ValueError) as error:
             self._abort(error)
         else:
@@ -139,13 +142,11 @@ class Inbox:
             self._abort(error)
         self._listening = False
         self.listen()
-        self._context.wake()
+        self._transfers.wake()
 
     def _receive(self) -> Future[Any]:
-        receive = self._context.group.recv(self._peer, tag=self._context.tag, timeout=math.inf)
-        receive.add_done_callback(self._context.wake)
-        return receive
+        return self._transfers.start(self._transfers.group.recv, self._peer)
 
     def _abort(self, error: Exception) -> None:
         self.error, self._last = error, _ABORTED
-        self._context.wake()
+        self._transfers.wake()

@@ -15,8 +15,7 @@ from torch.autograd.graph import increment_version
 import aiocoll
 from aiocoll.lowlevel import derive, join_through_store
 from aiocoll.torch._process_group.operands import Operands, plain, reduction
-from aiocoll.torch._process_group.outstanding import Outstanding, barrier_after
-from aiocoll.torch._process_group.work import Work
+from aiocoll.torch._process_group.work import Outstanding, Work, barrier_after
 
 NAME = "aiocoll"
 

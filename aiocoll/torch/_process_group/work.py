@@ -1,7 +1,8 @@
-"""An aiocoll future in the form of torch.distributed's handle on an operation."""
+"""torch.distributed's handle on a call, and the calls whose outcomes are yet to be seen."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import aiocoll
+from aiocoll.lowlevel import Promise, derive
 
 _c10d: Any = torch._C._distributed_c10d
 
@@ -106,6 +108,49 @@ class Work(dist.Work):
         return _c10d.PythonCallbackWork(self.wait).boxed()
 
 
+class Outstanding:
+    """The collectives that are under way, or have failed without the caller being told."""
+
+    def __init__(self) -> None:
+        self._futures: dict[aiocoll.Future[Any], None] = {}
+        self._sweep_at = 1
+
+    def add(self, future: aiocoll.Future[Any]) -> None:
+        # A caller may drop a handle unread, and its tensors must not be kept for long.
+        if len(self._futures) >= self._sweep_at:
+            self.forget([f for f in self.futures() if f.done() and f.exception() is None])
+            self._sweep_at = 2 * len(self._futures) or 1
+        self._futures[future] = None
+
+    def futures(self) -> list[aiocoll.Future[Any]]:
+        return list(self._futures)
+
+    def forget(self, futures: Iterable[aiocoll.Future[Any]]) -> None:
+        """The caller has seen the outcome of those that are done."""
+        for future in futures:
+            if future.done():
+                self._futures.pop(future, None)
+        if not self._futures:
+            self._sweep_at = 1
+
+
+def barrier_after(
+    barrier: aiocoll.Future[None], earlier: Sequence[aiocoll.Future[Any]]
+) -> aiocoll.Future[None]:
+    """A future that fails as soon as ``barrier`` does, and otherwise also waits for ``earlier``."""
+    if not earlier:
+        return barrier
+    rest = derive(earlier, lambda _: None)
+    over: Promise[None] = Promise()
+
+    def follow(_: object) -> None:
+        last = barrier if barrier.exception() else rest
+        last.add_done_callback(lambda _: over.set_result(None))
+
+    barrier.add_done_callback(follow)
+    return derive([over, barrier], lambda _: rest.result())
+
+
 def _give_to_reducer(reducer: Any, work: dist.Work, static_world_size: bool) -> None:
     """Hand DDP's reducer a handle that is all C++.
 
@@ -135,16 +180,12 @@ def ends_within(future: Any, seconds: float | None) -> bool:
 def _complete_off_thread(ended: Any) -> None:
     """torch's callbacks may block, as PowerSGD's do, so they stay off aiocoll's threads."""
     try:
-        _callback_threads.submit(ended.set_result, None)
+        _callback_threads(os.getpid()).submit(ended.set_result, None)
     except RuntimeError:  # The interpreter is exiting.
         ended.set_result(None)
 
 
-def _new_callback_threads() -> None:
-    global _callback_threads
-    _callback_threads = ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "aiocoll-torch")
-
-
-_callback_threads: ThreadPoolExecutor
-_new_callback_threads()
-os.register_at_fork(after_in_child=_new_callback_threads)
+@functools.cache
+def _callback_threads(pid: int) -> ThreadPoolExecutor:
+    """A forked child needs its own."""
+    return ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "aiocoll-torch")
