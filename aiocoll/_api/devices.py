@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 from aiocoll._api.group import Group, Key
 from aiocoll._api.local_ranks import Cohort
 from aiocoll._api.pending_join import Join
-from aiocoll._arrays import ReduceOp
+from aiocoll._arrays.dtypes import ReduceOp
 from aiocoll._core.future import Future, Promise, all_settled
 from aiocoll._core.limits import MAX_RANKS
 from aiocoll._core.validation import check_count, check_name, check_rank

@@ -6,15 +6,15 @@ from time import monotonic
 from typing import Any, TypeVar, overload
 
 from aiocoll._api.pending_join import Join
-from aiocoll._arrays import ReduceOp
+from aiocoll._arrays.dtypes import ReduceOp
 from aiocoll._core.future import Future, all_settled
 from aiocoll._core.validation import check_count, check_rank, check_seconds, encode_key, integer
-from aiocoll._diagnostics.stats import Stats
 from aiocoll._ops import fixed_size, p2p, variable_size
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll._runtime.regrouping import grow, shrink
+from aiocoll._runtime.stats import Stats
 
 T = TypeVar("T")
 Key = str | int

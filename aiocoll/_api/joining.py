@@ -13,9 +13,9 @@ from aiocoll._control.deadline import until, with_grace
 from aiocoll._core.errors import BackendUnavailableError, RendezvousError
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import check_name, check_seconds
-from aiocoll._diagnostics.stalls import stall_seconds
 from aiocoll._launch.environment import Placement, discover, discover_address, meet
 from aiocoll._runtime.lifecycle import GroupRuntime, Settings
+from aiocoll._runtime.stalls import stall_seconds
 
 _HEARTBEAT = 10
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from aiocoll._diagnostics.trace import SUFFIX
+from aiocoll._runtime.trace import SUFFIX
 
 
 @click.command()

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from msgspec import Struct
 
 from aiocoll import _native
-from aiocoll._arrays import abridge
+from aiocoll._arrays.fusion import abridge
 from aiocoll._backends.launcher import Launcher
 from aiocoll._core import limits, outcomes
 from aiocoll._core.outcomes import DONE, Outcome

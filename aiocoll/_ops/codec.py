@@ -13,7 +13,8 @@ import msgspec
 import numpy as np
 
 from aiocoll import _native
-from aiocoll._arrays import Array, Description, numpy_dtype
+from aiocoll._arrays.adapter import Array, Description
+from aiocoll._arrays.dtypes import numpy_dtype
 from aiocoll._core.limits import MAX_OBJECT_BYTES, MAX_OBJECT_DEPTH
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan

@@ -1,6 +1,8 @@
 """Collectives whose shapes every rank knows: each is one call to the backend."""
 
-from aiocoll._arrays import Array, bundle, check_reduction
+from aiocoll._arrays.adapter import Array
+from aiocoll._arrays.dtypes import check_reduction
+from aiocoll._arrays.fusion import bundle
 from aiocoll._core.validation import check_rank
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import NOTHING, Plan, share_of

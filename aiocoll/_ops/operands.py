@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from aiocoll import _native
-from aiocoll._arrays import require_apart
 from aiocoll._arrays.adapter import Array, Description, adapt, library_of, new_array, present
+from aiocoll._arrays.fusion import require_apart
 from aiocoll._arrays.libraries import ON_CUDA, import_quietly, imported, makers
 from aiocoll._core.future import Future, Handoff, Promise, all_settled, first_settled
 from aiocoll._core.threads import run_alone, run_soon

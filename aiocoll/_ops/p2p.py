@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._arrays import Array, Description, present, storage_of
+from aiocoll._arrays.adapter import Array, Description, present
+from aiocoll._arrays.dtypes import storage_of
 from aiocoll._core.outcomes import Received
 from aiocoll._ops import codec
 from aiocoll._ops.operands import Operands

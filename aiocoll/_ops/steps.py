@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from aiocoll import _native
-from aiocoll._arrays import Array
+from aiocoll._arrays.adapter import Array
 from aiocoll._arrays.binding import Binding
 from aiocoll._core.future import Future
 from aiocoll.backend import Buffer, Call

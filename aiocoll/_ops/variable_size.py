@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from aiocoll._arrays import Array, Description, new_array
+from aiocoll._arrays.adapter import Array, Description, new_array
 from aiocoll._core.future import Promise
 from aiocoll._core.validation import check_rank, internal_key
 from aiocoll._ops import codec

@@ -1,6 +1,7 @@
 """`Dispatcher`: starts one rank's operations, and knows which are unfinished."""
 
 import math
+from collections import Counter
 from typing import Any, TypeVar
 
 from aiocoll._core.errors import GroupClosedError
@@ -10,8 +11,6 @@ from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Aborted
 from aiocoll._core.threads import run_soon
 from aiocoll._core.validation import check_seconds
-from aiocoll._diagnostics.stats import Stats
-from aiocoll._diagnostics.trace import Trace
 from aiocoll._log.endpoint import Waiting
 from aiocoll._log.link import LogLink
 from aiocoll._ops.operands import Operands
@@ -21,7 +20,9 @@ from aiocoll._runtime.fast_path import FastPath, FastPathFuture
 from aiocoll._runtime.lazy_scheduler import LazyScheduler
 from aiocoll._runtime.operation import Operation, Refusal
 from aiocoll._runtime.receive import Inbox, Receive
+from aiocoll._runtime.stats import Stats
 from aiocoll._runtime.submitter import Submitter
+from aiocoll._runtime.trace import Trace
 
 T = TypeVar("T")
 
@@ -158,7 +159,14 @@ class Dispatcher(Submitter):
         # Counted one by one while the log may also hold the parts of a staged array or an object.
         in_parts = self.scheduler.pending() or self.operations
         pending = len(self.waiting()) + len(self.queued) if in_parts else self._pending()
-        return self.tally.stats(*self.native.counters()[:3], self.rank, pending)
+        waited, calls, nbytes, _ = self.native.counters()
+        return Stats(
+            operations=dict(self.tally.operations + Counter(calls)),
+            failures=dict(self.tally.failures),
+            bytes=self.tally.bytes + nbytes,
+            pending=pending,
+            waited={peer: seconds for peer, seconds in enumerate(waited) if peer != self.rank},
+        )
 
     def _pending(self) -> int:
         return self.native.pending() + len(self.queued) + self.scheduler.pending()

@@ -17,14 +17,14 @@ from aiocoll._core import reactor
 from aiocoll._core.errors import CollectiveError, RendezvousError
 from aiocoll._core.future import Future, Promise, all_settled
 from aiocoll._core.threads import run_alone, run_soon
-from aiocoll._diagnostics.stalls import StallWatch, longest_waits
-from aiocoll._diagnostics.trace import Trace
 from aiocoll._log.abort_notices import MARK
 from aiocoll._log.link import LogLink
 from aiocoll._log.opening import open_log
 from aiocoll._ops.steps import RankInfo
 from aiocoll._runtime.dispatcher import Dispatcher
 from aiocoll._runtime.lazy_scheduler import LazyScheduler
+from aiocoll._runtime.stalls import StallWatch, longest_waits
+from aiocoll._runtime.trace import Trace
 
 if TYPE_CHECKING:
     from aiocoll._cuda.stream_context import StreamContext

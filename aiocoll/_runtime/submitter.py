@@ -10,10 +10,10 @@ from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Lost, Outcome
 from aiocoll._core.timers import Deadlines
 from aiocoll._core.validation import decode_key
-from aiocoll._diagnostics.stats import Tally
 from aiocoll._log.link import LogLink
 from aiocoll._runtime.failures import explain
 from aiocoll._runtime.lazy_scheduler import LazyScheduler
+from aiocoll._runtime.stats import Tally
 
 _MESSAGES = {"send": "send", "send_object": "send", "recv": "recv", "recv_object": "recv"}
 

@@ -12,7 +12,7 @@ import pytest
 from core_helpers import PATIENCE, assert_usable, eventually, failure, in_threads, results, strided
 
 import aiocoll
-from aiocoll._arrays import Array
+from aiocoll._arrays.adapter import Array
 from aiocoll._core.limits import MAX_PENDING
 
 LOOPS = [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]

@@ -11,7 +11,8 @@ import pytest
 from operations_helpers import results
 
 from aiocoll import _native
-from aiocoll._arrays import adapt, bundle
+from aiocoll._arrays.adapter import adapt
+from aiocoll._arrays.fusion import bundle
 from aiocoll.testing import Ranks
 
 

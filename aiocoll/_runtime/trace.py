@@ -7,29 +7,17 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from aiocoll._core.validation import decode_key
+from aiocoll._runtime.operation import Operation
 
 _log = logging.getLogger("aiocoll")
 
 SUFFIX = ".trace.json"
 _MOST_OPERATIONS = 10_000
 _MOST_CHARACTERS = 200
-
-
-class Traced(Protocol):
-    """An operation, as far as a trace shows it."""
-
-    _kind: str
-    _key: bytes
-    _peer: int | None
-    _signature: str
-    _failure: Any
-
-    def _subscribe(self, callback: Callable[[Any], object]) -> None: ...
 
 
 class Trace:
@@ -40,11 +28,11 @@ class Trace:
         self._path = Path(folder, f"{safe_name}-{generation[:8]}-rank{rank}{SUFFIX}")
         self._title = f"{name} ({generation[:8]}), rank {rank}"
         self._rank = rank
-        self._open: dict[Traced, int] = {}
+        self._open: dict[Operation[Any], int] = {}
         self._ended: deque[tuple[int, int, str, dict[str, object]]] = deque(maxlen=_MOST_OPERATIONS)
         self._writing = threading.Lock()
 
-    def follow(self, operation: Traced) -> None:
+    def follow(self, operation: Operation[Any]) -> None:
         self._open[operation] = time.time_ns()
         operation._subscribe(self._end)
 
@@ -72,14 +60,14 @@ class Trace:
         except OSError as error:
             _log.error("cannot write the trace that AIOCOLL_TRACE asks for: %s", error)
 
-    def _end(self, operation: Traced) -> None:
+    def _end(self, operation: Operation[Any]) -> None:
         failure = operation._failure  # Not exception(), which would count as reading it.
         outcome = "ok" if failure is None else type(failure.error).__name__
         self._ended.append(_span(operation, self._open.pop(operation), time.time_ns(), outcome))
 
 
 def _span(
-    operation: Traced, began: int, ended: int, outcome: str
+    operation: Operation[Any], began: int, ended: int, outcome: str
 ) -> tuple[int, int, str, dict[str, object]]:
     details: dict[str, object] = {"call": operation._signature[:_MOST_CHARACTERS]}
     if operation._key:

@@ -5,13 +5,10 @@ import logging
 import math
 import os
 import weakref
-from collections.abc import Sequence
 from time import monotonic
-from typing import Protocol
 
 from aiocoll._core.errors import name_ranks
-from aiocoll._core.timers import Deadlines
-from aiocoll._log.endpoint import Waiting
+from aiocoll._runtime.dispatcher import Dispatcher
 
 _log = logging.getLogger("aiocoll")
 
@@ -19,28 +16,6 @@ _VARIABLE = "AIOCOLL_STALL_SECONDS"
 _MOST_SHOWN = 16
 # Between hosts, the log may need this long to find out who is missing.
 _NAMING_SECONDS = 10
-
-
-class Pending(Protocol):
-    """An unfinished operation."""
-
-    @property
-    def _receives(self) -> bool: ...
-
-    def _label(self) -> str: ...
-
-
-class Watched(Protocol):
-    """A rank's dispatcher, as far as it tells what is waiting."""
-
-    name: str
-    rank: int
-    closed: bool
-    deadlines: Deadlines
-
-    def moves(self) -> int: ...
-
-    def waiting(self) -> Sequence[tuple[Pending, Waiting]]: ...
 
 
 def stall_seconds() -> float:
@@ -54,7 +29,7 @@ def stall_seconds() -> float:
     return seconds
 
 
-def longest_waits(dispatcher: Watched) -> list[tuple[str, float, list[int]]]:
+def longest_waits(dispatcher: Dispatcher) -> list[tuple[str, float, list[int]]]:
     """Describe the oldest operations, each with its age and the ranks that it waits for."""
     oldest = heapq.nlargest(_MOST_SHOWN, dispatcher.waiting(), key=lambda pair: pair[1].seconds)
     prefix = f"group {dispatcher.name!r}: "
@@ -68,7 +43,7 @@ def longest_waits(dispatcher: Watched) -> list[tuple[str, float, list[int]]]:
 class StallWatch:
     """Logs stalled operations. It looks only when one could be due, so it costs them nothing."""
 
-    def __init__(self, dispatcher: Watched, seconds: float) -> None:
+    def __init__(self, dispatcher: Dispatcher, seconds: float) -> None:
         self._dispatcher = dispatcher
         self._seconds = seconds
         self._warned: weakref.WeakSet[object] = weakref.WeakSet()

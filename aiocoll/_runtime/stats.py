@@ -1,7 +1,6 @@
 """What one rank has done so far."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aiocoll.backend import Call
@@ -23,6 +22,8 @@ class Stats:
 
 
 class Tally:
+    """The counts of a `Stats`, apart from those that the fast path keeps."""
+
     def __init__(self) -> None:
         self.operations: Counter[str] = Counter()
         self.failures: Counter[str] = Counter()
@@ -35,20 +36,3 @@ class Tally:
         for buffer in call.outputs:
             taken += buffer.nbytes
         self.bytes += given if given > taken else taken
-
-    def stats(
-        self,
-        waited: Sequence[float],
-        calls: Mapping[str, int],
-        nbytes: int,
-        rank: int,
-        pending: int,
-    ) -> Stats:
-        """``calls`` and ``nbytes`` are those of the fast path."""
-        return Stats(
-            operations=dict(self.operations + Counter(calls)),
-            failures=dict(self.failures),
-            bytes=self.bytes + nbytes,
-            pending=pending,
-            waited={peer: seconds for peer, seconds in enumerate(waited) if peer != rank},
-        )

@@ -1,1 +1,0 @@
-"""Statistics, stall warnings and traces."""
