@@ -5,7 +5,7 @@ from aiocoll._api.group import Group
 from aiocoll._api.joining import join, join_running
 from aiocoll._api.pending_join import Join
 from aiocoll._api.registry import destroy_group, get_group, is_initialized
-from aiocoll._api.spawn import Spawn, spawn
+from aiocoll._api.spawn import Spawn, SpawnError, spawn
 from aiocoll._arrays.dtypes import ReduceOp
 from aiocoll._backends.discovery import BackendInfo, backends
 from aiocoll._core.dynamo import exclude_from_compile as _exclude_from_compile
@@ -21,7 +21,6 @@ from aiocoll._core.errors import (
     WithdrawnError,
 )
 from aiocoll._core.future import Future
-from aiocoll._launch.processes.error import SpawnError
 from aiocoll._runtime.stats import Stats
 
 __version__ = "0.1.0"

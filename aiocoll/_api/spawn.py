@@ -1,30 +1,44 @@
 """`spawn`. What starts processes is imported only when it is called."""
 
+import asyncio
 import atexit
 import contextvars
 import inspect
+import linecache
 import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from contextlib import closing, nullcontext, suppress
+from functools import partial
+from typing import Any, Generic, TypeVar, overload
 
 import anyio
 
 from aiocoll._api import joining
+from aiocoll._core.errors import CollectiveError, CollectiveTimeout, name_ranks
 from aiocoll._core.future import Promise
-from aiocoll._core.limits import MAX_RANKS
-from aiocoll._core.validation import check_seconds
-
-if TYPE_CHECKING:
-    from aiocoll._api.spawn_call import SpawnCall
+from aiocoll._core.threads import run_alone
+from aiocoll._core.validation import check_count, check_seconds
 
 T = TypeVar("T")
 
 # How long a cancelled wait may take to see the processes gone.
 _UNWIND_SECONDS = 10.0
-_CHOSEN_BY_SPAWN = ("rank", "world_size", "address", "token")
+# Set in a rank while it imports the function's module.
+_rebuilding = threading.Event()
+
+
+class SpawnError(CollectiveError):
+    """A process of `spawn` failed, or could not start.
+
+    ``rank`` raised, with the text ``traceback``, or its process ended with ``exit_code``.
+    ``__cause__`` is the rank's exception, if it could be pickled.
+    """
+
+    rank: int | None = None
+    traceback: str | None = None
+    exit_code: int | None = None
 
 
 class Spawn(Generic[T]):
@@ -33,15 +47,13 @@ class Spawn(Generic[T]):
     Cancelling the wait, or Ctrl-C during it, ends the processes.
     """
 
-    def __init__(self, call: "SpawnCall") -> None:
-        self._call = call
+    def __init__(self, function: Callable[[int], T], size: int, timeout: float) -> None:
+        self._aborted = threading.Event()
         self._outcome: Promise[list[T]] = Promise()
         _under_way.add(self)
         # A notebook tells by the context which cell the output belongs to.
         in_context = contextvars.copy_context().run
-        threading.Thread(
-            target=in_context, args=(self._run,), name="aiocoll-spawn", daemon=True
-        ).start()
+        run_alone(partial(in_context, self._run, function, size, timeout), "aiocoll-spawn")
 
     def __await__(self) -> Generator[Any, None, list[T]]:
         return self._wait().__await__()
@@ -57,7 +69,7 @@ class Spawn(Generic[T]):
 
     def abort(self) -> None:
         """Kill the processes. A wait then raises `SpawnError`, once they are gone."""
-        self._call.abort()
+        self._aborted.set()
 
     async def _wait(self) -> list[T]:
         try:
@@ -75,15 +87,49 @@ class Spawn(Generic[T]):
         with suppress(Exception):
             self._outcome.wait(_UNWIND_SECONDS)
 
-    def _run(self) -> None:
+    def _run(self, function: Callable[[int], T], size: int, timeout: float) -> None:
         try:
-            results = self._call.run()
+            results = _results(function, size, timeout, self._aborted)
         except BaseException as error:
             _under_way.discard(self)
-            self._outcome._fail(error, expected=self._call.aborted)
+            self._outcome._fail(error, expected=self._aborted.is_set())
         else:
             _under_way.discard(self)
             self._outcome._succeed(results)
+
+
+def _results(
+    function: Callable[[int], T], size: int, timeout: float, aborted: threading.Event
+) -> list[T]:
+    """By the time that it returns or raises, the processes are gone."""
+    from aiocoll._launch.processes.pool import Pool
+    from aiocoll._launch.processes.start import private_meeting, rank_variables, threads_for_each
+
+    try:
+        with closing(Pool(threads_for_each(size), interrupt=aborted)) as pool:
+            meeting = private_meeting(pool.folder)
+            variables = [meeting | rank_variables(rank, size) for rank in range(size)]
+            outcomes = pool.run(function, size, env=variables, timeout=timeout)
+    except InterruptedError:
+        raise SpawnError("the processes were aborted, or a wait for them cancelled") from None
+    except (OSError, RuntimeError) as error:
+        raise SpawnError(f"cannot start {size} processes: {error}") from error
+    first = outcomes[0]
+    if first.kind == "returned":
+        return [each.value for each in outcomes]
+    stopped = {each.rank: each.describe() for each in outcomes if each.kind == "stopped"}
+    if first.kind == "stopped":
+        headline = f"{name_ranks(list(stopped))} had not finished after {timeout:g} s"
+        raise CollectiveTimeout("\n".join([headline, *stopped.values()]), list(stopped))
+    # If it only lost a peer, where that peer was is the clue.
+    clues = stopped.values() if first.consequence else ()
+    failure = SpawnError("\n".join([first.describe(), *clues]))
+    failure.rank = first.rank
+    if first.kind == "raised":
+        failure.traceback = first.where
+    else:
+        failure.exit_code = first.exit_code
+    raise failure from first.value
 
 
 _under_way: set[Spawn[Any]] = set()
@@ -93,7 +139,7 @@ os.register_at_fork(after_in_child=_under_way.clear)
 @atexit.register
 def _end_all() -> None:
     for each in list(_under_way):
-        if not each._call.aborted:
+        if not each._aborted.is_set():
             logging.getLogger("aiocoll").warning(
                 "the program is ending, and spawn's processes with it. To let them finish, await"
                 " what spawn returned or call its wait()"
@@ -138,32 +184,49 @@ def spawn(
     ``fn`` finds its group with `get_group`; ``options`` go to `join`. With ``join=False``, it
     calls a bare `join` itself. ``timeout`` counts from when the processes are up.
     """
+    from aiocoll._launch.processes.pickling import pack
+
     if not callable(fn):
         hint = ": pass the function, and do not call it" if inspect.iscoroutine(fn) else ""
         raise TypeError(f"fn must be callable, not {type(fn).__name__}{hint}")
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be an integer, not {type(n).__name__}")
-    if not 1 <= n <= MAX_RANKS:
-        raise ValueError(f"n must be from 1 to {MAX_RANKS}, not {n}")
+    size, seconds = check_count(n, "n"), check_seconds(timeout, "timeout")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}: args=(x,)")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    seconds = check_seconds(timeout, "timeout")
-    _check_options(options, join)
-
-    from aiocoll._api.spawn_call import SpawnCall
-
-    return Spawn(
-        SpawnCall(fn, int(n), args, dict(kwargs or {}), seconds, options if join else None)
-    )
-
-
-def _check_options(options: Mapping[str, object], join: bool) -> None:
     for name in options:
-        if name in _CHOSEN_BY_SPAWN:
+        if name in ("rank", "world_size", "address", "token"):
             raise TypeError(f"spawn chooses {name} itself: leave it out")
         if name not in inspect.signature(joining.join).parameters:
             raise TypeError(f"{name} is no option of spawn or join. Give fn's own in kwargs=")
         if not join:
             raise TypeError(f"with join=False, give {name} to the join that fn calls")
+    if _rebuilding.is_set():
+        raise RuntimeError(
+            "the function's module calls spawn when it is imported, so every rank would start"
+            " ranks of its own. Move that call into a function, or into the main script"
+        )
+    # Pickled at once, so that errors come at the call and later changes do not reach the ranks.
+    parts = {
+        "The function, or something that it refers to,": fn,
+        "An argument": (args, dict(kwargs or {})),
+        "An option": options if join else None,
+    }
+    pickled = {what: pack(part, what) for what, part in parts.items()}
+    # A notebook's cells have no files, and without them the ranks' tracebacks would show no code.
+    cached: dict[str, Any] = linecache.cache.copy()
+    cells = {name: entry for name, entry in cached.items() if len(entry) == 4 and entry[1] is None}
+    return Spawn(partial(_be_rank, pickled, cells), size, seconds)
+
+
+def _be_rank(pickled: dict[str, bytes], cells: dict[str, Any], _rank: int) -> object:
+    from aiocoll._launch.processes.pickling import unpack
+
+    linecache.cache.update(cells)
+    _rebuilding.set()
+    function, (args, kwargs), options = (unpack(data, what) for what, data in pickled.items())
+    _rebuilding.clear()
+    with nullcontext() if options is None else joining.join(**options):
+        value = function(*args, **kwargs)
+        # wait_for makes a coroutine of any awaitable.
+        return asyncio.run(asyncio.wait_for(value, None)) if inspect.isawaitable(value) else value

@@ -1,27 +1,20 @@
 """Runs a command as this host's ranks, passes signals on, and stops all when one fails."""
 
-import contextlib
-import math
+import asyncio
 import os
-import queue
-import secrets
+import select
 import signal
 import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import click
 
-from aiocoll._cli._output import OutputCopier
-from aiocoll._launch.processes.start import (
-    GuardedProcesses,
-    describe_exit,
-    rank_variables,
-    threads_for_each,
-)
+from aiocoll._core.threads import run_alone
+from aiocoll._launch.processes import start
+from aiocoll._launch.processes.output import Output, Sink
 
 GRACE_SECONDS = 5.0
 
@@ -31,156 +24,118 @@ _SETTLE_SECONDS = 0.5
 _ECHO_SECONDS = 0.2
 # What the ranks left running gets this long between SIGTERM and SIGKILL.
 _LEFTOVER_SECONDS = 1.0
-# A signal that lands on another thread does not wake the main one, which runs the handlers.
-_WAKE_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class NodeLayout:
-    """This host's part in a job. With no ``address``, the job meets at one of its own."""
-
-    ranks: int
-    nodes: int = 1
-    node_rank: int = 0
-    address: str | None = None
+_POLL_SECONDS = 0.1
 
 
 def launch(
-    command: Sequence[str], layout: NodeLayout, *, grace: float = GRACE_SECONDS, tag: bool = True
+    command: Sequence[str],
+    places: Sequence[Mapping[str, str]],
+    address: str | None = None,
+    grace: float = GRACE_SECONDS,
+    tag: bool = True,
 ) -> int:
-    """Run ``command`` once for each rank and return the job's exit code.
+    """Run ``command`` with each of the `rank_variables` in ``places``; return the job's exit code.
 
-    Without ``tag``, the ranks write straight to this process's output.
+    With no ``address``, the job meets at one of its own. Without ``tag``, the ranks write straight
+    to this process's output.
     """
     if os.name != "posix":
         raise click.ClickException("Starting ranks needs a POSIX system.")
+    threads = start.threads_for_each(len(places))
+    common = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", **os.environ}
     try:
-        supervisor = _Supervisor(grace, tag)
-        with supervisor.taking_signals():
-            try:
-                for rank, environment in _environments(layout, supervisor.processes.folder):
-                    supervisor.start(rank, command, environment)
-                supervisor.supervise()
-            finally:
-                supervisor.processes.close()
+        with asyncio.Runner() as runner, closing(start.GuardedProcesses()) as processes:
+            # Others meet at an address that the user chose, and know only the user's token.
+            own = start.private_meeting(processes.folder)
+            common |= {"AIOCOLL_ADDRESS": address} if address else own
+            supervisor = _Supervisor(runner.get_loop(), processes, grace)
+            return runner.run(supervisor.run(command, [{**common, **it} for it in places], tag))
     except OSError as error:
         raise click.ClickException(f"Cannot start the ranks: {error}") from error
-    return supervisor.report()
-
-
-def _environments(layout: NodeLayout, directory: str) -> Iterator[tuple[int, dict[str, str]]]:
-    world_size = layout.ranks * layout.nodes
-    common = {
-        "OMP_NUM_THREADS": str(threads_for_each(layout.ranks)),
-        "PYTHONUNBUFFERED": "1",
-        **os.environ,
-        "AIOCOLL_ADDRESS": layout.address or f"ipc://{directory}/rendezvous",
-    }
-    # Others meet at an address that the user chose, and only the user's token is known to them.
-    if layout.address is None:
-        common["AIOCOLL_TOKEN"] = secrets.token_hex(32)
-    for local in range(layout.ranks):
-        rank = layout.node_rank * layout.ranks + local
-        yield rank, common | rank_variables(rank, world_size, local, layout.ranks)
 
 
 class _Supervisor:
     """Watches this host's ranks until all have ended.
 
-    Signal handlers and helper threads only post events; ``supervise`` runs them, one at a time.
+    Their output is copied on a thread, so a slow reader holds up the ranks but never this.
     """
 
-    def __init__(self, grace: float, tag: bool) -> None:
-        self._grace = grace
-        self._tag = tag
-        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, processes: start.GuardedProcesses, grace: float
+    ) -> None:
+        self._loop, self._processes, self._grace = loop, processes, grace
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._output = OutputCopier(
-            lambda error: self._events.put(partial(self._on_lost_output, error))
-        )
-        self._timer: tuple[float, Callable[[], None]] | None = None
+        self._broken: set[int] = set()
         self._stopping = False
         self._interrupted_at: float | None = None
         self._exit_code = 0
         self._notes: list[str] = []
-        self.processes = GuardedProcesses()
 
-    @contextlib.contextmanager
-    def taking_signals(self) -> Iterator[None]:
-        actions = {
-            signal.SIGHUP: self._on_stop_signal,
-            signal.SIGINT: self._on_stop_signal,
-            signal.SIGQUIT: self._on_stop_signal,
-            signal.SIGTERM: self._on_stop_signal,
-            signal.SIGTSTP: self._on_suspend,
-            # Not to the whole group: these would kill helper processes that do not expect them.
-            signal.SIGUSR1: self._signal_ranks,
-            signal.SIGUSR2: self._signal_ranks,
-        }
-
-        def post(number: int, _frame: object) -> None:
-            self._events.put(partial(actions[signal.Signals(number)], number))
-
-        with contextlib.ExitStack() as restore:
-            for number in actions:
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    restore.callback(signal.signal, number, signal.signal(number, post))
-            yield
-
-    def start(self, rank: int, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        output = subprocess.PIPE if self._tag else None
-        process = self._running[rank] = self.processes.start(
-            command,
-            env=environment,
-            # Reading the terminal from outside its foreground group would suspend the job.
-            stdin=None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-        )
-        if process.stdout and process.stderr:
-            self._output.add(f"[{rank}] ", process.stdout, process.stderr)
-        threading.Thread(
-            target=lambda: self._events.put(partial(self._on_exit, rank, process.wait())),
-            daemon=True,
-        ).start()
-
-    def supervise(self) -> None:
-        """Return once every rank has ended."""
-        self._output.start()
-        while self._running:
-            due, action = self._timer or (math.inf, None)
-            wait = due - time.monotonic()
-            if action and wait <= 0:
-                self._timer = None
-                action()
-                continue
-            with contextlib.suppress(queue.Empty):
-                self._events.get(timeout=min(wait, _WAKE_SECONDS))()
-        self.processes.signal(signal.SIGTERM)
-        self._output.wait(_LEFTOVER_SECONDS)
-
-    def report(self) -> int:
-        """Write the last of the output, then what went wrong, and return the exit code."""
-        self._output.finish()
-        while not self._events.empty():
-            self._events.get()()
-        with contextlib.suppress(OSError):
+    async def run(self, command: Sequence[str], ranks: Sequence[dict[str, str]], tag: bool) -> int:
+        stdout, stderr = Sink(partial(self._write, 1)), Sink(partial(self._write, 2))
+        output = Output(stdout, stdout if os.path.sameopenfile(1, 2) else stderr)
+        pipe = subprocess.PIPE if tag else None
+        with self._taking_signals(), closing(self._processes):
+            for variables in ranks:
+                rank = int(variables["RANK"])
+                # Reading the terminal from outside its foreground group would suspend the job.
+                stdin = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
+                self._running[rank] = self._processes.start(
+                    command, variables, stdin=stdin, stdout=pipe, stderr=pipe
+                )
+                output.add(rank, self._running[rank])
+            copying = asyncio.wrap_future(run_alone(partial(self._copy, output), "aiocoll-output"))
+            await asyncio.gather(*map(self._watch, self._running))
+            self._processes.signal(signal.SIGTERM)
+            await asyncio.wait([copying], timeout=_LEFTOVER_SECONDS)
+        await copying
+        with suppress(OSError):
             for note in self._notes:
                 click.echo(f"aiocoll: {note}", err=True)
         return self._exit_code
 
-    def _on_exit(self, rank: int, status: int) -> None:
+    def _taking_signals(self) -> ExitStack:
+        actions: dict[int, Callable[[int], None]] = {
+            **dict.fromkeys([signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM], self._stop),
+            signal.SIGINT: self._on_interrupt,
+            signal.SIGTSTP: self._on_suspend,
+            # Not to the whole group: these would kill helper processes that do not expect them.
+            **dict.fromkeys([signal.SIGUSR1, signal.SIGUSR2], self._signal_ranks),
+        }
+        restore = ExitStack()
+        for number, action in actions.items():
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                self._loop.add_signal_handler(number, action, number)
+                restore.callback(self._loop.remove_signal_handler, number)
+        return restore
+
+    def _copy(self, output: Output) -> None:
+        while output.open_pipes() and not self._processes.closed:
+            output.copy(_POLL_SECONDS)
+        output.close()
+
+    def _write(self, fd: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest and fd not in self._broken:
+            try:
+                rest = rest[os.write(fd, rest) :]
+            except BlockingIOError:
+                select.select([], [fd], [])
+            except OSError as error:
+                self._broken.add(fd)
+                self._loop.call_soon_threadsafe(self._on_lost_output, error)
+
+    async def _watch(self, rank: int) -> None:
+        status = await asyncio.wrap_future(run_alone(self._running[rank].wait, "aiocoll-rank"))
         del self._running[rank]
-        if status == 0:
-            return
-        self._exit_code = self._exit_code or (status if status > 0 else 128 - status)
-        if not self._stopping:
+        self._exit_code = self._exit_code or (status if status >= 0 else 128 - status)
+        if status and not self._stopping:
             # A failing rank closes its group on the way out, so a peer's uncaught PeerLostError,
             # code 1, can end the peer first.
             if self._exit_code == 1 and status > 1:
                 self._exit_code = status
-            self._notes.append(f"rank {rank} {describe_exit(status)}")
-            self._timer = self._timer or (time.monotonic() + _SETTLE_SECONDS, self._stop)
+            self._notes.append(f"rank {rank} {start.describe_exit(status)}")
+            self._loop.call_later(_SETTLE_SECONDS, self._stop_once)
 
     def _on_lost_output(self, error: OSError) -> None:
         # A reader that has had enough, such as head, ends a pipeline quietly.
@@ -188,33 +143,33 @@ class _Supervisor:
         self._exit_code = self._exit_code or (128 + signal.SIGPIPE if reader_left else 1)
         if not reader_left:
             self._notes.append(f"cannot write the ranks' output: {error}")
-        if not self._stopping:
-            self._stop()
+        self._stop_once()
 
-    def _on_stop_signal(self, number: int) -> None:
-        if number != signal.SIGINT:
-            self._stop(number)
-        elif self._interrupted_at is None:
+    def _on_interrupt(self, number: int) -> None:
+        if self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
             self._stop(number)
         elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
             self._kill()
 
     def _on_suspend(self, number: int) -> None:
-        self.processes.signal(number)
+        self._processes.signal(number)
         os.kill(os.getpid(), signal.SIGSTOP)
-        self.processes.signal(signal.SIGCONT)
+        self._processes.signal(signal.SIGCONT)
 
-    def _stop(self, number: int = signal.SIGTERM) -> None:
-        self.processes.signal(number)
+    def _stop_once(self) -> None:
+        if not self._stopping:
+            self._stop(signal.SIGTERM)
+
+    def _stop(self, number: int) -> None:
+        self._processes.signal(number)
         if not self._stopping:
             self._stopping = True
-            self._timer = (time.monotonic() + self._grace, self._kill)
+            self._loop.call_later(self._grace, self._kill)
 
     def _kill(self) -> None:
-        self._timer = None
         self._notes += [f"rank {rank} did not stop, and was killed" for rank in self._running]
-        self.processes.signal(signal.SIGKILL)
+        self._processes.signal(signal.SIGKILL)
 
     def _signal_ranks(self, number: int) -> None:
         for process in self._running.values():

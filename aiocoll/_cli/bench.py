@@ -10,11 +10,12 @@ import click
 import aiocoll
 from aiocoll._cli._plot import check_can_draw, draw
 from aiocoll._cli._sizes import format_size, parse_size
-from aiocoll._cli._supervisor import NodeLayout, launch
+from aiocoll._cli._supervisor import launch
 from aiocoll._cli._sweep import Report, Sweep
 from aiocoll._cli._table import print_table
 from aiocoll._cli._workloads import OPERATIONS, REDUCTIONS
 from aiocoll._core.limits import MAX_RANKS
+from aiocoll._launch.processes.start import rank_variables
 
 _DEFAULT_RANKS = 2
 
@@ -95,7 +96,8 @@ def bench(
     command += [f"--dtype={dtype}", f"--op={op}", f"--sizes={','.join(map(str, chosen))}"]
     command += [f"--seconds={seconds}", *(["--json"] if as_json else [])]
     command += [f"--plot={plot}"] if plot else []
-    sys.exit(launch(command, NodeLayout(ranks or _DEFAULT_RANKS), tag=False))
+    ranks = ranks or _DEFAULT_RANKS
+    sys.exit(launch(command, [rank_variables(rank, ranks) for rank in range(ranks)], tag=False))
 
 
 async def _take_part(

@@ -5,8 +5,9 @@ import sys
 
 import click
 
-from aiocoll._cli._supervisor import GRACE_SECONDS, NodeLayout, launch
+from aiocoll._cli._supervisor import GRACE_SECONDS, launch
 from aiocoll._core.limits import MAX_RANKS
+from aiocoll._launch.processes.start import rank_variables
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -50,14 +51,6 @@ def run(
     Everything after SCRIPT goes to the script. The first rank to fail stops the others and gives
     the exit code.
     """
-    layout = _place(ranks, nodes, node_rank, address)
-    if not module and not os.path.exists(script):
-        raise click.UsageError(f"There is no script {script!r}. To run a module, use -m.")
-    command = [sys.executable, "-m" if module else "--", script, *args]
-    sys.exit(launch(command, layout, grace=grace))
-
-
-def _place(ranks: int, nodes: int, node_rank: int | None, address: str | None) -> NodeLayout:
     if address is not None and not (address := address.strip()):
         raise click.UsageError("--address is empty.")
     if ranks * nodes > MAX_RANKS:
@@ -68,4 +61,8 @@ def _place(ranks: int, nodes: int, node_rank: int | None, address: str | None) -
         raise click.UsageError(f"--nodes {nodes} needs --node-rank, from 0 to {nodes - 1}.")
     if nodes > 1 and address is None:
         raise click.UsageError(f"--nodes {nodes} needs --address, the host:port of node 0.")
-    return NodeLayout(ranks, nodes, node_rank or 0, address)
+    if not module and not os.path.exists(script):
+        raise click.UsageError(f"There is no script {script!r}. To run a module, use -m.")
+    places = [rank_variables(local, ranks, node_rank or 0, nodes) for local in range(ranks)]
+    command = [sys.executable, "-m" if module else "--", script, *args]
+    sys.exit(launch(command, places, address, grace))

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Self
 from urllib.parse import quote
 
 from aiocoll._launch.processes.pickling import pack
-from aiocoll._launch.processes.start import GuardedProcesses
+from aiocoll._launch.processes.start import GuardedProcesses, import_path
 
 _Target = Callable[..., object] | Path | str
 _Variables = Mapping[str, str]
@@ -185,8 +185,7 @@ class Ranks:
             _FOLDER: str(self._folder_of(rank)),
             **extra,
         }
-        # A rank can import what the test can.
-        paths = [variables.get("PYTHONPATH"), *map(os.path.abspath, sys.path)]
+        paths = variables.get("PYTHONPATH"), import_path()
         return variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     def _start(self, rank: int, command: Sequence[str], variables: _Variables) -> None:

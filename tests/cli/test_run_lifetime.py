@@ -63,7 +63,7 @@ def test_the_first_failure_stops_the_rest_and_gives_the_exit_code(cli, failure, 
 def test_an_uncaught_exception_gives_way_to_a_peers_own_exit_code(monkeypatch):
     monkeypatch.setattr(_supervisor, "_SETTLE_SECONDS", 60)
     command = ["sh", "-c", 'sleep "$RANK"; exit $((RANK ? 7 : 1))']
-    assert _supervisor.launch(command, _supervisor.NodeLayout(2), tag=False) == 7
+    assert _supervisor.launch(command, [{"RANK": "0"}, {"RANK": "1"}], tag=False) == 7
 
 
 def test_a_rank_that_ends_well_stops_nobody(cli):

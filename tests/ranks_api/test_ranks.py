@@ -56,6 +56,7 @@ def test_a_hang_times_out_and_leaves_no_process():
 
 OWNER = """
     import os, time
+    from pathlib import Path
     from aiocoll.testing import Conformance, Ranks
 
     def ranks():
@@ -73,8 +74,9 @@ OWNER = """
         script = 'trap "" HUP; for i in $(seq {n}); do "$@" & done; sleep 600'
         suite = Conformance("shm", launcher=["sh", "-c", script, "sh"])
         suite.check(Conformance.FEATURES[0])
-        workers = suite._workers
-        return suite, workers._folder, [workers._children[0].pid, *workers._pids.values()]
+        pool = suite._pool
+        pids = [each.pid for each in (pool._launched, *pool.children.values())]
+        return suite, Path(pool.folder), pids
 
     held = ranks(), conformance()
     if os.fork() == 0:  # It must not keep its parent looking alive.

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import aiocoll
-from aiocoll._launch.processes.outcome import first_failure
 from aiocoll._launch.processes.pool import Pool
+from aiocoll._launch.processes.worker import announce
 
 # The functions are local, so they travel by value, as a notebook's do.
 
@@ -192,7 +192,7 @@ def test_the_machinery_is_imported_late_and_a_forgotten_wait_is_told(tmp_path):
         ({"fn": 3}, TypeError, "fn must be callable"),
         ({"fn": threading.Lock().acquire}, TypeError, "The function.*cannot be sent.*lock"),
         ({"n": 0}, ValueError, "from 1 to"),
-        ({"n": 2.0}, TypeError, "integer"),
+        ({"n": 2.0}, TypeError, "n must be an int"),
         ({"args": "ab"}, TypeError, "tuple or a list"),
         ({"args": [threading.Lock()]}, TypeError, "An argument cannot be sent.*lock"),
         ({"kwargs": [1]}, TypeError, "dict"),
@@ -214,27 +214,27 @@ def pool():
     pool.close()
 
 
-def test_a_pool_reuses_processes_but_not_their_variables_or_output(pool):
-    def look():
+def test_a_pool_reuses_processes_but_not_their_variables_or_output(pool, capsys):
+    def look(rank):
         print(os.environ.get("SPAWN_TEST"))
         return os.getpid(), "PATH" in os.environ
 
-    variables = [{"SPAWN_TEST": "é", "PATH": None}]
-    (first,) = pool.run(look, [()], env_for_each_rank=variables, capture=True)
-    (second,) = pool.run(look, [()], capture=True)
-    assert (first.stdout, second.stdout) == ("é\n", "None\n")
+    (first,) = pool.run(look, 1, env=[{"SPAWN_TEST": "é", "PATH": None}])
+    assert capsys.readouterr().out == "[0] é\n"
+    (second,) = pool.run(look, 1, env=[{}])
+    assert capsys.readouterr().out == "[0] None\n"
     assert (first.value[1], second.value) == (False, (first.value[0], True))
 
 
 def test_what_cannot_come_back_is_named(pool):
-    def fail():
+    def fail(rank):
         raise ValueError("held", threading.Lock())
 
-    (result,) = pool.run(lambda: threading.Lock(), [()])
-    assert "The result cannot be sent" in str(result.exception)
-    (raised,) = pool.run(fail, [()])
-    assert raised.exception is None
-    assert "ValueError: ('held'" in raised.traceback
+    (result,) = pool.run(lambda rank: threading.Lock(), 1)
+    assert "The result cannot be sent" in str(result.value)
+    (raised,) = pool.run(fail, 1)
+    assert (raised.kind, raised.value) == ("raised", None)
+    assert "ValueError: ('held'" in raised.where
 
 
 def test_a_rank_that_holds_the_gil_is_stopped_with_its_stack_and_replaced(pool):
@@ -244,8 +244,18 @@ def test_a_rank_that_holds_the_gil_is_stopped_with_its_stack_and_replaced(pool):
         assert rank == 1
         ctypes.PyDLL(None).sleep(600)
 
-    outcomes = pool.run(hog, [(0,), (1,)])
-    assert first_failure(outcomes) is outcomes[0]
-    assert (outcomes[1].kind, outcomes[1].timed_out) == ("stopped", False)
-    assert "in hog" in outcomes[1].stacks
-    assert [each.value for each in pool.run(abs, [(-1,), (-2,)])] == [1, 2]
+    cause, other = pool.run(hog, 2)
+    assert (cause.rank, other.kind, other.timed_out) == (0, "stopped", False)
+    assert "in hog" in other.where
+    assert [each.value for each in pool.run(abs, 2)] == [0, 1]
+
+
+def test_the_timeout_counts_from_the_last_step_that_was_announced(pool):
+    def steps(rank):
+        for step in range(8):
+            announce(f"step {step}")
+            time.sleep(0.5)
+        time.sleep(600)
+
+    (outcome,) = pool.run(steps, 1, timeout=3)
+    assert (outcome.step, outcome.timed_out) == ("step 7", True)

@@ -1,44 +1,40 @@
-"""How a call ended on one rank, and which rank's failure caused the others'."""
+"""How a call ended on one rank."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from aiocoll._core.errors import PeerLostError, WithdrawnError
 from aiocoll._launch.processes.start import describe_exit
 
 
 @dataclass
 class Outcome:
-    """How a function ended on one rank."""
+    """How a function ended on one rank. Until then it may report that it is "running"."""
 
-    rank: int
-    kind: Literal["returned", "raised", "died", "stopped"]
-    order: int = 0  # 0 for the rank that ended first
-    value: Any = None
-    exception: BaseException | None = None  # None too if it could not be pickled
-    traceback: str = ""
-    consequence: bool = False  # what it raised only tells of another rank's trouble
-    exit_code: int | None = None  # negative for a signal
-    stacks: str = ""
-    timed_out: bool = False  # stopped by the timeout, not after another rank's failure
-    stdout: str = ""
-    stderr: str = ""
+    kind: Literal["running", "returned", "raised", "died", "stopped"]
+    value: Any = None  # The result or the exception; None for one that could not be pickled.
+    where: str = ""  # The traceback, or the stacks of its threads and tasks.
+    step: str = ""  # The last that it announced.
+    rank: int = 0
+    consequence: bool = False  # What it raised only tells of another rank's trouble.
+    exit_code: int = 0  # Negative for a signal.
+    timed_out: bool = False  # Stopped by the timeout, not after another rank's failure.
 
     def describe(self) -> str:
-        if self.kind == "raised":
-            return f"rank {self.rank} raised:\n{self.traceback.rstrip()}"
-        if self.kind == "died":
-            assert self.exit_code is not None
-            return f"rank {self.rank} {describe_exit(self.exit_code)}\n{self.stacks}".rstrip()
-        if self.kind == "stopped":
-            return f"rank {self.rank} was stopped here:\n{self.stacks.rstrip()}"
-        return f"rank {self.rank} returned"
+        words = {"died": describe_exit(self.exit_code), "stopped": "was stopped here"}
+        return f"rank {self.rank} {words.get(self.kind, self.kind)}:\n{self.where}".rstrip(":\n")
+
+    def blame(self) -> tuple[int, int]:
+        """Sorts the cause first: a rank's peers often report its loss before it reports why."""
+        if self.kind == "returned":
+            return 2, self.rank
+        return self.kind == "stopped", self.consequence
 
 
-def first_failure(outcomes: Iterable[Outcome]) -> Outcome | None:
-    """A rank's peers often report its loss before it reports why, so order alone misleads."""
-    return min(
-        (each for each in outcomes if each.kind != "returned"),
-        key=lambda each: (each.kind == "stopped", each.consequence, each.order),
-        default=None,
+def is_consequence(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_consequence, error.exceptions))
+    return any(
+        isinstance(each, PeerLostError | WithdrawnError) and not isinstance(each, TimeoutError)
+        for each in (error, error.__cause__)
     )

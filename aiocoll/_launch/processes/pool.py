@@ -1,25 +1,29 @@
 """Fresh Python processes that run one function after another, and never outlive their parent."""
 
-import contextlib
 import math
 import os
+import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import wait
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any
 
-from aiocoll._launch.processes.child import Child, Output
+from aiocoll._launch.processes import worker
 from aiocoll._launch.processes.outcome import Outcome
+from aiocoll._launch.processes.output import Output, Sink
 from aiocoll._launch.processes.pickling import pack, unpack
-from aiocoll._launch.processes.start import GuardedProcesses
-from aiocoll._launch.processes.worker import DUMP_SIGNAL
+from aiocoll._launch.processes.start import GuardedProcesses, describe_exit, import_path
 
-# After one rank has failed, the others get this long to tell their side.
-GRACE_SECONDS = 1.0
 # Starting Python takes long on a busy machine, whatever a call's limit is.
-_START_SECONDS = 120
+START_SECONDS = 120
 _STACKS_SECONDS = 2.0
 _DUMP_SECONDS = 0.3
 _EXIT_SECONDS = 5.0
@@ -27,188 +31,239 @@ _EXIT_SECONDS = 5.0
 _WAKE_SECONDS = 0.1
 
 
-class Pool:
-    """Reusable processes, one for each rank. One thread at a time may use it, `interrupt` apart.
+@dataclass
+class _Child:
+    """The parent's end of one process. One that a launcher started has no ``process``."""
 
-    `defaults` are variables that its processes have from their start, unless this one sets them.
-    `folder` is private, can hold sockets, and goes with the pool.
+    connection: Connection
+    pid: int
+    process: subprocess.Popen[bytes] | None
+    step: str = ""
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # Reading from it will tell.
+            self.connection.send(message)
+
+    def has_exited(self) -> bool:
+        return self.process is not None and self.process.poll() is not None
+
+    def signal(self, number: int) -> None:
+        if self.process:
+            return self.process.send_signal(number)
+        with suppress(EOFError, OSError):
+            while self.connection.poll():
+                self.connection.recv_bytes()
+            os.kill(self.pid, number)  # Still connected, so the id is still its own.
+
+    def end(self) -> int:
+        self.signal(signal.SIGKILL)
+        self.connection.close()
+        return self.process.wait() if self.process else 0
+
+
+class Pool:
+    """Reusable processes, one for each rank, for one thread at a time.
+
+    They have OMP_NUM_THREADS set to ``threads``, unless this process sets it. A ``launcher``
+    starts them all at the first call, with ``{n}`` for their number. Their output goes to ``log``,
+    or else with tags to `sys.stdout` and `sys.stderr`: as it comes if ``live``, or after each call.
+    Once any thread sets ``interrupt``, `run` raises InterruptedError.
     """
 
-    def __init__(self, defaults: Mapping[str, str] | None = None) -> None:
-        self._defaults = dict(defaults or {})
-        self._children: dict[int, Child] = {}
-        self._interrupted = False
-        self._processes = GuardedProcesses()
-        self.folder = self._processes.folder
+    def __init__(
+        self,
+        threads: int = 1,
+        *,
+        launcher: Sequence[str] = (),
+        log: IO[bytes] | None = None,
+        live: bool = True,
+        interrupt: threading.Event | None = None,
+    ) -> None:
+        self._defaults = {"OMP_NUM_THREADS": str(threads)}
+        self._launcher, self._log = launcher, log or subprocess.PIPE
+        self._interrupt = interrupt or threading.Event()
+        self._output = Output(Sink(partial(_show, "stdout")), Sink(partial(_show, "stderr")), live)
+        self._launched: subprocess.Popen[bytes] | None = None
+        self.children: dict[int, _Child] = {}
+        self.processes = GuardedProcesses()
+        self.folder = self.processes.folder
 
     def run(
         self,
-        function: Callable[..., object],
-        args_for_each_rank: Sequence[Sequence[object]],
+        function: Callable[[int], object],
+        size: int,
         *,
-        env_for_each_rank: Sequence[Mapping[str, str | None]] | None = None,
-        timeout: float | None = None,
-        capture: bool = False,
-        grace: float = GRACE_SECONDS,
+        env: Sequence[Mapping[str, str | None]] | None = None,
+        timeout: float = math.inf,
+        grace: float = 1.0,
     ) -> list[Outcome]:
-        """Call `function(*args)` on a process for each rank; an async one runs under asyncio.
+        """Call ``function(rank)`` on ``size`` processes, with this one's path and directory.
 
-        The call has this process's present path, directory and variables, but for those in
-        `env_for_each_rank`, where None unsets. `timeout` counts from when the processes are up.
-        Without `capture`, their output goes to `sys.stdout` and `sys.stderr`.
-        Raises TypeError if the function or an argument cannot be pickled.
+        With ``env`` it has this one's variables too, but for those in ``env[rank]``, where None
+        unsets. ``timeout`` counts from when the processes are up. After one rank has failed, the
+        others get ``grace`` seconds to tell their side. The outcomes start with the failures, the
+        cause first, and go on in rank order. An exception closes the pool.
         """
-        if self._processes.closed:
-            raise RuntimeError("The pool is closed.")
-        packed = pack(function, "The function, or something that it refers to,")
-        common = self._defaults | dict(os.environ)
-        calls = []
-        for rank, args in enumerate(args_for_each_rank):
-            changed = {**common, **(env_for_each_rank[rank] if env_for_each_rank else {})}
-            variables = {name: value for name, value in changed.items() if value is not None}
-            calls.append((packed, pack(args, "An argument"), variables, sys.path, os.getcwd()))
         try:
-            children = self._start(len(calls), common, capture)
-            ended = self._call(children, calls, math.inf if timeout is None else timeout, grace)
+            packed = pack(function, "The function")
+            self._start(size)
+            for rank in range(size):
+                variables = {**self._defaults, **os.environ, **env[rank]} if env else None
+                self.children[rank].send((packed, rank, variables, sys.path, os.getcwd()))
+            outcomes = self._gather(list(range(size)), timeout, grace)
         except BaseException:
-            self._discard()
+            self.close(0)
             raise
-        for order, (rank, outcome) in enumerate(ended.items()):
-            outcome.order = order
-            outcome.stdout, outcome.stderr = (each.take() for each in children[rank].outputs)
-            if outcome.kind in ("died", "stopped"):
-                self._children.pop(rank).close()
-        return [ended[rank] for rank in range(len(calls))]
+        self._output.flush()
+        return sorted(outcomes, key=Outcome.blame)
 
-    def interrupt(self) -> None:
-        """From any thread: `run` kills the processes and raises InterruptedError, from now on."""
-        self._interrupted = True
+    def close(self, patience: float = _EXIT_SECONDS) -> list[int | None]:
+        """Let the processes exit, and list their exit codes or the launcher's, None if it is late.
 
-    def close(self) -> None:
-        """Let the processes exit, then kill what is left, their descendants too."""
-        if self._processes.closed:
-            return
+        Then kill what is left, their descendants too.
+        """
+        if self.processes.closed:
+            return []
+        children = self.children.values()
+        started = list(filter(None, [self._launched, *(child.process for child in children)]))
         try:
-            children = list(self._children.values())
-            for child in children:
+            for child in children if patience else ():
                 child.send(None)
-            end = time.monotonic() + _EXIT_SECONDS
-            while time.monotonic() < end and not self._interrupted:
-                if all(child.process.poll() is not None for child in children):
+            end = time.monotonic() + patience
+            while None in (codes := [process.poll() for process in started]):
+                if time.monotonic() >= end or self._interrupt.is_set():
                     break
-                self._read_output([], 0.01)
+                self._output.copy(0.01)
+            return codes
         finally:
-            self._processes.close()
-            self._discard()
+            self._kill(list(self.children))
+            if self._launched:
+                self._launched.terminate()  # It gets to clean up.
+                with suppress(subprocess.TimeoutExpired):
+                    self._launched.wait(_EXIT_SECONDS)
+            self.processes.close()
+            self._output.close()
 
-    def _discard(self) -> None:
-        for child in self._children.values():
-            child.process.kill()  # all at once, before any reports the loss of another
-        while self._children:
-            self._children.popitem()[1].close()
+    def _start(self, size: int) -> None:
+        self._kill([rank for rank, child in self.children.items() if child.has_exited()])
+        if not (missing := [rank for rank in range(size) if rank not in self.children]):
+            return
+        with socket.create_server(f"{self.folder}/pool", family=socket.AF_UNIX) as server:
+            if launcher := [word.replace("{n}", str(size)) for word in self._launcher]:
+                self._launched = self._start_process(0, launcher)
+            started = {rank: self._start_process(rank) for rank in missing if not launcher}
+            watched = list(filter(None, [self._launched, *started.values()]))
+            end = time.monotonic() + START_SECONDS
+            while missing:
+                exits = [describe_exit(it.returncode) for it in watched if it.poll() is not None]
+                if exits or time.monotonic() > end:
+                    why = f"before one {exits[0]}" if exits else f"in {START_SECONDS} s"
+                    count = size - len(missing)
+                    raise RuntimeError(f"only {count} of {size} processes started {why}")
+                if self._wait([server], _WAKE_SECONDS):
+                    connection = Connection(server.accept()[0].detach())
+                    with suppress(EOFError):
+                        if not connection.poll(START_SECONDS):
+                            continue
+                        rank, pid = connection.recv()
+                        # A launcher's are numbered as they report, so any local one will do.
+                        missing.remove(rank := missing[0] if launcher else rank)
+                        self.children[rank] = _Child(connection, pid, started.get(rank))
+        os.unlink(f"{self.folder}/pool")
 
-    def _start(self, count: int, variables: Mapping[str, str], capture: bool) -> dict[int, Child]:
-        for rank in range(count):
-            if rank in self._children and self._children[rank].process.poll() is not None:
-                self._children.pop(rank).close()
-            if rank not in self._children:
-                self._children[rank] = Child(self._processes, variables)
-            for output in self._children[rank].outputs:
-                output.tag = None if capture else f"[{rank}] "
-        children = {rank: self._children[rank] for rank in range(count)}
-        starting = {rank: child for rank, child in children.items() if not child.ready}
-        end = time.monotonic() + _START_SECONDS
-        while starting:
-            if (heard := self._hear(starting, end)) is None:
-                raise RuntimeError(f"Ranks {list(starting)} did not start in {_START_SECONDS} s.")
-            child = starting.pop(heard.rank)
-            if heard.kind == "died":
-                said = child.outputs[1].take()
-                raise RuntimeError(f"While starting, {heard.describe()}\n{said}".rstrip())
-            child.ready = True
-        return children
+    def _start_process(self, rank: int, launcher: Sequence[str] = ()) -> subprocess.Popen[bytes]:
+        python = [sys.executable, "-uPc", f"from {worker.__name__} import main; main()"]
+        own = {"PYTHONPATH": import_path(), "PYTHONIOENCODING": "utf-8:backslashreplace"}
+        command, env = (
+            [*launcher, *python, self.folder, str(rank)],
+            {**self._defaults, **os.environ},
+        )
+        process = self.processes.start(command, env | own, stdout=self._log, stderr=self._log)
+        self._output.add(rank, process)
+        return process
 
-    def _call(
-        self, children: dict[int, Child], calls: Sequence[object], timeout: float, grace: float
-    ) -> dict[int, Outcome]:
+    def _gather(self, busy: list[int], timeout: float, grace: float) -> list[Outcome]:
         """The outcomes, in the order in which they came."""
-        for rank, child in children.items():
-            child.send(calls[rank])
-        busy, ended = dict(children), dict[int, Outcome]()
-        end = deadline = time.monotonic() + timeout
-        while busy and (heard := self._hear(busy, end)):
-            del busy[heard.rank]
-            ended[heard.rank] = heard
+        ended, deadline, cutoff = [], time.monotonic() + timeout, math.inf
+        while busy and (heard := self._hear(busy, min(deadline, cutoff))):
+            if heard.kind == "running":
+                deadline = time.monotonic() + timeout
+                continue
+            busy.remove(heard.rank)
+            ended.append(heard)
             if heard.kind != "returned":
                 # The rank that is the cause may still be cleaning up.
-                end = min(end, time.monotonic() + grace * (5 if heard.consequence else 1))
-        for rank, stacks in self._stop(busy).items():
-            ended[rank] = Outcome(rank, "stopped", stacks=stacks, timed_out=end == deadline)
-        return ended
+                cutoff = min(cutoff, time.monotonic() + grace * (5 if heard.consequence else 1))
+        return ended + [replace(each, timed_out=deadline < cutoff) for each in self._stop(busy)]
 
-    def _stop(self, busy: dict[int, Child]) -> dict[int, str]:
+    def _stop(self, busy: list[int]) -> list[Outcome]:
         """Kill them, but only once all have said where they are: a death wakes the others."""
-        silent, stacks = dict(busy), dict[int, str]()
-        for child in busy.values():
-            child.send("stacks")
-        end = time.monotonic() + _STACKS_SECONDS
+        steps = {rank: self.children[rank].step for rank in busy}
+        for rank in busy:
+            self.children[rank].send("stacks")
+        silent, stacks, end = busy.copy(), {}, time.monotonic() + _STACKS_SECONDS
         while silent and (heard := self._hear(silent, end)):
-            del silent[heard.rank]
-            stacks[heard.rank] = heard.stacks or heard.describe()
+            if heard.kind != "running":
+                silent.remove(heard.rank)
+                stacks[heard.rank] = heard.where or heard.describe()
+        for rank in silent:
+            self.children[rank].signal(worker.DUMP_SIGNAL)
         if silent:
-            for child in silent.values():
-                child.process.send_signal(DUMP_SIGNAL)
             time.sleep(_DUMP_SECONDS)
-        for child in busy.values():
-            child.process.kill()
-        for child in busy.values():
-            child.process.wait()
-        return {
-            rank: stacks.get(rank) or child.dumped() or "(no stack: the process was frozen)"
-            for rank, child in busy.items()
-        }
+        for rank in silent:
+            stacks[rank] = self._dumped(self.children[rank]) or "(no stack: the process was frozen)"
+        self._kill(busy)
+        return [Outcome("stopped", None, stacks[rank], steps[rank], rank) for rank in busy]
 
-    def _hear(self, children: dict[int, Child], end: float) -> Outcome | None:
-        """The next message or death among `children`, or None at the time `end`."""
-        connections = [child.connection for child in children.values()]
-        while not self._interrupted:
+    def _kill(self, ranks: Sequence[int]) -> None:
+        children = [self.children.pop(rank) for rank in ranks if rank in self.children]
+        for child in children:
+            child.signal(signal.SIGKILL)  # all at once, before any reports the loss of another
+        for child in children:
+            child.end()
+
+    def _wait(self, sources: Sequence[Any], timeout: float) -> list[Any]:
+        if self._interrupt.is_set():
+            raise InterruptedError("The processes were stopped on request.")
+        return self._output.copy(max(0, min(timeout, _WAKE_SECONDS)), sources)
+
+    def _hear(self, ranks: Sequence[int], end: float) -> Outcome | None:
+        """The next message or death among ``ranks``, or None at the time ``end``."""
+        children = {rank: self.children[rank] for rank in ranks}
+        while True:
             left = end - time.monotonic()
-            self._read_output(connections, max(0, min(left, _WAKE_SECONDS)))
+            ready = self._wait([child.connection for child in children.values()], left)
             for rank, child in children.items():
-                if child.process.poll() is not None or child.connection.poll():
-                    return _receive(rank, child)
+                if child.connection in ready or child.has_exited():
+                    outcome = self._receive(rank, child)
+                    child.step = outcome.step or child.step
+                    return replace(outcome, rank=rank, step=child.step)
             if left <= 0:
                 return None
-        raise InterruptedError("The processes were stopped on request.")
 
-    def _read_output(self, also_wake_for: Sequence[Any], timeout: float) -> None:
-        outputs: dict[Any, Output] = {
-            output.pipe: output
-            for child in self._children.values()
-            for output in child.outputs
-            if not output.pipe.closed
-        }
-        for ready in wait([*outputs, *also_wake_for], timeout):
-            if ready in outputs:
-                outputs[ready].read()
-
-
-def _receive(rank: int, child: Child) -> Outcome:
-    message = None
-    with contextlib.suppress(EOFError, OSError):
-        message = child.connection.recv() if child.connection.poll() else None
-    if message is None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.process.wait(_EXIT_SECONDS)
-        child.kill()
-        return Outcome(rank, "died", exit_code=child.process.returncode, stacks=child.dumped())
-    kind, fields = message
-    if pickled := fields.pop("exception", None):
-        with contextlib.suppress(TypeError):
-            fields["exception"] = unpack(pickled, "The exception")
-    if kind == "returned":
+    def _receive(self, rank: int, child: _Child) -> Outcome:
+        outcome: Outcome | None = None
+        with suppress(EOFError, OSError):
+            outcome = child.connection.recv() if child.connection.poll() else None
+        if outcome is None:
+            if child.process:
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(_EXIT_SECONDS)
+            code = self.children.pop(rank).end()
+            return Outcome("died", where=self._dumped(child), exit_code=code)
         try:
-            fields["value"] = unpack(fields["value"], "The result")
+            return replace(outcome, value=outcome.value and unpack(outcome.value, "The result"))
         except TypeError as error:
-            return Outcome(rank, "raised", exception=error, traceback=f"TypeError: {error}")
-    return Outcome(rank, kind, **fields)
+            unreadable = Outcome("raised", error, f"TypeError: {error}")
+            return unreadable if outcome.kind == "returned" else replace(outcome, value=None)
+
+    def _dumped(self, child: _Child) -> str:
+        """The threads' stacks, if it crashed or was sent the signal for them."""
+        return Path(self.folder, f"stacks.{child.pid}").read_text(errors="replace")
+
+
+def _show(name: str, data: bytes) -> None:
+    if stream := getattr(sys, name):
+        with suppress(OSError, ValueError):
+            stream.write(data.decode(errors="replace"))
+            stream.flush()

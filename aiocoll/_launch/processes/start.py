@@ -1,9 +1,11 @@
 """The one way to start local processes, the variables of a rank, and words for an exit."""
 
 import os
+import secrets
 import shutil
 import signal
 import subprocess
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -48,16 +50,11 @@ class GuardedProcesses:
         self._guard.stdout.readline()
 
     def start(
-        self,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        stdin: int | None = subprocess.DEVNULL,
-        **options: Any,
+        self, command: Sequence[str], env: Mapping[str, str], **options: Any
     ) -> subprocess.Popen[bytes]:
         """Start a process in the group. The options are those of `subprocess.Popen`."""
-        process = subprocess.Popen(
-            command, env=env, stdin=stdin, process_group=self._guard.pid, **options
-        )
+        options.setdefault("stdin", subprocess.DEVNULL)
+        process = subprocess.Popen(command, env=env, process_group=self._guard.pid, **options)
         self._processes = [*(each for each in self._processes if each.returncode is None), process]
         return process
 
@@ -83,11 +80,6 @@ class GuardedProcesses:
         self._guard.communicate()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _disown(self) -> None:
-        assert self._guard.stdin is not None
-        self._guard.stdin.close()
-        self.closed = True
-
 
 _open: weakref.WeakSet[GuardedProcesses] = weakref.WeakSet()
 
@@ -95,21 +87,30 @@ _open: weakref.WeakSet[GuardedProcesses] = weakref.WeakSet()
 def _disown_all() -> None:
     """A fork must neither keep its parent looking alive, nor end its parent's processes."""
     for each in _open:
-        each._disown()
+        assert each._guard.stdin is not None
+        each._guard.stdin.close()
+        each.closed = True
 
 
 os.register_at_fork(after_in_child=_disown_all)
 
 
-def rank_variables(rank: int, world_size: int, local_rank: int, local_size: int) -> dict[str, str]:
-    return {
-        "AIOCOLL_RANK": str(rank),
-        "AIOCOLL_WORLD_SIZE": str(world_size),
-        "RANK": str(rank),
-        "WORLD_SIZE": str(world_size),
-        "LOCAL_RANK": str(local_rank),
-        "LOCAL_WORLD_SIZE": str(local_size),
-    }
+def rank_variables(local_rank: int, ranks: int, node: int = 0, nodes: int = 1) -> dict[str, str]:
+    """For one of the ``ranks`` that each of the ``nodes`` has."""
+    place = {"RANK": str(node * ranks + local_rank), "WORLD_SIZE": str(nodes * ranks)}
+    own = {f"AIOCOLL_{name}": value for name, value in place.items()}
+    return place | own | {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(ranks)}
+
+
+def private_meeting(folder: str) -> dict[str, str]:
+    """Variables with an address and a token that no other job knows."""
+    address = f"ipc://{folder}/{secrets.token_hex(4)}"
+    return {"AIOCOLL_ADDRESS": address, "AIOCOLL_TOKEN": secrets.token_hex(32)}
+
+
+def import_path() -> str:
+    """A PYTHONPATH with which a new process can import what this one can."""
+    return os.pathsep.join(map(os.path.abspath, sys.path))
 
 
 def threads_for_each(ranks: int) -> int:

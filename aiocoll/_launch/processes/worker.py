@@ -1,104 +1,89 @@
 """A pool's process: it runs the calls that its parent sends, and says where it is when asked."""
 
 import asyncio
-import contextlib
 import faulthandler
 import gc
 import importlib
-import inspect
 import os
 import queue
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Iterator
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Client, Connection
 from types import FrameType
 from typing import Any
 
-from aiocoll._core.errors import PeerLostError, WithdrawnError
+from aiocoll._launch.processes.outcome import Outcome, is_consequence
 from aiocoll._launch.processes.pickling import pack, unpack
 
 # Dumps the threads of a process that cannot answer, because native code holds the GIL.
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
+_parent: Connection
+_sending, _pid = threading.Lock(), os.getpid()
 
-def main(descriptor: int, dump_descriptor: int) -> None:
-    for each in (descriptor, dump_descriptor):
-        os.set_inheritable(each, False)
-    faulthandler.enable(dump_descriptor)
-    faulthandler.register(DUMP_SIGNAL, dump_descriptor)
-    parent, sending, pid = Connection(descriptor), threading.Lock(), os.getpid()
+
+def main() -> None:
+    global _parent
+    folder, rank = sys.argv.pop(1), int(sys.argv.pop(1))
+    dump = os.open(f"{folder}/stacks.{_pid}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    faulthandler.enable(dump)
+    faulthandler.register(DUMP_SIGNAL, dump)
+    _parent = Client(f"{folder}/pool")
+    _tell((rank, _pid))
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def tell(kind: str, **fields: object) -> None:
-        if os.getpid() != pid:  # a fork that ran on past the function's end
-            os._exit(0)
-        with sending:
-            parent.send((kind, fields))
-
-    def listen() -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while (message := parent.recv()) is not None:
-                if message == "stacks":
-                    tell("stopped", stacks="\n".join(_stacks()))
-                else:
-                    calls.put(message)
-        calls.put(None)
-
-    threading.Thread(target=listen, name="aiocoll-pool", daemon=True).start()
-    tell("ready")
-    while (call := calls.get()) is not None:
-        kind, fields = _run(*call)
+    threading.Thread(target=_listen, args=(calls,), name="aiocoll-pool", daemon=True).start()
+    while call := calls.get():
+        outcome = _run(*call)
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 stream.flush()
-        tell(kind, **fields)
+        _tell(outcome)
+
+
+def announce(step: str) -> None:
+    """In a call: say what comes next, which starts its timeout afresh."""
+    _tell(Outcome("running", step=step))
+
+
+def _tell(message: object) -> None:
+    if os.getpid() != _pid:  # a fork that ran on past the function's end
+        os._exit(0)
+    with _sending:
+        _parent.send(message)
+
+
+def _listen(calls: queue.SimpleQueue[Any]) -> None:
+    with suppress(EOFError, OSError):
+        while True:
+            if (message := _parent.recv()) == "stacks":
+                _tell(Outcome("stopped", where="\n".join(_stacks())))
+            else:
+                calls.put(message)
+    os._exit(1)  # The parent has gone, and a launcher may have put this out of the guard's reach.
 
 
 def _run(
-    function: bytes, args: bytes, environment: dict[str, str], path: list[str], folder: str
-) -> tuple[str, dict[str, object]]:
+    function: bytes, rank: int, variables: dict[str, Any] | None, path: list[str], folder: str
+) -> Outcome:
     try:
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment)
+        if variables is not None:
+            variables = {name: value for name, value in variables.items() if value is not None}
+            for name in os.environ.keys() - variables.keys():
+                del os.environ[name]
+            os.environ.update(variables)
         sys.path[:] = path
         os.chdir(folder)
         importlib.invalidate_caches()
-        value = unpack(function, "The function")(*unpack(args, "An argument"))
-        if inspect.isawaitable(value):
-            value = asyncio.run(awaited(value))
-        return "returned", {"value": pack(value, "The result")}
+        return Outcome("returned", pack(unpack(function, "The function")(rank), "The result"))
     except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_next and _is_plumbing(frames.tb_frame):
-            frames = frames.tb_next
-        fields: dict[str, object] = {
-            "traceback": "".join(traceback.format_exception(type(error), error, frames)),
-            "consequence": is_consequence(error),
-        }
-        with contextlib.suppress(TypeError):
-            fields["exception"] = pack(error, "The exception")
-        return "raised", fields
-
-
-async def awaited(awaitable: Awaitable[object]) -> object:
-    return await awaitable
-
-
-def _is_plumbing(frame: FrameType) -> bool:
-    return frame.f_globals.get("__package__") in (__package__, "asyncio")
-
-
-def is_consequence(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(is_consequence, error.exceptions))
-    return any(
-        isinstance(each, PeerLostError | WithdrawnError) and not isinstance(each, TimeoutError)
-        for each in (error, error.__cause__)
-    )
+        outcome = Outcome("raised", where=traceback.format_exc(), consequence=is_consequence(error))
+        with suppress(TypeError):
+            outcome.value = pack(error, "The exception")
+        return outcome
 
 
 def _stacks() -> Iterator[str]:

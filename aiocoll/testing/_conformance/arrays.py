@@ -7,28 +7,18 @@ import numpy as np
 from aiocoll.testing._conformance.reference import Array, assert_same
 
 _FILL = 0xA5
+_LAYOUTS = ("plain", "strided", "reversed", "fortran", "column", "unaligned", "big-endian")
 
 
 class Arrays:
     """Host memory, as NumPy arrays. Another device overrides all of it."""
 
     device: str | None = None
-    layouts: tuple[str, ...] = (
-        "plain",
-        "strided",
-        "reversed",
-        "fortran",
-        "column",
-        "unaligned",
-        "big-endian",
-    )
+    layouts: tuple[str, ...] = _LAYOUTS
     widens_halves = True
     """Whether 16-bit floats are accumulated in float32, rather than rounded at each step."""
     divides_last = True
     """Whether avg is the sum divided by n. On a GPU each input may be scaled first."""
-
-    def settle(self, process: int) -> None:
-        """Take this process's device."""
 
     def has(self, dtype: str) -> bool:
         return True

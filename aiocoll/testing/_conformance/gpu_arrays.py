@@ -1,6 +1,7 @@
 """The suite's arrays on a GPU. Work on them is queued on the default stream, and not waited for."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,12 @@ from aiocoll.testing._conformance.reference import Array, dtype_of, expect
 
 class _GpuArrays(Arrays):
     widens_halves = divides_last = False
+    _upload: Callable[[Array], Any]
 
-    def __init__(self, library: Any, count: int) -> None:
+    def __init__(self, library: Any, process: int, count: int) -> None:
         if not count:
             raise RuntimeError("it sees no GPU")
-        self._library, self._count, self._ordinal = library, count, 0
-
-    def settle(self, process: int) -> None:
-        self._ordinal = process % self._count
+        self._library, self._ordinal = library, process % count
         self.device = f"cuda:{self._ordinal}"
 
     def make(self, values: Array) -> Any:
@@ -29,19 +28,14 @@ class _GpuArrays(Arrays):
     def protect(self, array: Any) -> None:
         pass
 
-    def _upload(self, data: Array) -> Any:
-        raise NotImplementedError
-
 
 class _Torch(_GpuArrays):
     layouts = ("plain", "strided", "fortran", "column")
 
-    def __init__(self, torch: Any) -> None:
-        super().__init__(torch, torch.cuda.is_available() and torch.cuda.device_count())
-
-    def settle(self, process: int) -> None:
-        super().settle(process)
-        self._library.cuda.set_device(self._ordinal)
+    def __init__(self, torch: Any, process: int) -> None:
+        super().__init__(torch, process, torch.cuda.is_available() and torch.cuda.device_count())
+        torch.cuda.set_device(self._ordinal)
+        self._upload = lambda data: torch.from_numpy(data).to(self.device)
 
     def has(self, dtype: str) -> bool:
         return hasattr(self._library, dtype)
@@ -66,19 +60,14 @@ class _Torch(_GpuArrays):
         whole = block[: len(block) // unit * unit].view(dtype)
         return whole.as_strided(like.shape, [step // unit for step in like.strides], offset // unit)
 
-    def _upload(self, data: Array) -> Any:
-        return self._library.from_numpy(data).to(self.device)
-
 
 class _CuPy(_GpuArrays):
     layouts = ("plain", "strided", "reversed", "fortran", "column")
 
-    def __init__(self, cupy: Any) -> None:
-        super().__init__(cupy, cupy.cuda.runtime.getDeviceCount())
-
-    def settle(self, process: int) -> None:
-        super().settle(process)
-        self._library.cuda.Device(self._ordinal).use()
+    def __init__(self, cupy: Any, process: int) -> None:
+        super().__init__(cupy, process, cupy.cuda.runtime.getDeviceCount())
+        cupy.cuda.Device(self._ordinal).use()
+        self._upload = cupy.asarray
 
     def has(self, dtype: str) -> bool:
         """Only some releases have kernels for bfloat16, and copying a view needs one."""
@@ -101,16 +90,13 @@ class _CuPy(_GpuArrays):
             return self._library.empty(like.shape, like.dtype)
         return self._library.ndarray(like.shape, like.dtype, block.data + offset, like.strides)
 
-    def _upload(self, data: Array) -> Any:
-        return self._library.asarray(data)
 
-
-def find_gpu_arrays() -> Arrays:
+def find_gpu_arrays(process: int) -> Arrays:
     """CuPy comes first, since many a torch has no CUDA and takes seconds to say so."""
     reasons = []
     for name, kind in ("cupy", _CuPy), ("torch", _Torch):
         try:
-            return kind(importlib.import_module(name))
+            return kind(importlib.import_module(name), process)
         except Exception as error:
             reasons.append(f"{name}: {error}")
     raise BackendUnavailableError(

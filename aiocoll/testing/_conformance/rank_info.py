@@ -3,8 +3,6 @@
 import os
 import signal
 import time
-from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,13 +12,13 @@ from aiocoll._api.group import Group
 from aiocoll._api.joining import join
 from aiocoll._api.pending_join import Join
 from aiocoll._core.future import Future
+from aiocoll._launch.processes.worker import announce
 from aiocoll.testing._conformance.arrays import Arrays
 from aiocoll.testing._conformance.cases import Case, compare
 from aiocoll.testing._conformance.reference import assert_same, expect
 
 E = TypeVar("E", bound=Exception)
 
-OPENING = "the backend opens"
 _POLL_SECONDS = 0.002
 # Ranks are frozen on purpose, and only the feature that says so may take one for lost.
 _HEARTBEAT_SECONDS = 3600
@@ -29,29 +27,18 @@ _HEARTBEAT_SECONDS = 3600
 class RankInfo:
     """One rank of one world size. It lasts for many features, and so does its `group`."""
 
-    def __init__(
-        self,
-        backend: str,
-        arrays: Arrays,
-        folder: Path,
-        rank: int,
-        pids: list[int],
-        note: Callable[[str], None],
-    ) -> None:
-        self.rank, self.n = rank, len(pids)
-        self.last = self.n - 1
-        self.arrays = arrays
-        self.expecting = note
-        """Says what should happen next. That is reported if the rank fails, hangs or crashes."""
-        self.backend, self._folder, self._pids = backend, folder, pids
+    def __init__(self, backend: str, arrays: Arrays, folder: Path, pids: tuple[int, ...]) -> None:
+        self.rank, self.n, self.last = pids.index(os.getpid()), len(pids), len(pids) - 1
+        self.backend, self.arrays, self._folder, self._pids = backend, arrays, folder, pids
         self._joins = self._meetings = 0
+        self.expecting("the backend opens")
+        self.group = self.join().wait()
+        kind = "cuda" if arrays.device else "cpu"
+        expect(f"the backend for {kind} arrays", self.group.backends.get(kind), backend)
 
-    @cached_property
-    def group(self) -> Group:
-        group = self.join().wait()
-        kind = "cuda" if self.arrays.device else "cpu"
-        expect(f"the backend for {kind} arrays", group.backends.get(kind), self.backend)
-        return group
+    def expecting(self, step: str) -> None:
+        """Say what should happen next. That is reported if the rank fails, hangs or crashes."""
+        announce(step)
 
     def join(self, **options: Any) -> Join[Group]:
         self._joins += 1

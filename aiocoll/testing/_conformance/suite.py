@@ -1,15 +1,26 @@
-"""The suite's public face."""
+"""The suite's public face, which gives features to its processes and reports their faults."""
 
+import math
+import secrets
 import shlex
+import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import ClassVar, Self
 from unittest import SkipTest
 
+from aiocoll._core.errors import BackendUnavailableError, CollectiveError
 from aiocoll._core.validation import check_seconds
-from aiocoll.testing._conformance.features import FEATURES
-from aiocoll.testing._conformance.workers import SIZE, WorkerProcesses
+from aiocoll._launch.processes.outcome import Outcome
+from aiocoll._launch.processes.pool import START_SECONDS, Pool
+from aiocoll.testing._conformance import rank
+from aiocoll.testing._conformance.features import FEATURES, Feature
 
-_LONGEST_TIMEOUT = 86_400
+SIZE = 3
+# After one rank has failed, the others get these seconds to tell their side.
+_GRACE = 0.3
+_OUTPUT_LINES = 30
 
 
 class Conformance:
@@ -34,16 +45,15 @@ class Conformance:
             raise ValueError(
                 f"device must be 'cpu' or 'cuda', not {device!r}. CUDA_VISIBLE_DEVICES picks GPUs"
             )
-        self._device = device
-        self._backend = backend.strip().lower()
+        self._device, self._backend = device, backend.strip().lower()
         if self._backend == "auto":
             raise ValueError("name the backend to check: `aiocoll info` lists them")
         words = shlex.split(launcher) if isinstance(launcher, str) else launcher or ()
         self._launcher = list(map(str, words))
         if launcher is not None and not any("{n}" in word for word in self._launcher):
             raise ValueError("the launcher needs {n} for the number of processes: 'mpirun -n {n}'")
-        self._timeout = min(check_seconds(timeout, "timeout"), _LONGEST_TIMEOUT)
-        self._workers: WorkerProcesses | None = None
+        self._timeout = check_seconds(timeout, "timeout")
+        self._held, self._live = ExitStack(), 0
 
     def check(self, feature: str) -> None:
         """Raise AssertionError, with what was expected and what came, unless the feature works.
@@ -54,36 +64,88 @@ class Conformance:
         if feature not in FEATURES:
             raise ValueError(f"there is no feature {feature!r}. Choose from {', '.join(FEATURES)}")
         plan = FEATURES[feature]
-        # A launcher may count a killed process against the whole job's exit code.
-        if self._workers and self._workers.size < (SIZE if self._launcher else max(plan.sizes)):
-            self.close()
-        sizes = plan.sizes
-        if self._workers is None:
-            self._workers = WorkerProcesses(
-                self._backend, self._device, self._launcher, self._timeout
-            )
-        if self._workers.fresh:
-            # An engine's first opening may need every process of the job, as MPI's does.
-            sizes = sizes if SIZE in sizes else (SIZE, *sizes)
-        if plan.kills and not self._workers.survives_killed_ranks:
-            raise SkipTest(f"{self._backend} declares that it does not survive a killed rank")
         try:
-            for size in sizes:
-                self._workers.run(feature, size, kills=plan.kills)
-            if plan.exits:
-                self._workers.finish()
-                self.close()
+            # A launcher may count a killed process against the whole job's exit code.
+            if self._live < (SIZE if self._launcher else max(plan.sizes)):
+                self._start()
+            if self._survives_killed_ranks or not plan.kills:
+                return self._check(plan)
         except BaseException:
             self.close()  # The next feature gets fresh processes.
             raise
+        raise SkipTest(f"{self._backend} declares that it does not survive a killed rank")
 
     def close(self) -> None:
-        workers, self._workers = self._workers, None
-        if workers is not None:
-            workers.close()
+        self._live = 0
+        self._held.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _start(self) -> None:
+        self.close()
+        self._log = self._held.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        self._pool = pool = Pool(launcher=self._launcher, log=self._log)
+        self._held.callback(pool.close, 0)
+        token = secrets.token_hex(16)
+        prepare = partial(rank.prepare, self._backend, self._device, pool.folder, token)
+        try:
+            first = pool.run(prepare, SIZE, timeout=START_SECONDS)[0]
+        except OSError as error:
+            raise ValueError(f"cannot start {error.filename!r}: {error.strerror}") from None
+        except RuntimeError as error:
+            raise BackendUnavailableError(self._with_output(str(error))) from None
+        if isinstance(first.value, CollectiveError):
+            raise BackendUnavailableError(str(first.value))
+        if first.kind != "returned":
+            raise BackendUnavailableError(self._with_output(first.describe()))
+        self._survives_killed_ranks, self._live = first.value, SIZE
+        # An engine's first opening may need every process of the job, as MPI's does.
+        self._run(None, SIZE)
+
+    def _check(self, plan: Feature) -> None:
+        for size in plan.sizes:
+            self._run(None, size)
+            self._run(plan, size)
+        self._live -= plan.kills
+        if plan.exits:
+            for code in filter(lambda code: code != 0, self._pool.close(self._timeout)):
+                got = f"got {code}" if code else f"it still ran after {self._timeout:g} s"
+                why = f"a process with an open group: expected code 0, {got}"
+                raise AssertionError(self._with_output(why))
+            self.close()
+
+    def _run(self, plan: Feature | None, size: int) -> None:
+        """With no ``plan``, only open the group, which takes long on a busy machine."""
+        # The smaller group has its ranks in another order, and leaves out the one that is killed.
+        order = range(size)[:: 1 if size == SIZE else -1]
+        pids = tuple(self._pool.children[process].pid for process in order)
+        call = partial(rank.run, plan.run if plan else None, pids)
+        timeout, kills = self._timeout if plan else START_SECONDS, plan and plan.kills
+        ended = self._pool.run(call, size, timeout=timeout, grace=math.inf if kills else _GRACE)
+        on_purpose = ("died", size - 1) if kills else None
+        failed = [it for it in ended if it.kind != "returned" and (it.kind, it.rank) != on_purpose]
+        # A rank that was stopped is at fault only if no other is.
+        if faults := [it for it in failed if it.kind != "stopped"] or failed:
+            lines = (f"rank {order[it.rank]} of {size}, {_fault(it, timeout)}" for it in faults)
+            raise AssertionError(self._with_output(*lines))
+
+    def _with_output(self, *lines: str) -> str:
+        self._log.seek(0)
+        output = self._log.read().decode(errors="replace").strip().splitlines()
+        tail = [f"  {line}" for line in output[-_OUTPUT_LINES:]]
+        return "\n".join([*lines, *(["their output:", *tail] if tail else [])])
+
+
+def _fault(outcome: Outcome, timeout: float) -> str:
+    error, what = outcome.value, outcome.where
+    if outcome.kind == "stopped":
+        what = f"it hung: no progress in {timeout:g} s"
+    elif outcome.kind == "died":
+        what = f"its process ended\n{outcome.where}"
+    elif isinstance(error, AssertionError | CollectiveError):
+        what = f"{type(error).__name__}: {error}".removeprefix("AssertionError: ")
+    return f"checking that {outcome.step}:\n  {what.strip()}"

@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
-from aiocoll.testing._pytest.options import parse_options
-
 
 def distributed_fixture(
     world_size: int,
@@ -21,11 +19,11 @@ def distributed_fixture(
     """
     import pytest
 
-    from aiocoll.testing._pytest.running import run_fixture
+    from aiocoll.testing._pytest.running import Options, run_fixture
 
     if callable(world_size):
         raise TypeError("distributed_fixture needs a world size: write @distributed_fixture(2)")
-    parsed = parse_options(world_size, options)
+    parsed = Options(world_size, options)
 
     def decorate(function: Callable[..., Any]) -> Any:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -40,7 +38,7 @@ def distributed_fixture(
             if "request" in wanted:
                 values["request"] = request
             values.update(zip(wanted, instance, strict=False))
-            return run_fixture(request, function, values, "group" in wanted, parsed)
+            return run_fixture(request, function, values, wanted.keys() & {"group"}, parsed)
 
         asked = [each for name, each in wanted.items() if name not in ("group", "request")]
         asked.append(inspect.Parameter("request", inspect.Parameter.KEYWORD_ONLY))

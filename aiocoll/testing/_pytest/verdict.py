@@ -1,63 +1,104 @@
-"""Turns the ranks' outcomes into one outcome for pytest."""
+"""Why each rank did not pass, and the one outcome that pytest gets for them all."""
 
-import sys
+import time
+import unittest
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
 
 import pytest
 
-from aiocoll._launch.processes.outcome import Outcome
-from aiocoll._launch.processes.pickling import unpack
+from aiocoll._launch.processes.outcome import Outcome, is_consequence
+from aiocoll._launch.processes.pickling import pack, unpack
 from aiocoll._launch.processes.start import describe_exit
-from aiocoll.testing._pytest.messages import Ending, RankEnded, Report
+
+_EVENT_LOOPS = {"anyio", "asyncio", "trio", "uvloop"}
+
+
+class Ending(IntEnum):
+    """The ways of not passing, in the order in which they explain one another."""
+
+    CRASHED, FAILED, XFAILED, SKIPPED, HUNG, LOST_PEER, STOPPED = range(7)
+
+
+@dataclass(eq=False)
+class Report(Exception):
+    """Why a rank did not pass. A rank that can say so itself raises this."""
+
+    ending: Ending
+    summary: str
+    detail: str = ""
+    when: float = 0.0
+    exception: bytes | None = None
+
+    @staticmethod
+    def of_error(error: BaseException) -> "Report":
+        when, causes = time.monotonic(), _leaves(error)
+        if all(isinstance(cause, pytest.xfail.Exception) for cause in causes):
+            return Report(Ending.XFAILED, str(causes[0]), "", when)
+        if all(isinstance(cause, pytest.skip.Exception | unittest.SkipTest) for cause in causes):
+            return Report(Ending.SKIPPED, str(causes[0]), "", when)
+        lost, pickled = is_consequence(error), None
+        info = pytest.ExceptionInfo.from_exception(error)
+        theirs = info.traceback.filter(info).filter(lambda at: not _is_machinery(Path(at.path)))
+        summary = "failed: " + info.exconly(tryshort=True).partition("\n")[0]
+        info.traceback = theirs or info.traceback[-1:]
+        detail = info.getrepr(style="short" if lost else "long", tbfilter=False, funcargs=not lost)
+        with suppress(TypeError):
+            pickled = pack(error, "The exception")
+        ending = Ending.LOST_PEER if lost else Ending.FAILED
+        return Report(ending, summary, str(detail), when, pickled)
+
+    @staticmethod
+    def of_outcome(outcome: Outcome, timeout: float) -> "Report":
+        if isinstance(outcome.value, Report):
+            return outcome.value
+        if outcome.kind == "died":
+            return Report(Ending.CRASHED, describe_exit(outcome.exit_code), outcome.where)
+        if outcome.timed_out:
+            return Report(Ending.HUNG, f"timed out after {timeout:.3g} s", outcome.where)
+        if outcome.kind == "stopped":
+            return Report(Ending.STOPPED, "was stopped after another rank ended", outcome.where)
+        return Report(Ending.FAILED, "could not run", outcome.where)
 
 
 def judge(item: pytest.Item, outcomes: Sequence[Outcome], timeout: float) -> None:
     """Return only if every rank passed."""
     __tracebackhide__ = True
-    for each in outcomes:
-        for text, stream in ((each.stdout, sys.stdout), (each.stderr, sys.stderr)):
-            stream.writelines(f"[{each.rank}] {line}\n" for line in text.splitlines())
-    reports = {each.rank: _report(each, timeout) for each in outcomes if each.kind != "returned"}
+    reports = [
+        (it.rank, Report.of_outcome(it, timeout)) for it in outcomes if it.kind != "returned"
+    ]
     if not reports:
         return
-    ranks = sorted(reports, key=lambda rank: (reports[rank].ending.value, reports[rank].when))
-    cause = reports[ranks[0]]
+    reports.sort(key=lambda each: (each[1].ending, each[1].when))
+    first, cause = reports[0]
     if cause.ending is Ending.SKIPPED:
         raise pytest.skip.Exception(cause.summary, _use_item_location=True)
     if cause.ending is Ending.XFAILED:
         pytest.xfail(cause.summary)
-    lines = [f"rank {ranks[0]} of {len(outcomes)} {cause.summary}"]
-    for rank in ranks:
-        report = reports[rank]
+    lines = [f"rank {first} of {len(outcomes)} {cause.summary}"]
+    for rank, report in reports:
         lines += ["", f"---- rank {rank} {report.summary}", report.detail.strip("\n")]
-    if passed := [str(each.rank) for each in outcomes if each.rank not in reports]:
+    if passed := [str(each.rank) for each in outcomes if each.kind == "returned"]:
         lines += ["", f"Ranks that passed: {', '.join(passed)}"]
-    message = "\n".join(lines)
-    if (error := _for_xfail(item, cause)) is not None:
-        error.add_note(message)
-        raise error
-    pytest.fail(message, pytrace=False)
-
-
-def _for_xfail(item: pytest.Item, cause: Report) -> BaseException | None:
-    """``xfail(raises=...)`` goes by the type of the rank's own exception."""
+    error = None
+    # xfail(raises=...) goes by the type of the rank's own exception.
     if cause.exception and any("raises" in mark.kwargs for mark in item.iter_markers("xfail")):
         with suppress(TypeError):
-            if isinstance(error := unpack(cause.exception, "The exception"), Exception):
-                return error
-    return None
+            error = unpack(cause.exception, "The exception")
+    if isinstance(error, Exception):
+        error.add_note("\n".join(lines))
+        raise error
+    pytest.fail("\n".join(lines), pytrace=False)
 
 
-def _report(outcome: Outcome, timeout: float) -> Report:
-    if isinstance(outcome.exception, RankEnded):
-        return outcome.exception.report
-    if outcome.kind == "died":
-        assert outcome.exit_code is not None
-        how = describe_exit(outcome.exit_code)
-        return Report(Ending.CRASHED, how, outcome.stacks, when=outcome.order)
-    if outcome.timed_out:
-        return Report(Ending.HUNG, f"timed out after {timeout:.3g} s", outcome.stacks)
-    if outcome.kind == "stopped":
-        return Report(Ending.STOPPED, "was stopped after another rank ended", outcome.stacks)
-    return Report(Ending.FAILED, "could not run", outcome.traceback)
+def _is_machinery(file: Path) -> bool:
+    return file.parent == Path(__file__).parent or not _EVENT_LOOPS.isdisjoint(file.parts[-3:-1])
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]
