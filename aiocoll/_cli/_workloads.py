@@ -1,193 +1,104 @@
-"""For each operation that ``aiocoll bench`` times: its arrays, its call and its right answer.
-
-Sizes and bus factors are those of nccl-tests: an operation that cuts an array into one piece for
-each rank is sized by the whole array.
-"""
-
-from __future__ import annotations
+"""For each operation that ``aiocoll bench`` times: its arrays, its call and its right answer."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from aiocoll import Group
-
-Array: TypeAlias = NDArray[Any]
+from aiocoll import Group
+from aiocoll.testing._conformance.reference import Array, reduced
 
 # Prime, so that data misplaced by a chunk or a vector does not look right.
 _PERIOD = 251
-_REDUCERS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "avg": np.add,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 
 
-@dataclass(frozen=True)
-class Data:
-    """Every rank's input of ``count`` elements: small whole numbers, exact in any order."""
+class Workload:
+    """One operation on ``count`` elements, which are all the pieces if each rank has one."""
 
-    group: Group
-    count: int
-    dtype: np.dtype[Any]
-    op: str
+    def __init__(self, group: Group, name: str, count: int, dtype: np.dtype[Any], op: str) -> None:
+        self._group, self._name, self._dtype, self._op = group, name, dtype, op
+        self._count, self._piece = count, count // group.world_size
+        unused = name == "scatter" and group.rank != 0
+        self._input = self._zeros(0 if unused else self._piece if "gather" in name else count)
+        self.call = self._bind(self._input)
 
-    @property
-    def piece(self) -> int:
-        return self.count // self.group.world_size
+    async def count_wrong(self) -> int:
+        """Run once on real data, and count the wrong elements on all ranks."""
+        self._input[:] = _repeat(self._period(self._group.rank), self._input.size)
+        result = await self.call()
+        result = np.concatenate(result) if isinstance(result, list) else result
+        if (expected := self._expected()) is None:
+            wrong = 0
+        elif self._op == "avg":  # the one reduction that rounds
+            tolerance = 1e-2 if self._dtype.itemsize <= 2 else 1e-6
+            wrong = int(np.count_nonzero(~(abs(result - expected) <= tolerance * abs(expected))))
+        else:
+            wrong = int(np.count_nonzero(result != expected))
+        return int(sum(await self._group.allgather_object(wrong)))
 
-    def zeros(self, count: int) -> Array:
+    def _bind(self, t: Array) -> Callable[[], Awaitable[Any]]:
+        group, op, count, zeros = self._group, self._op, self._count, self._zeros
+        match self._name:
+            case "allreduce":
+                return partial(group.allreduce, t, op)
+            case "broadcast":
+                return partial(group.broadcast, t)
+            case "reduce":
+                return partial(group.reduce, t, op=op)
+            case "allgather":
+                return partial(group.allgather, t, out=zeros(count), concat=True)
+            case "allgatherv":
+                return partial(group.allgatherv, t)
+            case "gather":
+                out = None if group.rank else zeros(count)
+                return partial(group.gather, t, out=out, concat=True)
+            case "scatter":
+                return partial(group.scatter, None if group.rank else t, out=zeros(self._piece))
+            case "reduce_scatter":
+                return partial(group.reduce_scatter, t, op, out=zeros(self._piece))
+            case "alltoall":
+                return partial(group.alltoall, t, out=zeros(count))
+            case "sendrecv":
+                left, right = ((group.rank + step) % group.world_size for step in (-1, 1))
+                return partial(_shift, group, t, zeros(count), left, right)
+        return group.barrier
+
+    def _expected(self) -> Array | None:
+        rank, count, piece = self._group.rank, self._count, self._piece
+        periods = [self._period(each) for each in range(self._group.world_size)]
+        match self._name, rank:
+            case ("allreduce", _) | ("reduce", 0):
+                return _repeat(reduced(periods, self._op), count)
+            case "reduce_scatter", _:
+                return _repeat(reduced(periods, self._op), piece, rank * piece)
+            case "broadcast" | "reduce" | "sendrecv", _:
+                source = {"broadcast": 0, "reduce": rank, "sendrecv": rank - 1}[self._name]
+                return _repeat(periods[source], count)
+            case ("allgather" | "allgatherv", _) | ("gather", 0):
+                return np.concatenate([_repeat(each, piece) for each in periods])
+            case "scatter", _:
+                return _repeat(periods[0], piece, rank * piece)
+            case "alltoall", _:
+                return np.concatenate([_repeat(each, piece, rank * piece) for each in periods])
+        return None
+
+    def _zeros(self, count: int) -> Array:
         # Written, unlike np.zeros, whose untouched pages would all be one page in the cache.
-        return np.full(count, 0, self.dtype)
-
-    def of(self, rank: int, count: int, start: int = 0) -> Array:
-        return _repeat(self._period(rank), count, start)
-
-    def pieces(self, start: int = 0) -> Array:
-        return np.concatenate([self.of(r, self.piece, start) for r in range(self.group.world_size)])
-
-    def reduced(self, count: int, start: int = 0) -> Array:
-        periods = np.stack([self._period(rank) for rank in range(self.group.world_size)])
-        exact = self.dtype if self.dtype.kind in "biuc" else np.dtype(np.float64)
-        result = _REDUCERS[self.op].reduce(periods.astype(exact), dtype=exact)
-        if self.op == "avg":
-            result = result / self.group.world_size
-        return _repeat(result.astype(self.dtype), count, start)
+        return np.full(count, 0, self._dtype)
 
     def _period(self, rank: int) -> Array:
-        values = (-1, 1) if self.op == "prod" else (0, 1, 2, 3)
-        period: Array = np.random.default_rng(rank).choice(values, _PERIOD)
-        return period.astype(self.dtype)
+        """A rank's input repeats this: small whole numbers, exact in any order."""
+        values = (-1, 1) if self._op == "prod" else (0, 1, 2, 3)
+        return np.random.default_rng(rank).choice(values, _PERIOD).astype(self._dtype)
 
 
-def _repeat(period: Array, count: int, start: int) -> Array:
+def _repeat(period: Array, count: int, start: int = 0) -> Array:
     return np.tile(np.roll(period, -start), count // _PERIOD + 1)[:count]
 
 
-@dataclass(frozen=True)
-class Workload:
-    """A call to time. It resolves to ``expected()`` if ``source`` held ``Data.of(rank)``."""
-
-    source: Array
-    call: Callable[[], Awaitable[Any]]
-    expected: Callable[[], Array | None]
-
-
-def _allreduce(group: Group, data: Data) -> Workload:
-    t = data.zeros(data.count)
-    return Workload(t, partial(group.allreduce, t, data.op), lambda: data.reduced(data.count))
-
-
-def _broadcast(group: Group, data: Data) -> Workload:
-    t = data.zeros(data.count)
-    return Workload(t, partial(group.broadcast, t), lambda: data.of(0, data.count))
-
-
-def _reduce(group: Group, data: Data) -> Workload:
-    t = data.zeros(data.count)
-    return Workload(
-        t,
-        partial(group.reduce, t, op=data.op),
-        lambda: data.of(group.rank, data.count) if group.rank else data.reduced(data.count),
-    )
-
-
-def _allgather(group: Group, data: Data) -> Workload:
-    t, out = data.zeros(data.piece), data.zeros(data.count)
-    return Workload(t, partial(group.allgather, t, out=out, concat=True), data.pieces)
-
-
-def _allgatherv(group: Group, data: Data) -> Workload:
-    t = data.zeros(data.piece)
-    return Workload(t, partial(group.allgatherv, t), data.pieces)
-
-
-def _gather(group: Group, data: Data) -> Workload:
-    t, out = data.zeros(data.piece), None if group.rank else data.zeros(data.count)
-    return Workload(
-        t,
-        partial(group.gather, t, out=out, concat=True),
-        lambda: None if group.rank else data.pieces(),
-    )
-
-
-def _scatter(group: Group, data: Data) -> Workload:
-    t, out = data.zeros(0 if group.rank else data.count), data.zeros(data.piece)
-    return Workload(
-        t,
-        partial(group.scatter, None if group.rank else t, out=out),
-        lambda: data.of(0, data.piece, group.rank * data.piece),
-    )
-
-
-def _reduce_scatter(group: Group, data: Data) -> Workload:
-    t, out = data.zeros(data.count), data.zeros(data.piece)
-    return Workload(
-        t,
-        partial(group.reduce_scatter, t, data.op, out=out),
-        lambda: data.reduced(data.piece, group.rank * data.piece),
-    )
-
-
-def _alltoall(group: Group, data: Data) -> Workload:
-    t, out = data.zeros(data.count), data.zeros(data.count)
-    return Workload(
-        t, partial(group.alltoall, t, out=out), lambda: data.pieces(group.rank * data.piece)
-    )
-
-
-def _sendrecv(group: Group, data: Data) -> Workload:
-    t, out = data.zeros(data.count), data.zeros(data.count)
-    left, right = (group.rank - 1) % group.world_size, (group.rank + 1) % group.world_size
-
-    async def shift() -> Array:
-        sent = group.send(t, right)
-        await group.recv(left, out=out)
-        await sent
-        return out
-
-    return Workload(t, shift, lambda: data.of(left, data.count))
-
-
-def _barrier(group: Group, data: Data) -> Workload:
-    return Workload(data.zeros(0), group.barrier, lambda: None)
-
-
-@dataclass(frozen=True)
-class Operation:
-    """How to prepare one kind of collective, and to work out its bus bandwidth."""
-
-    prepare: Callable[[Group, Data], Workload]
-    bus_factor: Callable[[int], float]
-    in_pieces: bool = False
-    reduces: bool = False
-
-
-def _all_but_own(n: int) -> float:
-    return (n - 1) / n
-
-
-OPERATIONS = {
-    "allreduce": Operation(_allreduce, lambda n: 2 * _all_but_own(n), reduces=True),
-    "broadcast": Operation(_broadcast, lambda n: 1),
-    "reduce": Operation(_reduce, lambda n: 1, reduces=True),
-    "allgather": Operation(_allgather, _all_but_own, in_pieces=True),
-    "allgatherv": Operation(_allgatherv, _all_but_own, in_pieces=True),
-    "gather": Operation(_gather, _all_but_own, in_pieces=True),
-    "scatter": Operation(_scatter, _all_but_own, in_pieces=True),
-    "reduce_scatter": Operation(_reduce_scatter, _all_but_own, in_pieces=True, reduces=True),
-    "alltoall": Operation(_alltoall, _all_but_own, in_pieces=True),
-    "sendrecv": Operation(_sendrecv, lambda n: 1),
-    "barrier": Operation(_barrier, lambda n: 0),
-}
-REDUCTIONS = tuple(_REDUCERS)
+async def _shift(group: Group, t: Array, out: Array, left: int, right: int) -> Array:
+    sent = group.send(t, right)
+    await group.recv(left, out=out)
+    await sent
+    return out

@@ -1,9 +1,11 @@
 """``aiocoll bench``: latency and bandwidth against size."""
 
+import asyncio
 import dataclasses
 import json
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,19 +13,23 @@ import aiocoll
 from aiocoll._cli._plot import check_can_draw, draw
 from aiocoll._cli._sizes import format_size, parse_size
 from aiocoll._cli._supervisor import launch
-from aiocoll._cli._sweep import Report, Sweep
 from aiocoll._cli._table import print_table
-from aiocoll._cli._workloads import OPERATIONS, REDUCTIONS
 from aiocoll._core.limits import MAX_RANKS
 from aiocoll._launch.processes.start import rank_variables
 
+if TYPE_CHECKING:
+    from aiocoll._cli._sweep import Measurement, Sweep
+
+OPERATIONS = ["allreduce", "broadcast", "reduce", "allgather", "allgatherv", "gather", "scatter"]
+OPERATIONS += ["reduce_scatter", "alltoall", "sendrecv", "barrier"]
+_REDUCTIONS = list(map(str, aiocoll.ReduceOp))
 _DEFAULT_RANKS = 2
 
 
 @click.command()
 @click.argument(
     "operation",
-    type=click.Choice(list(OPERATIONS), case_sensitive=False),
+    type=click.Choice(OPERATIONS, case_sensitive=False),
     default="allreduce",
     metavar="[OPERATION]",
 )
@@ -36,7 +42,7 @@ _DEFAULT_RANKS = 2
 )
 @click.option("--backend", default="auto", metavar="NAME", help="One that `aiocoll info` lists.")
 @click.option("--dtype", default="float32", metavar="NAME")
-@click.option("--op", type=click.Choice(REDUCTIONS, case_sensitive=False), default="sum")
+@click.option("--op", type=click.Choice(_REDUCTIONS, case_sensitive=False), default="sum")
 @click.option("-b", "--min-size", type=parse_size, default="8", metavar="SIZE")
 @click.option("-e", "--max-size", type=parse_size, default="32MiB", metavar="SIZE")
 @click.option(
@@ -76,7 +82,7 @@ def bench(
     OPERATION is allreduce (the default), broadcast, reduce, allgather, allgatherv, gather, scatter,
     reduce_scatter, alltoall, sendrecv or barrier.
     """
-    import asyncio
+    from aiocoll._cli._sweep import Sweep
 
     if sizes is not None:
         chosen = [parse_size(size) for size in sizes.split(",")]
@@ -101,67 +107,49 @@ def bench(
 
 
 async def _take_part(
-    sweep: Sweep, backend: str, ranks: int | None, as_json: bool, plot: Path | None
+    sweep: "Sweep", backend: str, ranks: int | None, as_json: bool, plot: Path | None
 ) -> bool:
     """Run the sweep as one rank, or return ``False`` if the ranks have yet to be started."""
-    if ranks is None:
-        joining = aiocoll.join("aiocoll-bench", backend=backend)
-    else:
-        joining = aiocoll.join("aiocoll-bench", rank=0, world_size=1, backend=backend)
-    async with joining as group:
+    rank, size = (None, None) if ranks is None else (0, 1)
+    async with aiocoll.join("aiocoll-bench", rank=rank, world_size=size, backend=backend) as group:
         # Alone, this reports a bad backend, dtype or op once, instead of once for each rank.
         await sweep.check_arguments(group)
-        ready = plot is None or await _can_draw(group, plot)
+        ready = plot is None or await group.broadcast_object(group.rank == 0 and _can_draw(plot))
         if ready and group.world_size == 1 and ranks != 1:
             return False
-        report = await sweep.run(group) if ready else None
+        rows, backend = await sweep.run(group) if ready else [], group.backends["cpu"]
     # Only after closing: an abort could fail a peer that has yet to hear of the refusal.
-    if report is None:
+    if not ready:
         raise click.exceptions.Exit(1)
-    if group.rank == 0:
-        _show(report, as_json)
-        if plot is not None:
-            curve = {row.bytes: row.latency_us for row in report.results}
-            draw(plot, {_title(report): {report.backend: curve}})
-        if wrong := [format_size(row.bytes) for row in report.results if row.wrong]:
-            raise click.ClickException(f"{report.operation} was wrong at {', '.join(wrong)}")
+    if group.rank != 0:
+        return True
+    what = {"operation": sweep.name, "op": sweep.op, "dtype": sweep.dtype.name}
+    title = " ".join(filter(None, what.values()))
+    title += f", world size {group.world_size}, backend {backend}"
+    if as_json:
+        report = {**what, "backend": backend, "world_size": group.world_size, "results": rows}
+        click.echo(json.dumps(report, indent=2, default=dataclasses.asdict))
+    else:
+        click.echo(f"{title}\n")
+        header = ["size", "count", "latency (us)", "algbw (GB/s)", "busbw (GB/s)", "wrong"]
+        print_table(header, map(_cells, rows), numeric=True)
+    if plot is not None:
+        draw(plot, {title: {backend: {row.bytes: row.latency_us for row in rows}}})
+    if wrong := [format_size(row.bytes) for row in rows if row.wrong]:
+        raise click.ClickException(f"{sweep.name} was wrong at {', '.join(wrong)}")
     return True
 
 
-async def _can_draw(group: "aiocoll.Group", plot: Path) -> bool:
+def _can_draw(plot: Path) -> bool:
     """Only rank 0 draws, so only its host needs the folder and matplotlib."""
-    able = True
-    if group.rank == 0:
-        try:
-            check_can_draw(plot)
-        except ValueError as error:
-            click.ClickException(str(error)).show()
-            able = False
-    return bool(await group.broadcast_object(able))
+    try:
+        check_can_draw(plot)
+    except ValueError as error:
+        click.ClickException(str(error)).show()
+        return False
+    return True
 
 
-def _title(report: Report) -> str:
-    what = " ".join(filter(None, [report.operation, report.op, report.dtype]))
-    return f"{what}, world size {report.world_size}, backend {report.backend}"
-
-
-def _show(report: Report, as_json: bool) -> None:
-    if as_json:
-        click.echo(json.dumps(dataclasses.asdict(report), indent=2))
-        return
-    click.echo(f"{_title(report)}\n")
-    print_table(
-        ["size", "count", "latency (us)", "algbw (GB/s)", "busbw (GB/s)", "wrong"],
-        (
-            [
-                format_size(row.bytes),
-                str(row.count),
-                f"{row.latency_us:,.2f}",
-                f"{row.algbw_gb_s:.3f}",
-                f"{row.busbw_gb_s:.3f}",
-                str(row.wrong),
-            ]
-            for row in report.results
-        ),
-        numeric=True,
-    )
+def _cells(row: "Measurement") -> list[str]:
+    figures = f"{row.latency_us:,.2f}", f"{row.algbw_gb_s:.3f}", f"{row.busbw_gb_s:.3f}"
+    return [format_size(row.bytes), str(row.count), *figures, str(row.wrong)]

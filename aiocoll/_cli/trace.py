@@ -9,17 +9,12 @@ import click
 
 from aiocoll._runtime.trace import SUFFIX
 
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
 
 @click.command()
 @click.argument("paths", nargs=-1, type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="trace.json",
-    show_default=True,
-    help="The merged file.",
-)
+@click.option("-o", "--output", type=_FILE, default="trace.json", help="The merged file.")
 def trace(paths: tuple[Path, ...], output: Path) -> None:
     """Merge what the ranks wrote under AIOCOLL_TRACE, for Perfetto or chrome://tracing.
 

@@ -1,23 +1,20 @@
-"""Works out a process's place in a group from arguments and from what launched it."""
+"""Works out a process's place in a group from arguments and its launcher, and meets the others."""
 
-import operator
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import SupportsIndex
 
+from aiocoll._control import ControlChannel, JoinSpec, join_channel
 from aiocoll._control.transport.address import Address, parse_address
 from aiocoll._core.errors import RendezvousError
 from aiocoll._core.limits import MAX_RANKS
+from aiocoll._core.validation import check_count, integer
 from aiocoll._launch.launchers import slurm
 from aiocoll._launch.launchers.known import Meeting
-from aiocoll._launch.launchers.meeting import meet
-from aiocoll._launch.launchers.ports import DerivedAddress
+from aiocoll._launch.launchers.ports import DerivedAddress, join_derived
 from aiocoll._launch.launchers.sources import check_alone, sources
-from aiocoll._launch.launchers.store import SharedStore
+from aiocoll._launch.launchers.store import SharedStore, introduced
 from aiocoll._launch.launchers.variables import Environ, Found, text
-
-__all__ = ["Address", "Placement", "discover", "discover_address", "meet", "parse_address"]
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,8 @@ def discover(
     token = (token or "").strip() or text(environ, "AIOCOLL_TOKEN") or None
     backend = text(environ, "AIOCOLL_BACKEND").lower() or None
 
-    found_rank = _integer_argument("rank", rank)
-    found_size = _integer_argument("world_size", world_size)
+    found_rank = None if rank is None else (integer(rank, "rank"), "rank=")
+    found_size = None if world_size is None else (integer(world_size, "world_size"), "world_size=")
     meeting: Meeting | None = None
     if address is not None:
         parsed = address if isinstance(address, Address | SharedStore) else parse_address(address)
@@ -118,6 +115,23 @@ def discover_address(
     return replace(alone, address=where.address if isinstance(where, DerivedAddress) else where)
 
 
+async def meet(
+    spec: JoinSpec, offer: bytes, way: SharedStore | DerivedAddress | None, advice: str
+) -> ControlChannel:
+    """Join, and add ``advice`` to the message of a failure."""
+    try:
+        if isinstance(way, DerivedAddress):
+            return await join_derived(spec, offer, way)
+        if way is None:
+            return await join_channel(spec, offer)
+        async with introduced(spec, way) as complete:
+            return await join_channel(complete, offer)
+    except RendezvousError as error:
+        if advice:
+            error.args = (f"{error}. {advice}",)
+        raise
+
+
 def _numbering(
     rank: Found[int] | None, size: Found[int] | None, environ: Environ
 ) -> tuple[Found[int] | None, Found[int] | None]:
@@ -159,19 +173,9 @@ def _advice(origins: Mapping[str, str], derived: DerivedAddress | None, environ:
 
 
 def _check_ranges(rank: Found[int] | None, size: Found[int] | None) -> None:
-    if size and not 1 <= size[0] <= MAX_RANKS:
-        raise ValueError(f"{size[1].rstrip('=')} must be from 1 to {MAX_RANKS}, not {size[0]}")
-    limit = size[0] if size else MAX_RANKS
+    limit = check_count(size[0], size[1].rstrip("=")) if size else MAX_RANKS
     if rank and not 0 <= rank[0] < limit:
         because = f", since {size[1].rstrip('=')} is {limit}" if size else ""
         raise ValueError(
             f"{rank[1].rstrip('=')} must be from 0 to {limit - 1}{because}, not {rank[0]}"
         )
-
-
-def _integer_argument(name: str, value: object) -> Found[int] | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    return operator.index(value), f"{name}="

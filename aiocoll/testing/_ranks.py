@@ -70,12 +70,20 @@ class Ranks:
         self._deadline = time.monotonic() + timeout
         self._returns = callable(target)
         self.address = f"file://{self._folder}/address"
-        self.processes = []
+        self.processes = started = list[subprocess.Popen[bytes]]()
+        common = {"AIOCOLL_WORLD_SIZE": str(n), "AIOCOLL_ADDRESS": self.address}
         try:
             command = [sys.executable, *self._arguments(target, args)]
             for rank in range(n):
-                variables = self._variables(rank, n, env(rank) if callable(env) else env or {})
-                self._start(rank, wrap(rank, command.copy()) if wrap else command, variables)
+                (folder := self._folder / str(rank)).mkdir()
+                own = {"AIOCOLL_RANK": str(rank), "OMP_NUM_THREADS": "1", _FOLDER: str(folder)}
+                extra = env(rank) if callable(env) else env or {}
+                variables = {**os.environ, **common, **own, **extra}
+                paths = filter(None, [variables.get("PYTHONPATH"), import_path()])
+                variables["PYTHONPATH"] = os.pathsep.join(paths)
+                words = wrap(rank, command.copy()) if wrap else command
+                with open(folder / "out", "wb") as out, open(folder / "err", "wb") as err:
+                    started.append(self._guarded.start(words, variables, stdout=out, stderr=err))
         except BaseException:
             self.close()
             raise
@@ -89,12 +97,12 @@ class Ranks:
     @staticmethod
     def report(label: str, value: object = None) -> None:
         """In a rank: answer the test's ``expect(label)``."""
-        _publish(_message(_own_folder("report"), label), pack(value, "The value"))
+        _publish(_own_folder("report") / _message(label), pack(value, "The value"))
 
     @staticmethod
     def hear(label: str) -> Any:
         """In a rank: block until the test calls ``tell(label)``, and return its value."""
-        path = _message(_own_folder("hear").parent, label)
+        path = _own_folder("hear").parent / _message(label)
         while not path.exists():
             if not path.parent.exists():
                 sys.exit("the test has ended")
@@ -129,14 +137,11 @@ class Ranks:
 
     def tell(self, label: str, value: object = None) -> None:
         """Release the ranks that wait in ``hear(label)``, now or later."""
-        _publish(_message(self._folder, label), pack(value, "The value"))
+        _publish(self._folder / _message(label), pack(value, "The value"))
 
     def expect(self, label: str, ranks: Iterable[int] | None = None) -> list[Any]:
         """Wait until the ranks (by default all) have called ``report(label)``; list the values."""
-        return [
-            self._read(rank, _message(self._folder_of(rank), label), repr(label))
-            for rank in self._chosen(ranks)
-        ]
+        return [self._read(rank, _message(label), repr(label)) for rank in self._chosen(ranks)]
 
     def wait(self, ranks: Iterable[int] | None = None) -> list[int]:
         """Wait until the ranks have exited; list their exit codes, ``-N`` for signal ``N``."""
@@ -152,18 +157,16 @@ class Ranks:
         if any(self.wait(chosen)):
             self._fail("a rank failed")
         if self._returns:
-            return [
-                self._read(rank, self._folder_of(rank) / "result", "a result") for rank in chosen
-            ]
+            return [self._read(rank, "result", "a result") for rank in chosen]
         return [self.stdout(rank) for rank in chosen]
 
     def stdout(self, rank: int) -> str:
         """What a rank has written to its standard output so far."""
-        return (self._folder_of(self._checked(rank)) / "out").read_text(errors="replace")
+        return self._file(rank, "out").read_text(errors="replace")
 
     def stderr(self, rank: int) -> str:
         """What a rank has written to its standard error so far."""
-        return (self._folder_of(self._checked(rank)) / "err").read_text(errors="replace")
+        return self._file(rank, "err").read_text(errors="replace")
 
     def _arguments(self, target: _Target, args: tuple[object, ...]) -> list[str]:
         if isinstance(target, Path):
@@ -175,29 +178,6 @@ class Ranks:
         _publish(self._folder / "call", pack((target, args), "The function or an argument"))
         return ["-c", f"from {__name__} import _main; _main()"]
 
-    def _variables(self, rank: int, n: int, extra: _Variables) -> dict[str, str]:
-        variables = {
-            **os.environ,
-            "AIOCOLL_RANK": str(rank),
-            "AIOCOLL_WORLD_SIZE": str(n),
-            "AIOCOLL_ADDRESS": self.address,
-            "OMP_NUM_THREADS": "1",
-            _FOLDER: str(self._folder_of(rank)),
-            **extra,
-        }
-        paths = variables.get("PYTHONPATH"), import_path()
-        return variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-    def _start(self, rank: int, command: Sequence[str], variables: _Variables) -> None:
-        folder = self._folder_of(rank)
-        folder.mkdir()
-        with open(folder / "out", "wb") as out, open(folder / "err", "wb") as err:
-            process = self._guarded.start(command, variables, stdout=out, stderr=err)
-            self.processes = [*self.processes, process]
-
-    def _folder_of(self, rank: int) -> Path:
-        return self._folder / str(rank)
-
     def _checked(self, rank: int) -> int:
         if rank not in range(len(self.processes)):
             raise ValueError(f"the job has ranks 0 to {len(self.processes) - 1}, not {rank!r}")
@@ -206,7 +186,11 @@ class Ranks:
     def _chosen(self, ranks: Iterable[int] | None) -> list[int]:
         return list(range(len(self.processes)) if ranks is None else map(self._checked, ranks))
 
-    def _read(self, rank: int, path: Path, what: str) -> Any:
+    def _file(self, rank: int, name: str) -> Path:
+        return self._folder / str(self._checked(rank)) / name
+
+    def _read(self, rank: int, name: str, what: str) -> Any:
+        path = self._file(rank, name)
         while not path.exists():
             if self.processes[rank].poll() is not None and not path.exists():
                 self._fail(f"rank {rank} ended without reporting {what}")
@@ -232,8 +216,8 @@ def _own_folder(method: str) -> Path:
     return Path(os.environ[_FOLDER])
 
 
-def _message(folder: Path, label: str) -> Path:
-    return folder / f"message.{quote(str(label), safe='')}"
+def _message(label: str) -> str:
+    return f"message.{quote(str(label), safe='')}"
 
 
 def _publish(path: Path, data: bytes) -> None:

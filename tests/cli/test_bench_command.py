@@ -13,7 +13,8 @@ from aiocoll._cli import main
 from aiocoll._cli._plot import check_can_draw, draw
 from aiocoll._cli._sizes import format_size, parse_size
 from aiocoll._cli._sweep import Sweep
-from aiocoll._cli._workloads import OPERATIONS, Operation, Workload
+from aiocoll._cli._workloads import Workload
+from aiocoll._cli.bench import OPERATIONS
 
 QUICK = ["--seconds", "0"]
 BUS_FACTORS_OF_3 = {"allreduce": 4 / 3, "broadcast": 1, "reduce": 1, "sendrecv": 1}
@@ -30,7 +31,7 @@ def sweep_on_3_ranks(tmp_path_factory, operation, dtype="float32", op="sum"):
         async with asyncio.timeout(60):
             return await asyncio.gather(*map(rank, range(3)))
 
-    return asyncio.run(everyone())[0].results
+    return asyncio.run(everyone())[0]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -60,11 +61,8 @@ def test_other_dtypes_and_reductions_are_right(tmp_path_factory, dtype, op):
 
 
 def test_a_wrong_result_fails_the_command(monkeypatch):
-    def off_by_one(group, data):
-        t = data.zeros(data.count)
-        return Workload(t, lambda: group.allreduce(t), lambda: data.reduced(data.count) + 1)
-
-    monkeypatch.setitem(OPERATIONS, "allreduce", Operation(off_by_one, lambda n: 1))
+    right = Workload._expected
+    monkeypatch.setattr(Workload, "_expected", lambda workload: right(workload) + 1)
     result = CliRunner().invoke(main, ["bench", "-n", "1", "--sizes", "1K", *QUICK])
     assert result.exit_code == 1
     assert "allreduce was wrong at 1 KiB" in result.output

@@ -2,8 +2,9 @@ import os
 
 import pytest
 
+from aiocoll._control import parse_address
 from aiocoll._core.errors import RendezvousError
-from aiocoll._launch.environment import Placement, discover, parse_address
+from aiocoll._launch.environment import Placement, discover
 
 OWN = {"AIOCOLL_RANK": " 1 ", "AIOCOLL_WORLD_SIZE": "2\n", "AIOCOLL_ADDRESS": " localhost:1 "}
 GENERIC = {"RANK": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "::1", "MASTER_PORT": " 29500"}

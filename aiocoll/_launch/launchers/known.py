@@ -10,8 +10,8 @@ from aiocoll._control.transport.address import Address, parse_address, parse_hos
 from aiocoll._core.errors import RendezvousError
 from aiocoll._launch.launchers import slurm
 from aiocoll._launch.launchers.ancestors import launching_process
-from aiocoll._launch.launchers.one_host import job_socket
 from aiocoll._launch.launchers.ports import DerivedAddress, beside_torch
+from aiocoll._launch.launchers.reserving import job_socket
 from aiocoll._launch.launchers.store import SharedStore
 from aiocoll._launch.launchers.variables import Environ, Found, parse_integer, read, require, text
 

@@ -1,5 +1,6 @@
-"""Chooses a free address for a rendezvous that this process is about to host."""
+"""Addresses that no other job has, for a rendezvous that nobody gave an address."""
 
+import hashlib
 import os
 import secrets
 import socket
@@ -9,8 +10,13 @@ from contextlib import contextmanager, suppress
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
 from aiocoll._core.errors import RendezvousError
-from aiocoll._core.folders import socket_root
-from aiocoll._launch.launchers.one_host import job_socket
+from aiocoll._core.folders import socket_root, user_folder
+
+
+def job_socket(*identity: object) -> Address:
+    """A path for this job alone. The rendezvous removes its socket when it stops."""
+    name = hashlib.blake2b(repr(identity).encode(), digest_size=12).hexdigest()
+    return Address("ipc", path=os.path.join(user_folder(), name))
 
 
 def socket_scope() -> str:

@@ -4,8 +4,8 @@ import re
 
 from aiocoll._control.transport.address import Address, parse_host
 from aiocoll._core.errors import RendezvousError
-from aiocoll._launch.launchers.one_host import job_socket
 from aiocoll._launch.launchers.ports import DerivedAddress, job_ports
+from aiocoll._launch.launchers.reserving import job_socket
 from aiocoll._launch.launchers.variables import Environ, Found, parse_integer, read, require, text
 
 _STEP = "SLURM_STEP_ID"

@@ -174,11 +174,9 @@ class Pool:
     def _start_process(self, rank: int, launcher: Sequence[str] = ()) -> subprocess.Popen[bytes]:
         python = [sys.executable, "-uPc", f"from {worker.__name__} import main; main()"]
         own = {"PYTHONPATH": import_path(), "PYTHONIOENCODING": "utf-8:backslashreplace"}
-        command, env = (
-            [*launcher, *python, self.folder, str(rank)],
-            {**self._defaults, **os.environ},
-        )
-        process = self.processes.start(command, env | own, stdout=self._log, stderr=self._log)
+        command = [*launcher, *python, self.folder, str(rank)]
+        env = {**self._defaults, **os.environ, **own}
+        process = self.processes.start(command, env, stdout=self._log, stderr=self._log)
         self._output.add(rank, process)
         return process
 

@@ -12,7 +12,7 @@ from aiocoll._api.group import Group
 from aiocoll._core.errors import PeerLostError
 from aiocoll.testing._conformance.rank_info import RankInfo
 from aiocoll.testing._conformance.reference import expect
-from aiocoll.testing._conformance.timing import LARGE
+from aiocoll.testing._conformance.timing import LARGE, start_and_stall
 
 # Threads and sockets end a moment after their group.
 _SETTLE_SECONDS = 10
@@ -92,16 +92,10 @@ def _lose_last_rank(me: RankInfo, *, kill: bool) -> None:
     array, victim = me.full(1, LARGE), me.last
     me.usable(group)
     me.expecting(f"an allreduce under way raises PeerLostError that names rank {victim}")
-    future = group.allreduce(array) if me.rank else None
-    group.barrier(key="stall").wait()
-    me.meet()
-    if me.rank == 0:
-        me.signal(victim, signal.SIGSTOP)
-        future = group.allreduce(array)
-        if kill:
-            time.sleep(0.1)
-            me.signal(victim, signal.SIGKILL)
-    assert future is not None
+    (future,) = start_and_stall(me, group, lambda: [group.allreduce(array)])
+    if me.rank == 0 and kill:
+        time.sleep(0.1)
+        me.signal(victim, signal.SIGKILL)
     error = me.fails(future, PeerLostError)
     if me.rank != victim:
         expect("the lost ranks", error.ranks, (victim,))

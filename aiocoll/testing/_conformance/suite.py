@@ -95,7 +95,7 @@ class Conformance:
         try:
             first = pool.run(prepare, SIZE, timeout=START_SECONDS)[0]
         except OSError as error:
-            raise ValueError(f"cannot start {error.filename!r}: {error.strerror}") from None
+            raise ValueError(f"cannot start the processes: {error}") from None
         except RuntimeError as error:
             raise BackendUnavailableError(self._with_output(str(error))) from None
         if isinstance(first.value, CollectiveError):
@@ -112,8 +112,8 @@ class Conformance:
             self._run(plan, size)
         self._live -= plan.kills
         if plan.exits:
-            for code in filter(lambda code: code != 0, self._pool.close(self._timeout)):
-                got = f"got {code}" if code else f"it still ran after {self._timeout:g} s"
+            if bad := [code for code in self._pool.close(self._timeout) if code != 0]:
+                got = f"got {bad[0]}" if bad[0] else f"it still ran after {self._timeout:g} s"
                 why = f"a process with an open group: expected code 0, {got}"
                 raise AssertionError(self._with_output(why))
             self.close()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from aiocoll._api.group import Group
 from aiocoll._core.errors import CollectiveTimeout, MismatchError, WithdrawnError
 from aiocoll._core.future import Future
 from aiocoll.testing._conformance.rank_info import RankInfo
@@ -96,10 +97,10 @@ async def cancellation(me: RankInfo) -> None:
     me.usable()
 
 
-def _start_and_stall(me: RankInfo, start: Callable[[], list[Future[Any]]]) -> list[Future[Any]]:
+def start_and_stall(me: RankInfo, group: Group, start: Callable[[], list[Any]]) -> list[Any]:
     """Rank 0 starts last, having frozen the last rank: the calls match, and cannot run."""
     futures = start() if me.rank else None
-    me.group.barrier(key="stall").wait()
+    group.barrier(key="stall").wait()
     me.meet()
     if me.rank == 0:
         me.signal(me.last, signal.SIGSTOP)
@@ -132,7 +133,7 @@ async def completion(me: RankInfo) -> None:
         sent.add_done_callback(lambda _: me.arrays.fill(array, -1))
         return group.recv(peer, tag=tag) if me.rank else sent
 
-    futures = _start_and_stall(me, lambda: [start_one(*each) for each in enumerate(arrays)])
+    futures = start_and_stall(me, group, lambda: [start_one(*each) for each in enumerate(arrays)])
     for array in await _thaw(me, *futures):
         if me.rank:
             me.holds(array, peer + 1, count)
@@ -167,7 +168,7 @@ async def free_loop(me: RankInfo) -> None:
 
     me.expecting("the loop runs while the engine waits for a rank that only the loop can wake")
     array = me.full(1, LARGE)
-    await _thaw(me, *_start_and_stall(me, lambda: [group.allreduce(array, "max")]))
+    await _thaw(me, *start_and_stall(me, group, lambda: [group.allreduce(array, "max")]))
 
     me.expecting("a large allreduce does its work off the loop's thread")
     least = float("inf")
