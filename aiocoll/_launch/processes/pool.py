@@ -97,12 +97,12 @@ class Pool:
         timeout: float = math.inf,
         grace: float = 1.0,
     ) -> list[Outcome]:
-        """Call ``function(rank)`` on ``size`` processes, with this one's path and directory.
+        """Call ``function(rank)`` on ``size`` processes. An exception here closes the pool.
 
-        With ``env`` it has this one's variables too, but for those in ``env[rank]``, where None
-        unsets. ``timeout`` counts from when the processes are up. After one rank has failed, the
-        others get ``grace`` seconds to tell their side. The outcomes start with the failures, the
-        cause first, and go on in rank order. An exception closes the pool.
+        With ``env`` it has this process's present path, directory and variables, but for those in
+        ``env[rank]``, where None unsets. ``timeout`` counts from when the processes are up. After
+        one rank has failed, the others get ``grace`` seconds to tell their side. The outcomes
+        start with the failures, the cause first, and go on in rank order.
         """
         try:
             packed = pack(function, "The function")

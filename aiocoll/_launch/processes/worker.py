@@ -75,9 +75,9 @@ def _run(
             for name in os.environ.keys() - variables.keys():
                 del os.environ[name]
             os.environ.update(variables)
-        sys.path[:] = path
-        os.chdir(folder)
-        importlib.invalidate_caches()
+            sys.path[:] = path
+            os.chdir(folder)
+            importlib.invalidate_caches()
         return Outcome("returned", pack(unpack(function, "The function")(rank), "The result"))
     except BaseException as error:
         outcome = Outcome("raised", where=traceback.format_exc(), consequence=is_consequence(error))
