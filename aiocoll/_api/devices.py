@@ -7,7 +7,8 @@ from aiocoll._api.group import Group, Key
 from aiocoll._api.local_ranks import Cohort
 from aiocoll._api.pending_join import Join
 from aiocoll._arrays.dtypes import ReduceOp
-from aiocoll._core.future import Future, Promise, all_settled
+from aiocoll._core.derived import derive
+from aiocoll._core.future import Future, all_settled
 from aiocoll._core.limits import MAX_RANKS
 from aiocoll._core.validation import check_count, check_name, check_rank
 from aiocoll._launch.environment import discover
@@ -142,7 +143,7 @@ class DeviceGroups(Sequence[Group]):
                 part.withdraw()
                 part.add_done_callback(lambda ended: ended.exception())  # It is told below.
             raise errors[0]
-        return _Together(parts)
+        return derive(parts, list)
 
     def _start_on(
         self, index: int, group: Group, kind: str, key: Key | None, arguments: dict[str, Any]
@@ -151,7 +152,7 @@ class DeviceGroups(Sequence[Group]):
         for name in _ONE_PER_DEVICE:
             if (items := own.get(name)) is not None:
                 if flaw := _flaw(items, name, len(self)):
-                    return group._collective(kind, _refusing(flaw), key, None)
+                    return group._collective(kind, key, None, None, _refusing, flaw)
                 own[name] = items[index]
         method: Callable[..., Future[Any]] = getattr(group, kind)
         return method(key=key, **own)
@@ -164,28 +165,6 @@ def _flaw(items: object, name: str, count: int) -> Exception | None:
     return None if len(items) == count else ValueError(f"{wanted}, not {len(items)}")
 
 
-def _refusing(error: Exception) -> Plan[None]:
+def _refusing(operands: object, error: Exception) -> Plan[None]:
     yield from ()
     raise error
-
-
-class _Together(Promise[list[Any]]):
-    """The future of a call on every device. It ends with its last part, whose arrays are in use."""
-
-    def __init__(self, parts: Sequence[Future[Any]]) -> None:
-        super().__init__()
-        self._parts = parts
-        all_settled(parts).add_done_callback(self._collect)
-
-    def withdraw(self) -> None:
-        for part in self._parts:
-            part.withdraw()
-
-    def _collect(self, _: object) -> None:
-        # Whether a failure is worth a line in the log is for its own rank to say.
-        failures = [part._failure for part in self._parts if part._failure is not None]
-        expected = all(failure.read for failure in failures)
-        if errors := [error for part in self._parts if (error := part.exception()) is not None]:
-            self._fail(errors[0], expected=expected)
-        else:
-            self._succeed([part.result() for part in self._parts])

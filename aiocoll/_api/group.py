@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, TypeVarTuple, overload
 
 from aiocoll._api.pending_join import Join
 from aiocoll._arrays.dtypes import ReduceOp
@@ -17,6 +17,7 @@ from aiocoll._runtime.regrouping import grow, shrink
 from aiocoll._runtime.stats import Stats
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 Key = str | int
 
 # Held strongly until they have ended: work goes on whether or not the user keeps the group.
@@ -108,10 +109,7 @@ class Group:
             future = self._offer("allreduce", None, t, op, None, key, timeout, stream)
         if future is not None:
             return future
-        operands = Operands(self._info, stream)
-        return self._collective(
-            "allreduce", fixed_size.allreduce(operands, t, op), key, timeout, operands
-        )
+        return self._collective("allreduce", key, timeout, stream, fixed_size.allreduce, t, op)
 
     def reduce(
         self,
@@ -126,10 +124,7 @@ class Group:
         """Reduce into the root's ``t``. The other ranks' stays as it is."""
         if future := self._offer("reduce", root, t, op, None, key, timeout, stream):
             return future
-        operands = Operands(self._info, stream)
-        return self._collective(
-            "reduce", fixed_size.reduce(operands, t, root, op), key, timeout, operands
-        )
+        return self._collective("reduce", key, timeout, stream, fixed_size.reduce, t, root, op)
 
     def broadcast(
         self,
@@ -143,10 +138,7 @@ class Group:
         """Copy the root's ``t`` into every rank's. A list or dict of arrays is one operation."""
         if future := self._offer("broadcast", root, t, None, None, key, timeout, stream):
             return future
-        operands = Operands(self._info, stream)
-        return self._collective(
-            "broadcast", fixed_size.broadcast(operands, t, root), key, timeout, operands
-        )
+        return self._collective("broadcast", key, timeout, stream, fixed_size.broadcast, t, root)
 
     def allgather(
         self,
@@ -164,9 +156,8 @@ class Group:
         """
         if future := self._offer("allgather", None, t, concat, out, key, timeout, stream):
             return future
-        operands = Operands(self._info, stream)
-        plan = fixed_size.allgather(operands, t, out, concat)
-        return self._collective("allgather", plan, key, timeout, operands)
+        make_plan = fixed_size.allgather
+        return self._collective("allgather", key, timeout, stream, make_plan, t, out, concat)
 
     def gather(
         self,
@@ -180,18 +171,14 @@ class Group:
         stream: Any = None,
     ) -> Future[Any]:
         """As `allgather` on the root. Elsewhere it gives None and ignores ``out``."""
-        operands = Operands(self._info, stream)
-        plan = fixed_size.gather(operands, t, root, out, concat)
-        return self._collective("gather", plan, key, timeout, operands)
+        make_plan = fixed_size.gather
+        return self._collective("gather", key, timeout, stream, make_plan, t, root, out, concat)
 
     def allgatherv(
         self, t: Any, *, key: Key | None = None, timeout: float | None = None, stream: Any = None
     ) -> Future[list[Any]]:
         """List every rank's ``t``. Their first dimensions may differ."""
-        operands = Operands(self._info, stream)
-        return self._collective(
-            "allgatherv", variable_size.allgatherv(operands, t), key, timeout, operands
-        )
+        return self._collective("allgatherv", key, timeout, stream, variable_size.allgatherv, t)
 
     def reduce_scatter(
         self,
@@ -206,9 +193,8 @@ class Group:
         """Reduce ``t``, and give each rank its share of dimension 0."""
         if future := self._offer("reduce_scatter", None, t, op, out, key, timeout, stream):
             return future
-        operands = Operands(self._info, stream)
-        plan = fixed_size.reduce_scatter(operands, t, op, out)
-        return self._collective("reduce_scatter", plan, key, timeout, operands)
+        make_plan = fixed_size.reduce_scatter
+        return self._collective("reduce_scatter", key, timeout, stream, make_plan, t, op, out)
 
     def scatter(
         self,
@@ -222,9 +208,8 @@ class Group:
         stream: Any = None,
     ) -> Future[Any]:
         """Give each rank its share of dimension 0 of the root's array, or its item of a list."""
-        operands = Operands(self._info, stream)
-        plan = variable_size.scatter(operands, t, root, out, like)
-        return self._collective("scatter", plan, key, timeout, operands)
+        make_plan = variable_size.scatter
+        return self._collective("scatter", key, timeout, stream, make_plan, t, root, out, like)
 
     def alltoall(
         self,
@@ -238,15 +223,15 @@ class Group:
         """Send part i of ``t`` to rank i: equal shares of dimension 0, or the items of a list."""
         if future := self._offer("alltoall", None, t, None, out, key, timeout, stream):
             return future
-        operands = Operands(self._info, stream)
         make_plan = variable_size.alltoall if isinstance(t, list | tuple) else fixed_size.alltoall
-        return self._collective("alltoall", make_plan(operands, t, out), key, timeout, operands)
+        return self._collective("alltoall", key, timeout, stream, make_plan, t, out)
 
     def barrier(self, *, key: Key | None = None, timeout: float | None = None) -> Future[None]:
         """Resolve once every rank has called it."""
         if future := self._offer("barrier", None, None, None, None, key, timeout, None):
             return future
-        return self._collective("barrier", fixed_size.barrier(), key, timeout)
+        encoded = b"" if key is None else self._encode(key)
+        return self._start("barrier", encoded, None, fixed_size.barrier(), timeout, None)
 
     def broadcast_object(
         self,
@@ -259,9 +244,8 @@ class Group:
         stream: Any = None,
     ) -> Future[Any]:
         """Give every rank the root's object: plain values and arrays, nested. Never pickle."""
-        operands = Operands(self._info, stream)
-        plan = variable_size.broadcast_object(operands, o, root, like)
-        return self._collective("broadcast_object", plan, key, timeout, operands)
+        make_plan = variable_size.broadcast_object
+        return self._collective("broadcast_object", key, timeout, stream, make_plan, o, root, like)
 
     def allgather_object(
         self,
@@ -273,9 +257,8 @@ class Group:
         stream: Any = None,
     ) -> Future[list[Any]]:
         """List every rank's object."""
-        operands = Operands(self._info, stream)
-        plan = variable_size.allgather_object(operands, o, like)
-        return self._collective("allgather_object", plan, key, timeout, operands)
+        make_plan = variable_size.allgather_object
+        return self._collective("allgather_object", key, timeout, stream, make_plan, o, like)
 
     def send(
         self, t: Any, dst: int, *, tag: Key = 0, timeout: float | None = None, stream: Any = None
@@ -287,7 +270,7 @@ class Group:
         ):
             return future
         operands = Operands(self._info, stream)
-        return self._message("send", p2p.send(operands, t, dst), dst, key, timeout, operands)
+        return self._start("send", key, dst, p2p.send(operands, t, dst), timeout, operands)
 
     def recv(
         self,
@@ -308,9 +291,8 @@ class Group:
                 ):
                     return future
         operands = Operands(self._info, stream)
-        return self._message(
-            "recv", p2p.recv(operands, src, out, like), src, key, timeout, operands
-        )
+        plan = p2p.recv(operands, src, out, like)
+        return self._start("recv", key, src, plan, timeout, operands)
 
     def send_object(
         self, o: Any, dst: int, *, tag: Key = 0, timeout: float | None = None, stream: Any = None
@@ -318,9 +300,8 @@ class Group:
         """As `send`, for an object."""
         dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
-        return self._message(
-            "send_object", p2p.send_object(operands, o, dst), dst, key, timeout, operands
-        )
+        plan = p2p.send_object(operands, o, dst)
+        return self._start("send_object", key, dst, plan, timeout, operands)
 
     def recv_object(
         self,
@@ -334,9 +315,8 @@ class Group:
         """As `recv`, for an object."""
         src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
-        return self._message(
-            "recv_object", p2p.recv_object(operands, src, like), src, key, timeout, operands
-        )
+        plan = p2p.recv_object(operands, src, like)
+        return self._start("recv_object", key, src, plan, timeout, operands)
 
     def withdraw(self, key: Key) -> None:
         """Give up a key on every rank: its unmatched uses, and all later ones."""
@@ -367,7 +347,7 @@ class Group:
         settings = self._runtime.settings
         deadline = monotonic() + settings.join_timeout
         timeout = min(settings.op_timeout, settings.join_timeout)
-        agreed = self._collective("split", plan(), None, timeout)
+        agreed = self._start("split", b"", None, plan(), timeout, None)
 
         async def form() -> Group | None:
             formed = await self._runtime.split(agreed, color, order, deadline)
@@ -457,28 +437,28 @@ class Group:
     def _collective(
         self,
         kind: str,
-        plan: Plan[Any],
         key: object,
         timeout: object,
-        operands: Operands | None = None,
+        stream: object,
+        make_plan: Callable[[Operands, *Arguments], Plan[Any]],
+        *arguments: *Arguments,
     ) -> Future[Any]:
+        operands = Operands(self._info, stream)
+        plan = make_plan(operands, *arguments)
         encoded = b"" if key is None else self._encode(key)
-        future = self._dispatcher.start(kind, encoded, None, plan, timeout, operands)
-        if operands is not None and operands.handoff is not None:
-            future._handoff = operands.handoff
-        return future
+        return self._start(kind, encoded, None, plan, timeout, operands)
 
-    def _message(
+    def _start(
         self,
         kind: str,
-        plan: Plan[Any],
+        key: bytes,
         peer: int | None,
-        tag: bytes,
+        plan: Plan[Any],
         timeout: object,
-        operands: Operands,
+        operands: Operands | None,
     ) -> Future[Any]:
-        future = self._dispatcher.start(kind, tag, peer, plan, timeout, operands)
-        if operands.handoff is not None:
+        future = self._dispatcher.start(kind, key, peer, plan, timeout, operands)
+        if operands is not None and operands.handoff is not None:
             future._handoff = operands.handoff
         return future
 

@@ -50,18 +50,17 @@ def join_at(name: str, place: Placement, join_timeout: float) -> Join[Group]:
     return _start(name, place, _settings(place, AUTO, None, True, None, join_timeout, _HEARTBEAT))
 
 
-def _spec(name: str, place: Placement, settings: Settings) -> JoinSpec:
+def _start(name: str, place: Placement, settings: Settings, running: bool = False) -> Join[Group]:
     timeouts = settings.join_timeout, settings.heartbeat_timeout
-    return JoinSpec(name, place.rank, place.world_size, place.address, place.token, *timeouts)
-
-
-def _start(name: str, place: Placement, settings: Settings) -> Join[Group]:
-    spec = _spec(name, place, settings)
+    spec = JoinSpec(name, place.rank, place.world_size, place.address, place.token, *timeouts)
 
     async def form() -> Group:
-        offer = await _offer(spec, settings)
-        control = await meet(spec, offer, place.store or place.derived, place.advice)
-        return Group(await GroupRuntime.open(control, name, settings, spec.deadline))
+        offer, parents = await _offer(spec, settings), None
+        if running:
+            control, parents = await join_running_channel(spec, offer)
+        else:
+            control = await meet(spec, offer, place.store or place.derived, place.advice)
+        return Group(await GroupRuntime.open(control, name, settings, spec.deadline), parents)
 
     return Join(form)
 
@@ -82,13 +81,7 @@ def join_running(
     check_name(name)
     place = discover_address(address, token)
     settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)
-    spec = _spec(name, place, settings)
-
-    async def form() -> Group:
-        control, parents = await join_running_channel(spec, await _offer(spec, settings))
-        return Group(await GroupRuntime.open(control, name, settings, spec.deadline), parents)
-
-    return Join(form)
+    return _start(name, place, settings, running=True)
 
 
 def _settings(

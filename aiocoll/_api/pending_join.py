@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
-from types import TracebackType
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
@@ -67,9 +66,7 @@ class Join(Generic[G]):
     async def __aenter__(self) -> G:
         return await self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if (group := self._outcome.result()) is None:
             return
         try:
@@ -85,9 +82,7 @@ class Join(Generic[G]):
     def __enter__(self) -> G:
         return self.wait()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if (group := self._outcome.result()) is None:
             return
         try:

@@ -11,17 +11,17 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
-from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
+from aiocoll._control.deadline import ANSWER_SECONDS, to_the_end, until, with_grace
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS, ROLL_CALL
 from aiocoll._control.membership.links import Lineage, Links
 from aiocoll._control.membership.reconfiguration import Reconfiguration
 from aiocoll._control.membership.vote import Proposal
 from aiocoll._control.rendezvous.client import RendezvousClient
-from aiocoll._control.rendezvous.server import new_id
+from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
-from aiocoll._control.transport.messages import Column, Failure, Key, Report, Result, Roster
 from aiocoll._control.transport.sockets import Listener, Options
 from aiocoll._core import reactor
 from aiocoll._core.errors import (
@@ -85,7 +85,7 @@ class ControlChannel:
         self,
         name: str,
         rank: int,
-        roster: Roster,
+        roster: msg.Roster,
         options: Options,
         listener: Listener | None = None,
         rendezvous: RendezvousClient | None = None,
@@ -105,8 +105,9 @@ class ControlChannel:
         self._bound = None if listener is None else listener.address.host
         self._loop = reactor.loop()
         self._listener: ControlListener | None = None
+        self._events: deque[tuple[Any, ...]] = deque()
         self._unheard: deque[tuple[Any, ...]] = deque()
-        self._exchanges: dict[Key, asyncio.Future[list[bytes]]] = {}
+        self._exchanges: dict[msg.Key, asyncio.Future[list[bytes]]] = {}
         self._polls: list[asyncio.Future[list[int]]] = []
         self._connected = asyncio.Event()
         self._left = asyncio.Event()
@@ -114,10 +115,12 @@ class ControlChannel:
         self._grace: asyncio.TimerHandle | None = None
         self._tidy_due = False
         self._closing: asyncio.Task[None] | None = None
-        self._links = Links(rank, roster, options, listener, self._on_input, self._report)
+        self._links = Links(
+            rank, roster, options, listener, self._emit, self._on_input, self._report
+        )
         self._state = self._links.state
         self._reconfiguration = Reconfiguration(
-            name, roster, self._state, rendezvous, self._tidy_soon, self._late_for
+            name, roster, self._state, rendezvous, self._late_for
         )
         self._roster = roster
         self._lineage = lineage or Lineage()
@@ -134,13 +137,23 @@ class ControlChannel:
             self.hub = 0  # The listener is about to hear of every change, and must stay in step.
         self._listener = listener
         self._members = self.size
-        self._state.events.extendleft(reversed(self._unheard))
+        self._events.extendleft(reversed(self._unheard))
         self._unheard.clear()
         self._tidy_soon()
 
     async def connected(self) -> None:
         """Wait until this rank's links are up, after which a death is never taken for a close."""
         await self._connected.wait()
+
+    async def once_connected(self, deadline: float) -> "ControlChannel":
+        """Wait for `connected`. If that fails, close."""
+        try:
+            async with self.within(with_grace(deadline), "connecting"):
+                await self.connected()
+        except (asyncio.CancelledError, RendezvousError):
+            await to_the_end(self.close(clean=False))
+            raise
+        return self
 
     def awaited(self) -> list[int]:
         """The ranks that ``connected`` waits for."""
@@ -159,14 +172,12 @@ class ControlChannel:
         """Take part in an `exchange` without waiting for its result."""
         self._check_open()
         self._state.contribute(tag, data)
-        self._tidy_soon()
 
     async def exchange(self, tag: str, data: bytes) -> list[bytes]:
         """Gather ``data`` from every rank. The k-th use of a tag meets its k-th use elsewhere."""
         self._check_open()
         outcome: asyncio.Future[list[bytes]] = self._loop.create_future()
         self._exchanges[self._state.contribute(tag, data)] = outcome
-        self._tidy_soon()
         return await outcome
 
     @contextlib.asynccontextmanager
@@ -194,12 +205,10 @@ class ControlChannel:
 
     def send_to_hub(self, data: bytes) -> None:
         if self.hub == self._state.hub:
-            self._state.send_to_hub(data)
-            self._tidy_soon()
+            self._state.to_hub(msg.Data(data))
 
     def send_from_hub(self, ranks: Iterable[int], data: bytes) -> None:
         self._state.send_from_hub(ranks, data)
-        self._tidy_soon()
 
     async def split(
         self, color: int | str | None, order: int | None, deadline: float
@@ -210,29 +219,23 @@ class ControlChannel:
         if color is not None:
             label = ascii(str(color) if isinstance(color, str) else operator.index(color))
         position = str(self.rank if order is None else operator.index(order))
-        listener = None
-        if label is not None and self.size > 1:
-            listener = Listener(self.listen_tcp(), self._options)
-        try:
-            choice = _Choice(label, position, listener.address.port if listener else 0, new_id())
+        ip = None if label is None or self.size == 1 else self._bound or self.local_address
+        async with self._new_listener(ip) as listener:
+            port = listener.address.port if listener else 0
+            choice = _Choice(label, position, port, msg.new_id())
             async with self.within(with_grace(deadline), "splitting"):
                 parts = await self.exchange(_SPLIT_TAG, msgspec.msgpack.encode(choice))
             if label is None:
                 return None
-            roster, parents = self._roster_of(label, list(map(_choices.decode, parts)))
+            choices, old = list(map(_choices.decode, parts)), self._roster.unpack()
+            parents = [rank for rank, choice in enumerate(choices) if choice.color == label]
+            parents.sort(key=lambda rank: int(choices[rank].order))
+            members = [replace(old[rank], port=choices[rank].port) for rank in parents]
+            roster = msg.Roster.pack(choices[parents[0]].id, members)
             rendezvous = self._rendezvous and self._rendezvous.branch(color)
-            if len(parents) == 1:
-                return ControlChannel(
-                    self.name, 0, roster, self._options, None, rendezvous
-                ), parents
-            channel = ControlChannel(
-                self.name, parents.index(self.rank), roster, self._options, listener, rendezvous
-            )
-            listener = None
-        finally:
-            if listener is not None:
-                await listener.close()
-        return await channel._once_connected(deadline), parents
+            rank, used = parents.index(self.rank), listener if len(parents) > 1 else None
+            channel = ControlChannel(self.name, rank, roster, self._options, used, rendezvous)
+        return await channel.once_connected(deadline), parents
 
     async def shrink(
         self, min_size: int | None, deadline: float
@@ -254,7 +257,6 @@ class ControlChannel:
     def keep_only(self, ranks: Iterable[int]) -> None:
         """Give up on every other rank, so that none takes a later goodbye for a plain close."""
         self._state.evict(set(range(self.size)).difference(ranks))
-        self._tidy_soon()
 
     async def wait_joiners(self, timeout: float) -> int:
         """Wait until a process waits to be admitted, and count those that do."""
@@ -288,44 +290,37 @@ class ControlChannel:
         self, count: int, min_size: int | None, bound: str | None, deadline: float
     ) -> "tuple[ControlChannel, list[int]]":
         self._check_open()
-        listener = None if bound is None else Listener(network.listen_tcp(bound), self._options)
         # A rank that only its own host has called so far may now be called from others.
         ip = bound if bound and network.is_loopback(self.local_address) else self.local_address
-        port = listener.address.port if listener else 0
         least = self.size // 2 + 1 if min_size is None else min_size
-        try:
-            proposal = Proposal(new_id(), ip.encode(), port, count, least)
+        async with self._new_listener(bound) as listener:
+            port = listener.address.port if listener else 0
+            proposal = Proposal(msg.new_id(), ip.encode(), port, count, least)
             roster, parents = await self._reconfiguration.agree(proposal, deadline)
             self._check_open()
-            rank, rendezvous = (
-                parents.index(self.rank),
-                self._rendezvous and self._rendezvous.successor(),
-            )
+            rank = parents.index(self.rank)
+            rendezvous = self._rendezvous and self._rendezvous.successor()
             channel = ControlChannel(
                 self.name, rank, roster, self._options, listener, rendezvous, self._lineage
             )
             channel._members = len(parents)
-            listener = None
-        finally:
-            if listener is not None:
-                await listener.close()
-        return await channel._once_connected(deadline), parents
+        return await channel.once_connected(deadline), parents
 
-    async def _once_connected(self, deadline: float) -> "ControlChannel":
+    @contextlib.asynccontextmanager
+    async def _new_listener(self, ip: str | None) -> AsyncIterator[Listener | None]:
+        """It is closed again, unless a new channel has taken it over."""
+        listener = None if ip is None else Listener(network.listen_tcp(ip), self._options)
         try:
-            async with self.within(with_grace(deadline), "connecting"):
-                await self.connected()
-        except (asyncio.CancelledError, RendezvousError):
-            await self.close(clean=False)
-            raise
-        return self
+            yield listener
+        finally:
+            if listener is not None and not listener.started:
+                await listener.close()
 
     async def _late_for(self, tag: str) -> list[int]:
         """The ranks that an exchange waits for, which is the hub if it does not say."""
         if not self._state.poll(tag):
             return []
         self._polls.append(answer := self._loop.create_future())
-        self._tidy_soon()
         await asyncio.wait([answer], timeout=ANSWER_SECONDS)
         return answer.result() if answer.done() else [self._state.hub]
 
@@ -340,24 +335,12 @@ class ControlChannel:
             self._rendezvous.advertise(self._roster, {})  # Until now, it has needed no socket.
         return self._rendezvous
 
-    def _report(self) -> Report:
-        return self._reconfiguration.report(
-            [] if self._listener is None else self._listener.report()
-        )
+    def _report(self) -> msg.Report:
+        return self._reconfiguration.report(self._listener.report() if self._listener else [])
 
-    def _roster_of(self, color: str, choices: list[_Choice]) -> tuple[Roster, list[int]]:
-        parents = [rank for rank, choice in enumerate(choices) if choice.color == color]
-        parents.sort(key=lambda rank: int(choices[rank].order))
-        ips, secrets = self._roster.ips.unpack(), self._roster.secrets.unpack()
-        roster = Roster(
-            choices[parents[0]].id,
-            Column.pack(ips[rank] for rank in parents),
-            tuple(choices[rank].port for rank in parents),
-            Column.pack(self.hosts[rank] for rank in parents),
-            Column.pack(self.offers[rank] for rank in parents),
-            Column.pack(secrets[rank] for rank in parents),
-        )
-        return roster, parents
+    def _emit(self, *event: object) -> None:
+        self._events.append(event)
+        self._tidy_soon()
 
     def _on_input(self) -> None:
         self._deliver()
@@ -388,50 +371,49 @@ class ControlChannel:
     def _search(self) -> None:
         self._state.look_for(self._state.awaited())
         self._grace = self._loop.call_later(_SEARCH_INTERVAL, self._search)
-        self._tidy_soon()
 
     def _deliver(self) -> None:
-        events = self._state.events
-        while events:
-            name, *arguments = event = events.popleft()
-            if name == "outcome":
-                self._finish_exchange(*arguments)
-                continue
-            if name == "lacking":
-                while self._polls:
-                    self._polls.pop().set_result(*arguments)
-                continue
-            if name == "abandoned":
-                self._reconfiguration.abandoned(*arguments)
-                continue
-            if name in ("peer_closed", "peers_lost", "evicted"):
-                self._departure.set()
-            if name in ("peer_closed", "peers_lost"):
-                self._reconfiguration.review()
-            elif name == "hub_changed":
-                (self.hub,) = arguments
-                if self._rendezvous is not None and self.hub == self.rank:
-                    self._rendezvous.advertise(self._roster, self._state.gone)
-            elif name == "evicted":
-                self._fail_exchanges()
-                if self._rendezvous is not None:
-                    self._rendezvous.close()  # The others may want the address.
-            if self._listener is None:
-                self._unheard.append(event)
-                continue
-            try:
-                getattr(self._listener, name)(*arguments)
-            except Exception:
-                _log.exception("group %r, rank %d: handling %s failed", self.name, self.rank, name)
+        while self._events:
+            match event := self._events.popleft():
+                case "outcome", msg.Result((tag, _), parts) if tag == AMONG_SURVIVORS:
+                    self._reconfiguration.advance(parts)
+                case "outcome", outcome:
+                    self._finish_exchange(outcome)
+                case "lacking", ranks:
+                    while self._polls:
+                        self._polls.pop().set_result(ranks)
+                case "abandoned", timed_out:
+                    self._reconfiguration.abandoned(timed_out)
+                case _:
+                    self._pass_on(*event)
 
-    def _finish_exchange(self, outcome: Result | Failure) -> None:
-        if isinstance(outcome, Result) and outcome.key[0] == AMONG_SURVIVORS:
-            self._reconfiguration.advance(list(outcome.parts))
+    def _pass_on(self, name: str, *arguments: Any) -> None:
+        """Act on an event that is for the listener too."""
+        if name in ("peer_closed", "peers_lost"):
+            self._departure.set()
+            self._reconfiguration.review()
+        elif name == "hub_changed":
+            (self.hub,) = arguments
+            if self._rendezvous is not None and self.hub == self.rank:
+                self._rendezvous.advertise(self._roster, self._state.gone)
+        elif name == "evicted":
+            self._departure.set()
+            self._fail_exchanges()
+            if self._rendezvous is not None:
+                self._rendezvous.close()  # The others may want the address.
+        if self._listener is None:
+            self._unheard.append((name, *arguments))
             return
+        try:
+            getattr(self._listener, name)(*arguments)
+        except Exception:
+            _log.exception("group %r, rank %d: handling %s failed", self.name, self.rank, name)
+
+    def _finish_exchange(self, outcome: msg.Result | msg.Failure) -> None:
         waiter = self._exchanges.pop(outcome.key, None)
         if waiter is None or waiter.done():
             return
-        if isinstance(outcome, Result):
+        if isinstance(outcome, msg.Result):
             waiter.set_result(list(outcome.parts))
         else:
             message = (
@@ -441,7 +423,7 @@ class ControlChannel:
             waiter.set_exception(PeerLostError(message, outcome.ranks))
 
     def _fail_exchanges(self) -> None:
-        self._reconfiguration.fail(self._why_closed())
+        self._reconfiguration.finish(self._why_closed())
         waiters, self._exchanges = self._exchanges, {}
         for waiter in waiters.values():
             if not waiter.done():

@@ -1,7 +1,8 @@
 """The one deadline, on the monotonic clock, that all steps of forming a group share."""
 
 import asyncio
-import math
+from collections.abc import Awaitable
+from contextlib import suppress
 from time import monotonic
 
 # What a peer or a rendezvous gets to answer, however near the deadline is. Without it, an error
@@ -10,9 +11,17 @@ ANSWER_SECONDS = 1.0
 
 
 def until(deadline: float) -> asyncio.Timeout:
-    return asyncio.timeout(None if deadline == math.inf else deadline - monotonic())
+    return asyncio.timeout(deadline - monotonic())
 
 
 def with_grace(deadline: float) -> float:
     """The deadline for a step that begins now, and needs an answer."""
     return max(deadline, monotonic() + ANSWER_SECONDS)
+
+
+async def to_the_end(cleanup: Awaitable[None]) -> None:
+    """Wait out a clean-up that takes bounded time, even when cancelled again."""
+    task = asyncio.ensure_future(cleanup)
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.shield(task)

@@ -5,22 +5,16 @@ import contextlib
 from dataclasses import dataclass
 from typing import Literal
 
-from aiocoll._control.rendezvous.calls import Call, RendezvousCall
-from aiocoll._control.rendezvous.endpoints import locate
+from aiocoll._control.rendezvous.calls import Call
+from aiocoll._control.rendezvous.endpoints import Endpoint, locate
+from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys, derive, for_callee
-from aiocoll._control.transport.messages import (
-    Message,
-    Overview,
-    Query,
-    Register,
-    Report,
-    StatusQuery,
-)
 from aiocoll._core.errors import RendezvousError
 
 # Each call takes several descriptors.
 _MAX_CALLS = 64
+_NO_ANSWER = "no rendezvous answers there. Check the address, and that the job is running"
 
 
 @dataclass
@@ -72,7 +66,9 @@ async def query_status(address: Address, token: str | None, timeout: float) -> S
     """Ask, on the reactor. The rendezvous and each rank get ``timeout`` to answer."""
     keys = await derive(token)
     try:
-        overview = await _overview(address, keys, timeout)
+        call = Call(await locate(address, keys is not None), keys)
+        if not isinstance(overview := await _ask(call, msg.StatusQuery(), timeout), msg.Overview):
+            raise RendezvousError(call.refusal or _NO_ANSWER)
     except (OSError, RendezvousError) as error:
         raise RendezvousError(f"cannot get the status of {address}: {error}") from None
     slots = asyncio.Semaphore(_MAX_CALLS)
@@ -84,44 +80,29 @@ async def query_status(address: Address, token: str | None, timeout: float) -> S
     )
 
 
-async def _overview(address: Address, keys: Keys | None, timeout: float) -> Overview:
-    why = None
-    if (found := (await locate(address, keys is not None)).find()) is not None:
-        call = RendezvousCall(found, timeout, keys)
-        if isinstance(answer := await _ask(call, StatusQuery(), timeout), Overview):
-            return answer
-        why = await call.refusal()
-    raise RendezvousError(
-        why or "no rendezvous answers there. Check the address, and that the job is running"
-    )
-
-
 async def _inspect(
-    group: Register, keys: Keys | None, timeout: float, slots: asyncio.Semaphore
+    group: msg.Register, keys: Keys | None, timeout: float, slots: asyncio.Semaphore
 ) -> LiveGroup:
-    ips = group.ips.unpack()
+    roster = group.roster
 
-    async def report_of(rank: int) -> Report | None:
-        if len(ips) == 1 and not group.ports[0]:
-            return Report({}, [])  # It does not listen, and has no other rank to wait for.
-        if rank in group.gone:
-            return None
-        address = Address("tcp", ips[rank].decode(errors="replace"), group.ports[rank])
-        async with slots:
+    async def report_of(rank: int) -> msg.Report | None:
+        if roster.ports == (0,):
+            return msg.Report({}, [])  # It does not listen, and has no other rank to wait for.
+        if rank not in group.gone:
+            call = Call(Endpoint(roster.address(rank)), for_callee(keys, roster.secrets.of(rank)))
             with contextlib.suppress(OSError, RendezvousError):
-                call = Call(address, timeout, for_callee(keys, group.secrets.of(rank)))
-                answer = await _ask(call, Query(group.id, rank), timeout)
-                return answer if isinstance(answer, Report) else None
+                async with slots:
+                    answer = await _ask(call, msg.Query(roster.id, rank), timeout)
+                return answer if isinstance(answer, msg.Report) else None
         return None
 
-    reports = await asyncio.gather(*map(report_of, range(len(ips))))
+    reports = await asyncio.gather(*map(report_of, range(len(roster.ports))))
     # The lowest rank that answers is the hub, which knows best.
-    hub = next(filter(None, reports), Report(group.gone, []))
-    gone = hub.gone
+    hub = next(filter(None, reports), msg.Report(group.gone, []))
     ranks = []
     for rank, report in enumerate(reports):
-        if rank in gone:
-            ranks.append(RankStatus(rank, "closed" if gone[rank] else "lost", []))
+        if rank in hub.gone:
+            ranks.append(RankStatus(rank, "closed" if hub.gone[rank] else "lost", []))
         elif report is None:
             ranks.append(RankStatus(rank, "silent", []))
         else:
@@ -132,10 +113,10 @@ async def _inspect(
     return LiveGroup(group.name, len(ranks), ranks)
 
 
-async def _ask(call: Call, question: Message, timeout: float) -> Message | None:
+async def _ask(call: Call, question: msg.Message, timeout: float) -> msg.Message | None:
     try:
         async with asyncio.timeout(timeout):
-            return await call.ask(question) if await call.connect() else None
+            return await call.ask(question) if await call.connect(timeout) else None
     except TimeoutError:
         return None
     finally:

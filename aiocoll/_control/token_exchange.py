@@ -6,14 +6,15 @@ was told to admit. Each end has its own context, as a ZAP handler rules on every
 
 import secrets
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import zmq
 from zmq.utils import z85
 
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address, parse_address
+from aiocoll._control.transport.sockets import opening
 from aiocoll._core.threads import run_alone
 
 _MAX_FRAME_BYTES = 1024
@@ -28,7 +29,7 @@ class TokenServer:
     def __init__(self, host: str) -> None:
         self.token = secrets.token_hex(32)
         self.admitted: set[str] = set()  # The public keys of clients.
-        with _os_errors(), ExitStack() as undo:
+        with opening() as undo:
             self._context: zmq.Context[_Socket] = undo.enter_context(zmq.Context())
             # First, because libzmq admits everyone while there is no handler.
             zap = undo.enter_context(_socket(self._context, zmq.REP))
@@ -46,7 +47,6 @@ class TokenServer:
             self.key = public.decode()
             self.port = parse_address(sock.get_string(zmq.LAST_ENDPOINT)).port
             run_alone(lambda: self._serve(zap, sock), "aiocoll-token")
-            undo.pop_all()
 
     def close(self) -> None:
         self._context.term()
@@ -69,13 +69,13 @@ class TokenClient:
     """A key pair with which to ask a `TokenServer` that has admitted the public ``key``."""
 
     def __init__(self) -> None:
-        with _os_errors():
+        with opening():
             public, self._secret = zmq.curve_keypair()
         self.key = public.decode()
 
     def fetch(self, address: Address, server_key: str, waiting: Callable[[], None]) -> str:
         """Block until the token arrives, or until ``waiting``, which is called often, raises."""
-        with _os_errors(), zmq.Context() as context, _socket(context, zmq.REQ) as sock:
+        with opening(), zmq.Context() as context, _socket(context, zmq.REQ) as sock:
             sock.set(zmq.CURVE_SERVERKEY, server_key.encode())
             sock.set(zmq.CURVE_PUBLICKEY, self.key.encode())
             sock.set(zmq.CURVE_SECRETKEY, self._secret)
@@ -95,11 +95,3 @@ def _socket(context: zmq.Context[_Socket], kind: int) -> _Socket:
     sock.set(zmq.LINGER, 0)
     sock.set(zmq.MAXMSGSIZE, _MAX_FRAME_BYTES)
     return sock
-
-
-@contextmanager
-def _os_errors() -> Iterator[None]:
-    try:
-        yield
-    except zmq.ZMQError as error:
-        raise OSError(error.errno, error.strerror) from None

@@ -204,7 +204,7 @@ async def test_garbage_and_other_versions_do_not_disturb_a_forming_group():
     host = join(address, 0, 2)
     await asyncio.sleep(0.02)
     secrets = keys.from_secret(await same_user.fetch(parse_address(address)))
-    huge = messages.Claim("g", 1, 2, b"127.0.0.1", 1, b"", bytes(2**20))
+    huge = messages.Claim("g", 1, 2, messages.Member(b"127.0.0.1", 1, b"", bytes(2**20)))
     with caller(address, secrets) as sock:
         for frames in ([b""], [b"junk"], [b"a", b"b"], [messages.HEADER + b"\xc1"]):
             sock.send_multipart(frames)

@@ -22,7 +22,8 @@ class Node:
         self.world, self.rank = world, rank
         self.alive = True
         self.dialled, self.accepted = {}, {}
-        self.state = Membership("channel", rank, size, self)
+        self.events = deque()
+        self.state = Membership("channel", rank, size, self, lambda *it: self.events.append(it))
 
     def dial(self, rank, briefly):
         self.dialled[rank] = Link(self.rank, rank)
@@ -48,7 +49,7 @@ class Node:
             stream.append(None)
 
     def heard(self, name):
-        return [event[1:] for event in self.state.events if event[0] == name]
+        return [event[1:] for event in self.events if event[0] == name]
 
 
 class World:
@@ -169,8 +170,8 @@ def test_a_spoke_whose_link_broke_is_evicted_and_blames_nobody():
     link.up.append(None)
     link.down.append(None)
     world.settle()
-    assert list(world.nodes[1].state.events) == [("evicted",)]
-    assert list(world.nodes[2].state.events) == [("peers_lost", [1])]
+    assert list(world.nodes[1].events) == [("evicted",)]
+    assert list(world.nodes[2].events) == [("peers_lost", [1])]
 
 
 def test_a_rank_that_cannot_dial_blames_nobody():
@@ -179,10 +180,10 @@ def test_a_rank_that_cannot_dial_blames_nobody():
     for state in (successor, spoke):
         state.from_callee(0, Bye(clean=True, parts=[]))
     successor.look_for([2])
-    successor.dial_failed(2)
-    spoke.dial_failed(1)
+    successor.callee_down(2, tried=False)
+    spoke.callee_down(1, tried=False)
     assert successor.awaited() == [2]
-    assert spoke.events[-1] == ("evicted",)
+    assert world.nodes[2].events[-1] == ("evicted",)
     assert successor.gone == spoke.gone == {0: True}
 
 

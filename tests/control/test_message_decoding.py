@@ -1,7 +1,5 @@
 """The messages of recovery and status, damaged at random."""
 
-import contextlib
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,16 +8,15 @@ from aiocoll._control.transport import messages as m
 
 COLUMN = m.Column.pack([b"127.0.0.1"] * 2)
 ROSTER = m.Roster("id", COLUMN, (1, 2), COLUMN, COLUMN, COLUMN)
-APPLY = m.Apply("g", b"127.0.0.1", 2, b"host", b"offer", 0.5)
-REGISTER = m.Register("g", "id", COLUMN, (1, 2), COLUMN, {1: False})
+APPLY = m.Apply("g", m.Member(b"127.0.0.1", 2, b"host", b"offer"), 0.5)
+REGISTER = m.Register("g", ROSTER, {1: False})
 SAMPLES = [
     APPLY,
     m.Watch("g", 1),
     m.Watch("g", 0),
     m.Joiners(1),
-    m.Recruits([APPLY], "127.0.0.1"),
-    m.Admit(ROSTER, [0]),
-    m.Admit(ROSTER, [0, 1]),
+    m.Recruits([APPLY.member], "127.0.0.1"),
+    m.Admission(ROSTER, [], 0),
     m.Admission(ROSTER, [0], 1),
     m.Withdraw(True),
     REGISTER,
@@ -36,21 +33,21 @@ quick = settings(max_examples=200, deadline=None, database=None, derandomize=Tru
 
 @quick
 @given(st.integers(0, 200), st.integers(0, 4), st.binary(max_size=8))
-def test_damaged_frames_decode_or_raise_protocol_error(place, cut, noise):
+def test_damaged_frames_decode_or_are_rejected(place, cut, noise):
     for sample in SAMPLES:
         frame = m.encode(sample)
         assert m.decode(frame) == sample
         at = len(m.HEADER) + place % (len(frame) - len(m.HEADER))
         for damaged in (frame[:at] + noise, frame[:at] + noise + frame[at + cut :]):
-            with contextlib.suppress(m.ProtocolError):
-                encoded = m.encode(m.decode(damaged))
+            if message := m.decode(damaged):
+                encoded = m.encode(message)
                 assert m.encode(m.decode(encoded)) == encoded
 
 
 @quick
 @given(st.lists(st.tuples(st.sampled_from([b"a", b"b", b"c"]), st.sampled_from([None, *SAMPLES]))))
 def test_the_rendezvous_takes_messages_in_any_order_and_forgets_peers_that_go(inputs):
-    state = Rendezvous(lambda: "id")
+    state = Rendezvous()
     for peer, message in [*inputs, (b"a", None), (b"b", None), (b"c", None)]:
         replies = state.disconnected(peer) if message is None else state.receive(peer, message)
         for _, reply in replies:

@@ -128,10 +128,7 @@ async def test_a_group_grows_through_a_rendezvous_that_was_restarted_elsewhere(n
     name.ip = OLD
     first = await server._start(parse_address(name.address), None)
     channels = await form(2, name.address)
-    await channels[
-        0
-    ]._rendezvous._server.release()  # Rank 0 has a share in it, being in this process.
-    channels[0]._rendezvous._server = None
+    await channels[0]._rendezvous._stop_hosting()  # It has a share, being in this process.
     await first.release()
     name.ip = NEW
     second = await server._start(parse_address(name.address), None)

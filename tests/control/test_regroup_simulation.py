@@ -8,9 +8,8 @@ from collections import Counter
 
 from test_membership_state import World
 
-from aiocoll._control.membership.exchange import AMONG_SURVIVORS
-from aiocoll._control.membership.vote import Intake, Plan, Proposal, Recruit, Refusal, Regroup
-from aiocoll._control.transport.messages import Apply
+from aiocoll._control.membership.vote import Intake, Proposal, Regroup
+from aiocoll._control.transport.messages import Member
 
 SCHEDULES = int(os.environ.get("AIOCOLL_SCHEDULES", "500"))
 
@@ -20,11 +19,7 @@ class Caller:
 
     def __init__(self, node, count, min_size):
         self.node, self.count, self.min_size = node, count, min_size
-        self.regroup = Regroup(
-            node.rank,
-            lambda part: node.state.contribute(AMONG_SURVIVORS, part),
-            lambda: node.state.abandon_grow(timed_out=False),
-        )
+        self.regroup = Regroup(node.state)
         self.calls = 0
         self.recruiting = False
         self.outcome = None
@@ -43,21 +38,21 @@ class Caller:
 
     def work(self, rng):
         """Do one thing, and say whether there was any."""
-        events = self.node.state.events
+        events = self.node.events
         if events:
             name, *arguments = events.popleft()
             step = self.regroup.advance(arguments[0].parts) if name == "outcome" else None
-            if isinstance(step, Recruit):
+            if name == "outcome" and self.regroup.step == "lead":
                 self.recruiting = True
             elif step is not None:
                 assert self.outcome is None
                 self.outcome = step
             if name == "abandoned":
-                self.regroup.interrupt()
-            self.regroup.departed(self.node.state.gone)
+                self.regroup.recruited(Intake())
+            self.regroup.departed()
         elif self.recruiting:
             self.recruiting = False
-            newcomer = Apply("g", b"", rng.randrange(65536), b"", b"", 0)
+            newcomer = Member(b"", rng.randrange(65536), b"", b"")
             self.regroup.recruited(Intake([newcomer] * self.count))
         elif self.outcome is not None:
             self.node.state.leave(clean=True)
@@ -102,22 +97,21 @@ def test_survivors_agree_on_one_new_channel_or_on_a_refusal():
         assert all(caller.outcome is not None for caller in survivors), seed
         # One that gave up after its vote has missed that channel, and is on its own.
         steady = [caller for caller in survivors if caller.node.rank not in fickle]
-        assert len({type(caller.outcome) for caller in steady}) <= 1, seed
+        assert len({caller.outcome.refusal is None for caller in steady}) <= 1, seed
         # Only a grow is called off by a death that leaves enough ranks.
         excuses = {"lost"} if victims and callers[0].count else set()
         if steady and not fickle and len(ranks) >= least:
-            assert isinstance(steady[0].outcome, Plan) or steady[0].outcome.why in excuses, seed
+            assert steady[0].outcome.refusal in {None, *excuses}, seed
         entitled = callers if least > len(callers) / 2 else steady
-        plans = [caller.outcome for caller in entitled if isinstance(caller.outcome, Plan)]
+        plans = [
+            caller.outcome for caller in entitled if caller.outcome and not caller.outcome.refusal
+        ]
         for plan in plans:
             assert plan == plans[0], seed
             assert list(plan.members) == sorted(plan.members), seed
             assert len(plan.members) >= least and ranks <= plan.members.keys(), seed
             assert len(plan.intake.joiners) == callers[0].count, seed
         for caller in survivors:
-            assert isinstance(caller.outcome, Plan) or caller.outcome.why in {
-                "too few",
-                *excuses,
-            }, seed
-            endings[type(caller.outcome)] += 1
-    assert SCHEDULES < 100 or (endings[Plan] and endings[Refusal])
+            assert caller.outcome.refusal in {None, "too few", *excuses}, seed
+            endings["refusal" if caller.outcome.refusal else "plan"] += 1
+    assert SCHEDULES < 100 or (endings["plan"] and endings["refusal"])

@@ -1,4 +1,3 @@
-import itertools
 import random
 
 import pytest
@@ -10,12 +9,11 @@ from aiocoll._control.transport.messages import Claim, Refused, Released, Roster
 
 @pytest.fixture
 def state():
-    ids = itertools.count()
-    return Rendezvous(lambda: str(next(ids)))
+    return Rendezvous()
 
 
 def claim(rank, size, name="g", offer=b"offer"):
-    return Claim(name, rank, size, b"127.0.0.1", 1000 + rank, b"host", offer)
+    return Claim(name, rank, size, messages.Member(b"127.0.0.1", 1000 + rank, b"host", offer))
 
 
 def test_the_roster_is_in_rank_order_and_stores_equal_offers_once(state):
@@ -34,7 +32,7 @@ def test_a_formed_name_starts_a_new_generation(state):
         state.receive(b"a" + generation, claim(0, 2))
         state.disconnected(b"a1" if generation == b"2" else b"nobody")
         ids.append(state.receive(b"b" + generation, claim(1, 2))[0][1].id)
-    assert ids == ["0", "1"]
+    assert len(set(ids)) == 2
 
 
 def test_a_second_claim_is_refused_until_the_first_disconnects(state):
@@ -68,7 +66,7 @@ def test_impossible_claims_are_refused(state, bad):
     assert isinstance(state.receive(b"a", bad)[0][1], Refused)
 
 
-def test_damaged_frames_decode_or_raise_protocol_error():
+def test_damaged_frames_decode_or_are_rejected():
     rng = random.Random(0)
     column = messages.Column.pack([b"a", b"b"])
     samples = [claim(0, 2), Roster("id", column, (1, 2), column, column, column)]
@@ -77,8 +75,6 @@ def test_damaged_frames_decode_or_raise_protocol_error():
     for _ in range(5000):
         frame = bytearray(messages.encode(rng.choice(samples)))
         frame[rng.randrange(len(frame))] = rng.randrange(256)
-        try:
-            messages.decode(bytes(frame[: rng.choice([None, rng.randrange(len(frame))])]))
-        except messages.ProtocolError:
-            rejected += 1
+        cut = bytes(frame[: rng.choice([None, rng.randrange(len(frame))])])
+        rejected += messages.decode(cut) is None
     assert rejected > 2500

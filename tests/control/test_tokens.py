@@ -21,7 +21,7 @@ from aiocoll.testing import Ranks
 pytestmark = pytest.mark.timeout(60)
 
 TOKEN, OTHER = "0123456789abcdef" * 2, "fedcba9876543210" * 2
-CLAIM = messages.encode(messages.Claim("g", 1, 2, b"127.0.0.1", 1, b"", b""))
+CLAIM = messages.encode(messages.Claim("g", 1, 2, messages.Member(b"127.0.0.1", 1, b"", b"")))
 
 
 @pytest.fixture(autouse=True)
@@ -190,8 +190,7 @@ def test_keys_are_not_shown_and_differ_between_tokens():
 
 @settings(max_examples=300, deadline=None, database=None, derandomize=True)
 @given(st.integers(0, len(CLAIM)), st.binary(), st.integers(0, len(CLAIM)))
-def test_any_bytes_decode_or_raise_protocol_error(keep, noise, resume):
+def test_any_bytes_decode_or_are_rejected(keep, noise, resume):
     for frame in (noise, messages.HEADER + noise, CLAIM[:keep] + noise + CLAIM[resume:]):
-        with contextlib.suppress(messages.ProtocolError):
-            message = messages.decode(frame)
+        if message := messages.decode(frame):
             assert messages.decode(messages.encode(message)) == message

@@ -75,8 +75,8 @@ def die_while_shrinking(backend, second, moment):
     work_until_broken(group)
     if group.rank == second:
         owner, method = {
-            "voting": (vote.Regroup, "_vote"),
-            "connecting": (ControlChannel, "_once_connected"),
+            "voting": (vote.Regroup, "advance"),
+            "connecting": (ControlChannel, "once_connected"),
             "opening": (GroupRuntime, "open_on"),
         }[moment]
         setattr(owner, method, die)

@@ -1,29 +1,17 @@
 """Carries a membership state machine's messages over sockets."""
 
 import asyncio
-import functools
 import logging
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from aiocoll._control.membership.state import Membership
-from aiocoll._control.transport.address import Address
+from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport.keys import for_callee
-from aiocoll._control.transport.messages import (
-    Evicted,
-    Hello,
-    Message,
-    ProtocolError,
-    Query,
-    Report,
-    Roster,
-    Stranger,
-    decode,
-    encode,
-)
 from aiocoll._control.transport.sockets import Dialer, Listener, Options
 from aiocoll._core import reactor
 
@@ -39,16 +27,17 @@ _MAX_RETIRED = 4
 
 
 class Links:
-    """One rank's sockets. ``on_input`` is called after each input to ``state``."""
+    """One rank's sockets. ``emit`` is for ``state``, and ``on_input`` follows each input to it."""
 
     def __init__(
         self,
         rank: int,
-        roster: Roster,
+        roster: msg.Roster,
         options: Options,
         listener: Listener | None,
+        emit: Callable[..., None],
         on_input: Callable[[], None],
-        report: Callable[[], Report],
+        report: Callable[[], msg.Report],
     ) -> None:
         self._roster = roster
         self._options = options
@@ -59,25 +48,23 @@ class Links:
         self._dialers: dict[int, Dialer] = {}
         self._ranks: dict[bytes, int] = {}
         self._peers: dict[int, bytes] = {}
-        self.state = Membership(roster.id, rank, len(roster.ports), self)
+        self.state = Membership(roster.id, rank, len(roster.ports), self, emit)
         self._awake_at, self._paused_lately_until = time.monotonic(), 0.0
         self._found_silent_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
-        if listener is not None and options.heartbeat_timeout != math.inf:
-            self._tick(0.0)
         if listener is not None:
+            if options.heartbeat_timeout != math.inf:
+                self._tick(0.0)
             listener.start(self._from_caller, self._caller_down)
 
     def dial(self, rank: int, briefly: bool) -> None:
-        roster = self._roster
-        address = Address("tcp", roster.ips.of(rank).decode(), roster.ports[rank])
-        keys = for_callee(self._options.keys, roster.secrets.of(rank))
+        address, timeout = self._roster.address(rank), self._options.heartbeat_timeout
+        keys = for_callee(self._options.keys, self._roster.secrets.of(rank))
         options = replace(self._options, keys=keys)
-        timeout = self._options.heartbeat_timeout
         # Two clocks time the same interval, so leave a margin.
         silent_at = time.monotonic() + 0.9 * timeout
-        on_frame = functools.partial(self._from_callee, rank)
-        on_down = functools.partial(self._callee_down, rank, silent_at)
+        on_frame = partial(self._from_callee, rank)
+        on_down = partial(self._callee_down, rank, silent_at)
         # A rank that has stood still must not take a peer that is slow to answer for the cause.
         brief = briefly and not self._stood_still()
         patience = min(timeout, _REDIAL_PATIENCE) if brief else timeout
@@ -85,34 +72,33 @@ class Links:
             self._dialers[rank] = Dialer(address, options, patience, on_frame, on_down)
         except OSError as error:
             _log.error("cannot open a connection to rank %d: %s", rank, error)
-            reactor.loop().call_soon(self._dial_failed, rank)
+            reactor.loop().call_soon(self._callee_down, rank, math.inf, False)
 
     def hang_up(self, rank: int) -> None:
         if dialer := self._dialers.pop(rank, None):
             dialer.close()
 
-    def tell(self, rank: int, message: Message) -> None:
+    def tell(self, rank: int, message: msg.Message) -> None:
         if dialer := self._dialers.get(rank):
-            dialer.send(encode(message))
+            dialer.send(msg.encode(message))
 
-    def answer(self, ranks: Iterable[int], message: Message) -> None:
-        frame = encode(message)
+    def answer(self, ranks: Iterable[int], message: msg.Message) -> None:
+        frame = msg.encode(message)
         for rank in ranks:
             if self._listener is not None and (peer := self._peers.get(rank)):
                 self._listener.send(peer, frame)
 
     def drain(self) -> None:
         """Handle now whatever has arrived."""
-        for channel in (self._listener, *self._dialers.values()):
-            if channel is not None:
-                channel.drain()
+        for channel in self._channels():
+            channel.drain()
 
     def retire(self) -> None:
         """Act as if closed, but tell the ranks that were given up so, should they wake and call."""
         self._retired = True
         for rank in list(self._dialers):
             self.hang_up(rank)
-        self.answer(self._peers.keys() - self.state.gone.keys(), Stranger())
+        self.answer(self._peers.keys() - self.state.gone.keys(), msg.Stranger())
         self._ranks.clear()
         self._peers.clear()
 
@@ -124,12 +110,15 @@ class Links:
         if self._listener is not None:
             await self._listener.close()
 
+    def _channels(self) -> list[Listener | Dialer]:
+        return [each for each in (self._listener, *self._dialers.values()) if each is not None]
+
     def _tick(self, step: float) -> None:
         """Only the ``step`` that was asked for counts, however late this call comes."""
         self._check_clock()
         timeout = self._options.heartbeat_timeout
         limit, longest = (1 + _INTERVAL) * timeout, 0.0
-        for channel in filter(None, (self._listener, *self._dialers.values())):
+        for channel in self._channels():
             if channel.silence.advance(step, limit):
                 self._found_silent_at = time.monotonic()
             longest = max(longest, max(channel.silence.seconds.values(), default=0.0))
@@ -150,57 +139,43 @@ class Links:
 
     def _from_callee(self, rank: int, frame: bytes) -> None:
         self._check_clock()
-        try:
-            message = decode(frame)
-        except ProtocolError:
-            message = Stranger()
-        self.state.from_callee(rank, message)
+        self.state.from_callee(rank, msg.decode(frame) or msg.Stranger())
         self._on_input()
 
-    def _callee_down(self, rank: int, silent_at: float) -> None:
+    def _callee_down(self, rank: int, silent_at: float, tried: bool = True) -> None:
         self._check_clock()
         silent = time.monotonic() >= silent_at and not self._stood_still()
-        self.state.callee_down(rank, silent)
-        self._on_input()
-
-    def _dial_failed(self, rank: int) -> None:
-        self.state.dial_failed(rank)
+        self.state.callee_down(rank, silent, tried)
         self._on_input()
 
     def _from_caller(self, peer: bytes, frame: bytes) -> None:
         self._check_clock()
-        try:
-            message = decode(frame)
-        except ProtocolError:
+        if (message := msg.decode(frame)) is None:
             return
-        if self._retired and self._listener is not None:
-            given_up = (
-                isinstance(message, Hello)
-                and message.group_id == self._roster.id
-                and message.caller in self.state.gone
-            )
-            self._listener.send(peer, encode(Evicted() if given_up else Stranger()))
-            return
-        if isinstance(message, Query) and self._listener is not None:
-            mine = (message.group_id, message.callee) == (self._roster.id, self.state.rank)
-            self._listener.send(peer, encode(self._report() if mine else Stranger()))
-            return
-        if isinstance(message, Hello) and peer not in self._ranks:
-            self._identify(peer, message)
-        if (rank := self._ranks.get(peer)) is not None:
+        if reply := self._screen(peer, message):
+            assert self._listener is not None
+            self._listener.send(peer, msg.encode(reply))
+        elif (rank := self._ranks.get(peer)) is not None:
             self.state.from_caller(rank, message)
             self._on_input()
 
-    def _identify(self, peer: bytes, hello: Hello) -> None:
-        roster, rank = self._roster, hello.caller
-        if (hello.group_id, hello.callee) == (roster.id, self.state.rank) and rank < len(
-            roster.ports
-        ):
+    def _screen(self, peer: bytes, message: msg.Message) -> msg.Message | None:
+        """Learn which rank a caller is. Return the reply to one that ``state`` is not to hear."""
+        own = self._roster.id, self.state.rank
+        if self._retired:
+            if isinstance(message, msg.Hello) and message.group_id == self._roster.id:
+                return msg.Evicted() if message.caller in self.state.gone else msg.Stranger()
+            return msg.Stranger()
+        if isinstance(message, msg.Query):
+            return self._report() if (message.group_id, message.callee) == own else msg.Stranger()
+        if isinstance(message, msg.Hello) and peer not in self._ranks:
+            rank = message.caller
+            if (message.group_id, message.callee) != own or rank >= len(self._roster.ports):
+                return msg.Stranger()
             if rank in self._peers:
                 del self._ranks[self._peers[rank]]
             self._ranks[peer], self._peers[rank] = rank, peer
-        elif self._listener is not None:
-            self._listener.send(peer, encode(Stranger()))
+        return None
 
     def _caller_down(self, peer: bytes) -> None:
         if (rank := self._ranks.pop(peer, None)) is not None:

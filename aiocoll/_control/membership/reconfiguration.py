@@ -5,16 +5,17 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from aiocoll._control.deadline import ANSWER_SECONDS, until
+from msgspec.structs import replace
+
+from aiocoll._control.deadline import ANSWER_SECONDS
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.state import Membership
-from aiocoll._control.membership.vote import Intake, Plan, Proposal, Recruit, Refusal, Regroup
+from aiocoll._control.membership.vote import Decision, Intake, Proposal, Regroup
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.endpoints import check_reachable, settle
-from aiocoll._control.transport import network
-from aiocoll._control.transport.messages import Admit, Column, Report, Roster
-from aiocoll._core import reactor
+from aiocoll._control.transport.messages import Abandoned, Admission, Report, Roster
+from aiocoll._control.transport.network import is_wildcard
 from aiocoll._core.errors import (
     CollectiveError,
     CollectiveTimeout,
@@ -42,22 +43,20 @@ class Reconfiguration:
         roster: Roster,
         state: Membership,
         rendezvous: RendezvousClient | None,
-        on_request: Callable[[], None],
         late_for: Callable[[str], Awaitable[list[int]]],
     ) -> None:
         self._name = name
         self._roster = roster
         self._state = state
         self._rendezvous = rendezvous
-        self._on_request = on_request
         self._late_for = late_for
-        self._regroup = Regroup(state.rank, self._contribute, self._recall)
+        self._regroup = Regroup(state)
         # For errors: each rank's number in the group that the caller holds, and that group's size.
         self.known_as: Sequence[int] = range(len(roster.ports))
         self.known_size = len(roster.ports)
         # Of the call that is under way.
-        self._outcome: asyncio.Future[Plan | Refusal | CollectiveError] | None = None
-        self._count = 0
+        self._outcome: asyncio.Future[Decision | CollectiveError] | None = None
+        self._count, self._label = 0, ""
         self._began = self._deadline = 0.0
         self._recruiting: asyncio.Task[None] | None = None
         self._reservation: Call | None = None
@@ -65,20 +64,21 @@ class Reconfiguration:
     async def agree(self, proposal: Proposal, deadline: float) -> tuple[Roster, list[int]]:
         """Return the new roster, and the ranks of this group that come first in it."""
         assert self._outcome is None
-        self._outcome = reactor.loop().create_future()
+        self._outcome = asyncio.get_running_loop().create_future()
         self._count, self._began, self._deadline = proposal.count, time.monotonic(), deadline
+        self._label = f"group {self._name!r}: {describe(self._count)}"
         try:
             self._regroup.request(proposal)
             outcome = await self._await(self._outcome)
-            if isinstance(outcome, Refusal):
-                raise self._explain(outcome)
             if isinstance(outcome, CollectiveError):
                 raise outcome
+            if outcome.refusal:
+                raise self._explain(outcome)
             roster, parents = self._roster_of(outcome), list(outcome.members)
             if self._reservation is not None and outcome.intake.joiners:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(ANSWER_SECONDS):
-                        await self._reservation.ask(Admit(roster, parents))
+                        await self._reservation.ask(Admission(roster, parents, len(parents)))
             check_reachable(roster)
             return roster, parents
         finally:
@@ -86,74 +86,61 @@ class Reconfiguration:
             self._stop_recruiting()
             self._regroup.abandon()
 
-    def advance(self, parts: list[bytes]) -> None:
-        step = self._regroup.advance(parts)
-        if isinstance(step, Recruit):
+    def advance(self, parts: Sequence[bytes]) -> None:
+        if decision := self._regroup.advance(parts):
+            self.finish(decision)
+        elif self._regroup.step == "lead":
             self._start_recruiting()
-        elif step is not None:
-            self._finish(step)
         self.review()
 
     def review(self) -> None:
         """Let go of newcomers that cannot be admitted, now that a rank or a round has gone."""
-        self._regroup.departed(self._state.gone)
+        self._regroup.departed()
         decided = self._outcome is not None and self._outcome.done()
         if not decided and not self._regroup.needs_newcomers:
             self._stop_recruiting()
 
     def abandoned(self, timed_out: bool) -> None:
         if not timed_out:
-            self._regroup.interrupt()
+            self._regroup.recruited(Intake())
             self.review()
-        elif self._regroup.leading and time.monotonic() + ANSWER_SECONDS < self._deadline:
+        elif self._regroup.step == "lead" and time.monotonic() + ANSWER_SECONDS < self._deadline:
             self._deadline = time.monotonic()  # The earliest of the ranks' deadlines counts.
             self._start_recruiting()
-
-    def fail(self, error: CollectiveError) -> None:
-        self._finish(error)
 
     def report(self, waits: list[tuple[str, float, list[int]]]) -> Report:
         report = Report(self._state.gone, waits)
         if self._outcome is not None:
             report.regrouping = (describe(self._count), time.monotonic() - self._began)
-        if not self._regroup.leading:  # Then it is newcomers that all wait for.
+        if self._regroup.step != "lead":  # Then it is newcomers that all wait for.
             report.late = self._state.late_to_regroup()
         return report
 
-    def _finish(self, outcome: Plan | Refusal | CollectiveError) -> None:
+    def finish(self, outcome: Decision | CollectiveError) -> None:
         if self._outcome is not None and not self._outcome.done():
             self._outcome.set_result(outcome)
 
-    def _contribute(self, part: bytes) -> None:
-        self._state.contribute(AMONG_SURVIVORS, part)
-        self._on_request()
-
-    def _recall(self, timed_out: bool = False) -> None:
-        self._state.abandon_grow(timed_out)
-        self._on_request()
-
     async def _await(
-        self, outcome: asyncio.Future[Plan | Refusal | CollectiveError]
-    ) -> Plan | Refusal | CollectiveError:
-        with contextlib.suppress(TimeoutError):
-            async with until(self._deadline):
-                return await asyncio.shield(outcome)
-        end = time.monotonic() + _OVERTIME_SECONDS
+        self, outcome: asyncio.Future[Decision | CollectiveError]
+    ) -> Decision | CollectiveError:
+        await asyncio.wait([outcome], timeout=self._deadline - time.monotonic())
+        regroup, end = self._regroup, time.monotonic() + _OVERTIME_SECONDS
         while not outcome.done():
-            over = time.monotonic() >= end and not self._regroup.leading  # That ends by itself.
-            if self._regroup.recruiting:
+            over = time.monotonic() >= end and regroup.step != "lead"  # That ends by itself.
+            if regroup.step == "recruit":
                 if over:
                     return RendezvousError(
-                        f"group {self._name!r}: {describe(self._count)} timed out while rank "
-                        f"{self._state.hub} looked for newcomers. Look there for the cause"
+                        f"{self._label} timed out while rank {self._state.hub} looked for "
+                        "newcomers. Look there for the cause"
                     )
-                self._recall(timed_out=True)
-            late = await self._late_for(AMONG_SURVIVORS) if self._regroup.gathering or over else []
-            if (over or (late and self._regroup.gathering)) and not outcome.done():
+                self._state.to_hub(Abandoned(timed_out=True))
+            is_due = over or regroup.step == "propose"
+            late = await self._late_for(AMONG_SURVIVORS) if is_due else []
+            if (over or (late and regroup.step == "propose")) and not outcome.done():
                 late = [self.known_as[rank] for rank in late]
+                whom = name_ranks(late) if late else "the others"
                 return CollectiveTimeout(
-                    f"group {self._name!r}: {describe(self._count)} timed out waiting for "
-                    f"{name_ranks(late) if late else 'the others'}. Every live rank must call it, "
+                    f"{self._label} timed out waiting for {whom}. Every live rank must call it, "
                     "within join_timeout",
                     late,
                 )
@@ -162,7 +149,7 @@ class Reconfiguration:
 
     def _start_recruiting(self) -> None:
         self._stop_recruiting()
-        self._recruiting = reactor.loop().create_task(self._recruit())
+        self._recruiting = asyncio.create_task(self._recruit())
 
     async def _recruit(self) -> None:
         assert self._rendezvous is not None
@@ -182,47 +169,32 @@ class Reconfiguration:
             self._reservation.hang_up()
         self._recruiting = self._reservation = None
 
-    def _roster_of(self, plan: Plan) -> Roster:
-        members, joiners = plan.members, plan.intake.joiners
-        old_hosts, old_offers = self._roster.hosts.unpack(), self._roster.offers.unpack()
-        ips = [each.ip for each in members.values()] + [each.ip for each in joiners]
-        hosts = [old_hosts[rank] for rank in members] + [each.host for each in joiners]
-        old_secrets = self._roster.secrets.unpack()
-        secrets = [old_secrets[rank] for rank in members] + [each.secret for each in joiners]
-        roster = Roster(
-            members[min(members)].id,
-            Column.pack(ips),
-            (*(each.port for each in members.values()), *(each.port for each in joiners)),
-            Column.pack(hosts),
-            Column.pack([old_offers[rank] for rank in members] + [each.offer for each in joiners]),
-            Column.pack(secrets),
-        )
+    def _roster_of(self, decision: Decision) -> Roster:
+        old, proposals = self._roster.unpack(), decision.members
+        kept = [replace(old[rank], ip=it.ip, port=it.port) for rank, it in proposals.items()]
+        members = kept + decision.intake.joiners
         # Ranks that listen everywhere share a host, whose address a member there may have.
-        places = list(zip((ip.decode(errors="replace") for ip in ips), hosts, strict=True))
-        unsettled = {host for ip, host in places if network.is_wildcard(ip)}
-        known = [
-            ip
-            for ip, host in places[: len(members)]
-            if host in unsettled and not network.is_wildcard(ip)
-        ]
-        return settle(roster, [*known, plan.intake.outward])
+        unsettled = {it.host for it in members if is_wildcard(it.ip.decode(errors="replace"))}
+        known = [it.ip.decode(errors="replace") for it in kept if it.host in unsettled]
+        roster = Roster.pack(proposals[min(proposals)].id, members)
+        settle(roster, [*known, decision.intake.outward])
+        return roster
 
-    def _explain(self, refusal: Refusal) -> CollectiveError:
-        members = {self.known_as[rank]: each for rank, each in refusal.members.items()}
-        size = self.known_size
-        label = f"group {self._name!r}: {describe(self._count)}"
+    def _explain(self, decision: Decision) -> CollectiveError:
+        members = {self.known_as[rank]: each for rank, each in decision.members.items()}
+        size, label = self.known_size, self._label
         gone = [rank for rank in range(size) if rank not in members]
-        if refusal.why == "no joiners":
-            return RendezvousError(refusal.detail)
-        if refusal.why == "too many":
+        if decision.refusal == "no joiners":
+            return RendezvousError(decision.intake.error)
+        if decision.refusal == "too many":
             return RendezvousError(f"{label} would pass the limit of {MAX_RANKS} ranks")
-        if refusal.why == "lost":
+        if decision.refusal == "lost":
             return PeerLostError(
                 f"{label} lost {name_ranks(gone)} before it admitted anyone. Call shrink(), and "
                 "then grow() again: the newcomers go on waiting",
                 gone,
             )
-        if refusal.why == "too few":
+        if decision.refusal == "too few":
             least = max(each.min_size for each in members.values())
             without = f", without {name_ranks(gone)}" if gone else ""
             return PeerLostError(

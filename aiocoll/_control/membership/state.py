@@ -6,31 +6,11 @@ for itself, and calls the next rank. No rank takes another's word that the hub h
 was cut off cannot depose it.
 """
 
-from collections import deque
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS, Collector, Contributor
-from aiocoll._control.membership.failure_probe import FailureProbe
-from aiocoll._control.transport.messages import (
-    Abandoned,
-    Attach,
-    Bye,
-    Data,
-    Evicted,
-    Failure,
-    Farewell,
-    Hello,
-    Key,
-    Lacking,
-    Left,
-    Message,
-    Part,
-    Poll,
-    Result,
-    Stranger,
-    Welcome,
-)
+from aiocoll._control.transport import messages as msg
 
 # How many absent spokes a hub calls at a time; each call takes several descriptors.
 _MAX_SEARCHES = 32
@@ -40,34 +20,36 @@ class Transport(Protocol):
     """The links of one rank. No method may call back into the state machine."""
 
     def dial(self, rank: int, briefly: bool) -> None:
-        """Open a link to a rank. Its end goes to ``callee_down`` or ``dial_failed``."""
+        """Open a link to a rank. Its end goes to ``callee_down``."""
 
     def hang_up(self, rank: int) -> None:
         """Close the link that was dialled to a rank, if there is one."""
 
-    def tell(self, rank: int, message: Message) -> None:
+    def tell(self, rank: int, message: msg.Message) -> None:
         """Send on the link that this rank dialled."""
 
-    def answer(self, ranks: Iterable[int], message: Message) -> None:
+    def answer(self, ranks: Iterable[int], message: msg.Message) -> None:
         """Send on the links that those ranks dialled."""
 
 
 class Membership:
     """One rank's view of who is in the group.
 
-    ``events`` collects ``(name, *arguments)``: the methods of a group's listener, ``outcome``
-    for the end of an exchange, ``lacking`` for a poll, and ``abandoned`` for a grow. The driver
-    calls ``announce`` after each batch of inputs, and ``look_for`` with the ``awaited`` ranks while
-    they are slow to call.
+    ``emit`` takes ``name, *arguments``, and may not call back either: the methods of a group's
+    listener, ``outcome`` for the end of an exchange, ``lacking`` for a poll, and ``abandoned`` for
+    a grow. The driver calls ``announce`` after each batch of inputs, and ``look_for`` with the
+    ``awaited`` ranks while they are slow to call.
     """
 
-    def __init__(self, group_id: str, rank: int, size: int, transport: Transport) -> None:
+    def __init__(
+        self, group_id: str, rank: int, size: int, transport: Transport, emit: Callable[..., None]
+    ) -> None:
         self.rank = rank
         self.hub = 0
         self.gone: dict[int, bool] = {}  # Whether each closed cleanly.
         self.leaving = False
         self.was_paused = False  # Set by the driver: it just stood still for a heartbeat timeout.
-        self.events: deque[tuple[Any, ...]] = deque()
+        self._emit = emit
         self._group_id = group_id
         self._size = size
         self._transport = transport
@@ -83,15 +65,19 @@ class Membership:
         # As a callee.
         self._callers: set[int] = set()
         self._met: set[int] = set()
-        self._early: list[tuple[int, Message | None]] = []  # For when this rank becomes the hub.
+        self._early: list[tuple[int, msg.Message | None]] = []  # For when it becomes the hub.
         # As the hub.
         self._spokes: set[int] = set()
         self._absent: set[int] = set()
-        self._owed: dict[int, list[Message]] = {}
+        self._owed: dict[int, list[msg.Message]] = {}
         self._news: dict[int, bool] = {}
-        self._probe = FailureProbe()
+        # A hub that wakes from a freeze sees the same as if every spoke had died, so it calls back
+        # those whose links have ended. They are asked, or queued until fewer calls are open.
+        self._asked: set[int] = set()
+        self._queued: set[int] = set()
+        self._deserters: set[int] = set()  # They answered that they have given this rank up.
         # While leaving.
-        self._bye = Bye(True, [])
+        self._bye = msg.Bye(True, [])
         self._unconfirmed: set[int] = set()
         self._attach()
 
@@ -118,37 +104,37 @@ class Membership:
 
     # Requests from this rank.
 
-    def contribute(self, tag: str, data: bytes) -> Key:
+    def contribute(self, tag: str, data: bytes) -> msg.Key:
         part = self._contributor.start(tag, data)
-        self._to_hub(part)
+        self.to_hub(part)
         return part.key
 
     def poll(self, tag: str) -> bool:
         """Ask whom this rank's oldest exchange with such a tag waits for, if it has one."""
         key = next((key for key in self._contributor.pending if key[0].startswith(tag)), None)
         if key is not None:
-            self._to_hub(Poll(key))
+            self.to_hub(msg.Poll(key))
         return key is not None
-
-    def abandon_grow(self, timed_out: bool) -> None:
-        self._to_hub(Abandoned(timed_out))
 
     def evict(self, ranks: Iterable[int]) -> None:
         if not self.leaving:
             self._depart(dict.fromkeys(ranks, False))
 
-    def send_to_hub(self, data: bytes) -> None:
-        self._to_hub(Data(data))
+    def to_hub(self, message: msg.Message) -> None:
+        if self.hub == self.rank:
+            self._from_spoke(self.rank, message)
+        elif not self.leaving:
+            self._transport.tell(self.hub, message)
 
     def send_from_hub(self, ranks: Iterable[int], data: bytes) -> None:
         if self.hub == self.rank and not self.leaving:
-            self._to_spokes(ranks, Data(data))
+            self._to_spokes(ranks, msg.Data(data))
 
     def announce(self) -> None:
         """Tell the spokes who has gone; in batches, since ranks tend to leave together."""
         if self._news:
             news, self._news = self._news, {}
-            self._transport.answer(sorted(self._spokes), Left(news))
+            self._transport.answer(sorted(self._spokes), msg.Left(news))
 
     def look_for(self, ranks: Iterable[int]) -> None:
         """Call spokes that have not called, to learn whether they are slow or gone."""
@@ -161,16 +147,16 @@ class Membership:
     def leave(self, clean: bool) -> None:
         if self.leaving:
             return
-        suspects = self._probe.deserters | self._probe.queued | self._probe.asked - self._callers
+        suspects = self._deserters | self._queued | self._asked - self._callers
         self._depart(dict.fromkeys(suspects, False))
         self.announce()
         self.leaving = True
-        self._bye = Bye(clean, self._collector.parts_of({self.rank, *self.gone}))
+        self._bye = msg.Bye(clean, self._collector.parts_of({self.rank, *self.gone}))
         told = {rank for rank in self._callers if rank > self.rank and rank not in self.gone}
         for rank in sorted(told):
             self._say_bye(rank)
         if self.hub in self._dialled:
-            self._transport.tell(self.hub, Bye(clean, []))
+            self._transport.tell(self.hub, msg.Bye(clean, []))
             self._unconfirmed.add(self.hub)
         # If a spoke that calls too late takes this rank as closed, wait only to say more.
         assumed = clean and not self._strict
@@ -180,12 +166,12 @@ class Membership:
 
     # Input from links that other ranks dialled.
 
-    def from_caller(self, rank: int, message: Message) -> None:
-        if isinstance(message, Hello):
+    def from_caller(self, rank: int, message: msg.Message) -> None:
+        if isinstance(message, msg.Hello):
             self._greet(rank)
         elif rank > self.rank and rank in self._callers:
-            if isinstance(message, Bye):
-                self._transport.answer([rank], Farewell())
+            if isinstance(message, msg.Bye):
+                self._transport.answer([rank], msg.Farewell())
                 self._callers.discard(rank)
                 self._unconfirmed.discard(rank)
             self._from_spoke(rank, message)
@@ -199,33 +185,39 @@ class Membership:
 
     # Input from links that this rank dialled.
 
-    def from_callee(self, rank: int, message: Message) -> None:
+    def from_callee(self, rank: int, message: msg.Message) -> None:
         if rank not in self._dialled:
             return
-        if isinstance(message, Stranger):
-            self.callee_down(rank, silent=False)
+        if isinstance(message, msg.Stranger):
+            self.callee_down(rank)
         elif self.leaving:
-            if isinstance(message, Farewell | Bye | Evicted):
-                self.callee_down(rank, silent=False)
-        elif rank in self._probe.asked and self.was_paused:
+            if isinstance(message, msg.Farewell | msg.Bye | msg.Evicted):
+                self.callee_down(rank)
+        elif rank in self._asked and self.was_paused:
             self._drop_out()  # The spoke lives, so it was this rank's silence that ended its link.
-        elif rank in self._probe.asked:
-            self._conclude(rank, deserted=isinstance(message, Evicted))
-        elif isinstance(message, Evicted):
+        elif rank in self._asked:
+            self._conclude(rank, deserted=isinstance(message, msg.Evicted))
+        elif isinstance(message, msg.Evicted):
             self._hang_up(rank)
             self._drop_out()
         elif rank == self.hub:
             self._from_hub(message)
 
-    def callee_down(self, rank: int, silent: bool) -> None:
-        """A dialled link ended: ``silent`` if that took a heartbeat timeout since the dial."""
+    def callee_down(self, rank: int, silent: bool = False, tried: bool = True) -> None:
+        """A dialled link ended: ``silent`` if that took a heartbeat timeout since the dial.
+
+        If this rank has not even ``tried``, that says nothing about the one that it wanted.
+        """
         if rank not in self._dialled:
             return
         self._hang_up(rank)
         if self.leaving:
             self._unconfirmed.discard(rank)
-        elif rank in self._probe.asked:
+        elif rank in self._asked:
             self._conclude(rank, deserted=False)
+        elif not tried:
+            if rank == self.hub:
+                self._drop_out()
         elif rank != self.hub or not self._welcomed:
             self._depart({rank: not silent and not self._strict})
         elif not self._redialled:
@@ -235,40 +227,37 @@ class Membership:
         else:
             self._depart({rank: False})
 
-    def dial_failed(self, rank: int) -> None:
-        """This rank could not even try, which says nothing about the one that it wanted."""
-        if rank in self._dialled:
-            self._hang_up(rank)
-            if self.leaving:
-                self._unconfirmed.discard(rank)
-            elif rank in self._probe.asked:
-                self._conclude(rank, deserted=False)
-            elif rank == self.hub:
-                self._drop_out()
-
     # Transitions.
 
     def _drop_out(self) -> None:
-        self._probe = FailureProbe()
-        self.events.append(("evicted",))
+        self._asked, self._queued, self._deserters = set(), set(), set()
+        self._emit("evicted")
         self.leave(clean=False)
 
     def _ask(self, rank: int) -> None:
-        if rank not in self._probe.asked | self._probe.deserters:
-            self._probe.asked.add(rank)
+        if rank not in self._asked | self._deserters:
+            self._asked.add(rank)
             self._dial(rank, briefly=True)
 
     def _conclude(self, rank: int, deserted: bool) -> None:
         self._hang_up(rank)
-        finding = self._probe.answered(rank, deserted, self._spokes & self._callers)
-        if finding.deposed:
+        self._asked.discard(rank)
+        linked = self._spokes & self._callers  # Those whose own links still seem to be up.
+        if deserted:
+            self._deserters.add(rank)
+        elif rank in linked:
+            self._depart(dict.fromkeys(self._deserters, False))
+        # It steps down only when no spoke still follows it: one that was cut off cannot depose it.
+        in_doubt = self._deserters and not self._asked and not self._queued
+        if in_doubt and linked <= self._deserters:
             self._drop_out()
             return
-        self._depart(dict.fromkeys(finding.lost, False))
-        if finding.ask is not None:
-            self._ask(finding.ask)
-        if self._probe.queued:
-            self._ask(self._probe.queued.pop())
+        if not deserted and rank not in linked:
+            self._depart({rank: False})
+        if in_doubt:
+            self._ask(min(linked - self._deserters))
+        elif self._queued:
+            self._ask(self._queued.pop())
 
     def _greet(self, rank: int) -> None:
         if self.was_paused and self.hub == self.rank and rank in self._met - self.gone.keys():
@@ -278,10 +267,10 @@ class Membership:
                 self._drop_out()
         if rank in self._met:
             self.caller_down(rank)  # It calls again only when its first link has broken.
-            if rank in self._probe.asked:
+            if rank in self._asked:
                 self._conclude(rank, deserted=False)
         if rank in self._met or rank in self.gone:
-            self._transport.answer([rank], Evicted())
+            self._transport.answer([rank], msg.Evicted())
             return
         self._callers.add(rank)
         if rank > self.rank:
@@ -290,7 +279,7 @@ class Membership:
         if rank > self.rank and self.leaving:
             self._say_bye(rank)
         else:
-            self._transport.answer([rank], Welcome())
+            self._transport.answer([rank], msg.Welcome())
 
     def _say_bye(self, rank: int) -> None:
         if rank not in self._spokes and self.hub == self.rank:
@@ -300,37 +289,37 @@ class Membership:
 
     def _catch_up(self, rank: int) -> None:
         if self.gone:
-            self._transport.answer([rank], Left(dict(self.gone)))
+            self._transport.answer([rank], msg.Left(dict(self.gone)))
         for message in self._owed.pop(rank, ()):
             self._transport.answer([rank], message)
 
-    def _from_spoke(self, rank: int, message: Message | None) -> None:
+    def _from_spoke(self, rank: int, message: msg.Message | None) -> None:
         """Handle what a spoke sent to its hub; ``None`` is the end of its link."""
         if self.leaving or rank in self.gone:
             return
         if self.hub != self.rank:
             self._early.append((rank, message))
-        elif isinstance(message, Data):
-            self.events.append(("from_rank", rank, message.data))
-        elif isinstance(message, Part):
+        elif isinstance(message, msg.Data):
+            self._emit("from_rank", rank, message.data)
+        elif isinstance(message, msg.Part):
             self._collector.add(message)
             self._decide([message.key])
-        elif isinstance(message, Attach):
+        elif isinstance(message, msg.Attach):
             self._admit(rank, message)
-        elif isinstance(message, Bye):
+        elif isinstance(message, msg.Bye):
             self._depart({rank: message.clean})
-        elif isinstance(message, Poll):
-            self._to_spokes([rank], Lacking(self._collector.lacking(message.key, self.gone)))
-        elif isinstance(message, Abandoned):
-            self.events.append(("abandoned", message.timed_out))
+        elif isinstance(message, msg.Poll):
+            self._to_spokes([rank], msg.Lacking(self._collector.lacking(message.key, self.gone)))
+        elif isinstance(message, msg.Abandoned):
+            self._emit("abandoned", message.timed_out)
         elif message is None and len(self._dialled) < _MAX_SEARCHES:
             self._ask(rank)
-        elif message is None and self.was_paused and self._probe.asked:
-            self._probe.queued.add(rank)  # Most likely it lives, and gave this rank up.
+        elif message is None and self.was_paused and self._asked:
+            self._queued.add(rank)  # Most likely it lives, and gave this rank up.
         elif message is None:
             self._depart({rank: False})
 
-    def _admit(self, rank: int, attach: Attach) -> None:
+    def _admit(self, rank: int, attach: msg.Attach) -> None:
         if rank != self.rank:
             self._spokes.add(rank)
             self._catch_up(rank)
@@ -341,19 +330,19 @@ class Membership:
         self._depart(attach.gone)
         self._decide(self._collector.undecided())
 
-    def _from_hub(self, message: Message) -> None:
-        if isinstance(message, Data):
-            self.events.append(("from_hub", message.data))
-        elif isinstance(message, Result | Failure):
+    def _from_hub(self, message: msg.Message) -> None:
+        if isinstance(message, msg.Data):
+            self._emit("from_hub", message.data)
+        elif isinstance(message, msg.Result | msg.Failure):
             if self._contributor.finish(message):
-                self.events.append(("outcome", message))
-        elif isinstance(message, Lacking):
-            self.events.append(("lacking", message.ranks))
-        elif isinstance(message, Welcome):
+                self._emit("outcome", message)
+        elif isinstance(message, msg.Lacking):
+            self._emit("lacking", message.ranks)
+        elif isinstance(message, msg.Welcome):
             self._welcomed = True
-        elif isinstance(message, Left):
+        elif isinstance(message, msg.Left):
             self._depart(message.gone)
-        elif isinstance(message, Bye):
+        elif isinstance(message, msg.Bye):
             for part in message.parts:
                 self._collector.add(part, waiting=False)
             if self.hub == 0:
@@ -371,16 +360,15 @@ class Membership:
         self.gone.update(fresh)
         for rank, clean in fresh.items():
             self._hang_up(rank)
-            self._spokes.discard(rank)
-            self._absent.discard(rank)
+            for group in (self._spokes, self._absent, self._asked, self._queued, self._deserters):
+                group.discard(rank)
             self._owed.pop(rank, None)
-            self._probe.forget(rank)
             if rank in self._callers:
-                self._transport.answer([rank], Evicted())
+                self._transport.answer([rank], msg.Evicted())
             if clean:
-                self.events.append(("peer_closed", rank))
+                self._emit("peer_closed", rank)
         if lost := [rank for rank, clean in fresh.items() if not clean]:
-            self.events.append(("peers_lost", lost))
+            self._emit("peers_lost", lost)
         if self.hub == self.rank:
             self._news.update(fresh)
             self._decide(self._collector.undecided())
@@ -388,7 +376,7 @@ class Membership:
             self._strict = not self.gone[self.hub]
             while self.hub in self.gone:
                 self.hub += 1
-            self.events.append(("hub_changed", self.hub))
+            self._emit("hub_changed", self.hub)
             self._attach()
 
     def _attach(self) -> None:
@@ -398,25 +386,19 @@ class Membership:
         else:
             self._dial(self.hub)
         pending, results = self._contributor.pending.values(), self._contributor.results
-        self._to_hub(Attach(dict(self.gone), list(pending), list(results)))
+        self.to_hub(msg.Attach(dict(self.gone), list(pending), list(results)))
         if self.hub == self.rank:
             early, self._early = self._early, []
             for rank, message in early:
                 self._from_spoke(rank, message)
 
-    def _decide(self, keys: Iterable[Key]) -> None:
+    def _decide(self, keys: Iterable[msg.Key]) -> None:
         for key in keys:
             # A spoke that has yet to call may bring the result from the last hub.
             if verdict := self._collector.decide(key, () if self._absent else self.gone):
                 self._to_spokes(*verdict)
 
-    def _to_hub(self, message: Message) -> None:
-        if self.hub == self.rank:
-            self._from_spoke(self.rank, message)
-        elif not self.leaving:
-            self._transport.tell(self.hub, message)
-
-    def _to_spokes(self, ranks: Iterable[int], message: Message) -> None:
+    def _to_spokes(self, ranks: Iterable[int], message: msg.Message) -> None:
         self.announce()
         attached = []
         for rank in ranks:
@@ -432,7 +414,7 @@ class Membership:
     def _dial(self, rank: int, briefly: bool = False) -> None:
         self._dialled.add(rank)
         self._transport.dial(rank, briefly)
-        self._transport.tell(rank, Hello(self._group_id, self.rank, rank))
+        self._transport.tell(rank, msg.Hello(self._group_id, self.rank, rank))
 
     def _hang_up(self, rank: int) -> None:
         if rank in self._dialled:

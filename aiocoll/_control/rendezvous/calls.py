@@ -2,110 +2,92 @@
 
 import asyncio
 import time
-from typing import Literal
+from functools import partial
 
-from aiocoll._control.rendezvous import server
+from aiocoll._control.rendezvous.endpoints import Endpoint
+from aiocoll._control.rendezvous.server import HEARTBEAT_TIMEOUT
 from aiocoll._control.transport import greeting, network, same_user
+from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys, from_secret
-from aiocoll._control.transport.messages import (
-    VERSION,
-    Message,
-    ProtocolError,
-    VersionError,
-    decode,
-    encode,
-)
 from aiocoll._control.transport.sockets import Dialer, Options
 from aiocoll._core.errors import RendezvousError
 
 
 class Call:
-    """One connection to a listener, read as a stream. ``connect`` opens it."""
+    """One connection, read as a stream. Without ``keys``, it first asks for those of this user."""
 
-    def __init__(self, address: Address, patience: float, keys: Keys | None) -> None:
-        self.address = address
+    def __init__(self, endpoint: Endpoint, keys: Keys | None) -> None:
+        self.endpoint = endpoint
         self.keys = keys
-        self._patience = patience
-        self._inbox: asyncio.Queue[bytes | Literal["up", "down"]] = asyncio.Queue()
+        self.answered = False
+        self.refusal: str | None = None  # Why the callee would not have this token or user.
+        # Frames, and whether the connection has come up or gone down.
+        self._inbox: asyncio.Queue[bytes | bool] = asyncio.Queue()
         self._dialer: Dialer | None = None
-        self._rebuffed = False
+        self._fetch: asyncio.Task[bytes | None] | None = None
 
-    async def connect(self) -> bool:
-        """Say whether the listener was reached, and accepted the handshake."""
-        silent_at = time.monotonic() + 0.9 * self._patience
-        put = self._inbox.put_nowait
-        options = Options(server.HEARTBEAT_TIMEOUT, keys=self.keys)
-        self._dialer = Dialer(
-            self.address, options, self._patience, put, lambda: put("down"), lambda: put("up")
-        )
-        if await self._inbox.get() != "down":
-            return True
-        self._rebuffed = self._dialer.reached and time.monotonic() < silent_at
+    async def connect(self, patience: float = HEARTBEAT_TIMEOUT) -> bool:
+        """Say whether the callee was reached, and accepted the handshake."""
+        if (address := self.endpoint.find()) is None:
+            return False
+        token_keys = self.keys
+        if token_keys is None and not await self._get_keys(address):
+            return False
+        # Without keys, it is called only by one who trusts whatever answers.
+        if self.keys is not None or network.may_be_public(has_token=False):
+            silent_at = time.monotonic() + 0.9 * patience
+            put, options = self._inbox.put_nowait, Options(HEARTBEAT_TIMEOUT, self.keys)
+            on_down, on_up = partial(put, False), partial(put, True)
+            self._dialer = Dialer(address, options, patience, put, on_down, on_up)
+            if await self._inbox.get() is not False:
+                return True
+            if not self._dialer.reached or time.monotonic() >= silent_at:
+                return False
+        self.refusal = await greeting.explain(address, token_keys)
         return False
 
-    def send(self, frame: bytes) -> None:
+    def send(self, message: msg.Message) -> None:
         assert self._dialer is not None
-        self._dialer.send(frame)
+        self._dialer.send(msg.encode(message))
 
-    async def ask(self, message: Message) -> Message | None:
-        self.send(encode(message))
+    async def ask(self, message: msg.Message) -> msg.Message | None:
+        """Connect if need be, send, and `receive`."""
+        if self._dialer is None and not await self.connect():
+            return None
+        self.send(message)
         return await self.receive()
+
+    async def receive(self) -> msg.Message | None:
+        """Return the next message, or ``None`` if the other end has gone or talks nonsense."""
+        if not isinstance(frame := await self._inbox.get(), bytes):
+            return None
+        if (version := msg.other_version(frame)) is not None:
+            raise RendezvousError(
+                f"the rendezvous speaks protocol version {version} and this rank speaks "
+                f"{msg.VERSION}. Install the same version of aiocoll everywhere"
+            )
+        message = msg.decode(frame)
+        self.answered |= message is not None
+        return message
 
     def hang_up(self) -> None:
         """Also wakes whoever waits for an answer."""
-        if self._dialer is not None:
-            self._dialer.close()
-        self._inbox.put_nowait("down")
-
-    async def receive(self) -> Message | None:
-        """Return the next message, or ``None`` if the other end has gone or talks nonsense."""
-        frame = await self._inbox.get()
-        try:
-            return decode(frame) if isinstance(frame, bytes) else None
-        except VersionError as error:
-            raise RendezvousError(
-                f"the rendezvous speaks protocol version {error.version} and this rank speaks "
-                f"{VERSION}. Install the same version of aiocoll everywhere"
-            ) from None
-        except ProtocolError:
-            return None
-
-
-class RendezvousCall(Call):
-    """A call to a rendezvous. Without a token, ``connect`` first gets ``keys`` from it."""
-
-    def __init__(self, address: Address, patience: float, keys: Keys | None) -> None:
-        super().__init__(address, patience, keys)
-        self._token_keys = keys
-        self._refusal: str | None = None
-        self._fetch: asyncio.Task[bytes | None] | None = None
-
-    async def connect(self) -> bool:
-        if self.keys is None:
-            self._fetch = fetch = asyncio.create_task(same_user.fetch(self.address))
-            await asyncio.wait([fetch])
-            if not self._inbox.empty():  # It was hung up on meanwhile.
-                return False
-            try:
-                secret = fetch.result()
-            except same_user.OtherUserError as error:
-                self._refusal = str(error)
-                return False
-            if secret is not None:
-                self.keys = from_secret(secret)
-            elif not network.may_be_public(has_token=False):
-                self._rebuffed = True
-                return False
-        return await super().connect()
-
-    async def refusal(self) -> str | None:
-        """After ``connect`` has failed: why, if it is because of the token or the user."""
-        if self._rebuffed:
-            return await greeting.explain(self.address, self._token_keys)
-        return self._refusal
-
-    def hang_up(self) -> None:
         if self._fetch is not None:
             self._fetch.cancel()
-        super().hang_up()
+        if self._dialer is not None:
+            self._dialer.close()
+        self._inbox.put_nowait(False)
+
+    async def _get_keys(self, address: Address) -> bool:
+        """Take the secret of the rendezvous, if it hands one out. Say whether to go on."""
+        self._fetch = asyncio.create_task(same_user.fetch(address))
+        await asyncio.wait([self._fetch])
+        if not self._inbox.empty():  # It was hung up on meanwhile.
+            return False
+        try:
+            if secret := self._fetch.result():
+                self.keys = from_secret(secret)
+        except same_user.OtherUserError as error:
+            self.refusal = str(error)
+        return self.refusal is None

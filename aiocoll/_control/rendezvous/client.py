@@ -1,47 +1,38 @@
-"""A formed group's client of the rendezvous at which it met."""
+"""One rank's client of the rendezvous, from its join for as long as its group lasts."""
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 
 from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.rendezvous import server
-from aiocoll._control.rendezvous.calls import Call, RendezvousCall
-from aiocoll._control.rendezvous.endpoints import Endpoint
+from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.locator import Locator
-from aiocoll._control.transport.keys import Keys
 from aiocoll._control.transport.messages import Joiners, Recruits, Register, Roster, Watch
-from aiocoll._core import reactor
 from aiocoll._core.errors import RendezvousError
 
 _log = logging.getLogger("aiocoll")
 
-_MIN_RETRY, _MAX_RETRY = 0.01, 0.25
+# Between attempts: the least pause, its share of the time without an answer, and the most.
+_AWAITED_PAUSE = 0.002, 0.04, 0.25
 # Nobody waits for a group to be listed, so an idle one need not try often.
-_MAX_LISTING_RETRY = 4.0
+_LISTING_PAUSE = 0.01, 1.0, 4.0
 _HANDOVER_DELAY = 0.1
 
 
 class RendezvousClient:
     """Keeps the group listed, finds its newcomers, and hosts the rendezvous when nobody does.
 
-    It hosts on demand, and with ``hosting`` also unasked. It takes over the share in ``hosted``.
+    It hosts on demand, and with ``hosting`` also unasked.
     """
 
-    def __init__(
-        self,
-        name: str,
-        locator: Locator,
-        keys: Keys | None,
-        hosted: server.RendezvousServer | None = None,
-        hosting: bool = False,
-    ) -> None:
+    def __init__(self, name: str, locator: Locator, hosting: bool = False) -> None:
+        self.locator = locator
+        self.server: server.RendezvousServer | None = None  # In which it has a share.
         self._name = name
-        self._locator = locator
-        self._keys = keys
-        self._server = hosted
         self._hosting = hosting
         self._calls: set[Call] = set()
         self._refusal: str | None = None  # Why the last call was turned down, if it was.
@@ -53,45 +44,38 @@ class RendezvousClient:
 
     def successor(self) -> "RendezvousClient":
         """For the group that replaces this one, and must keep the rendezvous going."""
-        hosted = self._server if self._closing is None else None
-        if hosted is not None:
-            hosted.shares += 1
-        return RendezvousClient(self._name, self._locator, self._keys, hosted, hosting=True)
+        client = RendezvousClient(self._name, self.locator, hosting=True)
+        if self.server is not None and self._closing is None:
+            client.server = self.server
+            client.server.shares += 1
+        return client
 
     def branch(self, color: object) -> "RendezvousClient":
-        return RendezvousClient(f"{self._name}/{color}", self._locator, self._keys)
+        return RendezvousClient(f"{self._name}/{color}", self.locator)
 
     def advertise(self, roster: Roster, gone: dict[int, bool]) -> None:
         """From now on, keep the group listed for ``aiocoll status``."""
         if self._listing is None and self._closing is None:
-            entry = Register(self._name, roster.id, roster.ips, roster.ports, roster.secrets, gone)
-            self._listing = reactor.loop().create_task(self._stay_listed(entry))
+            entry = Register(self._name, roster, gone)
+            self._listing = asyncio.create_task(self._stay_listed(entry))
 
     async def local_ip(self, deadline: float) -> str:
         """Where to listen so that those who come to the rendezvous can call."""
-        async with self._explained():
-            async with (
-                until(with_grace(deadline)),
-                contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
-            ):
-                async for call in attempts:
-                    if call is not None and self._locator.endpoint is not None:
-                        return self._locator.endpoint.local_ip
+        async with self._for_newcomers() as attempts, until(with_grace(deadline)):
+            async for call in attempts:
+                if await call.connect():
+                    return call.endpoint.local_ip
             raise RendezvousError("the group was closed")
 
     async def count_joiners(self, deadline: float) -> int:
         if self._watch is None or self._watch[0].done():
-            empty = reactor.loop().create_future()
-            self._watch = reactor.loop().create_task(self._await_joiners(empty)), empty
-        watch, _ = self._watch
+            empty = asyncio.get_running_loop().create_future()
+            self._watch = asyncio.create_task(self._await_joiners(empty)), empty
+        watch, empty = self._watch
         self._watchers += 1
         try:
-            await asyncio.wait(
-                self._watch, timeout=ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED
-            )
-            with contextlib.suppress(TimeoutError):
-                async with until(deadline):
-                    await asyncio.wait([watch])
+            await asyncio.wait(self._watch, timeout=ANSWER_SECONDS, return_when="FIRST_COMPLETED")
+            await asyncio.wait([watch], timeout=deadline - time.monotonic())
             return watch.result() if watch.done() else 0
         finally:
             self._watchers -= 1
@@ -102,19 +86,16 @@ class RendezvousClient:
     async def recruit(self, count: int, deadline: float) -> tuple[Call, Recruits]:
         """Reserve newcomers, until the caller admits them or hangs the call up."""
         waiting = None
-        async with self._explained():
-            with contextlib.suppress(TimeoutError):
-                async with (
-                    until(with_grace(deadline)),
-                    contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
-                ):
+        async with self._for_newcomers() as attempts:
+            with suppress(TimeoutError):
+                async with until(with_grace(deadline)):
                     async for call in attempts:
                         waiting = None
-                        answer = call and await call.ask(Watch(self._name, count))
-                        while call and isinstance(answer, Joiners):
+                        answer = await call.ask(Watch(self._name, count))
+                        while isinstance(answer, Joiners):
                             waiting = answer.count
                             answer = await call.receive()
-                        if call and isinstance(answer, Recruits) and len(answer.joiners) == count:
+                        if isinstance(answer, Recruits) and len(answer.joiners) == count:
                             self._calls.remove(call)
                             return call, answer
             if waiting is None:
@@ -124,9 +105,47 @@ class RendezvousClient:
                 "join_running() and this name, address and token, or raise join_timeout"
             )
 
+    async def attempts(
+        self, hosting: bool, on_move: Callable[[Call], None] | None
+    ) -> AsyncGenerator[Call]:
+        """Give a new call after each that has ended, until this is closed.
+
+        ``on_move`` must end a call whose address now leads elsewhere. With ``None``, nobody awaits
+        the outcome: attempts are rare, and a call that is up costs nothing.
+        """
+        least, share, most = _AWAITED_PAUSE if on_move else _LISTING_PAUSE
+        heard, last = 0.0, None
+        while self._closing is None:
+            if (endpoint := await self.locator.current()) is None:
+                continue
+            if endpoint is not last:
+                heard, last = time.monotonic(), endpoint
+            if self.server is not None and self.server.endpoint.address != endpoint.address:
+                await self._stop_hosting()
+            if self._closing is not None:
+                return
+            if hosting and self.server is None:
+                self.server = server.host(endpoint, self.locator.keys)
+            self._calls.add(call := Call(endpoint, self.locator.keys))
+            watcher = None
+            if on_move and self.locator.is_named:
+                watcher = asyncio.create_task(self.locator.watch(endpoint, partial(on_move, call)))
+            try:
+                yield call
+            finally:
+                if watcher is not None:
+                    watcher.cancel()
+                if call in self._calls:
+                    self._calls.remove(call)
+                    call.hang_up()
+            self._refusal = call.refusal
+            if call.answered:
+                heard = time.monotonic()
+            await asyncio.sleep(min(max(share * (time.monotonic() - heard), least), most))
+
     def close(self) -> asyncio.Task[None]:
         if self._closing is None:
-            self._closing = reactor.loop().create_task(self._close())
+            self._closing = asyncio.create_task(self._close())
         return self._closing
 
     async def _close(self) -> None:
@@ -135,17 +154,18 @@ class RendezvousClient:
         if self._listing is not None:
             self._listing.cancel()
             await asyncio.wait([self._listing])
-        if self._server is not None:
-            await self._server.release()
+        await self._stop_hosting()
+
+    async def _stop_hosting(self) -> None:
+        hosted, self.server = self.server, None
+        if hosted is not None:
+            await hosted.release()
 
     async def _await_joiners(self, empty: asyncio.Future[None]) -> int:
-        async with (
-            self._explained(),
-            contextlib.aclosing(self._attempts(True, awaited=True)) as attempts,
-        ):
+        async with self._for_newcomers() as attempts:
             async for call in attempts:
-                answer = call and await call.ask(Watch(self._name, 0))
-                while call and isinstance(answer, Joiners):
+                answer = await call.ask(Watch(self._name, 0))
+                while isinstance(answer, Joiners):
                     if answer.count:
                         return answer.count
                     if not empty.done():
@@ -157,68 +177,26 @@ class RendezvousClient:
         if entry.gone:
             await asyncio.sleep(_HANDOVER_DELAY)  # Most likely every rank is closing.
         try:
-            async with contextlib.aclosing(
-                self._attempts(self._hosting, awaited=False)
-            ) as attempts:
+            async with aclosing(self.attempts(self._hosting, None)) as attempts:
                 async for call in attempts:
-                    if call and await call.ask(entry):
+                    if await call.ask(entry):
                         await call.receive()
         except (OSError, RendezvousError) as error:
-            _log.debug("group %r is not listed at %s: %s", self._name, self._locator.address, error)
+            _log.debug("group %r is not listed at %s: %s", self._name, self.locator.address, error)
 
-    async def _attempts(self, hosting: bool, awaited: bool) -> AsyncGenerator[Call | None]:
-        """Call again and again until this is closed. An attempt that fails gives ``None``.
-
-        Unless somebody awaits the outcome, attempts are rare, and a call that is up costs nothing.
-        """
-        pause, longest = _MIN_RETRY, _MAX_RETRY if awaited else _MAX_LISTING_RETRY
-        while self._closing is None:
-            if (endpoint := await self._locator.current()) is None:
-                continue
-            await self._leave_unless_at(endpoint)
-            if self._closing is not None:
-                return
-            if hosting and self._server is None:
-                self._server = server.host(endpoint, self._keys)
-            if (address := endpoint.find()) is None:
-                yield None
-            else:
-                call = RendezvousCall(address, server.HEARTBEAT_TIMEOUT, self._keys)
-                self._calls.add(call)
-                began = time.monotonic()
-                watching = self._locator.watching(endpoint, call.hang_up)
-                try:
-                    with watching if awaited else contextlib.nullcontext():
-                        connected = await call.connect()
-                        if awaited:
-                            self._refusal = await call.refusal()
-                        yield call if connected else None
-                finally:
-                    if call in self._calls:
-                        self._calls.remove(call)
-                        call.hang_up()
-                if time.monotonic() - began > longest:
-                    pause = _MIN_RETRY
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, longest)
-
-    async def _leave_unless_at(self, endpoint: Endpoint) -> None:
-        """Stop hosting at an IP address that the rendezvous's name no longer has."""
-        if self._server is not None and self._server.endpoint.address != endpoint.address:
-            hosted, self._server = self._server, None
-            await hosted.release()
-
-    @contextlib.asynccontextmanager
-    async def _explained(self) -> AsyncIterator[None]:
+    @asynccontextmanager
+    async def _for_newcomers(self) -> AsyncIterator[AsyncIterator[Call]]:
+        """Give `attempts`, and explain a failure or a time-out."""
         try:
-            yield
+            async with aclosing(self.attempts(True, Call.hang_up)) as attempts:
+                yield attempts
         except (OSError, RendezvousError) as error:
             if not (why := str(error) or self._refusal):
                 why = (
-                    f"no rendezvous answers there ({await self._locator.diagnose()}), and this "
+                    f"no rendezvous answers there ({await self.locator.diagnose()}), and this "
                     "rank cannot start one. Stop the program that has the address, or start "
                     "`aiocoll rendezvous` on the host that has it"
                 )
-            address = self._locator.address
-            message = f"group {self._name!r} cannot admit newcomers at {address}: {why}"
-            raise RendezvousError(message) from None
+            raise RendezvousError(
+                f"group {self._name!r} cannot admit newcomers at {self.locator.address}: {why}"
+            ) from None

@@ -6,8 +6,7 @@ import fcntl
 import os
 import socket
 import stat
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
 
 from aiocoll._control.transport import forking, network
 from aiocoll._control.transport.address import Address, parse_address
@@ -15,55 +14,44 @@ from aiocoll._control.transport.messages import Column, Roster
 from aiocoll._core.errors import RendezvousError, name_ranks
 
 
-class Endpoint(Protocol):
-    """A resolved address, at which a rendezvous can be hosted or found."""
+class Endpoint:
+    """A resolved address that can be called. At each kind below, a rendezvous can be hosted."""
 
-    address: Address  # With any name resolved, so that two spellings of it are equal.
     # Where a rank that meets here listens, once ``find`` has succeeded. On the host of a
     # rendezvous that listens on every interface it is a wildcard, which ``settle`` replaces.
-    local_ip: str
-    elsewhere: bool  # Whether ``bind`` found that the address is another host's.
+    local_ip = network.LOOPBACK
+    elsewhere = False  # Whether ``bind`` found that the address is another host's.
 
-    def bind(self) -> socket.socket | None:
-        """Return a listening socket, or ``None`` if someone else has the address."""
+    def __init__(self, address: Address, has_token: bool = False) -> None:
+        self.address = address  # With any name resolved, so that two spellings of it are equal.
+        self._has_token = has_token
 
-    def unlink(self) -> None:
-        """Remove what ``bind`` left in the file system."""
+    def bind(self, held: contextlib.ExitStack) -> socket.socket | None:
+        """Return a listening socket, or ``None`` if someone else has the address.
+
+        Closing ``held`` removes what it left in the file system.
+        """
+        raise NotImplementedError
 
     def find(self) -> Address | None:
         """Return where to connect, or ``None`` if that is not known yet."""
+        return self.address
 
 
 async def locate(address: Address, has_token: bool) -> Endpoint:
-    if address.scheme == "ipc":
-        return _IpcEndpoint(address)
-    if address.scheme == "file":
-        return _FileEndpoint(address, has_token)
-    ip = network.plain(await network.resolve(address.host))
-    network.check_private(ip, has_token)
-    bound = ip
-    if network.is_wildcard(ip):
-        ip = network.LOOPBACK if ip == network.ANYWHERE else "::1"
-    elif network.is_loopback(ip) and network.names_a_host(address.host):
-        # Debian, for one, gives a host's own name a loopback address; others know it by another.
-        bound = (
-            ("::" if ":" in ip else network.ANYWHERE) if network.may_be_public(has_token) else ip
-        )
-    try:
-        return _TcpEndpoint(Address("tcp", bound, address.port), ip)
-    except OSError as error:
-        raise network.UnreachableError(f"there is no route to {ip} ({error.strerror})") from None
+    if address.scheme != "tcp":
+        return (_IpcEndpoint if address.scheme == "ipc" else _FileEndpoint)(address, has_token)
+    return _TcpEndpoint(address, has_token, network.plain(await network.resolve(address.host)))
 
 
-def settle(roster: Roster, reached_at: Sequence[str | None]) -> Roster:
+def settle(roster: Roster, reached_at: Sequence[str]) -> None:
     """Give the ranks that listen everywhere the address by which other hosts reached theirs."""
-    outward = next((ip for ip in reached_at if ip and not network.is_loopback(ip)), None)
+    outward = network.first_outward(reached_at)
     places = {
         network.ANYWHERE.encode(): (outward or network.LOOPBACK).encode(),
         b"::": (outward or "::1").encode(),
     }
     roster.ips = Column.pack(places.get(ip, ip) for ip in roster.ips.unpack())
-    return roster
 
 
 def check_reachable(roster: Roster) -> None:
@@ -84,64 +72,55 @@ def check_reachable(roster: Roster) -> None:
         )
 
 
-class _TcpEndpoint:
-    """A host and a port."""
+class _TcpEndpoint(Endpoint):
+    """A port of the host that has this ``ip``."""
 
-    def __init__(self, address: Address, ip: str) -> None:
-        self.address = address
-        self.local_ip = address.host if network.is_wildcard(address.host) else network.route_to(ip)
-        self.elsewhere = False
+    def __init__(self, address: Address, has_token: bool, ip: str) -> None:
+        network.check_private(ip, has_token)
+        bound = ip
+        # Debian, for one, gives a host's own name a loopback address; others know it by another.
+        is_own_name = network.is_loopback(ip) and network.names_a_host(address.host)
+        if is_own_name and network.may_be_public(has_token):
+            bound = "::" if ":" in ip else network.ANYWHERE
+        elif network.is_wildcard(ip):
+            ip = "::1" if ":" in ip else network.LOOPBACK
+        super().__init__(Address("tcp", bound, address.port), has_token)
         self._target = Address("tcp", ip, address.port)
-
-    def bind(self) -> socket.socket | None:
         try:
-            return network.listen_tcp(self.address.host, self.address.port)
+            self.local_ip = bound if network.is_wildcard(bound) else network.route_to(ip)
+        except OSError as error:
+            message = f"there is no route to {ip} ({error.strerror})"
+            raise network.UnreachableError(message) from None
+
+    def bind(self, held: contextlib.ExitStack) -> socket.socket | None:
+        try:
+            return held.enter_context(network.listen_tcp(self.address.host, self.address.port))
         except OSError as error:
             self.elsewhere = error.errno == errno.EADDRNOTAVAIL
             if error.errno != errno.EADDRINUSE and not self.elsewhere:
                 raise
             return None
 
-    def unlink(self) -> None:
-        """A port leaves nothing behind."""
-
     def find(self) -> Address:
         return self._target
 
 
-class _IpcEndpoint:
+class _IpcEndpoint(Endpoint):
     """A Unix socket. It is bound here, because libzmq would take the path from a live owner."""
 
-    elsewhere = False
-
-    def __init__(self, address: Address) -> None:
-        self.address = address
-        self.local_ip = network.LOOPBACK
-
-    def bind(self) -> socket.socket | None:
+    def bind(self, held: contextlib.ExitStack) -> socket.socket | None:
         path = self.address.path
         # Under the lock, two hosts cannot both find the socket stale and replace each other's.
-        directory = os.open(os.path.dirname(path), os.O_RDONLY)
-        try:
+        with _lockable(os.path.dirname(path), os.O_RDONLY) as directory:
             if not _try_lock(directory, fcntl.LOCK_EX) or not self._clear():
                 return None
-            with contextlib.ExitStack() as undo:
-                sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-                sock.bind(path)
-                os.chmod(path, 0o600)  # Nobody can connect before listen().
-                sock.listen(network.BACKLOG)
-                sock.setblocking(False)
-                self._identity = os.stat(path)
-                undo.pop_all()
-            return sock
-        finally:
-            _unlock_and_close(directory)
-
-    def unlink(self) -> None:
-        _remove(self.address.path, self._identity)
-
-    def find(self) -> Address:
-        return self.address
+            sock = held.enter_context(socket.socket(socket.AF_UNIX))
+            sock.bind(path)
+            held.callback(_remove, path, os.stat(path))
+            os.chmod(path, 0o600)  # Nobody can connect before listen().
+            sock.listen(network.BACKLOG)
+        sock.setblocking(False)
+        return sock
 
     def _clear(self) -> bool:
         """Remove a stale socket, and say whether the path is free."""
@@ -156,63 +135,45 @@ class _IpcEndpoint:
         return True
 
 
-class _FileEndpoint:
+class _FileEndpoint(Endpoint):
     """A file in which the host writes its addresses. It keeps it locked, or the file is stale.
 
     There is a line for each address, loopback first, then one that identifies the host.
     """
 
-    elsewhere = False
+    _attempts = 0
 
-    def __init__(self, address: Address, has_token: bool) -> None:
-        self.address = address
-        self.local_ip = network.LOOPBACK
-        self._has_token = has_token
-        self._attempts = 0
-
-    def bind(self) -> socket.socket | None:
+    def bind(self, held: contextlib.ExitStack) -> socket.socket | None:
         path = self.address.path
-        with contextlib.ExitStack() as undo:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-            undo.callback(_unlock_and_close, fd)
-            # The last host may have removed the file between the open and the lock.
-            if not _try_lock(fd, fcntl.LOCK_EX) or not _is_at(path, os.fstat(fd)):
-                return None
-            os.ftruncate(fd, 0)
-            outward = network.outward_ips() if network.may_be_public(self._has_token) else []
-            ip = network.ANYWHERE if outward else network.LOOPBACK
-            sock = undo.enter_context(network.listen_tcp(ip))
-            port = sock.getsockname()[1]
-            lines = [str(Address("tcp", ip, port)) for ip in (network.LOOPBACK, *outward)]
-            os.write(fd, "\n".join([*lines, f"host {network.host_identity().hex()}\n"]).encode())
-            if outward:
-                os.fsync(fd)  # A network file system would keep it from the other hosts.
-            forking.descriptors[self] = fd
-            undo.pop_all()
+        fd = held.enter_context(_lockable(path, os.O_RDWR | os.O_CREAT))
+        # The last host may have removed the file between the open and the lock.
+        if not _try_lock(fd, fcntl.LOCK_EX) or not _is_at(path, os.fstat(fd)):
+            return None
+        forking.descriptors.add(fd)
+        held.callback(forking.descriptors.remove, fd)
+        held.callback(_remove, path, os.fstat(fd))
+        os.ftruncate(fd, 0)
+        outward = network.outward_ips() if network.may_be_public(self._has_token) else []
+        ip = network.ANYWHERE if outward else network.LOOPBACK
+        sock = held.enter_context(network.listen_tcp(ip))
+        port = sock.getsockname()[1]
+        lines = [str(Address("tcp", ip, port)) for ip in (network.LOOPBACK, *outward)]
+        os.write(fd, "\n".join([*lines, f"host {network.host_identity().hex()}\n"]).encode())
+        if outward:
+            os.fsync(fd)  # A network file system would keep it from the other hosts.
         return sock
-
-    def unlink(self) -> None:
-        fd = forking.descriptors.pop(self)
-        _remove(self.address.path, os.fstat(fd))
-        _unlock_and_close(fd)
 
     def find(self) -> Address | None:
         try:
-            fd = os.open(self.address.path, os.O_RDONLY | os.O_NONBLOCK)
-        except FileNotFoundError:
-            return None
-        try:
-            content = b"" if _try_lock(fd, fcntl.LOCK_SH) else os.read(fd, 65536)
-        finally:
-            _unlock_and_close(fd)
-        try:
+            with _lockable(self.address.path, os.O_RDONLY | os.O_NONBLOCK) as fd:
+                content = b"" if _try_lock(fd, fcntl.LOCK_SH) else os.read(fd, 65536)
             *lines, last, rest = content.decode().split("\n")
             inward, *outward = published = [parse_address(line) for line in lines]
             if rest or not last.startswith("host ") or not network.is_loopback(inward.host):
                 return None
             if last != f"host {network.host_identity().hex()}":
                 return self._choose(outward)
-        except ValueError:
+        except (FileNotFoundError, ValueError):
             return None
         public = len(published) > 1 and network.may_be_public(self._has_token)
         self.local_ip = network.ANYWHERE if public else network.LOOPBACK
@@ -248,11 +209,16 @@ def _try_lock(fd: int, kind: int) -> bool:
     return True
 
 
-def _unlock_and_close(fd: int) -> None:
-    # Closing alone would leave the lock with a child that was forked meanwhile.
-    with contextlib.suppress(OSError):
-        fcntl.flock(fd, fcntl.LOCK_UN)
-    os.close(fd)
+@contextlib.contextmanager
+def _lockable(path: str, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags, 0o600)
+    try:
+        yield fd
+    finally:
+        # Closing alone would leave the lock with a child that was forked meanwhile.
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_UN)
+        os.close(fd)
 
 
 def _is_at(path: str, identity: os.stat_result) -> bool:

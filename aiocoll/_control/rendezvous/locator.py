@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from aiocoll._control.rendezvous.endpoints import Endpoint, locate
 from aiocoll._control.transport import greeting, network
 from aiocoll._control.transport.address import Address
+from aiocoll._control.transport.keys import Keys
 from aiocoll._core.errors import RendezvousError
 
 # Every waiting rank asks the name server, so they ask less often as the wait goes on.
@@ -17,11 +18,11 @@ _MIN_PAUSE, _MAX_PAUSE = 0.1, 2.0
 class Locator:
     """Where an address leads. The last answer stands while the resolver is slow or fails."""
 
-    def __init__(self, address: Address, has_token: bool) -> None:
+    def __init__(self, address: Address, keys: Keys | None) -> None:
         self.address = address
         self.endpoint: Endpoint | None = None
-        self._has_token = has_token
-        self._named = bool(address.host) and network.needs_lookup(address.host)
+        self.keys = keys  # Of the token, if there is one.
+        self.is_named = bool(address.host) and network.needs_lookup(address.host)
         self._began = self._due = time.monotonic()
         self._lookup: asyncio.Task[None] | None = None
         self._problem = f"the lookup of the host name {address.host!r} got no answer"
@@ -34,7 +35,7 @@ class Locator:
         """
         if self.endpoint is None:
             await asyncio.sleep(min(self._due - time.monotonic(), _MIN_PAUSE))
-        may_change = self.endpoint is None or self._named
+        may_change = self.endpoint is None or self.is_named
         if may_change and self._lookup is None and time.monotonic() >= self._due:
             self._lookup = asyncio.create_task(self._look_up())
         if self.endpoint is None and self._lookup is not None:
@@ -43,25 +44,15 @@ class Locator:
             raise self._error.with_traceback(None)
         return self.endpoint
 
-    @contextlib.contextmanager
-    def watching(self, endpoint: Endpoint, on_change: Callable[[], None]) -> Iterator[None]:
-        """Within the block, call ``on_change`` once if the address leaves ``endpoint``."""
-
-        async def watch() -> None:
-            with contextlib.suppress(OSError, RendezvousError):  # The caller meets it next.
-                while await self.current() is endpoint:
-                    await asyncio.sleep(max(self._due - time.monotonic(), _MIN_PAUSE))
-            on_change()
-
-        watcher = asyncio.create_task(watch()) if self._named else None
-        try:
-            yield
-        finally:
-            if watcher is not None:
-                watcher.cancel()
+    async def watch(self, endpoint: Endpoint, on_change: Callable[[], None]) -> None:
+        """Call ``on_change`` once the address leaves ``endpoint``."""
+        with contextlib.suppress(OSError, RendezvousError):  # The caller meets it next.
+            while await self.current() is endpoint:
+                await asyncio.sleep(max(self._due - time.monotonic(), _MIN_PAUSE))
+        on_change()
 
     async def diagnose(self) -> str:
-        """Say why no rendezvous answers."""
+        """Say what stands in the way of a rendezvous that does not answer."""
         if self.endpoint is None:
             return self._problem
         if (target := self.endpoint.find()) is None:
@@ -71,7 +62,7 @@ class Locator:
     async def _look_up(self) -> None:
         self._error = None
         try:
-            found = await locate(self.address, self._has_token)
+            found = await locate(self.address, self.keys is not None)
             if self.endpoint is None or found.address != self.endpoint.address:
                 self.endpoint = found
         except network.UnreachableError as error:

@@ -1,31 +1,20 @@
 """Runs a rendezvous on a socket: inside a rank 0, or as a program of its own."""
 
 import asyncio
-import contextlib
 import errno
 import os
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 from aiocoll._control.rendezvous.endpoints import Endpoint, locate, settle
 from aiocoll._control.rendezvous.state import Rendezvous
 from aiocoll._control.rendezvous.waitlist import Reply
-from aiocoll._control.transport import forking, network
+from aiocoll._control.transport import forking, network, same_user
+from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport.address import Address, parse_address
 from aiocoll._control.transport.keys import Keys, derive, from_secret, new_secret
-from aiocoll._control.transport.messages import (
-    HEADER,
-    Joiners,
-    ProtocolError,
-    Recruits,
-    Roster,
-    VersionError,
-    Waiting,
-    decode,
-    encode,
-)
-from aiocoll._control.transport.same_user import SecretServer
 from aiocoll._control.transport.sockets import Listener, Options
 from aiocoll._core import reactor
 from aiocoll._core.errors import RendezvousError
@@ -38,26 +27,19 @@ _servers: dict[Address, "RendezvousServer"] = {}
 os.register_at_fork(after_in_child=_servers.clear)
 
 
-def new_id() -> str:
-    return os.urandom(16).hex()
-
-
 def host(endpoint: Endpoint, keys: Keys | None) -> "RendezvousServer | None":
     """Take a share in this process's rendezvous there; ``None`` if another has the address."""
     server = _servers.get(endpoint.address)
-    if server is None:
-        bound = endpoint.bind()
-        if bound is None:
-            return None
-        try:
-            server = RendezvousServer(endpoint, bound, keys)
-        except OSError as error:
-            # A host that is dying may free its port before its socket for the secret.
-            if error.errno == errno.EADDRINUSE:
-                return None
+    try:
+        with ExitStack() as held:
+            if server is None and (bound := endpoint.bind(held)):
+                server = RendezvousServer(endpoint, bound, keys, held)
+                _servers[server.address] = server
+    except OSError as error:
+        # A host that is dying may free its port before its socket for the secret.
+        if error.errno != errno.EADDRINUSE:
             raise
-        _servers[server.address] = server
-    elif server.keys != keys:
+    if server is None or server.keys != keys:
         return None
     server.shares += 1
     return server
@@ -66,26 +48,21 @@ def host(endpoint: Endpoint, keys: Keys | None) -> "RendezvousServer | None":
 class RendezvousServer:
     """A rendezvous and its socket, which serve for as long as anyone has a share in them."""
 
-    def __init__(self, endpoint: Endpoint, bound: socket.socket, keys: Keys | None) -> None:
-        self._secret_server = None
-        with contextlib.ExitStack() as undo:
-            undo.callback(endpoint.unlink)
-            undo.enter_context(bound)
-            here, own = forking.address_of(bound.getsockname()), keys
-            # Beyond loopback, a listener takes a token or AIOCOLL_INSECURE=1.
-            if keys is None and (here.path or network.is_loopback(here.host)):
-                own = from_secret(new_secret())
-                self._secret_server = SecretServer(here, own.secret)
-                undo.callback(self._secret_server.close)
-            self._listener = Listener(bound, Options(HEARTBEAT_TIMEOUT, own))
-            undo.pop_all()
-        self.address = (
-            self._listener.address if endpoint.address.scheme == "tcp" else endpoint.address
-        )
+    def __init__(
+        self, endpoint: Endpoint, bound: socket.socket, keys: Keys | None, held: ExitStack
+    ) -> None:
+        here, own = forking.address_of(bound.getsockname()), keys
+        # Beyond loopback, a listener takes a token or AIOCOLL_INSECURE=1.
+        if keys is None and (here.path or network.is_loopback(here.host)):
+            own = from_secret(new_secret())
+            same_user.serve(here, own.secret, held)
+        self._listener = Listener(bound, Options(HEARTBEAT_TIMEOUT, own))
+        self._held = held.pop_all()
+        self.address = here if endpoint.address.scheme == "tcp" else endpoint.address
         self.keys = keys
         self.shares = 0
         self.endpoint = endpoint
-        self._state = Rendezvous(new_id)
+        self._state = Rendezvous()
         # A peer hangs up once it has its last answer; until then that may still be in flight.
         self._answered: set[bytes] = set()
         self._flushed = asyncio.Event()
@@ -96,48 +73,41 @@ class RendezvousServer:
         """Give a share back. The last one frees the address."""
         try:
             if self.shares == 1:
-                with contextlib.suppress(TimeoutError):
+                with suppress(TimeoutError):
                     async with asyncio.timeout(_FLUSH_TIMEOUT):
                         await self._flushed.wait()
         finally:
             self.shares -= 1
             if not self.shares:
                 del _servers[self.address]
-                if self._secret_server is not None:
-                    self._secret_server.close()
-                self.endpoint.unlink()
+                self._held.close()
                 await self._listener.close()
 
     def _on_frame(self, peer: bytes, frame: bytes) -> None:
         if len(frame) > MAX_RENDEZVOUS_MESSAGE_BYTES:
             return
-        try:
-            message = decode(frame)
-        except VersionError:
-            self._listener.send(peer, HEADER)
-            return
-        except ProtocolError:
-            return
-        self._send(self._state.receive(peer, message))
+        if message := msg.decode(frame):
+            self._send(self._state.receive(peer, message))
+        elif msg.other_version(frame) is not None:
+            self._listener.send(peer, msg.HEADER)
 
     def _send(self, replies: list[Reply]) -> None:
         for peers, reply in replies:
-            if isinstance(reply, Roster):
+            if isinstance(reply, msg.Roster):
                 settle(reply, [self._outward(peers)])
-            elif isinstance(reply, Recruits):
-                reply.outward = self._outward([*peers, *self._state.waitlist.reserved_by(peers[0])])
-            encoded = encode(reply)
+            elif isinstance(reply, msg.Recruits):
+                reply.outward = self._outward([*peers, *self._state.waitlist.reserved[peers[0]]])
+            encoded = msg.encode(reply)
             reached = [each for each in peers if self._listener.send(each, encoded)]
-            if reached and not isinstance(reply, Waiting | Joiners | Recruits):
+            if reached and not isinstance(reply, msg.Waiting | msg.Joiners | msg.Recruits):
                 self._answered.update(reached)
                 self._flushed.clear()
 
     def _outward(self, peers: list[bytes]) -> str:
         """The address by which any of these called from another host; else an empty string."""
-        if not network.is_wildcard(self._listener.address.host):
-            return self._listener.address.host
-        ips = map(self._listener.reached_at, peers)
-        return next((ip for ip in ips if ip and not network.is_loopback(ip)), "")
+        own = self._listener.address.host
+        ips = map(self._listener.reached_at, peers) if network.is_wildcard(own) else [own]
+        return network.first_outward(ips)
 
     def _on_down(self, peer: bytes) -> None:
         self._send(self._state.disconnected(peer))
@@ -156,18 +126,14 @@ def serve_rendezvous(
     asked = parse_address(address)
     server = reactor.spawn(_start(asked, token)).result()
     try:
-        on_ready(str(_for_ranks(asked, server.address)))
+        where = server.address
+        if network.is_wildcard(where.host):  # That means nothing on another host.
+            names = network.outward_ips() if network.is_wildcard(asked.host) else [asked.host]
+            where = Address("tcp", names[0], where.port) if names else where
+        on_ready(str(where))
         threading.Event().wait()
     finally:
         reactor.spawn(server.release()).result()
-
-
-def _for_ranks(asked: Address, bound: Address) -> Address:
-    """A wildcard means nothing on another host."""
-    if not network.is_wildcard(bound.host):
-        return bound
-    names = network.outward_ips() if network.is_wildcard(asked.host) else [asked.host]
-    return Address("tcp", names[0], bound.port) if names else bound
 
 
 async def _start(address: Address, token: str | None) -> RendezvousServer:

@@ -1,59 +1,41 @@
 """Processes that wait to be admitted to running groups, as a state machine with no I/O."""
 
+import time
 from collections import Counter
-from collections.abc import Callable
 
-from aiocoll._control.transport.messages import (
-    Admission,
-    Admit,
-    Apply,
-    Joiners,
-    Message,
-    Recruits,
-    Released,
-    Waiting,
-    Watch,
-    Withdraw,
-)
+from aiocoll._control.transport import messages as msg
 
 # One message, and the peers that get it.
-Reply = tuple[list[bytes], Message]
+Reply = tuple[list[bytes], msg.Message]
 
 
 class Waitlist:
     """A queue for each name. A group first reserves its newcomers, and later admits them."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._waiting: dict[bytes, tuple[float, Apply]] = {}
-        self._watchers: dict[bytes, Watch] = {}
-        self._reserved: dict[bytes, list[bytes]] = {}  # By the peer that reserved them.
+    def __init__(self) -> None:
+        self._waiting: dict[bytes, tuple[float, msg.Apply]] = {}  # Since when, and for what.
+        self._watchers: dict[bytes, msg.Watch] = {}
+        self.reserved: dict[bytes, list[bytes]] = {}  # By the peer that reserved them.
 
     def counts(self) -> dict[str, int]:
         return dict(Counter(each.name for _, each in self._waiting.values()))
 
-    def reserved_by(self, peer: bytes) -> list[bytes]:
-        return self._reserved.get(peer, [])
-
-    def receive(self, peer: bytes, message: Message) -> list[Reply]:
-        if isinstance(message, Withdraw):
-            return [([peer], Released([])), *self.disconnected(peer)] if self._has(peer) else []
-        if isinstance(message, Admit) and peer in self._reserved:
-            first = len(message.parents)
-            if first + len(self._reserved[peer]) != len(message.roster.ports):
+    def receive(self, peer: bytes, message: msg.Message) -> list[Reply]:
+        if isinstance(message, msg.Withdraw):
+            return [([peer], msg.Released([])), *self.disconnected(peer)] if self._has(peer) else []
+        if isinstance(message, msg.Admission) and peer in self.reserved:
+            roster, parents = message.roster, message.parents
+            if len(parents) + len(self.reserved[peer]) != len(roster.ports):
                 return self.disconnected(peer)
-            joiners = self._reserved.pop(peer)
-            admissions: list[Reply] = [
-                ([joiner], Admission(message.roster, message.parents, first + place))
-                for place, joiner in enumerate(joiners)
-            ]
-            return [*admissions, ([peer], Released([]))]
+            joiners = enumerate(self.reserved.pop(peer), len(parents))
+            admissions = (([each], msg.Admission(roster, parents, rank)) for rank, each in joiners)
+            return [*admissions, ([peer], msg.Released([]))]
         if self._has(peer):
             return []
-        if isinstance(message, Apply):
-            self._waiting[peer] = (self._clock() - message.waited, message)
-            return [([peer], Waiting([])), *self._review(message.name)]
-        if isinstance(message, Watch):
+        if isinstance(message, msg.Apply):
+            self._waiting[peer] = (time.monotonic() - message.waited, message)
+            return [([peer], msg.Waiting([])), *self._review(message.name)]
+        if isinstance(message, msg.Watch):
             self._watchers[peer] = message
             return self._review(message.name)
         return []
@@ -62,13 +44,13 @@ class Waitlist:
         self._watchers.pop(peer, None)
         if peer in self._waiting:
             return self._review(self._waiting.pop(peer)[1].name)
-        if peer in self._reserved:
+        if peer in self.reserved:
             # The group may be calling their ports, so they must close those and apply again.
-            return [(self._reserved.pop(peer), Released([]))]
+            return [(self.reserved.pop(peer), msg.Released([]))]
         return []
 
     def _has(self, peer: bytes) -> bool:
-        return peer in self._waiting or peer in self._watchers or peer in self._reserved
+        return peer in self._waiting or peer in self._watchers or peer in self.reserved
 
     def _review(self, name: str) -> list[Reply]:
         watchers = [peer for peer, watch in self._watchers.items() if watch.name == name]
@@ -82,7 +64,7 @@ class Waitlist:
             if 0 < count <= len(queue):
                 watchers.remove(peer)
                 del self._watchers[peer]
-                self._reserved[peer], queue = queue[:count], queue[count:]
-                chosen = [self._waiting.pop(joiner)[1] for joiner in self._reserved[peer]]
-                replies.append(([peer], Recruits(chosen)))
-        return [*replies, (watchers, Joiners(len(queue)))] if watchers else replies
+                self.reserved[peer], queue = queue[:count], queue[count:]
+                chosen = [self._waiting.pop(joiner)[1].member for joiner in self.reserved[peer]]
+                replies.append(([peer], msg.Recruits(chosen)))
+        return [*replies, (watchers, msg.Joiners(len(queue)))] if watchers else replies

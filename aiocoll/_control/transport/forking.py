@@ -11,10 +11,10 @@ import stat
 
 from aiocoll._control.transport.address import Address
 
-# Each is keyed by the object that owns it.
+# Addresses are keyed by the socket that has them.
 listening: dict[object, Address] = {}
 dialled: dict[object, Address] = {}
-descriptors: dict[object, int] = {}
+descriptors: set[int] = set()
 
 
 def address_of(name: str | tuple[str, int]) -> Address:
@@ -40,7 +40,7 @@ def _is_ours(fd: int, local: set[Address], remote: set[Address]) -> bool:
 
 def _let_go() -> None:
     local, remote = set(listening.values()), set(dialled.values())
-    ours = list(descriptors.values())
+    ours = list(descriptors)
     for table in (listening, dialled, descriptors):
         table.clear()
     if local or remote:

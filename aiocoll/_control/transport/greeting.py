@@ -1,7 +1,6 @@
 """Finds out why a call to a rendezvous fails, which libzmq does not tell the caller."""
 
 import asyncio
-import contextlib
 import os
 import socket
 
@@ -18,15 +17,32 @@ _ADVICE = (
     "Give every rank and the rendezvous the same AIOCOLL_TOKEN or token=, and give jobs with "
     "different tokens different addresses"
 )
-_NO_TOKEN_THERE = f"this rank has a token, and the rendezvous has none. {_ADVICE}"
 
 
 async def explain(address: Address, keys: Keys | None) -> str | None:
     """Say why a rendezvous will not admit this process; ``None`` if nothing shows that."""
-    with contextlib.suppress(OSError):
+    try:
         async with asyncio.timeout(_TIMEOUT):
-            return await _explain(address, keys)
-    return None
+            mechanism = await _mechanism(address)
+            secret = await same_user.fetch(address) if mechanism == b"CURVE" else None
+    except same_user.OtherUserError as error:
+        return str(error)
+    except OSError as error:
+        if isinstance(error, PermissionError) and address.path:
+            return "permission denied: the socket belongs to another user. Choose another path"
+        return None
+    if keys is not None and (mechanism == b"NULL" or secret):
+        return f"this rank has a token, and the rendezvous has none. {_ADVICE}"
+    if mechanism == b"NULL" and not network.may_be_public(has_token=False):
+        return (
+            "the rendezvous has no token, and does not show that it is this user's: it runs with "
+            f"AIOCOLL_INSECURE=1, or is of an older version of aiocoll. {_ADVICE}"
+        )
+    if mechanism != b"CURVE" or secret:
+        return None
+    if keys is None:
+        return f"the rendezvous requires a token, and this rank has none. {_ADVICE}"
+    return f"the rendezvous has a different token from this rank's. {_ADVICE}"
 
 
 async def describe_silence(address: Address) -> str:
@@ -39,32 +55,6 @@ async def describe_silence(address: Address) -> str:
     except OSError as error:
         what = os.strerror(error.errno).lower() if error.errno else "no reply"
         return f"{what} at {address}"
-
-
-async def _explain(address: Address, keys: Keys | None) -> str | None:
-    try:
-        mechanism = await _mechanism(address)
-    except PermissionError:
-        if not address.path:
-            raise
-        return "permission denied: the socket belongs to another user. Choose another path"
-    if mechanism == b"NULL" and keys is not None:
-        return _NO_TOKEN_THERE
-    if mechanism == b"NULL" and not network.may_be_public(has_token=False):
-        return (
-            "the rendezvous has no token, and does not show that it is this user's: it runs with "
-            f"AIOCOLL_INSECURE=1, or is of an older version of aiocoll. {_ADVICE}"
-        )
-    if mechanism != b"CURVE":
-        return None
-    try:
-        if await same_user.fetch(address) is not None:
-            return None if keys is None else _NO_TOKEN_THERE
-    except same_user.OtherUserError as error:
-        return str(error)
-    if keys is None:
-        return f"the rendezvous requires a token, and this rank has none. {_ADVICE}"
-    return f"the rendezvous has a different token from this rank's. {_ADVICE}"
 
 
 async def _mechanism(address: Address) -> bytes:

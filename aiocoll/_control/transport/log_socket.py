@@ -7,9 +7,9 @@ import struct
 
 import zmq
 
-from aiocoll._control.transport import forking, keys
+from aiocoll._control.transport import keys
 from aiocoll._control.transport.address import Address
-from aiocoll._control.transport.sockets import configure, context, opening, secure
+from aiocoll._control.transport.sockets import attach, new_socket, opening, release
 
 # The members of ZmqLink::Library, in order.
 LIBZMQ = ("send", "msg_init", "msg_recv", "msg_data", "msg_more", "msg_close")
@@ -34,29 +34,15 @@ class LogSocket:
         serving = isinstance(place, socket.socket)
         prefix = b"n" + derived.naming[:16]  # Names that begin with a zero are libzmq's own.
         with opening() as undo:
-            kind = zmq.ROUTER if serving else zmq.DEALER
-            self._socket = sock = undo.enter_context(context().socket(kind))
-            secure(sock, derived, serving)
-            configure(sock, derived)
-            sock.set(zmq.LINGER, 0)
-            if isinstance(place, Address):
-                self.address = place
-                sock.set(zmq.ROUTING_ID, prefix + struct.pack("=h", rank))
-                sock.set(zmq.IPV6, ":" in place.host)
-                sock.connect(str(place))
-            else:
-                self.address = forking.address_of(place.getsockname())
-                sock.set(zmq.ROUTER_MANDATORY, 1)
+            self._socket = sock = new_socket(zmq.ROUTER if serving else zmq.DEALER, derived)
+            undo.callback(release, sock)
+            if serving:
                 sock.set(zmq.ROUTER_HANDOVER, 1)
-                sock.set(zmq.IPV6, place.family == socket.AF_INET6)
-                sock.set(zmq.USE_FD, place.fileno())
-                sock.bind(str(self.address))
-                place.detach()
-        self._registry = forking.listening if serving else forking.dialled
-        self._registry[self] = self.address
+            else:
+                sock.set(zmq.ROUTING_ID, prefix + struct.pack("=h", rank))
+            self.address = attach(sock, place)
         self.arguments = _functions(), sock.underlying, sock.fileno(), prefix if serving else b""
         """For ``Endpoint.attach``."""
 
     def close(self) -> None:
-        self._socket.close()
-        self._registry.pop(self, None)
+        release(self._socket)

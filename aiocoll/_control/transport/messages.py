@@ -1,40 +1,41 @@
 """What goes over the control sockets: a fixed header, then one MessagePack value."""
 
-from collections.abc import Iterable
-from typing import Annotated, Self
+import os
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Self, Union
 
 import msgspec
 import numpy as np
 import numpy.typing as npt
 
+from aiocoll._control.transport.address import Address
 from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
 
-VERSION = 3
+VERSION = 4
 # Every version keeps this header, so that any two can tell that they differ.
 _MAGIC = b"aiocoll"
 HEADER = _MAGIC + bytes([VERSION])
 
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
-# What has an item for each rank is a tuple, which the garbage collector visits only once.
-Ports = tuple[Port, ...]
+_Short = Annotated[bytes, msgspec.Meta(max_length=64)]
 # An exchange's tag, and how many times that tag had been used before.
 Key = tuple[str, int]
-# What a rank's keys follow from. It is empty with a token, and where nothing is encrypted.
-Secret = Annotated[bytes, msgspec.Meta(max_length=64)]
 _PLACE = np.dtype("<u2")
 
 
-class ProtocolError(Exception):
-    """The bytes are not a message."""
+def new_id() -> str:
+    return os.urandom(16).hex()
 
 
-class VersionError(ProtocolError):
-    """The bytes are a message of another protocol version."""
+class Member(msgspec.Struct, array_like=True, gc=False):
+    """Where a rank listens, and what it brought."""
 
-    def __init__(self, version: int) -> None:
-        super().__init__(f"protocol version {version}, not {VERSION}")
-        self.version = version
+    ip: _Short
+    port: Port
+    host: _Short
+    offer: bytes
+    secret: _Short = b""  # What its keys follow from. Empty with a token, or with no encryption.
 
 
 class Column(msgspec.Struct, array_like=True):
@@ -70,57 +71,53 @@ class Column(msgspec.Struct, array_like=True):
         return values
 
 
-class _Message(msgspec.Struct, array_like=True, tag=True):
+class Message(msgspec.Struct, array_like=True, tag=True):
     """The base of all messages, which are tagged with their class's name."""
 
 
 # Between a joining rank and the rendezvous.
 
 
-class Claim(_Message):
+class Claim(Message):
     """Asks for a rank's place in the next generation of a group."""
 
     name: str
     rank: Rank
     world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
-    ip: Annotated[bytes, msgspec.Meta(max_length=64)]
-    port: Port
-    host: Annotated[bytes, msgspec.Meta(max_length=64)]
-    offer: bytes
-    secret: Secret = b""
+    member: Member
     job: Annotated[str, msgspec.Meta(max_length=64)] = ""
 
 
-class Withdraw(_Message):
+class Withdraw(Message):
     """Gives a claim up. Answered with ``Released``."""
 
     timed_out: bool
 
 
-class Waiting(_Message):
+class Waiting(Message):
     """The claim stands. Sent again, with ``missing``, when another rank runs out of time."""
 
     missing: list[Rank]
 
 
-class Released(_Message):
+class Released(Message):
     """The rendezvous no longer holds the claim or the reservation."""
 
     missing: list[Rank]
 
 
-class Refused(_Message):
+class Refused(Message):
     """The rendezvous will not take the claim."""
 
     reason: str
 
 
-class Roster(_Message):
-    """A formed group: where each rank listens, and what it brought."""
+class Roster(Message):
+    """A formed group: its members, by column."""
 
     id: str
     ips: Column
-    ports: Ports
+    ports: tuple[Port, ...]  # A tuple, which the garbage collector visits only once.
     hosts: Column
     offers: Column
     secrets: Column
@@ -130,51 +127,55 @@ class Roster(_Message):
         if any(len(column.index) != len(self.ports) for column in columns):
             raise ValueError("the columns differ in length")
 
+    @classmethod
+    def pack(cls, group_id: str, members: Sequence[Member]) -> Self:
+        ips, ports, *rest = zip(*map(msgspec.structs.astuple, members), strict=True)
+        return cls(group_id, Column.pack(ips), ports, *map(Column.pack, rest))
+
+    def unpack(self) -> list[Member]:
+        rest = (column.unpack() for column in (self.hosts, self.offers, self.secrets))
+        return list(map(Member, self.ips.unpack(), self.ports, *rest))
+
+    def address(self, rank: int) -> Address:
+        return Address("tcp", self.ips.of(rank).decode(errors="replace"), self.ports[rank])
+
 
 # Between the rendezvous and a running group, or a process that wants to join one.
 
 
-class Apply(_Message):
+class Apply(Message):
     """Asks to be admitted. ``waited`` keeps the place of a process that has to ask again."""
 
     name: Annotated[str, msgspec.Meta(max_length=MAX_NAME_BYTES)]
-    ip: Annotated[bytes, msgspec.Meta(max_length=64)]
-    port: Port
-    host: Annotated[bytes, msgspec.Meta(max_length=64)]
-    offer: bytes
+    member: Member
     waited: Annotated[float, msgspec.Meta(ge=0)]
-    secret: Secret = b""
 
 
-class Watch(_Message):
+class Watch(Message):
     """Asks for ``Joiners`` now and at each change, until ``count``, if any, can be reserved."""
 
     name: str
     count: Rank
 
 
-class Joiners(_Message):
+class Joiners(Message):
     """How many newcomers wait."""
 
     count: int
 
 
-class Recruits(_Message):
+class Recruits(Message):
     """These are reserved until the sender of ``Watch`` admits them or hangs up."""
 
-    joiners: list[Apply]
+    joiners: list[Member]
     outward: str = ""  # The address by which any of them, or the group, reached its host.
 
 
-class Admit(_Message):
-    """The grown group. ``parents`` are the old ranks, which come first in it."""
+class Admission(Message):
+    """Gives a newcomer its rank in a grown group, in which the old ranks, ``parents``, come first.
 
-    roster: Roster
-    parents: list[Rank]
-
-
-class Admission(_Message):
-    """Gives a newcomer its group and its rank."""
+    The group sends the first newcomer's, and the rendezvous makes the others'.
+    """
 
     roster: Roster
     parents: list[Rank]
@@ -185,29 +186,22 @@ class Admission(_Message):
             raise ValueError("the rank is not a newcomer's")
 
 
-class Register(_Message):
+class Register(Message):
     """Lists a group as live, for as long as the connection lasts."""
 
     name: str
-    id: str
-    ips: Column
-    ports: Ports
-    secrets: Column
+    roster: Roster
     gone: dict[Rank, bool]
-
-    def __post_init__(self) -> None:
-        if not len(self.ips.index) == len(self.secrets.index) == len(self.ports):
-            raise ValueError("the columns differ in length")
 
 
 # From ``aiocoll status``.
 
 
-class StatusQuery(_Message):
+class StatusQuery(Message):
     """Asks the rendezvous for an ``Overview``."""
 
 
-class Overview(_Message):
+class Overview(Message):
     """The groups and the newcomers that a rendezvous knows."""
 
     forming: list[tuple[str, int, list[Rank]]]  # Name, size, and the ranks that it lacks.
@@ -215,14 +209,14 @@ class Overview(_Message):
     joiners: dict[str, int]
 
 
-class Query(_Message):
+class Query(Message):
     """Asks a rank for a ``Report``."""
 
     group_id: str
     callee: Rank
 
 
-class Report(_Message):
+class Report(Message):
     """What one rank waits for, and which ranks it knows to have gone."""
 
     gone: dict[Rank, bool]
@@ -234,7 +228,7 @@ class Report(_Message):
 # Between the ranks of a formed group.
 
 
-class Hello(_Message):
+class Hello(Message):
     """Opens every link. It names the callee too, because ports are reused."""
 
     group_id: str
@@ -242,19 +236,19 @@ class Hello(_Message):
     callee: Rank
 
 
-class Welcome(_Message):
+class Welcome(Message):
     """The callee is there, and will say ``Bye`` before it leaves."""
 
 
-class Stranger(_Message):
+class Stranger(Message):
     """The port no longer belongs to the rank that was called."""
 
 
-class Evicted(_Message):
+class Evicted(Message):
     """The caller has been given up."""
 
 
-class Part(_Message):
+class Part(Message):
     """One rank's share of an exchange. ``seen`` counts the results that it had by then."""
 
     key: Key
@@ -263,7 +257,7 @@ class Part(_Message):
     seen: int
 
 
-class Result(_Message):
+class Result(Message):
     """A finished exchange. Every rank is known to have the first ``stable`` results."""
 
     key: Key
@@ -271,26 +265,26 @@ class Result(_Message):
     stable: int
 
 
-class Failure(_Message):
+class Failure(Message):
     """An exchange that cannot finish, because ``ranks`` left without contributing."""
 
     key: Key
     ranks: list[Rank]
 
 
-class Poll(_Message):
+class Poll(Message):
     """Asks the hub which ranks an exchange waits for."""
 
     key: Key
 
 
-class Lacking(_Message):
+class Lacking(Message):
     """Answers a ``Poll``."""
 
     ranks: list[Rank]
 
 
-class Abandoned(_Message):
+class Abandoned(Message):
     """Tells the hub, which recruits for a grow, that the sender has given that grow up.
 
     With ``timed_out``, the sender still waits, for the error that all ranks are to share.
@@ -299,7 +293,7 @@ class Abandoned(_Message):
     timed_out: bool = False
 
 
-class Attach(_Message):
+class Attach(Message):
     """Takes the callee as the hub, and tells it what an earlier hub may not have."""
 
     gone: dict[Rank, bool]
@@ -307,51 +301,47 @@ class Attach(_Message):
     results: list[Result]
 
 
-class Left(_Message):
+class Left(Message):
     """Ranks that have gone, each with whether it closed cleanly."""
 
     gone: dict[Rank, bool]
 
 
-class Data(_Message):
+class Data(Message):
     """Bytes of a higher layer, between a rank and the hub."""
 
     data: bytes
 
 
-class Bye(_Message):
+class Bye(Message):
     """The sender is leaving. A hub hands over the parts that nobody else could send again."""
 
     clean: bool
     parts: list[Part]
 
 
-class Farewell(_Message):
+class Farewell(Message):
     """Confirms a ``Bye``, and so everything before it."""
 
 
-RendezvousMessage = Claim | Withdraw | Waiting | Released | Refused | Roster
-LinkMessage = Hello | Welcome | Stranger | Evicted | Attach | Left | Bye | Farewell
-WaitlistMessage = Apply | Watch | Joiners | Recruits | Admit | Admission
-StatusMessage = Register | StatusQuery | Overview | Query | Report
-ExchangeMessage = Part | Result | Failure | Poll | Lacking | Abandoned
-Message = RendezvousMessage | WaitlistMessage | StatusMessage | LinkMessage | ExchangeMessage | Data
-
 _encoder = msgspec.msgpack.Encoder()
-_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+_decoder = msgspec.msgpack.Decoder(Union[*Message.__subclasses__()])
 
 
 def encode(message: Message) -> bytes:
     return HEADER + _encoder.encode(message)
 
 
-def decode(frame: bytes) -> Message:
-    """Decode a frame; whatever is wrong with it raises ``ProtocolError``."""
-    if not frame.startswith(HEADER):
-        if frame.startswith(_MAGIC) and len(frame) >= len(HEADER):
-            raise VersionError(frame[len(_MAGIC)])
-        raise ProtocolError("not an aiocoll message")
+def decode(frame: bytes) -> Message | None:
+    """Return the message in a frame, or ``None`` if anything is wrong with it."""
+    body = memoryview(frame)[len(HEADER) :]
     try:
-        return _decoder.decode(memoryview(frame)[len(HEADER) :])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ProtocolError(str(error)) from None
+        return _decoder.decode(body) if frame.startswith(HEADER) else None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def other_version(frame: bytes) -> int | None:
+    """Return the protocol version of a frame, if it has one that is not ours."""
+    is_other = frame.startswith(_MAGIC) and not HEADER.startswith(frame[: len(HEADER)])
+    return frame[len(_MAGIC)] if is_other else None

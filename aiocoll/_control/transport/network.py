@@ -9,6 +9,7 @@ import os
 import socket
 import struct
 import sys
+from collections.abc import Iterable
 
 from aiocoll._core.errors import RendezvousError
 from aiocoll._core.threads import run_alone
@@ -66,6 +67,11 @@ def is_loopback(ip: str) -> bool:
 
 def is_wildcard(ip: str) -> bool:
     return ip in (ANYWHERE, "::")
+
+
+def first_outward(ips: Iterable[str]) -> str:
+    """Return the first of these that other hosts could call, or an empty string."""
+    return next((ip for ip in ips if ip and not is_wildcard(ip) and not is_loopback(ip)), "")
 
 
 def names_a_host(host: str) -> bool:

@@ -34,45 +34,33 @@ class OtherUserError(RendezvousError):
     """The rendezvous runs as another user."""
 
 
-class SecretServer:
-    """Hands out ``secret`` for the rendezvous at ``address``, until it is closed."""
+def serve(address: Address, secret: bytes, held: contextlib.ExitStack) -> None:
+    """Hand out ``secret`` for the rendezvous at ``address``, until ``held`` is closed."""
+    name, loop = _name(address), reactor.loop()
+    answers: set[asyncio.Task[None]] = set()
 
-    def __init__(self, address: Address, secret: bytes) -> None:
-        self._secret = secret
-        self._name = _name(address)
-        self._answers: set[asyncio.Task[None]] = set()
-        with contextlib.ExitStack() as undo:
-            self._socket = sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-            self._unlink()
-            sock.bind(self._name)
-            sock.listen(network.BACKLOG)
-            sock.setblocking(False)
-            undo.pop_all()
-        forking.descriptors[self] = sock.fileno()
-        reactor.loop().add_reader(sock, self._accept)
-
-    def close(self) -> None:
-        reactor.loop().remove_reader(self._socket)
-        del forking.descriptors[self]
-        self._unlink()
-        self._socket.close()
-
-    def _unlink(self) -> None:
-        if not _ABSTRACT:
-            Path(self._name).unlink(missing_ok=True)
-
-    def _accept(self) -> None:
+    def accept() -> None:
         with contextlib.suppress(OSError):
-            answer = reactor.loop().create_task(self._answer(self._socket.accept()[0]))
-            self._answers.add(answer)
-            answer.add_done_callback(self._answers.remove)
+            answers.add(answer := loop.create_task(_answer(sock.accept()[0], secret)))
+            answer.add_done_callback(answers.remove)
 
-    async def _answer(self, sock: socket.socket) -> None:
-        with sock, contextlib.suppress(OSError):
-            _prepare(sock)
-            async with asyncio.timeout(_REQUEST_TIMEOUT):
-                request, stranger = await _receive(sock)
-            _send(sock, self._secret if request == _REQUEST and stranger is None else _REFUSAL)
+    if not _ABSTRACT:
+        Path(name).unlink(missing_ok=True)
+        held.callback(Path(name).unlink, missing_ok=True)
+    sock = socket.create_server(name, family=socket.AF_UNIX, backlog=network.BACKLOG)
+    held.enter_context(sock).setblocking(False)
+    forking.descriptors.add(sock.fileno())
+    held.callback(forking.descriptors.remove, sock.fileno())
+    loop.add_reader(sock, accept)
+    held.callback(loop.remove_reader, sock)
+
+
+async def _answer(sock: socket.socket, secret: bytes) -> None:
+    with sock, contextlib.suppress(OSError):
+        _prepare(sock)
+        async with asyncio.timeout(_REQUEST_TIMEOUT):
+            request, stranger = await _receive(sock)
+        _send(sock, secret if request == _REQUEST and stranger is None else _REFUSAL)
 
 
 async def fetch(address: Address) -> bytes | None:

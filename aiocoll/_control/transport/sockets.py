@@ -55,16 +55,15 @@ class _Context(zmq.Context[_Socket]):
         """Terminating it would hold up the exit."""
 
 
-_contexts: dict[int, _Context] = {}
 _monitor_ids = itertools.count()
 
 
-def context() -> _Context:
-    pid = os.getpid()
-    if pid not in _contexts:
-        _contexts[pid] = _Context()
-        _contexts[pid].set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
-    return _contexts[pid]
+@functools.cache
+def _context(pid: int) -> _Context:
+    """A forked child gets its own."""
+    context = _Context()
+    context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+    return context
 
 
 def _milliseconds(seconds: float) -> int:
@@ -76,25 +75,6 @@ def _public(secret: bytes) -> bytes:
     return zmq.curve_public(z85.encode(secret))
 
 
-def secure(sock: _Socket, keys: Keys, serving: bool) -> None:
-    if serving:
-        sock.set(zmq.CURVE_SERVER, 1)
-        sock.set(zmq.CURVE_SECRETKEY, keys.server)
-    else:
-        sock.set(zmq.CURVE_SERVERKEY, _public(keys.server))
-        sock.set(zmq.CURVE_PUBLICKEY, _public(keys.client))
-        sock.set(zmq.CURVE_SECRETKEY, keys.client)
-        sock.set(zmq.ROUTING_ID, keys.new_name())
-
-
-def configure(sock: _Socket, keys: Keys | None) -> None:
-    sock.set(zmq.SNDHWM, 0)
-    sock.set(zmq.RCVHWM, 0)
-    sock.set(zmq.MAXMSGSIZE, _FRAME_BYTES + (_CURVE_OVERHEAD if keys else 0))
-    # With no domain, libzmq reads any garbage as ZMTP 1.0, which has no handshake.
-    sock.set(zmq.ZAP_DOMAIN, b"aiocoll")
-
-
 @contextlib.contextmanager
 def opening() -> Iterator[contextlib.ExitStack]:
     """Undo a half-finished set-up, and report it as the ``OSError`` that it is."""
@@ -104,6 +84,50 @@ def opening() -> Iterator[contextlib.ExitStack]:
         except zmq.ZMQError as error:
             raise OSError(error.errno, error.strerror) from None
         undo.pop_all()
+
+
+def new_socket(kind: int, keys: Keys | None) -> _Socket:
+    """Return a ROUTER, which serves, or a DEALER, which calls. It goes to `attach` next."""
+    if keys is not None and not zmq.has("curve"):
+        raise OSError("this libzmq lacks CURVE, which aiocoll needs. Install pyzmq's wheel")
+    sock = _context(os.getpid()).socket(kind)
+    sock.set(zmq.LINGER, 0)
+    sock.set(zmq.SNDHWM, 0)
+    sock.set(zmq.RCVHWM, 0)
+    sock.set(zmq.MAXMSGSIZE, _FRAME_BYTES + (_CURVE_OVERHEAD if keys else 0))
+    # With no domain, libzmq reads any garbage as ZMTP 1.0, which has no handshake.
+    sock.set(zmq.ZAP_DOMAIN, b"aiocoll")
+    if keys is not None and kind == zmq.ROUTER:
+        sock.set(zmq.CURVE_SERVER, 1)
+        sock.set(zmq.CURVE_SECRETKEY, keys.server)
+    elif keys is not None:
+        sock.set(zmq.CURVE_SERVERKEY, _public(keys.server))
+        sock.set(zmq.CURVE_PUBLICKEY, _public(keys.client))
+        sock.set(zmq.CURVE_SECRETKEY, keys.client)
+        sock.set(zmq.ROUTING_ID, keys.new_name())
+    return sock
+
+
+def attach(sock: _Socket, place: socket.socket | Address) -> Address:
+    """Call an address, or take a listening socket over. `release` ends either."""
+    address = place if isinstance(place, Address) else forking.address_of(place.getsockname())
+    sock.set(zmq.IPV6, ":" in address.host)
+    if isinstance(place, Address):
+        forking.dialled[sock] = address
+        sock.connect(str(address))
+    else:
+        forking.listening[sock] = address
+        sock.set(zmq.ROUTER_MANDATORY, 1)
+        sock.set(zmq.USE_FD, place.fileno())
+        sock.bind(str(address))
+        place.detach()
+    return address
+
+
+def release(sock: _Socket) -> None:
+    sock.close()
+    forking.dialled.pop(sock, None)
+    forking.listening.pop(sock, None)
 
 
 class _Reader:
@@ -160,20 +184,14 @@ class _Channel:
     """A socket and the monitor that reports on its connections."""
 
     def __init__(self, kind: int, events: int, options: Options) -> None:
-        self._keys = keys = options.keys
-        if keys is not None and not zmq.has("curve"):
-            raise OSError("this libzmq lacks CURVE, which aiocoll needs. Install pyzmq's wheel")
         with opening() as undo:
-            self._socket = sock = undo.enter_context(context().socket(kind))
-            if keys is not None:
-                secure(sock, keys, serving=kind == zmq.ROUTER)
-            self._monitor = undo.enter_context(context().socket(zmq.PAIR))
+            self._socket = sock = undo.enter_context(new_socket(kind, options.keys))
+            self._monitor = undo.enter_context(_context(os.getpid()).socket(zmq.PAIR))
             # libzmq's I/O thread would block on a full monitor.
             self._monitor.set(zmq.RCVHWM, 0)
             endpoint = f"inproc://monitor-{next(_monitor_ids)}"
             sock.monitor(endpoint, events | _OPENED if options.metered else events)
             self._monitor.connect(endpoint)
-        configure(sock, keys)
         timeout = options.heartbeat_timeout
         handshake = max(timeout, _METERED_HANDSHAKE_SECONDS) if options.metered else timeout
         sock.set(zmq.HANDSHAKE_IVL, _milliseconds(handshake))
@@ -228,7 +246,7 @@ class _Channel:
         # In this order, or libzmq's I/O thread blocks on a monitor that nobody reads.
         self._socket.monitor(None, 0)
         self._monitor.close(0)
-        self._socket.close()
+        release(self._socket)
 
 
 class Dialer(_Channel):
@@ -251,20 +269,16 @@ class Dialer(_Channel):
         if on_up is not None:
             events |= zmq.EVENT_HANDSHAKE_SUCCEEDED
         super().__init__(zmq.DEALER, events, options)
+        # Switching reconnection off would make libzmq discard messages that are still unread.
+        self._socket.set(zmq.RECONNECT_IVL, _NEVER_MS // 2)
+        self._socket.set(zmq.CONNECT_TIMEOUT, _milliseconds(patience))
+        if patience != options.heartbeat_timeout:
+            self._socket.set(zmq.HANDSHAKE_IVL, _milliseconds(patience))
+        with opening() as undo:
+            undo.callback(self._release)
+            attach(self._socket, address)
         self._on_frame, self._on_down, self._on_up = on_frame, on_down, on_up
         self.reached = False  # After on_down: whether anything had accepted the connection.
-        sock = self._socket
-        sock.set(zmq.LINGER, 0)
-        sock.set(zmq.IPV6, ":" in address.host)
-        # Switching reconnection off would make libzmq discard messages that are still unread.
-        sock.set(zmq.RECONNECT_IVL, _NEVER_MS // 2)
-        sock.set(zmq.CONNECT_TIMEOUT, _milliseconds(patience))
-        if patience != options.heartbeat_timeout:
-            sock.set(zmq.HANDSHAKE_IVL, _milliseconds(patience))
-        with opening() as undo:
-            undo.callback(self.close)
-            forking.dialled[self] = address
-            sock.connect(str(address))
         self._messages.start()
         self._events.start()
 
@@ -278,7 +292,6 @@ class Dialer(_Channel):
     def close(self) -> None:
         if not self._closed:
             self._release()
-            forking.dialled.pop(self, None)
 
     def _read_message(self) -> None:
         if frame := self._with_rest(self._socket.recv(_NOBLOCK)):
@@ -303,18 +316,14 @@ class Listener(_Channel):
 
     def __init__(self, bound: socket.socket, options: Options) -> None:
         with bound, opening() as undo:
-            self.address = forking.address_of(bound.getsockname())
-            if self.address.scheme == "tcp":
-                network.check_private(self.address.host, is_token(options.keys))
+            if bound.family != socket.AF_UNIX:
+                network.check_private(bound.getsockname()[0], is_token(options.keys))
             super().__init__(zmq.ROUTER, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED, options)
             undo.callback(self._release)
             self._socket.set(zmq.LINGER, _LINGER_MS)
-            self._socket.set(zmq.ROUTER_MANDATORY, 1)
-            self._socket.set(zmq.IPV6, bound.family == socket.AF_INET6)
-            self._socket.set(zmq.USE_FD, bound.fileno())
-            self._socket.bind(str(self.address))
-            bound.detach()
-        forking.listening[self] = self.address
+            self.address = attach(self._socket, bound)
+        self._keys = options.keys
+        self.started = False
         self._fds: dict[bytes, int] = {}
         self._peers_by_fd: dict[int, set[bytes]] = {}
         self._freed: asyncio.Future[None] | None = None
@@ -323,7 +332,7 @@ class Listener(_Channel):
         self, on_frame: Callable[[bytes, bytes], None], on_down: Callable[[bytes], None]
     ) -> None:
         """Deliver messages. ``on_down`` follows the last one of each peer that sent any."""
-        self._on_frame, self._on_down = on_frame, on_down
+        self._on_frame, self._on_down, self.started = on_frame, on_down, True
         self._messages.start()
         self._events.start()
 
@@ -341,7 +350,7 @@ class Listener(_Channel):
         self._send_frames(frame)
         return True
 
-    def reached_at(self, peer: bytes) -> str | None:
+    def reached_at(self, peer: bytes) -> str:
         """Return the IP address by which a peer called this host, if it is still connected."""
         with contextlib.suppress(KeyError, OSError):
             sock = socket.socket(fileno=self._fds[peer])
@@ -351,7 +360,7 @@ class Listener(_Channel):
                 sock.detach()
             if here.host and here.port == self.address.port:
                 return network.plain(here.host)
-        return None
+        return ""
 
     def close(self) -> asyncio.Future[None]:
         """Stop at once. The future says when the port is free; cancelling it changes nothing."""
@@ -384,7 +393,6 @@ class Listener(_Channel):
                 self._probe(peer, 0)
         elif event == zmq.EVENT_CLOSED:
             self._release()
-            del forking.listening[self]
             self._freed.set_result(None)
 
     def _probe(self, peer: bytes, attempt: int) -> None:
