@@ -15,8 +15,9 @@ from aiocoll._algorithms.packing import CHUNK_BYTES, joined, paced, packs, room_
 from aiocoll._algorithms.plan import Last, Plan
 from aiocoll.backend import Backend, Buffer, Call, StreamBackend
 
-_REDUCING = frozenset({"allreduce", "reduce", "reduce_scatter"})
-COLLECTIVES = _REDUCING | {"broadcast", "allgather", "gather", "alltoall"}
+COLLECTIVES = frozenset(
+    {"allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "gather", "alltoall"}
+)
 """Those that an engine can have. The others, whose sizes vary, are always composed."""
 
 # Below this, summed over the ranks, one rank reduces everything: that takes far fewer messages.
@@ -63,23 +64,18 @@ class Composer:
         self._reduces = functools.cache(engine.reduces)
         self._memory = memory
 
-    def _is_native(self, call: Call) -> bool:
-        """Whether the engine's own collective does all of it."""
-        return call.kind in self._native and (
-            call.kind not in _REDUCING
-            or all(self._engine_op(call.kind, each.dtype, call.op) for each in call.inputs)
-        )
-
     def collective(self, call: Call, *, scattered: bool) -> Plan:
         """``scattered``: some rank's blocks are in several buffers, so it would have to copy."""
+        native = call.kind in self._native and not scattered
         if call.kind in ("allreduce", "reduce"):
             yield from self._reduce(call)
         elif call.kind == "broadcast":
             yield from self._broadcast(call)
-        elif not scattered and self._is_native(call):
-            yield from self._native_blocks(call)
         elif call.kind == "reduce_scatter":
-            yield from self._reduce_scatter(call)
+            op = self._engine_op(call.kind, call.inputs[0].dtype, call.op) if native else None
+            yield from self._native_blocks(call, op) if op else self._reduce_scatter(call)
+        elif native:
+            yield from self._native_blocks(call, "")
         else:
             yield Last(self._by_messages(call))
 
@@ -170,12 +166,10 @@ class Composer:
             if not sending:
                 unpack(whole, pack, self._memory)
 
-    def _native_blocks(self, call: Call) -> Plan:
+    def _native_blocks(self, call: Call, op: str) -> Plan:
         if not call.inputs[0].count:
             return
-        op, convert = "", as_bytes
-        if call.kind == "reduce_scatter":
-            op, convert = self._engine_op(call.kind, call.inputs[0].dtype, call.op) or "", as_real
+        convert = as_real if op else as_bytes
         source = joined([convert(each) for each in paced(call.inputs)], self._memory)
         pack = [convert(each) for each in paced(call.outputs)]
         targets = [room_for(pack, self._memory)] if pack else []

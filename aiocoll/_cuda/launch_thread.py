@@ -52,7 +52,6 @@ class LaunchThread:
         self._blame_seconds = min(_BLAME_SECONDS, heartbeat_timeout)
         self._join_timeout = join_timeout
         self._runner: Runner | None = None
-        self._chosen = False
         # Such an engine would keep the thread from reporting what it has finished.
         self._blocks = True
         self._runs: deque[Run] = deque()
@@ -65,8 +64,8 @@ class LaunchThread:
         with self._gpu.device.in_background():
             run_alone(self._watch, "aiocoll-cuda-waiter")
             try:
-                if self._scheduler.backend_name is not None:
-                    self._adopt(self._scheduler.engine)
+                if self._scheduler.engine is not None:
+                    self._use(self._scheduler.engine)
                 while self._scheduler.ending is None:
                     self._step()
             except Exception as error:
@@ -85,7 +84,7 @@ class LaunchThread:
             self._scheduler.sleep(_CHECK_SECONDS if self._runs else None)
 
     def _launch(self, launch: Launch) -> None:
-        if launch.peer is None and not self._chosen:
+        if launch.peer is None and self._scheduler.backend_name is None:
             try:
                 self._open()
             except (BackendError, BackendUnavailableError) as error:
@@ -109,17 +108,11 @@ class LaunchThread:
         opening.add_done_callback(lambda _: thread.stop())
         thread.serve()
         scheduler.backend_name, engine = opening.result()
-        self._adopt(engine)
-
-    def _adopt(self, engine: StreamBackend | None) -> None:
-        self._chosen = True
         if engine is not None:
-            staging = self._runner
             self._use(engine)
-            if staging is not None:
-                staging.engine.close(abort=False)
 
     def _use(self, engine: StreamBackend | None) -> Runner:
+        """With no engine, arrays are staged. That holds nothing, so an engine may replace it."""
         context = self._gpu.for_engine(self._control)
         engine = engine or StagingEngine(context, self._scheduler.log)
         self._blocks = isinstance(engine, BlockingEngine)

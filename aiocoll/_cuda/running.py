@@ -70,7 +70,7 @@ class Runner(DeviceComposer):
         if len(run.calls) == 2:
             self.run_to_self(*run.calls)
         else:
-            self.run(run.calls[0])
+            self.run(*run.calls)
         run.done = Event(self._gpu.device, self._gpu.stream)
         for part in run.launch.parts:
             call = part.call
@@ -83,7 +83,7 @@ class Runner(DeviceComposer):
         if isinstance(call, DeviceCall):
             for event in call.ready:
                 event.precede(gpu.stream)
-        outputs, peer = call.outputs, call.peer
+        inputs, outputs, peer = call.inputs, call.outputs, call.peer
         if call.kind == "recv":
             assert part.peer is not None
             data = None if outputs else self._room(part)
@@ -93,9 +93,6 @@ class Runner(DeviceComposer):
                     f"a message of {part.nbytes} bytes met an output of {outputs[0].nbytes}"
                 )
             part.outcome = Received(part.peer, part.signature, data)
-        inputs = call.inputs
-        if call.kind == "send" and len(inputs) > 1:  # An object, which is always on the host.
-            inputs = [Buffer(np.concatenate([each.array.view(_BYTE) for each in inputs]), "uint8")]
         if any(each.device == "cpu" for each in (*inputs, *outputs)):
             in_place = call.kind == "allreduce" or (call.kind == "reduce" and peer == self._rank)
             stand_ins = run.stand_ins = run.stand_ins or StandIns(gpu.device, self._side)

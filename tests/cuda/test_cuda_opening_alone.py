@@ -104,20 +104,21 @@ def test_slow_ranks_exchange_the_same_data(simulate):
 
 
 def one_leaves():
-    from aiocoll_nccl._communicator import Communicator
+    from aiocoll_nccl import NcclBackend
 
     install("shm", "nccl")
     opening._FIRST_PATIENCE_SECONDS = 0.02
-    connect = Communicator.__init__
+    connect = NcclBackend._connect
 
-    def stay_out(self, library, context, gpu):
+    def stay_out(self):
+        context = self.context
         if context.rank != leaver:
-            return connect(self, library, context, gpu)
-        context.exchange(b"" if context.rank else library.new_unique_id())
+            return connect(self)
+        context.exchange(b"" if context.rank else self._nccl.new_unique_id())
         context.interrupted.wait(PATIENCE)
         raise InterruptedError
 
-    Communicator.__init__ = stay_out
+    NcclBackend._connect = stay_out
     for leaver in (0, 1):
         with ranks([None] * 2) as groups:
             futures = [group.allreduce(on(group.rank, [1])) for group in groups]

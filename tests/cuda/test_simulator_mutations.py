@@ -38,9 +38,9 @@ def remove_the_ready_wait():
 
 
 def record_done_while_in_progress():
-    from aiocoll_nccl._communicator import Communicator
+    from aiocoll_nccl import NcclBackend
 
-    rewrite(Communicator.launch, "self._settle(", "slice(")
+    rewrite(NcclBackend.launch, "self._settle(", "slice(")
 
 
 def drop_references_on_cancel():

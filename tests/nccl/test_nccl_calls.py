@@ -8,8 +8,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import aiocoll_nccl
 import pytest
-from aiocoll_nccl import NcclBackend, _communicator, _library, _roster
+from aiocoll_nccl import NcclBackend, _library, _roster
 
 from aiocoll.backend import Buffer, Call, Context, Gpu
 
@@ -178,7 +179,7 @@ def test_launches_on_one_device_never_overlap_and_both_waits_can_be_interrupted(
     stub.set(busy_polls=FOR_EVER)
     with ThreadPoolExecutor(2) as pool:
         launches = [pool.submit(backend.launch, [SEND])]
-        while not _communicator._launching[0].locked():
+        while not aiocoll_nccl._launching[0].locked():
             pass
         launches.append(pool.submit(both[1].launch, [SEND]))
         try:
@@ -202,14 +203,14 @@ def test_a_clean_close_finalizes_waits_and_destroys(stub, backend):
 
 
 def test_a_close_that_does_not_end_aborts(stub, backend, monkeypatch):
-    monkeypatch.setattr(_communicator, "_CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(aiocoll_nccl, "_CLOSE_SECONDS", 0.05)
     stub.set(busy_polls=FOR_EVER)
     backend.close(abort=False)
     assert stub.calls() == [f"ncclCommFinalize {COMM}", f"ncclCommAbort {COMM}"]
 
 
 def test_a_destroy_that_waits_for_other_ranks_is_left_to_itself(stub, backend, monkeypatch):
-    monkeypatch.setattr(_communicator, "_CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(aiocoll_nccl, "_CLOSE_SECONDS", 0.05)
     stub.set(destroy_ms=1500)
     backend.close(abort=False)
     (left,) = [each for each in threading.enumerate() if each.name == "aiocoll-nccl-close"]

@@ -22,8 +22,16 @@ def declared():
 
     ffi = _abi.ffi
     values = {name: value for name, value in vars(_abi).items() if name.startswith("UCC_")}
-    for table in _abi.MEMORY_TYPES, _abi.COLLECTIVES, _abi.REDUCTIONS, _abi.DTYPES:
-        values.update(table.values())
+    renamed = {"cpu": "host", "broadcast": "bcast", "and": "band", "or": "bor", "xor": "bxor"}
+    tables = {
+        "MEMORY_TYPE": _abi.MEMORY_TYPES,
+        "COLL_TYPE": _abi.COLLECTIVES,
+        "OP": _abi.REDUCTIONS,
+        "DT": _abi.DTYPES,
+    }
+    for prefix, table in tables.items():
+        for name, value in table.items():
+            values[f"UCC_{prefix}_{renamed.get(name, name).upper()}"] = value
 
     def add_fields(struct, kind, path, base):
         for name, field in kind.fields:

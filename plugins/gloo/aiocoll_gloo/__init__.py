@@ -7,7 +7,7 @@ import sys
 
 from aiocoll.backend import Backend, Call, Context
 
-from ._exiting import holding_exit
+from ._exiting import exit_held
 
 __all__ = ["GlooBackend"]
 
@@ -64,7 +64,7 @@ class GlooBackend(Backend):
         super().__init__(context)
         self._engine = None
         if context.world_size > 1:  # A lone rank is given no calls, so it is spared the import.
-            with holding_exit():
+            with exit_held(True):
                 _preload_torch()
                 from ._engine import Engine
 

@@ -1,16 +1,16 @@
 """Connects a ProcessGroupGloo through the rendezvous."""
 
-import json
 import os
 import threading
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from msgspec import msgpack
 
 from aiocoll.backend import Context
 
-from ._exiting import allowing_exit
+from ._exiting import exit_held
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # The core decides when to give up. Gloo has no "never", and counts nanoseconds in 63 bits.
@@ -37,11 +37,9 @@ class _Store(dist.Store):  # type: ignore[name-defined,misc]
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         with self._lock:
             if not self.peer_infos:
-                mine = json.dumps({key: value.hex() for key, value in self._mine.items()})
-                with allowing_exit():
-                    parts = self._context.exchange(mine.encode())
-                for part in map(json.loads, parts):
-                    self.peer_infos |= {key: bytes.fromhex(value) for key, value in part.items()}
+                with exit_held(False):
+                    for part in self._context.exchange(msgpack.encode(self._mine)):
+                        self.peer_infos |= msgpack.decode(part)
         if missing := [key for key in keys if key not in self.peer_infos]:
             raise RuntimeError(f"no rank published {missing}: use one version of torch on all")
 

@@ -17,42 +17,27 @@ import torch.distributed as dist
 from aiocoll.backend import DONE, Buffer, Call, Context, Outcome
 
 from ._connecting import connect
-from ._exiting import closers
+from ._exiting import open_engines
 from ._forking import find_sockets, let_go
 from ._waking import wake
 
-_OPS: dict[str, Any] = {
-    "sum": dist.ReduceOp.SUM,
-    "prod": dist.ReduceOp.PRODUCT,
-    "min": dist.ReduceOp.MIN,
-    "max": dist.ReduceOp.MAX,
-    "and": dist.ReduceOp.BAND,
-    "or": dist.ReduceOp.BOR,
-    "xor": dist.ReduceOp.BXOR,
-}
+_RENAMED_OPS = {"prod": "PRODUCT", "and": "BAND", "or": "BOR", "xor": "BXOR"}
 _SIGNED = {"uint32": "int32", "uint64": "int64"}
 _UNUSED_TAG = 2**31 - 1
 _JOIN_SECONDS = 3
 
 
-class _Waiter:
-    """A thread that sleeps in each piece of work in turn. Gloo's messages have no callback."""
+class _Waiter(threading.Thread):
+    """Sleeps in the work of each call in turn, until None comes. Messages have no callback."""
 
     def __init__(self) -> None:
+        super().__init__(name="aiocoll-gloo", daemon=True)
         self.unfinished: dict[Call, dist.Work] = {}
-        self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._run, name="aiocoll-gloo", daemon=True)
-        self.thread.start()
+        self.inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self.start()
 
-    def add(self, call: Call, work: dist.Work) -> None:
-        self.unfinished[call] = work
-        self._inbox.put(call)
-
-    def stop(self) -> None:
-        self._inbox.put(None)
-
-    def _run(self) -> None:
-        while call := self._inbox.get():
+    def run(self) -> None:
+        while call := self.inbox.get():
             outcome = _wait(self.unfinished[call])
             del self.unfinished[call]
             call.finish(outcome)
@@ -78,39 +63,40 @@ class Engine:
         self._sequence: Counter[tuple[str, int]] = Counter()
         self._messages, self._collectives = _Waiter(), _Waiter()
         self._lock = threading.Lock()  # The interpreter's exit closes from another thread.
-        _open.add(self)
+        open_engines.add(self)
 
     def start(self, call: Call) -> None:
         waiter = self._messages if call.kind in ("send", "recv") else self._collectives
         with self._lock:
-            if self not in _open:
+            if self not in open_engines:
                 raise RuntimeError("Gloo has been closed")
-            waiter.add(call, self._begin(call))
+            waiter.unfinished[call] = self._begin(call)
+            waiter.inbox.put(call)
 
     def close(self) -> None:
         with self._lock:
-            if self not in _open:
+            if self not in open_engines:
                 return
             self._sever()
             for work in self._messages.unfinished.copy().values():
                 wake(work)
             waiters = self._messages, self._collectives
             for waiter in waiters:
-                waiter.stop()
+                waiter.inbox.put(None)
             for waiter in waiters:
-                waiter.thread.join(_JOIN_SECONDS)
+                waiter.join(_JOIN_SECONDS)
             # Nothing wakes an allreduce that lost its last segment half way. It is left asleep.
-            if not any(waiter.thread.is_alive() for waiter in waiters):
+            if not any(waiter.is_alive() for waiter in waiters):
                 ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._group))
                 del self._group
-            _open.remove(self)
+            open_engines.remove(self)
 
     def _begin(self, call: Call) -> Any:
         group = self._group
         tensors = [_tensor(each) for each in (*call.inputs, *call.outputs)]
         if call.kind == "allreduce":
             options = dist.AllreduceOptions()
-            options.reduceOp = _OPS[call.op]
+            options.reduceOp = getattr(dist.ReduceOp, _RENAMED_OPS.get(call.op, call.op.upper()))
             return group.allreduce(tensors, options)
         assert call.peer is not None
         self._sequence[call.kind, call.peer] += 1
@@ -121,9 +107,8 @@ class Engine:
         """Gloo's abort does nothing, but a receive that times out closes every connection."""
         for peer in self._peers:  # One whose connection has already gone fails without that.
             with contextlib.suppress(RuntimeError):
-                self._group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(
-                    timedelta(milliseconds=1)
-                )
+                receive = self._group.recv([torch.empty(1)], peer, _UNUSED_TAG)
+                receive.wait(timedelta(milliseconds=1))
 
 
 def _tensor(buffer: Buffer) -> torch.Tensor:
@@ -137,18 +122,9 @@ def _tensor(buffer: Buffer) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-_open: set[Engine] = set()
-
-
-def _close_all() -> None:
-    for engine in list(_open):
-        engine.close()
-
-
 def _forget_all() -> None:
-    while _open:
-        let_go(_open.pop().sockets)
+    while open_engines:
+        let_go(open_engines.pop().sockets)
 
 
-closers.append(_close_all)
 os.register_at_fork(after_in_child=_forget_all)

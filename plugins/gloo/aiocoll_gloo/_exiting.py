@@ -6,48 +6,38 @@ A thread that comes back from torch's C++ while Python shuts down aborts the pro
 import atexit
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 _PATIENCE_SECONDS = 10
 
-closers: list[Callable[[], None]] = []
-"""Called at exit, when nothing is opening any more."""
+open_engines: set[Any] = set()
+"""Closed at exit, when nothing is opening any more."""
 
 _changed = threading.Condition()
 _inside: set[int] = set()
 _exiting = False
 
 
-def _enter() -> None:
+def _hold(held: bool) -> None:
     with _changed:
-        _changed.wait_for(lambda: not _exiting)  # Once Python is exiting, that is for ever.
-        _inside.add(threading.get_ident())
-
-
-def _leave() -> None:
-    with _changed:
-        _inside.discard(threading.get_ident())
-        _changed.notify_all()
+        if held:
+            _changed.wait_for(lambda: not _exiting)  # Once Python is exiting, that is for ever.
+            _inside.add(threading.get_ident())
+        else:
+            _inside.discard(threading.get_ident())
+            _changed.notify_all()
 
 
 @contextmanager
-def holding_exit() -> Iterator[None]:
-    _enter()
+def exit_held(held: bool) -> Iterator[None]:
+    """False is for a wait in Python, inside a block that holds it."""
+    _hold(held)
     try:
         yield
     finally:
-        _leave()
-
-
-@contextmanager
-def allowing_exit() -> Iterator[None]:
-    """For a wait in Python, inside `holding_exit`."""
-    _leave()
-    try:
-        yield
-    finally:
-        _enter()
+        _hold(not held)
 
 
 @atexit.register
@@ -56,8 +46,8 @@ def _exit() -> None:
     with _changed:
         _exiting = True
         _changed.wait_for(lambda: not _inside, _PATIENCE_SECONDS)
-    for close in list(closers):
-        close()
+    for engine in list(open_engines):
+        engine.close()
 
 
 def _forget() -> None:

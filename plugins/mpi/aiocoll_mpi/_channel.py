@@ -14,15 +14,8 @@ from ._progress import Work, progress
 # MPI before 4.0 counts in a C int.
 _PIECE_BYTES = 2**30
 _DATA, _FAREWELL = 0, 1
-_OPS = {
-    "sum": MPI.SUM,
-    "prod": MPI.PROD,
-    "min": MPI.MIN,
-    "max": MPI.MAX,
-    "and": MPI.BAND,
-    "or": MPI.BOR,
-    "xor": MPI.BXOR,
-}
+_BITWISE = {"and": MPI.BAND, "or": MPI.BOR, "xor": MPI.BXOR}
+_OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX, **_BITWISE}
 _SENT, _RECEIVED, _COLLECTIVES = range(3)
 
 _serials = itertools.count()

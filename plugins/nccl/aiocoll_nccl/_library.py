@@ -10,18 +10,9 @@ from . import _finding
 SUCCESS: Final = 0
 CUDA_ERROR: Final = 1
 IN_PROGRESS: Final = 7
-DTYPES: Final = {
-    "int8": 0,
-    "uint8": 1,
-    "int32": 2,
-    "uint32": 3,
-    "int64": 4,
-    "uint64": 5,
-    "float16": 6,
-    "float32": 7,
-    "float64": 8,
-    "bfloat16": 9,
-}
+_INTEGERS = "int8", "uint8", "int32", "uint32", "int64", "uint64"
+_FLOATS = "float16", "float32", "float64", "bfloat16"
+DTYPES: Final = {name: code for code, name in enumerate(_INTEGERS + _FLOATS)}
 OPS: Final = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
 
 _MAGIC = 0xCAFEBEEF
@@ -95,17 +86,15 @@ class Library:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._functions: dict[str, Any] = {}
         try:
-            library = ctypes.CDLL(path)
+            self._c = ctypes.CDLL(path)
+            # First, as age explains a missing symbol better.
+            self._c.ncclGetVersion(ctypes.byref(version := c_int()))
+            _finding.check_version(path, version.value)
             for name, arguments in PROTOTYPES.items():
-                function = self._functions[name] = getattr(library, name)
+                function = getattr(self._c, name)
                 function.argtypes = arguments
                 function.restype = c_char_p if name in _GIVE_TEXT else c_int
-                if name == "ncclGetVersion":  # First, as age explains a missing symbol better.
-                    version = c_int()
-                    function(ctypes.byref(version))
-                    _finding.check_version(path, version.value)
         except (OSError, AttributeError) as error:
             message = f"{path} does not load as NCCL ({error}). {_finding.REMEDY}"
             raise _finding.Unusable(message) from None
@@ -113,14 +102,11 @@ class Library:
 
     def call(self, name: str, *arguments: object) -> None:
         """The work may still be in progress afterwards."""
-        if (code := self._functions[name](*arguments)) not in (SUCCESS, IN_PROGRESS):
+        if (code := getattr(self._c, name)(*arguments)) not in (SUCCESS, IN_PROGRESS):
             raise self.error(name, code)
 
     def error(self, what: str, code: int) -> NcclError:
-        texts = (
-            self._functions["ncclGetErrorString"](code),
-            self._functions["ncclGetLastError"](None),
-        )
+        texts = self._c.ncclGetErrorString(code), self._c.ncclGetLastError(None)
         why = ": ".join(text.decode(errors="replace").strip() for text in texts if text)
         return NcclError(f"{what} failed with NCCL error {code}: {why}", code)
 

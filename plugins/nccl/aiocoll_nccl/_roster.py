@@ -1,6 +1,5 @@
 """Refuses, on every rank alike, the groups that NCCL would fail on obscurely or hang on."""
 
-import itertools
 import json
 import os
 from typing import NamedTuple
@@ -46,15 +45,14 @@ def check_ranks(context: Context, uuid: bytes, version: int) -> None:
                 f"rank {number} has NCCL_COMM_BLOCKING=1, under which a wait for a lost rank "
                 "could not be ended. Unset it"
             )
-        sharers.setdefault(rank.gpu, []).append(number)
-    for numbers in sharers.values():
-        for first, second in itertools.combinations(numbers, 2):
-            if not _can_share(ranks[first], ranks[second]):
+        for earlier in sharers.setdefault(rank.gpu, []):
+            if not _can_share(ranks[earlier], rank):
                 raise Unusable(
-                    f"ranks {first} and {second} are on the same GPU, and NCCL needs one for each. "
-                    'Give each its own with device=, or use backend="auto", which stages their '
-                    "arrays through host memory"
+                    f"ranks {earlier} and {number} are on the same GPU, and NCCL needs one for "
+                    'each. Give each its own with device=, or use backend="auto", which stages '
+                    "their arrays through host memory"
                 )
+        sharers[rank.gpu].append(number)
 
 
 def _can_share(one: _Rank, other: _Rank) -> bool:

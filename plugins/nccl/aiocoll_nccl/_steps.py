@@ -2,7 +2,6 @@
 
 from aiocoll.backend import Call
 
-from ._communicator import Step
 from ._library import DTYPES, OPS
 
 _BYTES = DTYPES["uint8"]
@@ -19,26 +18,24 @@ def reduction(dtype: str, op: str) -> tuple[int, int] | None:
     return (DTYPES[dtype], OPS[op]) if dtype in DTYPES and op in right else None
 
 
-def step_for(call: Call, rank: int) -> Step:
+def step_for(call: Call, rank: int) -> tuple[str, tuple[int | None, ...]]:
+    """A function, and its arguments up to the communicator."""
     first = (call.inputs or call.outputs)[0]
     here = first.address
+    codes = reduction(first.dtype, call.op)
     match call.kind:
-        case "send":
-            return "ncclSend", (here, first.nbytes, _BYTES, call.peer)
-        case "recv":
-            return "ncclRecv", (here, first.nbytes, _BYTES, call.peer)
+        case "send" | "recv":
+            return f"nccl{call.kind.title()}", (here, first.nbytes, _BYTES, call.peer)
         case "broadcast":
             return "ncclBroadcast", (here, here, first.nbytes, _BYTES, call.peer)
         case "allgather":
             return "ncclAllGather", (here, call.outputs[0].address, first.nbytes, _BYTES)
-    if codes := reduction(first.dtype, call.op):
-        match call.kind:
-            case "allreduce":
-                return "ncclAllReduce", (here, here, first.count, *codes)
-            case "reduce":
-                target = here if rank == call.peer else None
-                return "ncclReduce", (here, target, first.count, *codes, call.peer)
-            case "reduce_scatter":
-                share = call.outputs[0]
-                return "ncclReduceScatter", (here, share.address, share.count, *codes)
+        case "allreduce" if codes:
+            return "ncclAllReduce", (here, here, first.count, *codes)
+        case "reduce" if codes:
+            target = here if rank == call.peer else None
+            return "ncclReduce", (here, target, first.count, *codes, call.peer)
+        case "reduce_scatter" if codes:
+            share = call.outputs[0]
+            return "ncclReduceScatter", (here, share.address, share.count, *codes)
     raise ValueError(f"NCCL has no {call.kind}({first.dtype}, {call.op})")

@@ -46,7 +46,6 @@ int ucc_lib_config_read(const char *, const char *, void **);
 void ucc_lib_config_release(void *);
 int ucc_init_version(unsigned, unsigned, const ucc_lib_params_t *, void *, void **);
 int ucc_context_config_read(void *, const char *, void **);
-int ucc_context_config_modify(void *, const char *, const char *, const char *);
 void ucc_context_config_release(void *);
 int ucc_context_create(void *, const ucc_context_params_t *, void *, void **);
 int ucc_context_progress(void *);
@@ -93,27 +92,19 @@ LOG_LEVEL_ERROR: Final = 1
 LOG_FUNC_RC_STOP: Final = 0
 LOG_FUNC_RC_CONTINUE: Final = 1
 
-# The tables give aiocoll's name, then UCC's and its value.
-MEMORY_TYPES: Final = {"cpu": ("UCC_MEMORY_TYPE_HOST", 0), "cuda": ("UCC_MEMORY_TYPE_CUDA", 1)}
+# UCC's values, by aiocoll's names.
+MEMORY_TYPES: Final = {"cpu": 0, "cuda": 1}
 COLLECTIVES: Final = {
-    "allgather": ("UCC_COLL_TYPE_ALLGATHER", 1 << 0),
-    "allreduce": ("UCC_COLL_TYPE_ALLREDUCE", 1 << 2),
-    "alltoall": ("UCC_COLL_TYPE_ALLTOALL", 1 << 3),
-    "barrier": ("UCC_COLL_TYPE_BARRIER", 1 << 5),
-    "broadcast": ("UCC_COLL_TYPE_BCAST", 1 << 6),
-    "reduce": ("UCC_COLL_TYPE_REDUCE", 1 << 11),
-    "reduce_scatter": ("UCC_COLL_TYPE_REDUCE_SCATTER", 1 << 12),
+    "allgather": 1 << 0,
+    "allreduce": 1 << 2,
+    "alltoall": 1 << 3,
+    "barrier": 1 << 5,
+    "broadcast": 1 << 6,
+    "reduce": 1 << 11,
+    "reduce_scatter": 1 << 12,
 }
-REDUCTIONS: Final = {
-    "sum": ("UCC_OP_SUM", 0),
-    "prod": ("UCC_OP_PROD", 1),
-    "max": ("UCC_OP_MAX", 2),
-    "min": ("UCC_OP_MIN", 3),
-    "and": ("UCC_OP_BAND", 7),
-    "or": ("UCC_OP_BOR", 8),
-    "xor": ("UCC_OP_BXOR", 9),
+REDUCTIONS: Final = {"sum": 0, "prod": 1, "max": 2, "min": 3, "and": 7, "or": 8, "xor": 9}
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64, 128)]
+DTYPES: Final = {
+    name: index << 3 for index, name in enumerate([*_INTEGERS, "float16", "float32", "float64"])
 }
-_DTYPE_NUMBERS = {f"int{8 << step}": step for step in range(4)}
-_DTYPE_NUMBERS |= {f"uint{8 << step}": 5 + step for step in range(4)}
-_DTYPE_NUMBERS |= {"float32": 11, "float64": 12}
-DTYPES: Final = {name: (f"UCC_DT_{name.upper()}", n << 3) for name, n in _DTYPE_NUMBERS.items()}

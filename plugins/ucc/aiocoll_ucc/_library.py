@@ -72,10 +72,8 @@ class Library:
             self.c: Any = ffi.dlopen(path, ffi.RTLD_NOW | ffi.RTLD_NODELETE)
             get_version = self.c.ucc_get_version
         except (OSError, AttributeError) as error:
-            raise _finding.Unusable(
-                f"{path} does not load as UCC ({error}). Reinstall it, or set "
-                "AIOCOLL_UCC_LIBRARY to another"
-            ) from None
+            remedy = "Reinstall it, or set AIOCOLL_UCC_LIBRARY to another"
+            raise _finding.Unusable(f"{path} does not load as UCC ({error}). {remedy}") from None
         numbers = ffi.new("unsigned[3]")
         get_version(numbers, numbers + 1, numbers + 2)
         major, minor, _ = numbers
@@ -101,7 +99,7 @@ class Library:
         """Whether UCC's modules for CUDA memory and kernels have started, and UCX's has loaded."""
         try:
             ffi.dlopen("libuct_cuda.so.0", ffi.RTLD_NOW | ffi.RTLD_NOLOAD)
-            memory = self.c.ucc_mc_available(_abi.MEMORY_TYPES["cuda"][1])
+            memory = self.c.ucc_mc_available(_abi.MEMORY_TYPES["cuda"])
             kernels = self.c.ucc_ec_available(_abi.UCC_EE_CUDA_STREAM)
         except (OSError, AttributeError):
             return False

@@ -7,7 +7,7 @@ failed. Its algorithms then end by marking the task as done, so the request repo
 import atexit
 import os
 import threading
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from . import _abi
@@ -17,7 +17,9 @@ _LEVEL = "UCC_TL_UCP_LOG_LEVEL"
 _LINE_BYTES = 300
 
 _thread = threading.local()
-_removers: list[Callable[[], None]] = []
+# The libraries' destructors log too, when Python can no longer be called.
+_at_exit = ExitStack()
+atexit.register(_at_exit.close)
 
 
 def settings() -> dict[str, str]:
@@ -30,7 +32,7 @@ def install(library: Any) -> None:
     # Before 1.7, UCC logs through UCX.
     prefix = "ucc" if hasattr(library, "ucc_log_push_handler") else "ucs"
     getattr(library, f"{prefix}_log_push_handler")(_handle)
-    _removers.append(getattr(library, f"{prefix}_log_pop_handler"))
+    _at_exit.callback(getattr(library, f"{prefix}_log_pop_handler"))
 
 
 def take_errors() -> list[str]:
@@ -59,10 +61,3 @@ def _record(
 
 
 _handle = ffi.callback("int(char *, unsigned, char *, int, void *, char *, void *)", _record)
-
-
-@atexit.register
-def _uninstall() -> None:
-    # The libraries' destructors log too, when Python can no longer be called.
-    while _removers:
-        _removers.pop()()

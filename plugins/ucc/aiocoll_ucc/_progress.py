@@ -1,6 +1,7 @@
 """The thread that drives a team. UCC moves data only while it is polled."""
 
 import atexit
+import ctypes
 import os
 import queue
 import threading
@@ -13,7 +14,6 @@ from aiocoll.backend import Call, Gpu
 
 from . import _log
 from ._abi import libc
-from ._gpu import make_current
 from ._team import Team
 
 # After the last sign of life it polls flat out for this long, and then ever more rarely.
@@ -25,6 +25,7 @@ _WORKING_SECONDS = 0.00005
 # UCX may still hold the last bytes of a call that has finished here, or an answer to a peer.
 _LINGER_SECONDS = 0.25
 _EXIT_SECONDS = 1.0
+_RELAXED_CAPTURE = 2
 
 _Lane: TypeAlias = tuple[str, int | None] | None
 
@@ -61,7 +62,7 @@ class Progress:
         _log.take_errors()  # From now on they are collected.
         try:
             if self._gpu is not None:
-                make_current(self._gpu.ordinal)
+                _make_current(self._gpu.ordinal)
             self._serve()
         except Exception as error:
             self._abandon(error.with_traceback(None))
@@ -143,6 +144,24 @@ class Progress:
         self._lanes.clear()
         for call in calls:
             call.finish(error)
+
+
+def _make_current(ordinal: int) -> None:
+    """UCC and UCX work on the calling thread's CUDA context. This one keeps it for life.
+
+    It also breaks no other thread's graph capture from now on.
+    """
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def call(name: str, *arguments: object) -> None:
+        if code := getattr(driver, name)(*arguments):
+            raise RuntimeError(f"{name} failed with CUDA error {code} for cuda:{ordinal}")
+
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+    call("cuDeviceGet", ctypes.byref(device), ordinal)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    call("cuCtxPushCurrent_v2", context)
 
 
 @atexit.register

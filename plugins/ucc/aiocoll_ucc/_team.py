@@ -129,10 +129,9 @@ class Team:
             if call.kind in ("send", "recv", "barrier") or self._size == 2:
                 return [call]
             tokens = [Call("barrier")]
-        elif call.kind == "send":
-            tokens = [Call("send", inputs=[_token()], peer=call.peer)]
-        elif call.kind == "recv":
-            tokens = [Call("recv", outputs=[_token()], peer=call.peer)]
+        elif call.kind in ("send", "recv"):
+            token = [Buffer(np.zeros(1, np.uint8), "uint8")]
+            tokens = [Call(call.kind, call.inputs and token, call.outputs and token, "", call.peer)]
         else:
             # Word of a rank may come by way of others and outrun its data, but only once.
             tokens = [Call("barrier") for _ in range(min(self._size - 1, 2))]
@@ -170,9 +169,9 @@ class Team:
             args.mask |= _abi.UCC_COLL_ARGS_FIELD_ACTIVE_SET
             args.root, args.active_set = source, (source, target - source, 2)
             kind = "broadcast"
-        args.coll_type = _abi.COLLECTIVES[kind][1]
+        args.coll_type = _abi.COLLECTIVES[kind]
         if call.op:
-            args.op = _abi.REDUCTIONS[call.op][1]
+            args.op = _abi.REDUCTIONS[call.op]
         if buffers:
             args.src.info, args.dst.info = _memory(buffers[0]), _memory(buffers[-1])
         if kind == "allreduce" or (kind == "reduce" and call.peer == self._rank):
@@ -204,10 +203,6 @@ class Team:
         watcher.join()
 
 
-def _token() -> Buffer:
-    return Buffer(np.zeros(1, np.uint8), "uint8")
-
-
 def _memory(buffer: Buffer) -> tuple[int, int, int, int]:
     dtype, memory_type = _abi.DTYPES[buffer.dtype], _abi.MEMORY_TYPES[buffer.device]
-    return buffer.address, buffer.count, dtype[1], memory_type[1]
+    return buffer.address, buffer.count, dtype, memory_type
