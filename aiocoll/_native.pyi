@@ -52,7 +52,7 @@ class Endpoint:
         self,
         dispatcher: object,
         kind: str,
-        key: bytes,
+        key: object,
         peer: object,
         t: object,
         option: object,

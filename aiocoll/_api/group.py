@@ -101,10 +101,10 @@ class Group:
         stream: Any = None,
     ) -> Future[T]:
         """Reduce ``t`` in place on every rank. A list or dict of arrays is one operation."""
-        if key is None and timeout is None and stream is None:
+        if timeout is None and stream is None and (key is None or self._check):
             # Spelled out, since every call here is a tenth of a small operation's time.
             take = self._fast_path.take_plain
-            future: Future[T] | None = take(self._dispatcher, "allreduce", b"", None, t, op, None)
+            future: Future[T] | None = take(self._dispatcher, "allreduce", key, None, t, op, None)
         else:
             future = self._offer("allreduce", None, t, op, None, key, timeout, stream)
         if future is not None:
@@ -264,11 +264,11 @@ class Group:
         self, t: Any, dst: int, *, tag: Key = 0, timeout: float | None = None, stream: Any = None
     ) -> Future[None]:
         """Resolve once a receive has taken ``t``. To exchange, start both before awaiting."""
-        dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
         if stream is None and (
-            future := self._fast_path.offer("send", key, dst, t, None, None, timeout)
+            future := self._fast_path.offer("send", tag, dst, t, None, None, timeout)
         ):
             return future
+        dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         return self._start("send", key, dst, p2p.send(operands, t, dst), timeout, operands)
 
@@ -283,13 +283,13 @@ class Group:
         stream: Any = None,
     ) -> Future[Any]:
         """Take the next array from ``src``, or from any rank if it is None."""
-        src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
         if out is not None and like is None and stream is None:
             with self._dispatcher.lock:
                 if self._dispatcher.inbox.undisturbed() and (
-                    future := self._fast_path.offer("recv", key, src, None, None, out, timeout)
+                    future := self._fast_path.offer("recv", tag, src, None, None, out, timeout)
                 ):
                     return future
+        src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         plan = p2p.recv(operands, src, out, like)
         return self._start("recv", key, src, plan, timeout, operands)
@@ -429,10 +429,9 @@ class Group:
         stream: object,
     ) -> Future[Any] | None:
         """Start a collective on the fast path, if that takes it."""
-        if stream is not None:
+        if stream is not None or (key is not None and not self._check):
             return None
-        encoded = b"" if key is None else self._encode(key)
-        return self._fast_path.offer(kind, encoded, root, t, option, out, timeout)
+        return self._fast_path.offer(kind, key, root, t, option, out, timeout)
 
     def _collective(
         self,

@@ -9,12 +9,9 @@ from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
 
 # The first byte of an encoded key keeps these apart.
 _TEXT, _NUMBER, _INTERNAL = b"s", b"i", b"#"
-_SMALL = [_NUMBER + b"%d" % number for number in range(256)]  # Nearly every tag.
 
 
 def encode_key(key: object, name: str = "key") -> bytes:
-    if type(key) is int and 0 <= key < len(_SMALL):
-        return _SMALL[key]
     if isinstance(key, str):
         encoded = _TEXT + key.encode(errors="surrogatepass")
     else:

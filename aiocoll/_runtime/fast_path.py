@@ -96,7 +96,7 @@ class FastPath:
     def offer(
         self,
         kind: str,
-        key: bytes,
+        key: object,
         peer: object,
         t: object,
         option: object,

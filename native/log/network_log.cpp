@@ -165,7 +165,13 @@ void NetworkLog::apply(Reader& from) {
       expect(!ranks.empty());
       return listener_.broken(std::move(ranks));
     }
+    case Verdict::Input: {
+      const uint64_t serial = from.get<uint64_t>();
+      const std::string_view payload = from.text();
+      return payload.empty() ? void(inputs_.erase(serial)) : void(inputs_[serial] = payload);
+    }
     case Verdict::Handover:
+      inputs_.clear();
       snapshot_ = from.text();
       expect(!sequencer_);
       basis_ = sequencer_rank_;
@@ -181,11 +187,14 @@ void NetworkLog::apply_match(Reader& from) {
     const uint64_t ns = from.get<uint64_t>();
     if (rank != kAnyRank) listener_.waited(rank, ns);
   }
-  const Reader result(from.text(), size_);
+  decltype(inputs_)::node_type input;
+  if (flags & kExchanged) expect(bool(input = inputs_.extract(from.get<uint64_t>())));
+  const Reader result(input ? std::string_view() : from.text(), size_);
   if (left_) return;
   Op* op = take(serial);
   expect(!is_message(op->kind) && (flags & Record::kInlined || op->holds(extent)));
-  if (flags & Record::kInlined) read_result(result, *op);
+  if (input) reduce_with(input.mapped(), *op, reducer_);
+  else if (flags & Record::kInlined) read_result(result, *op);
   listener_.matched({op, op, kAnyRank, kAnyRank, extent, 0, flags});
 }
 

@@ -60,6 +60,8 @@ class NetworkLog final : public Log {
   Connection connection_;
   Sequencer::Calls calls_;
   std::unordered_map<uint64_t, std::vector<int>> missing_;  // by serial, as last heard
+  std::unordered_map<uint64_t, std::string> inputs_;        // the sequencer's, by its serial
+  Reducer reducer_;
   size_t unmatched_bytes_ = 0;
 
   int sequencer_rank_ = 0, basis_ = -1;

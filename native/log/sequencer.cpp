@@ -5,6 +5,10 @@
 namespace aiocoll {
 namespace {
 
+// Of two ranks, each can sum for itself. The sequencer's input then crosses at the same time as the
+// other's, where a result would follow it. Below this size the extra frame costs more than that saves.
+constexpr size_t kExchangedBytes = 16 * KiB;
+
 uint64_t later_by(uint64_t theirs_ns, uint64_t mine_ns) {
   return theirs_ns > mine_ns ? theirs_ns - mine_ns : 0;
 }
@@ -55,16 +59,30 @@ void Sequencer::apply(int rank, Record& record, size_t room, uint64_t now) {
   expect(record.type <= Record::Query && record.kind <= Kind::Recv && record.reason <= Reason::Key);
   expect(record.rank == rank && record.peer < size_ && record.peer >= (needs_peer ? 0 : kAnyRank));
   expect(record.number <= kMaxExtent || record.type == Record::Leave);
+  expect(record.flags < kExchanged);
   expect(record.serial || record.type > Record::Refusal);
   expect(record.key_bytes || record.type != Record::Ban);
   changed_ |= record.type != Record::Leave;  // The next sequencer hears of departures anyway.
   record.time_ns = now;  // The hosts' clocks differ.
+  if (size_ == 2 && rank == rank_ && record.type == Record::Call &&
+      record.kind == Kind::Allreduce && record.payload_bytes >= kExchangedBytes) {
+    inputs_sent_.insert(record.serial);
+    send_input(record.serial, record.payload());
+  }
   matcher_.apply(record, nullptr);
   if (record.type != Record::Query) return;
   const std::vector<int> missing = matcher_.missing(record.key(), rank, record.serial);
   Writer to(tell(rank, Verdict::Missing));
   to.put(record.serial);
   to.ranks(missing);
+}
+
+// With no payload, it has the other rank forget the one that it was sent.
+void Sequencer::send_input(uint64_t serial, std::string_view payload) {
+  if (matcher_.has_left(1 - rank_)) return;
+  Writer to(tell(1 - rank_, Verdict::Input));
+  to.put(serial);
+  to.text(payload);
 }
 
 void Sequencer::depart(int rank) {
@@ -120,20 +138,25 @@ void Sequencer::matched(const Round& round, uint64_t) {
 
   // All are worked out first, so that a malformed payload leaves no rank with half a verdict.
   const bool inlined = round.flags & Record::kInlined;
-  std::vector<size_t> ends;
+  std::vector<size_t>& ends = result_ends_;
+  ends.clear();
   result_.clear();
   for (int rank = 0; rank < (same_for_all(like.kind) ? 1 : size_); ++rank) {
     if (inlined) write_result(round, like, rank, reducer_, result_);
     ends.push_back(result_.size());
   }
+  const bool exchanged = inputs_sent_.erase(like.serial);
+  if (exchanged && !inlined) send_input(like.serial, {});
   // Its own rank comes last, since the others' verdicts have further to go.
   for (int rank = size_; rank--;) {
+    const bool has_inputs = exchanged && inlined && rank != rank_;
     Writer to(tell(rank, Verdict::Matched));
-    to.put(round.arrivals[rank].serial, round.extent, round.flags);
+    to.put(round.arrivals[rank].serial, round.extent, uint8_t(round.flags | has_inputs * kExchanged));
     for (const int other : last) to.put(int16_t(other), later_by(time_of(other), time_of(rank)));
     const size_t index = same_for_all(like.kind) ? 0 : rank;
     const size_t begin = index ? ends[index - 1] : 0;
-    to.text(std::string_view(result_).substr(begin, ends[index] - begin));
+    if (has_inputs) to.put(like.serial);
+    else to.text(std::string_view(result_).substr(begin, ends[index] - begin));
   }
 }
 
@@ -150,6 +173,7 @@ void Sequencer::paired(const Post& send, const Post& receive, uint64_t) {
 }
 
 void Sequencer::failed(const Caller& caller, const Failure& failure) {
+  if (caller.rank == rank_ && inputs_sent_.erase(caller.serial)) send_input(caller.serial, {});
   if (matcher_.has_left(caller.rank)) return;
   Writer to(tell(caller.rank, Verdict::Failed));
   to.put(caller.serial);

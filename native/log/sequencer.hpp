@@ -4,6 +4,8 @@
 // out. So the traffic for one grows with the ranks, and not with their square.
 #pragma once
 
+#include <unordered_set>
+
 #include "log/connection.hpp"
 #include "match/matcher.hpp"
 #include "match/payload.hpp"
@@ -11,7 +13,12 @@
 namespace aiocoll {
 
 // The first byte of each item that the sequencer sends. NetworkLog::apply reads the rest.
-enum class Verdict : uint8_t { Matched, Paired, Failed, Continued, Missing, Probe, Broken, Handover };
+enum class Verdict : uint8_t {
+  Matched, Paired, Failed, Continued, Missing, Probe, Broken, Input, Handover,
+};
+
+// Beside a record's flags in Verdict::Matched: it has no result, and names a Verdict::Input instead.
+constexpr uint8_t kExchanged = 128;
 
 // Telling every rank about every other would grow with the square of the group.
 constexpr int kStragglers = 4;
@@ -56,6 +63,7 @@ class Sequencer final : Verdicts {
   void broken(std::vector<int> ranks) override;
 
   void apply(int rank, Record& record, size_t room, uint64_t now);
+  void send_input(uint64_t serial, std::string_view payload);
   std::string& tell(int rank, Verdict verdict);
   void flush_later(int rank);
 
@@ -67,7 +75,9 @@ class Sequencer final : Verdicts {
   std::deque<int> due_;
   std::vector<bool> is_due_;
   std::vector<std::pair<int, uint64_t>> probes_;  // a rank, and the frames that it must take
+  std::unordered_set<uint64_t> inputs_sent_;      // the serials of its own rank's calls
   std::string result_;
+  std::vector<size_t> result_ends_;
   bool changed_ = false;  // since the snapshot that it started from
   bool over_ = false;     // it has retired, or the group is broken
 };

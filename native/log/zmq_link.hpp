@@ -60,7 +60,7 @@ class ZmqLink final : public Link {
 
  private:
   static constexpr int kDontWait = 1, kMore = 2;
-  static constexpr size_t kPartBytes = 64 * 1024;  // the sockets' limit
+  static constexpr size_t kPartBytes = 96 * 1024;  // as in LogSocket
 
   bool put(std::string_view bytes, int flags) {
     while (zmq_.send(socket_, bytes.data(), bytes.size(), flags | kDontWait) < 0) {

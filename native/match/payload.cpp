@@ -84,6 +84,15 @@ void write_result(const Round& round, const Op& like, int rank, Reducer& reducer
   }
 }
 
+void reduce_with(std::string_view first, const Op& op, Reducer& reducer) {
+  expect(op.kind == Kind::Allreduce && first.size() == op.inputs.bytes);
+  for (const Piece& piece : op.inputs.list) {
+    reducer.sources = {first.data() + piece.offset, piece.data};
+    reducer.targets = {piece.data};
+    reducer.run(piece.dtype, op.reduction, piece.bytes);
+  }
+}
+
 void read_result(Reader from, const Op& op) {
   if (is_flat(op.kind) || op.kind == Kind::ReduceScatter) {
     const Pieces& targets = reduces_in_place(op.kind) ? op.inputs : op.outputs;

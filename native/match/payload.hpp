@@ -17,6 +17,8 @@ void run_inlined(const Round& round, const Op& op, int rank, Reducer& reducer);
 // The result is the same for all ranks in a kind for which same_for_all() holds.
 void write_result(const Round& round, const Op& like, int rank, Reducer& reducer, std::string& to);
 void read_result(Reader from, const Op& op);
+// Finishes rank 1's part in an allreduce of two ranks, given rank 0's payload.
+void reduce_with(std::string_view first, const Op& op, Reducer& reducer);
 
 inline bool same_for_all(Kind kind) { return kind == Kind::Allreduce || kind == Kind::Allgather; }
 

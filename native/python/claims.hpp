@@ -33,9 +33,36 @@ struct Span {
   }
 };
 
+// Keeps a tree's nodes close together. Scattered over the heap, each step of a search among
+// thousands of calls misses the cache. The GIL guards it, and it keeps what it has allocated.
+template <class T>
+struct NodeAllocator {
+  using value_type = T;
+  NodeAllocator() = default;
+  template <class U>
+  NodeAllocator(const NodeAllocator<U>&) {}
+
+  T* allocate(size_t) {
+    constexpr size_t kNodes = 256;
+    if (!spare) {
+      T* block = std::allocator<T>().allocate(kNodes);
+      for (size_t i = kNodes; i--;) deallocate(block + i, 1);
+    }
+    return static_cast<T*>(std::exchange(spare, *static_cast<void**>(spare)));
+  }
+  void deallocate(T* node, size_t) { new (node) void*(std::exchange(spare, node)); }
+  bool operator==(const NodeAllocator&) const { return true; }
+  bool operator!=(const NodeAllocator&) const { return false; }
+
+  static inline void* spare = nullptr;
+};
+
 class Claims {
   struct Entry;
-  using Index = std::multimap<uintptr_t, Entry*>;
+  // By a span's begin, with its end: most neighbours are ruled out without reading their entries.
+  using Listed = std::pair<uintptr_t, Entry*>;
+  using Index = std::multimap<uintptr_t, Listed, std::less<>,
+                              NodeAllocator<std::pair<const uintptr_t, Listed>>>;
   struct Entry {
     Span span;
     void* owner;
@@ -94,7 +121,7 @@ class Claims {
   void list(Claim& claim) {
     for (Entry& entry : claim) {
       entry.index = &indexes_[entry.span.written][class_of(entry.span)];
-      entry.place = entry.index->emplace(entry.span.begin, &entry);
+      entry.place = entry.index->emplace(entry.span.begin, Listed(entry.span.end, &entry));
       used_[entry.span.written] |= uint64_t{1} << class_of(entry.span);
       ++listed_;
     }
@@ -120,8 +147,8 @@ class Claims {
           const uintptr_t longest = uintptr_t{2} << size_class;
           auto other = index.lower_bound(span.begin - std::min(span.begin, longest));
           while (other != index.end() && other->first < span.end) {
-            Entry& found = *other++->second;
-            if (span.meets(found.span)) visit(span, found);
+            const auto [end, found] = other++->second;
+            if (end > span.begin && span.meets(found->span)) visit(span, *found);
           }
         }
       }

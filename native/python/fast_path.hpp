@@ -44,9 +44,7 @@ class OfferReader {
     op_.kind = *kind;
     op_.ordered = op_.uneven = false;
     op_.last_step = true;
-    const std::string_view key = to_key(offer_.key);
-    key.empty() ? op_.key.clear() : void(op_.key = key);
-    if (!read_peer() || !read_reduction()) return nullptr;
+    if (!read_key() || !read_peer() || !read_reduction()) return nullptr;
     if (op_.kind >= Kind::Send) return read_message();
 
     put(name);
@@ -64,6 +62,18 @@ class OfferReader {
   static std::string_view ascii(PyObject* text) {
     if (!PyUnicode_Check(text) || !PyUnicode_IS_ASCII(text)) return {};
     return {static_cast<const char*>(PyUnicode_DATA(text)), size_t(PyUnicode_GET_LENGTH(text))};
+  }
+
+  // As encode_key() does in Python.
+  bool read_key() {
+    constexpr size_t kMaxName = 256;  // MAX_NAME_BYTES
+    op_.key.clear();
+    if (offer_.key == Py_None) return !is_message(op_.kind);
+    if (PyBool_Check(offer_.key)) return false;
+    char digits[24];
+    if (PyUnicode_Check(offer_.key)) (op_.key += 's') += to_text(offer_.key);
+    else (op_.key += 'i') += spell(to_long(offer_.key), digits);
+    return op_.key.size() <= kMaxName + 1;
   }
 
   bool read_peer() {
@@ -244,9 +254,13 @@ class OfferReader {
     }
   }
 
+  static std::string_view spell(long number, char (&digits)[24]) {
+    return {digits, size_t(std::to_chars(digits, std::end(digits), number).ptr - digits)};
+  }
+
   void put_number(npy_intp number) {
     char digits[24];
-    put(std::string_view(digits, std::to_chars(digits, std::end(digits), number).ptr - digits));
+    put(spell(number, digits));
   }
 
   void put(const View& view) {

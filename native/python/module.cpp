@@ -75,6 +75,7 @@ PyObject* offer(PyObject* self, State& s, Args args) {
   if (!value) Py_RETURN_NONE;
   auto* type = reinterpret_cast<PyTypeObject*>(s.future_type.get());
   Ref future = own(type->tp_alloc(type, 0));
+  Ref key = own(PyBytes_FromStringAndSize(slot->key.data(), slot->key.size()));
   // Other threads may have run since. Once closed, no collector reports what nobody polls.
   if (!s.open || s.pending >= s.max_pending) Py_RETURN_NONE;
   // A call that has to wait for another's memory needs a plan.
@@ -90,7 +91,7 @@ PyObject* offer(PyObject* self, State& s, Args args) {
   taken.endpoint = Py_NewRef(self);
   taken.dispatcher = Py_NewRef(offer.dispatcher);
   taken.kind = Py_NewRef(offer.kind);
-  taken.key = Py_NewRef(offer.key);
+  taken.key = key.release();
   taken.peer = Py_NewRef(slot->kind >= Kind::Send ? offer.peer : Py_None);
   taken.value = value.release();
   ++s.fast_path_calls[size_t(slot->kind)];

@@ -228,3 +228,37 @@ def test_the_pending_limit(pair):
     assert (arrays == 2).all()
     assert isinstance(failure(pair[1].allreduce(ones())), WithdrawnError)
     assert_usable(pair)
+
+
+@pytest.mark.parametrize(
+    "key", [0, -7, 2**63 - 1, 2**70, np.int64(300), "", "7", "größe", "\ud800", "k" * 256]
+)
+def test_a_key_is_the_same_on_the_fast_path_and_off_it(pair, key):
+    other = pair[0].allreduce(np.ones(2), key=7)
+    futures = pair[0].allreduce(np.ones(2), key=key), pair[1].allreduce(strided(2, 2), key=key)
+    assert [each.tolist() for each in results(futures)] == [[3, 3]] * 2
+    assert not other.done()
+    other.withdraw()
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_two_ranks_that_each_sum_for_themselves_get_the_same_bits(pair, first):
+    rng = np.random.default_rng(first)
+    order = [pair[first], pair[1 - first]]
+
+    def arrays():
+        return [rng.random(5001, np.float32), rng.random(3).astype(np.float16), rng.random(4000)]
+
+    withdrawn = order[0].allreduce(arrays(), key="k")
+    withdrawn.withdraw()
+    assert isinstance(failure(withdrawn), WithdrawnError)
+    assert isinstance(failure(order[1].allreduce(arrays(), key="k")), WithdrawnError)
+    # More than either rank may have unmatched in the log, in opposite orders.
+    inputs = [[arrays() for _ in range(700)] for _ in order]
+    expected = [[a + b for a, b in zip(*both, strict=True)] for both in zip(*inputs, strict=True)]
+    futures = [order[0].allreduce(each, key=key) for key, each in enumerate(inputs[0])]
+    futures += [order[1].allreduce(inputs[1][key], key=key) for key in reversed(range(700))]
+    results(futures)
+    for found in inputs:
+        for got, wanted in zip(found, expected, strict=True):
+            assert [each.tobytes() for each in got] == [each.tobytes() for each in wanted]

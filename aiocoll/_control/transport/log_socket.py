@@ -13,6 +13,7 @@ from aiocoll._control.transport.sockets import attach, new_socket, opening, rele
 
 # The members of ZmqLink::Library, in order.
 LIBZMQ = ("send", "msg_init", "msg_recv", "msg_data", "msg_more", "msg_close")
+_PART_BYTES = 96 * 2**10  # As in ZmqLink. A frame with the largest payload fits in one part.
 
 
 @functools.cache
@@ -36,6 +37,7 @@ class LogSocket:
         with opening() as undo:
             self._socket = sock = new_socket(zmq.ROUTER if serving else zmq.DEALER, derived)
             undo.callback(release, sock)
+            sock.set(zmq.MAXMSGSIZE, _PART_BYTES + 64)  # Encryption adds 33 bytes.
             if serving:
                 sock.set(zmq.ROUTER_HANDOVER, 1)
             else:
