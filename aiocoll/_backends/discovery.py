@@ -123,9 +123,9 @@ def _inspect(name: str, *, probe_gpu: bool = True) -> tuple[Plugin | None, str |
         plugin = _import(name)
         if flaw := _flaw(plugin):
             return None, flaw
-        if _needs_gpu(plugin) and not probe_gpu:
+        if needs_gpu(plugin) and not probe_gpu:
             return plugin, "it moves host arrays only if every rank joins with device="
-        reason = (_needs_gpu(plugin) and _driver_trouble()) or plugin.unavailable()
+        reason = (needs_gpu(plugin) and _driver_trouble()) or plugin.unavailable()
         return plugin, None if reason is None else one_line(str(reason))
     except KeyboardInterrupt:
         raise
@@ -133,7 +133,7 @@ def _inspect(name: str, *, probe_gpu: bool = True) -> tuple[Plugin | None, str |
         return None, one_line(f"it failed to load: {type(error).__name__}: {error}")
 
 
-def _needs_gpu(plugin: Plugin) -> bool:
+def needs_gpu(plugin: Plugin) -> bool:
     return issubclass(plugin, StreamBackend) or set(plugin.devices) == {"cuda"}
 
 
@@ -177,7 +177,6 @@ class _Usable(msgspec.Struct, array_like=True):
     source: str
     through_gpu: bool = False
     """Host arrays would have to go by way of the GPU, which is the last resort."""
-    shared_memory: bool = False
 
 
 class Offer(msgspec.Struct, array_like=True):
@@ -207,7 +206,7 @@ def make_offer(
     """
     if for_cuda is None:
         for_cuda = wanted
-        if wanted != AUTO and _needs_gpu(_require(wanted)):
+        if wanted != AUTO and needs_gpu(_require(wanted)):
             wanted = AUTO
     elif for_cuda != AUTO and not _moves_cuda(_require(for_cuda)):
         if wanted not in (AUTO, for_cuda):
@@ -220,7 +219,7 @@ def make_offer(
     offer = Offer(wanted, check, {}, for_cuda, has_device, bypass=_bypass())
     if wanted != AUTO:
         plugin = _require(wanted)
-        if _needs_gpu(plugin) or "cpu" not in plugin.devices:
+        if needs_gpu(plugin) or "cpu" not in plugin.devices:
             raise BackendUnavailableError(
                 f"backend {wanted!r} cannot run here: it does not move host memory"
             )
@@ -228,8 +227,8 @@ def make_offer(
         return offer
     for name in sorted(_entry_points()):
         found, reason = _inspect(name, probe_gpu=has_device and for_cuda in (AUTO, name))
-        if reason is None and found and ("cpu" in found.devices or _needs_gpu(found)):
-            offer.backends[name] = _usable(name, found, through_gpu=_needs_gpu(found))
+        if reason is None and found and ("cpu" in found.devices or needs_gpu(found)):
+            offer.backends[name] = _usable(name, found, through_gpu=needs_gpu(found))
         else:
             offer.backends[name] = (reason or "it does not move host memory")[:_MAX_REASON]
     return offer
@@ -265,8 +264,7 @@ def _moves_cuda(plugin: Plugin) -> bool:
 
 def _usable(name: str, plugin: Plugin, *, through_gpu: bool = False) -> _Usable:
     (source,) = _entry_points()[name].values()
-    shared = issubclass(plugin, SharedMemoryBackend)
-    return _Usable(int(plugin.priority), bool(plugin.crosses_hosts), source, through_gpu, shared)
+    return _Usable(int(plugin.priority), bool(plugin.crosses_hosts), source, through_gpu)
 
 
 def _choose_simd() -> None:
@@ -284,43 +282,24 @@ def _bypass() -> bool:
     return text == "1"
 
 
-def is_shared_memory(encoded: bytes, name: str) -> bool:
-    entry = _offers.decode(encoded).backends.get(name)
-    return isinstance(entry, _Usable) and entry.shared_memory
-
-
-def is_named(encoded: Sequence[bytes], name: str) -> bool:
-    """Whether a rank asked for this backend, so that no other can take its place."""
-    offers = map(_offers.decode, set(encoded))
-    return any(name in (offer.wanted, offer.wanted_for_cuda) for offer in offers)
+def distinct(encoded: Sequence[bytes]) -> dict[bytes, Offer]:
+    """The ranks' offers, of which most are the same."""
+    return {each: _offers.decode(each) for each in set(encoded)}
 
 
 def all_share_memory(encoded: Sequence[bytes]) -> bool:
-    return all(_offers.decode(each).shares_memory for each in set(encoded))
-
-
-def all_bypass(encoded: Sequence[bytes]) -> bool:
-    return all(_offers.decode(each).bypass for each in set(encoded))
-
-
-def only_moves_cuda(encoded: bytes, name: str) -> bool:
-    entry = _offers.decode(encoded).backends.get(name)
-    return isinstance(entry, _Usable) and entry.through_gpu
-
-
-def all_have_devices(encoded: Sequence[bytes]) -> bool:
-    return all(_offers.decode(each).has_device for each in set(encoded))
+    return all(offer.shares_memory for offer in distinct(encoded).values())
 
 
 def wanted_for_cuda(group: str, encoded: Sequence[bytes]) -> str:
     # Where the host backends differ too, that is the plainer thing to say.
-    _agreed(group, encoded, {each: _offers.decode(each).wanted for each in set(encoded)})
-    wishes = {each: _offers.decode(each).wanted_for_cuda for each in set(encoded)}
-    return next(iter(_agreed(group, encoded, wishes)), AUTO)
+    _agreed(group, encoded, "wanted")
+    return next(iter(_agreed(group, encoded, "wanted_for_cuda")), AUTO)
 
 
-def _agreed(group: str, encoded: Sequence[bytes], wishes: Mapping[bytes, str]) -> list[str]:
-    """The one name that ranks ask for, if any does."""
+def _agreed(group: str, encoded: Sequence[bytes], wish: str) -> list[str]:
+    """The one name that ranks ask for in that field of their offers, if any does."""
+    wishes = {each: getattr(offer, wish) for each, offer in distinct(encoded).items()}
     wanted = sorted(set(wishes.values()) - {AUTO})
     if len(wanted) > 1:
         names = [wishes[each] for each in encoded]
@@ -343,7 +322,7 @@ def choose(
     solo: bool = True,
 ) -> str:
     """Every rank works out the same name, passing over those that have ``failed`` to open."""
-    offers = {each: _offers.decode(each) for each in set(encoded)}
+    offers = distinct(encoded)
 
     def ranks_with(some: Sequence[bytes]) -> str:
         return name_ranks(rank for rank, each in enumerate(encoded) if each in some)
@@ -353,7 +332,7 @@ def choose(
         raise RendezvousError(
             f"group {group!r}: only {ranks_with(unchecked)} passed check=False. All must agree"
         )
-    wanted = _agreed(group, encoded, {each: offer.wanted for each, offer in offers.items()})
+    wanted = _agreed(group, encoded, "wanted")
     if wanted and wanted[0] in failed:
         raise failed[wanted[0]]
 

@@ -20,7 +20,7 @@ from aiocoll._control.deadline import ANSWER_SECONDS
 from aiocoll._core import reactor
 from aiocoll._core.errors import BackendError, CollectiveError, PeerLostError, name_ranks
 from aiocoll._core.threads import run_alone
-from aiocoll.backend import Backend, Context, StreamBackend
+from aiocoll.backend import Context, SharedMemoryBackend, StreamBackend
 
 T = TypeVar("T")
 OpenOnGpu = Callable[[str], Awaitable[StreamBackend]]
@@ -61,27 +61,15 @@ async def open_best_backend(
         for each in failed.keys() - told:
             _log.warning("%s. Rank %d falls back to %r", failed[each], control.rank, name)
             told.add(each)
+        plugin: Any = discovery.load(name)
         try:
-            if open_on_gpu is not None and discovery.only_moves_cuda(
-                control.offers[control.rank], name
-            ):
-                return name, await open_on_gpu(name)
-            if discovery.is_shared_memory(control.offers[control.rank], name):
+            if issubclass(plugin, SharedMemoryBackend):
                 return name, None
-            make = partial(_construct, name)
-            return name, await open_backend(control, name, deadline, make, _close, Proof)
+            if open_on_gpu is not None and discovery.needs_gpu(plugin):
+                return name, await open_on_gpu(name)
+            return name, await open_backend(control, name, deadline, plugin, plugin.close, Proof)
         except BackendError as error:
             failed[name] = error
-
-
-def _construct(name: str, context: Context) -> Backend:
-    backend = discovery.load(name)(context)
-    assert isinstance(backend, Backend)
-    return backend
-
-
-def _close(backend: Backend) -> None:
-    backend.close()
 
 
 def context_of(control: ControlChannel) -> Context:
@@ -115,7 +103,9 @@ async def open_backend(
     for `run_last`.
     """
     rounds = _Rounds(control, name, deadline)
-    least = _LEAST_SECONDS if discovery.is_named(control.offers, name) else ANSWER_SECONDS
+    offers = discovery.distinct(control.offers).values()
+    named = any(name in (offer.wanted, offer.wanted_for_cuda) for offer in offers)
+    least = _LEAST_SECONDS if named else ANSWER_SECONDS
     seconds = max((deadline - monotonic()) / 2, least)  # The other half is for the next backend.
 
     def exchange_data(data: bytes) -> list[bytes]:
@@ -200,7 +190,7 @@ class _Rounds:
         self._control = control
         self._name = name
         self._lock = asyncio.Lock()
-        self._early: dict[int, bytes] = {}
+        self._early: list[bytes] = []  # What each rank gave in the rounds so far.
         self._verdict: CollectiveError | None = None
         self._began = monotonic()
         self._exchanged: float | None = None
@@ -234,13 +224,16 @@ class _Rounds:
             parts = await self._control.exchange(_TAG, part)
             if max(parts) < _MARK:
                 return parts
-            self._verdict = _bad_news(self._control, self._name, parts)
+            if any(each.startswith((_FAILED, _DESERTED)) for each in set(parts)):
+                self._verdict = _bad_news(self._control, self._name, parts)
         if self._verdict is not None:
             raise self._verdict
-        for rank, each in enumerate(parts):
-            if each not in (_BUSY, _WAITING):
-                self._early[rank] = each.removeprefix(_QUOTED)
-        return None if _BUSY in parts else [self._early.pop(rank) for rank in range(len(parts))]
+        earlier = self._early or parts
+        self._early = [a if b == _WAITING else b for a, b in zip(earlier, parts, strict=True)]
+        if _BUSY in parts:
+            return None
+        parts, self._early = self._early, []
+        return [each.removeprefix(_QUOTED) for each in parts]
 
 
 async def _outlasted(
@@ -270,7 +263,7 @@ async def _outlasted(
             opened.exception()  # The caller reads it from the original.
 
 
-def _bad_news(control: ControlChannel, name: str, parts: list[bytes]) -> CollectiveError | None:
+def _bad_news(control: ControlChannel, name: str, parts: list[bytes]) -> CollectiveError:
     failures: dict[str, list[int]] = {}
     for rank, part in enumerate(parts):
         if part.startswith(_FAILED):
@@ -278,8 +271,6 @@ def _bad_news(control: ControlChannel, name: str, parts: list[bytes]) -> Collect
         elif part.startswith(_DESERTED) and not failures:
             gone = msgspec.msgpack.decode(part.removeprefix(_DESERTED), type=list[int])
             return _deserted(control, name, gone)
-    if not failures:
-        return None
     reasons = [f"on {name_ranks(ranks)}: {why}" for why, ranks in failures.items()]
     if len(reasons) > _MAX_REASONS:
         reasons[_MAX_REASONS:] = [f"and in {len(reasons) - _MAX_REASONS} more ways"]

@@ -1,5 +1,6 @@
 """Counts the cores that processes may use, by their affinity and their cgroups' CPU quotas."""
 
+import functools
 import math
 import os
 import re
@@ -19,11 +20,12 @@ class _Allowance(msgspec.Struct):
 
 def count_cores(exchange: Callable[[bytes], list[bytes]] = lambda own: [own]) -> int:
     """The cores of this process, or of all processes of this host that meet in ``exchange``."""
-    if hasattr(os, "sched_getaffinity"):
-        own = _Allowance(os.sched_getaffinity(0), _quotas())
-    else:
-        own = _Allowance(set(range(os.cpu_count() or 1)), {})
-    shares = [msgspec.json.decode(it, type=_Allowance) for it in exchange(msgspec.json.encode(own))]
+    own = _Allowance(set(range(os.cpu_count() or 1)), {})
+    with suppress(AttributeError, OSError):  # Only Linux has these.
+        own.cores = os.sched_getaffinity(0)
+        own.quotas = _quotas(_PROCESS, os.fsdecode((_PROCESS / "cgroup").read_bytes()))
+    distinct = set(exchange(msgspec.json.encode(own)))
+    shares = [msgspec.json.decode(each, type=_Allowance) for each in distinct]
     limits: list[float] = [len({core for share in shares for core in share.cores})]
     quotas = [share.quotas for share in shares]
     limits += [quota for key, quota in own.quotas.items() if all(key in each for each in quotas)]
@@ -33,10 +35,11 @@ def count_cores(exchange: Callable[[bytes], list[bytes]] = lambda own: [own]) ->
     return math.ceil(min(limits))
 
 
-def _quotas() -> dict[str, float]:
+@functools.lru_cache(maxsize=1)  # Reading them takes milliseconds, which every join would pay.
+def _quotas(process: Path, membership: str) -> dict[str, float]:
     quotas = {}
     with suppress(OSError, ValueError):
-        for folder in _cgroups():
+        for folder in _cgroups(process, membership):
             # No limit is "max" in version 2, and -1 in version 1.
             for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
                 with suppress(OSError, ValueError):
@@ -48,14 +51,14 @@ def _quotas() -> dict[str, float]:
     return quotas
 
 
-def _cgroups() -> Iterator[Path]:
+def _cgroups(process: Path, membership: str) -> Iterator[Path]:
     """The folders of this process's CPU cgroups, and of their ancestors as far as are mounted."""
     paths = {}
-    for line in os.fsdecode((_PROCESS / "cgroup").read_bytes()).splitlines():
+    for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             paths["cgroup" if controllers else "cgroup2"] = Path(path)
-    for line in os.fsdecode((_PROCESS / "mountinfo").read_bytes()).splitlines():
+    for line in os.fsdecode((process / "mountinfo").read_bytes()).splitlines():
         mount, _, filesystem = line.partition(" - ")
         if (own := paths.get(filesystem.partition(" ")[0])) is None:
             continue

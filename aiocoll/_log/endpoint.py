@@ -59,7 +59,7 @@ class Log:
         """The engine's error, if it is why the group broke and not a result of that."""
         array_route = "cells" if engine is None or (memory and size == 1) else "engine"
         self.native = _native.Endpoint(
-            memory.file.fileno() if memory else -1,
+            memory.fd if memory else -1,
             rank,
             size,
             salt=memory.salt if memory else 0,

@@ -1,15 +1,10 @@
 """Opens a group's backend and its log, on all its ranks together."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 
 from aiocoll._backends import discovery
 from aiocoll._backends.engine_thread import run_last
-from aiocoll._backends.opening import (
-    OpenOnGpu,
-    context_of,
-    open_backend,
-    open_best_backend,
-)
+from aiocoll._backends.opening import OpenOnGpu, context_of, open_backend, open_best_backend
 from aiocoll._control import ControlChannel
 from aiocoll._core.errors import BackendError
 from aiocoll._log.endpoint import Log
@@ -36,7 +31,7 @@ async def open_log(
             )
         except BackendError as error:
             failed[discovery.SHM] = error
-    with ExitStack() as undo, memory.file if memory else ExitStack():
+    with ExitStack() as undo, closing(memory) if memory else nullcontext():
         name, backend = await open_best_backend(control, group, deadline, failed, open_on_gpu)
         on_gpu = backend if isinstance(backend, StreamBackend) else None
         engine = backend if isinstance(backend, Backend) else None
@@ -46,7 +41,7 @@ async def open_log(
             undo.callback(run_last, engine, engine.close, "aiocoll-close")
         if on_gpu is not None:
             undo.callback(run_last, on_gpu, lambda: on_gpu.close(abort=True), "aiocoll-close")
-        bypass = discovery.all_bypass(control.offers)
+        bypass = all(offer.bypass for offer in discovery.distinct(control.offers).values())
         log = Log(control.rank, control.size, memory, engine, bypass=bypass)
         undo.pop_all()
     link = LogLink(log, control, heartbeat_timeout)

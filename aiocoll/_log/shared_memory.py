@@ -10,102 +10,95 @@ import select
 import socket
 import struct
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from aiocoll import _native
 from aiocoll._core.cpus import count_cores
 from aiocoll.backend import Context
 
 _HANDOVER_SECONDS = 60
+_NAME = b"\0aiocoll-"
+_SECRET_BYTES = 32
 
 
 class SharedMemory:
-    """The memory of a group on one host. All its ranks make this together, and may block."""
+    """The memory of a group on one host. All its ranks make this together, and may block.
+
+    Rank 0 hands it out until `close`, which must wait until every rank has it.
+    """
 
     def __init__(self, context: Context) -> None:
-        self.cores = count_cores(context.exchange)
-        fd, self.salt = _share(context, _native.segment_bytes(context.world_size))
-        self.file = os.fdopen(fd, "rb", buffering=0)
+        # A name, which any user can see, and then a password: some versions of gVisor take every
+        # caller for this user.
+        ticket = secrets.token_hex(_SECRET_BYTES).encode() if context.rank == 0 else b""
+
+        def exchange(own: bytes) -> list[bytes]:
+            nonlocal ticket
+            first, *others = context.exchange(ticket + own)
+            ticket = first[: 2 * _SECRET_BYTES]
+            return [first[len(ticket) :], *others]
+
+        with ExitStack() as undo:
+            if context.rank == 0:
+                self.fd = _native.anonymous_file()
+                undo.callback(os.close, self.fd)
+                # Backed now, so that running out of memory is an error here and not a SIGBUS later.
+                os.posix_fallocate(self.fd, 0, _native.segment_bytes(context.world_size))
+                if context.world_size > 1:
+                    _offer(ticket, self.fd, undo)
+            self.cores = count_cores(exchange)
+            if context.rank != 0:
+                self.fd = _fetch(ticket)
+                undo.callback(os.close, self.fd)
+            self.salt = int(ticket[:16], 16)
+            self._held = undo.pop_all()
 
     def close(self) -> None:
-        self.file.close()
+        self._held.close()
 
 
-def _share(context: Context, size: int) -> tuple[int, int]:
-    """Return a descriptor of ``size`` zeroed bytes, and a random number, both common to all."""
-    if context.rank == 0:
-        fd = _native.anonymous_file()
-        try:
-            # Backed now, so that running out of memory is an error here and not a SIGBUS later.
-            os.posix_fallocate(fd, 0, size)
-            name = _offer(context, fd)
-        except BaseException:
-            os.close(fd)
-            raise
-    else:
-        name, password = context.exchange(b"")[0].split(b" ")
-        fd = _fetch(name, password)
-        try:
-            context.exchange(b"")
-        except BaseException:
-            os.close(fd)
-            raise
-    return fd, int(name[-16:], 16)
-
-
-def _offer(context: Context, fd: int) -> bytes:
-    name = b"\0aiocoll-" + secrets.token_hex(16).encode()
-    if context.world_size == 1:
-        return name
-    # Any user can see the name, and some versions of gVisor take every caller for this user.
-    password = secrets.token_hex(16).encode()
+def _offer(ticket: bytes, fd: int, until: ExitStack) -> None:
     # Shutting the listener down would wake its thread on Linux, but fails under gVisor.
-    stop, stopped = socket.socketpair()
-    with stop, stopped, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(name)
-        listener.listen(context.world_size)
-        server = threading.Thread(
-            target=_serve, args=(listener, stopped, fd, password), daemon=True
-        )
-        server.start()
-        try:
-            context.exchange(name + b" " + password)
-            context.exchange(b"")
-        finally:
-            stop.send(b"s")
-            server.join()
-    return name
+    stop, stopped = map(until.enter_context, socket.socketpair())
+    listener = until.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(_NAME + ticket[:_SECRET_BYTES])
+    listener.listen(socket.SOMAXCONN)
+    server = threading.Thread(target=_serve, args=(listener, stopped, fd, ticket), daemon=True)
+    server.start()
+    until.callback(server.join)
+    until.callback(stop.send, b"s")
 
 
-def _serve(listener: socket.socket, stopped: socket.socket, fd: int, password: bytes) -> None:
-    poller = select.poll()
-    poller.register(listener, select.POLLIN)
-    poller.register(stopped, select.POLLIN)
-    while stopped.fileno() not in dict(poller.poll()):
-        try:
-            connection, _ = listener.accept()
-        except OSError:
-            return
-        with connection, suppress(OSError):
-            connection.settimeout(_HANDOVER_SECONDS)
-            if _is_same_user(connection) and secrets.compare_digest(connection.recv(64), password):
-                socket.send_fds(connection, [b"m"], [fd])
+def _serve(listener: socket.socket, stopped: socket.socket, fd: int, ticket: bytes) -> None:
+    def is_ready(sock: socket.socket) -> bool:
+        poller = select.poll()
+        poller.register(sock, select.POLLIN)
+        poller.register(stopped, select.POLLIN)
+        return stopped.fileno() not in dict(poller.poll())
+
+    with suppress(OSError):
+        while is_ready(listener):
+            with listener.accept()[0] as caller, suppress(OSError):
+                shown = caller.recv(len(ticket)) if _is_ours(caller) and is_ready(caller) else b""
+                if secrets.compare_digest(shown, ticket):
+                    socket.send_fds(caller, [b"m"], [fd])
 
 
-def _fetch(name: bytes, password: bytes) -> int:
+def _fetch(ticket: bytes) -> int:
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(name)
+        connection.connect(_NAME + ticket[:_SECRET_BYTES])
         connection.settimeout(_HANDOVER_SECONDS)
-        if not _is_same_user(connection):
+        if not _is_ours(connection):
             raise PermissionError("rank 0 runs as another user")
-        connection.sendall(password)
+        connection.sendall(ticket)
         _, fds, _, _ = socket.recv_fds(connection, 1, 1)
     if not fds:
         raise ConnectionError("rank 0 did not hand over the shared memory")
     return fds[0]
 
 
-def _is_same_user(connection: socket.socket) -> bool:
+def _is_ours(connection: socket.socket) -> bool:
+    """Whether its other end runs as this user."""
     layout = struct.Struct("iII")
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
     _, uid, _ = layout.unpack(credentials)

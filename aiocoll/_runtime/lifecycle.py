@@ -4,13 +4,14 @@ import asyncio
 import logging
 import math
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aiocoll._arrays.binding import Binding
-from aiocoll._backends.discovery import all_have_devices
+from aiocoll._backends.discovery import distinct
 from aiocoll._control import ControlChannel
 from aiocoll._control.deadline import until, with_grace
 from aiocoll._core import reactor
@@ -92,9 +93,7 @@ class GroupRuntime:
         )
         StallWatch(self.dispatcher, settings.stall_seconds)
         self.ended: Promise[None] = Promise()
-        self.regrouping: str | None = (
-            None  # The shrink or grow that is under way, or has succeeded.
-        )
+        self.regrouping: str | None = None  # A shrink or grow that is under way, or has succeeded.
         self._endless_wait: Future[int] | None = None
         self._leaving = False
         self._splits = all_settled([])
@@ -126,59 +125,32 @@ class GroupRuntime:
     ) -> "GroupRuntime":
         """Leaves the control channel open on failure."""
         deadline = with_grace(deadline)
-        async with control.within(deadline + _REPORT_SECONDS, "opening its backend"):
-            return await cls._open(control, name, settings, deadline)
-
-    @classmethod
-    async def _open(
-        cls, control: ControlChannel, name: str, settings: Settings, deadline: float
-    ) -> "GroupRuntime":
         local_rank = control.hosts[: control.rank].count(control.hosts[control.rank])
         gpu = Binding(local_rank, settings.ordinal)
-        if settings.on_gpu:
-            context = await asyncio.wrap_future(run_alone(lambda: _context_on(gpu), "aiocoll-open"))
+        open_its_log = partial(open_log, control, name, deadline, settings.heartbeat_timeout)
+        async with control.within(deadline + _REPORT_SECONDS, "opening its backend"):
+            if settings.on_gpu:
+                opening = run_alone(partial(_context_on, gpu), "aiocoll-open")
+                context = await asyncio.wrap_future(opening)
             # Otherwise some rank cannot know its device until it has seen an array.
-            if all_have_devices(control.offers):
-                try:
-                    return await cls._open_with_gpu(control, name, settings, gpu, context, deadline)
-                except BaseException:
-                    context.interrupted.set()
-                    raise
-        link, chosen, _ = await open_log(control, name, deadline, settings.heartbeat_timeout, None)
-        return cls(control, name, settings, chosen, link, gpu)
+            if not all(offer.has_device for offer in distinct(control.offers).values()):
+                link, chosen, _ = await open_its_log(None)
+                return cls(control, name, settings, chosen, link, gpu)
+            from aiocoll._cuda.engines import open_cuda_engine, open_engine
 
-    @classmethod
-    async def _open_with_gpu(
-        cls,
-        control: ControlChannel,
-        name: str,
-        settings: Settings,
-        gpu: Binding,
-        context: "StreamContext",
-        deadline: float,
-    ) -> "GroupRuntime":
-        from aiocoll._cuda.engines import open_cuda_engine, open_engine
-
-        link, chosen, backend = await open_log(
-            control,
-            name,
-            deadline,
-            settings.heartbeat_timeout,
-            lambda it: open_engine(control, it, context, deadline),
-        )
-        if backend is not None:
-            runtime = cls(control, name, settings, chosen, link, gpu, carries_host=True)
-            runtime._scheduler.load().start(chosen, context, backend)
+            with ExitStack() as undo:
+                undo.callback(context.interrupted.set)
+                on_gpu = partial(open_engine, control, gpu=context, deadline=deadline)
+                link, chosen, engine = await open_its_log(on_gpu)
+                undo.callback(link.release)
+                undo.callback(link.log.close)
+                for_cuda, carries_host = chosen, engine is not None
+                if not carries_host:
+                    for_cuda, engine = await open_cuda_engine(control, context, chosen, deadline)
+                undo.pop_all()
+            runtime = cls(control, name, settings, chosen, link, gpu, carries_host=carries_host)
+            runtime._scheduler.load().start(for_cuda, context, engine)
             return runtime
-        try:
-            for_cuda, engine = await open_cuda_engine(control, context, chosen, deadline)
-        except BaseException:
-            link.log.close()
-            link.release()
-            raise
-        runtime = cls(control, name, settings, chosen, link, gpu)
-        runtime._scheduler.load().start(for_cuda, context, engine)
-        return runtime
 
     async def split(
         self, agreed: Future[None], color: int | str | None, order: int | None, deadline: float

@@ -16,6 +16,7 @@ import aiocoll
 from aiocoll._control import JoinSpec, join_channel, parse_address, query_status
 from aiocoll._control.transport import same_user
 from aiocoll._core import reactor
+from aiocoll._log import shared_memory
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.timeout(90)
@@ -196,13 +197,12 @@ async def test_without_abstract_sockets_the_secret_is_in_a_private_folder(monkey
 
 def test_shared_memory_is_not_handed_out_on_the_kernels_word_alone():
     """Some versions of gVisor say of every caller that it is the same user."""
-    _memory = pytest.importorskip("aiocoll_shm._memory")
 
-    def exchange(offer):
-        if offer:
-            name, password = offer.split(b" ")
-            with pytest.raises(ConnectionError):
-                _memory._fetch(name, b"0" * len(password))
-            os.close(_memory._fetch(name, password))
+    def exchange(part):
+        ticket = part[:64]
+        with pytest.raises(ConnectionError):
+            shared_memory._fetch(ticket[:32] + b"0" * 32)
+        os.close(shared_memory._fetch(ticket))
+        return [part]
 
-    os.close(_memory.share_memory(SimpleNamespace(rank=0, world_size=2, exchange=exchange), 64)[0])
+    shared_memory.SharedMemory(SimpleNamespace(rank=0, world_size=2, exchange=exchange)).close()
