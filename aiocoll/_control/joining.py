@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from aiocoll._control.channel import ControlChannel
-from aiocoll._control.deadline import ANSWER_SECONDS, to_the_end, until
+from aiocoll._control.deadline import ANSWER_SECONDS, for_callers, to_the_end, until
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.endpoints import check_reachable
@@ -138,13 +138,14 @@ class _Joiner:
 
     async def _keep_claiming(self) -> msg.Roster:
         endpoint, heard = None, 0.0  # When a rendezvous was last known to be there.
+        patience = for_callers(_OCCUPANT_PATIENCE, self._spec.world_size)
         while True:
             call = await anext(self._attempts)
             if endpoint is not call.endpoint:
                 endpoint, heard = call.endpoint, time.monotonic()
                 self._missing, self._refusals = [], []
             displaced = self._hosts and self._client.server is None and not call.endpoint.elsewhere
-            if await (call.connect(_OCCUPANT_PATIENCE) if displaced else call.connect()):
+            if await (call.connect(patience) if displaced else call.connect()):
                 self._refusals.clear()
                 if roster := await self._claim(call):
                     return roster
@@ -154,7 +155,7 @@ class _Joiner:
             await self._check_refusal(call.refusal)
             if call.answered or call.refusal:
                 heard = time.monotonic()
-            elif displaced and time.monotonic() - heard >= _OCCUPANT_PATIENCE:
+            elif displaced and time.monotonic() - heard >= patience:
                 raise RendezvousError(
                     "the address is in use by another program, which does not answer as a "
                     "rendezvous. Stop that program, or choose another port or path"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from aiocoll._control.deadline import for_callers
 from aiocoll._control.membership.state import Membership
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport.keys import for_callee
@@ -118,6 +119,8 @@ class Links:
         self._check_clock()
         timeout = self._options.heartbeat_timeout
         limit, longest = (1 + _INTERVAL) * timeout, 0.0
+        if not self.state.connected:
+            limit = for_callers(limit, len(self._roster.ports))
         for channel in self._channels():
             if channel.silence.advance(step, limit):
                 self._found_silent_at = time.monotonic()

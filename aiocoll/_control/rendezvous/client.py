@@ -7,11 +7,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.rendezvous import server
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.locator import Locator
-from aiocoll._control.transport.messages import Joiners, Recruits, Register, Roster, Watch
+from aiocoll._control.transport.messages import Column, Joiners, Recruits, Register, Roster, Watch
 from aiocoll._core.errors import RendezvousError
 
 _log = logging.getLogger("aiocoll")
@@ -56,7 +58,9 @@ class RendezvousClient:
     def advertise(self, roster: Roster, gone: dict[int, bool]) -> None:
         """From now on, keep the group listed for ``aiocoll status``."""
         if self._listing is None and self._closing is None:
-            entry = Register(self._name, roster, gone)
+            # Offers that differ could be too long for a message to the rendezvous.
+            no_offers = Column.pack([b""] * len(roster.ports))
+            entry = Register(self._name, replace(roster, offers=no_offers), gone)
             self._listing = asyncio.create_task(self._stay_listed(entry))
 
     async def local_ip(self, deadline: float) -> str:
