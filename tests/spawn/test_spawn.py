@@ -2,6 +2,7 @@ import asyncio
 import linecache
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -259,3 +260,12 @@ def test_the_timeout_counts_from_the_last_step_that_was_announced(pool):
 
     (outcome,) = pool.run(steps, 1, timeout=3)
     assert (outcome.step, outcome.timed_out) == ("step 7", True)
+
+
+def test_a_default_socket_timeout_does_not_cut_large_arguments_and_results_short():
+    before, data = socket.getdefaulttimeout(), bytes(2**23)
+    socket.setdefaulttimeout(30)
+    try:
+        assert aiocoll.spawn(bytes, 1, args=(data,), join=False, timeout=10).wait() == [data]
+    finally:
+        socket.setdefaulttimeout(before)

@@ -162,6 +162,7 @@ class Pool:
                     raise RuntimeError(f"only {count} of {size} processes started {why}")
                 if self._wait([server], _WAKE_SECONDS):
                     connection = Connection(server.accept()[0].detach())
+                    os.set_blocking(connection.fileno(), True)  # despite socket.setdefaulttimeout
                     with suppress(EOFError):
                         if not connection.poll(START_SECONDS):
                             continue
