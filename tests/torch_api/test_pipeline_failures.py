@@ -249,3 +249,15 @@ def test_an_unread_timeout_is_logged_while_the_other_stage_stays_away(caplog):
             assert time.monotonic() < deadline
             time.sleep(0.01)
         groups.abort()
+
+
+def test_a_stages_own_kind_of_lost_peer_reaches_the_other_stages(three):
+    class ShardLost(aiocoll.PeerLostError):
+        pass
+
+    def stage(x):
+        raise ShardLost("a shard is gone", [7])
+
+    pipelines = make_pipelines(three, [identity, stage, identity], name="own error")
+    errors = errors_of(start_forward(pipelines, INPUTS), aiocoll.PeerLostError, "a shard is gone")
+    assert [error.ranks for error in errors] == [(7,)] * 3

@@ -182,9 +182,10 @@ class Call:
 
 
 def _encode(error: BaseException, rank: int) -> tuple[str, str, object]:
-    """The name of its class, and that class's arguments."""
-    if isinstance(error, CollectiveTimeout | PeerLostError | WithdrawnError):
-        return type(error).__name__, str(error), error.ranks
+    """The name of its class in `_ERRORS`, and that class's arguments."""
+    for kind in CollectiveTimeout, PeerLostError, WithdrawnError:
+        if isinstance(error, kind):
+            return kind.__name__, str(error), error.ranks
     if isinstance(error, StageError):
         return "StageError", str(error), error.stage
     return "StageError", f"stage {rank} failed: {error}", rank
