@@ -18,6 +18,8 @@ from optimizer_helpers import (
 from torch import nn
 
 import aiocoll
+from aiocoll.testing import local_groups
+from aiocoll.torch._optimizer.coordinator import coordinator_of
 
 
 @pytest.mark.parametrize("afterwards", ["allreduce", "allgather_object", "barrier", "close"])
@@ -134,3 +136,28 @@ def test_a_pass_that_meets_a_failed_one_is_refused():
     model = make_model()
     expected = train(model, wrap(model, None), None)
     torch.testing.assert_close(on_ranks(work), [expected] * 2, rtol=0, atol=1e-12)
+
+
+def test_remove_hooks_inside_a_block_does_not_spoil_a_later_block():
+    def work(group):
+        if group:
+            ended = wrap(make_model(), group)
+            with pytest.raises(RuntimeError, match="remove_hooks"), ended.join():
+                ended.remove_hooks()
+            assert coordinator_of(group).joins == 0
+        model = make_model()
+        optimizer = wrap(model, group)
+        with optimizer.join() if group else nullcontext():
+            train(model, optimizer, group)
+        return weights(model)
+
+    assert_as_one_process(work)
+
+
+def test_an_open_block_moves_to_the_new_group():
+    with local_groups(1, "before") as (before,), local_groups(1, "after") as (after,):
+        optimizer = wrap(make_model(), before)
+        with optimizer.join():
+            optimizer.set_group(after)
+            assert (coordinator_of(before).joins, coordinator_of(after).joins) == (0, 1)
+        assert coordinator_of(after).joins == 0

@@ -63,12 +63,10 @@ class Coordinator:
         name = f"{'' if key is None else repr(key)}#{self._made[key]}"
         self._made[key] += 1
         self._averagers[name] = averager
-        self.joins += averager.joins
         averager.enter(self.group, name, self.reach, self.expects_absence)
 
     def remove(self, averager: Averager) -> None:
         del self._averagers[averager.key]
-        self.joins -= averager.joins
 
     def reach(self, averager: Averager) -> None:
         """Note that the running backward pass has given this optimizer a gradient."""

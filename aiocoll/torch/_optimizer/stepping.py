@@ -65,6 +65,8 @@ class Stepper:
     def move(self, coordinator: Coordinator) -> None:
         self.averager.fail()
         self.coordinator.remove(self.averager)
+        self.coordinator.joins -= self.averager.joins  # Its open blocks end in the new group.
+        coordinator.joins += self.averager.joins
         self.coordinator = coordinator
         coordinator.add(self.averager, self._key)
 
