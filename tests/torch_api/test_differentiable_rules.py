@@ -1,6 +1,7 @@
 """Grad modes, orders, bad input and lost ranks."""
 
 import asyncio
+import inspect
 import logging
 import queue
 from pathlib import Path
@@ -229,3 +230,28 @@ def test_tensors_in_shared_memory_handed_to_spawned_processes():
         printed.strip()
         == "[[4.0, 6.0], [4.0, 6.0]] [[3.0, 3.0], [3.0, 3.0]] [[1.0, 2.0], [3.0, 4.0]]"
     )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "allreduce",
+        "reduce",
+        "broadcast",
+        "allgather",
+        "gather",
+        "scatter",
+        "reduce_scatter",
+        "alltoall",
+    ],
+)
+def test_a_collective_shows_its_keywords_and_names_itself_for_a_wrong_one(pair, name):
+    function = getattr(at, name)
+    last = list(inspect.signature(function).parameters.values())[-3:]
+    assert [(each.name, each.kind, each.default) for each in last] == [
+        (keyword, inspect.Parameter.KEYWORD_ONLY, None) for keyword in ("group", "key", "timeout")
+    ]
+    for wrong in "timeuot", "name":
+        with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected keyword .* '{wrong}'"):
+            function(ONES, group=pair[0], **{wrong: 1})
+    still_works(pair)

@@ -7,6 +7,7 @@ must run a backward pass through it. A rank with no result gets a handle for tha
 operation that leads to none of their inputs, and the other ranks then wait for it.
 """
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,7 +35,7 @@ def allreduce(t: Tensor, op: ReduceOp | str = "sum", **options: Unpack[Options])
     For floats, ``prod``, ``min`` and ``max`` gather the values, which takes ``world_size`` times
     the memory. Ranks that tie for a minimum or maximum share its gradient equally.
     """
-    with Collective(f"allreduce({_op_name(op)})", **options) as call:
+    with Collective(f"allreduce({_op_name(op)})", options) as call:
         if combine := _nonlinear(t, op):
             return _allgather(call, t, False, lambda every: combine(every[0], 0))
         move = partial(call.group.allreduce, snapshot(t), op)
@@ -45,7 +46,7 @@ def reduce(
     t: Tensor, root: int = 0, *, op: ReduceOp | str = "sum", **options: Unpack[Options]
 ) -> Future[Tensor]:
     """As `allreduce` on the root. Elsewhere a handle: a zero to call ``backward()`` on."""
-    with Collective(f"reduce({_op_name(op)})", **options) as call:
+    with Collective(f"reduce({_op_name(op)})", options) as call:
         here = call.group.rank == root
         if combine := _nonlinear(t, op):
             return _gather(call, t, root, False, (lambda r: combine(r[0], 0)) if here else first)
@@ -59,7 +60,7 @@ def reduce(
 
 def broadcast(t: Tensor, root: int = 0, **options: Unpack[Options]) -> Future[Tensor]:
     """A copy of the root's ``t``. Elsewhere ``t`` gives only the shape, dtype and device."""
-    with Collective("broadcast", **options) as call:
+    with Collective("broadcast", options) as call:
         move, blank = partial(call.group.broadcast, snapshot(t), root), _blank(t)
 
         def backward(g: Sequence[Tensor], paired: Options) -> Future[Tensor]:
@@ -71,7 +72,7 @@ def broadcast(t: Tensor, root: int = 0, **options: Unpack[Options]) -> Future[Te
 
 def allgather(t: Tensor, *, concat: bool = False, **options: Unpack[Options]) -> Future[Tensor]:
     """Every rank's ``t``, stacked, or with ``concat`` joined on dimension 0."""
-    with Collective("allgather", **options) as call:
+    with Collective("allgather", options) as call:
         return _allgather(call, t, concat, first)
 
 
@@ -79,7 +80,7 @@ def gather(
     t: Tensor, root: int = 0, *, concat: bool = False, **options: Unpack[Options]
 ) -> Future[Tensor]:
     """As `allgather` on the root. Elsewhere a handle: a zero to call ``backward()`` on."""
-    with Collective("gather", **options) as call:
+    with Collective("gather", options) as call:
         return _gather(call, t, root, concat, first)
 
 
@@ -91,7 +92,7 @@ def scatter(
     Off the root ``t`` may be None. For second derivatives give any tensor there: its gradient is
     zero, and carries this rank's part in the next backward pass.
     """
-    with Collective("scatter", **options) as call:
+    with Collective("scatter", options) as call:
         n, here = call.group.world_size, call.group.rank == root
         whole = not isinstance(t, list | tuple)
         given: list[Any] = [t] if whole else list(t)  # type: ignore[arg-type]
@@ -114,7 +115,7 @@ def reduce_scatter(
     t: Tensor, op: ReduceOp | str = "sum", **options: Unpack[Options]
 ) -> Future[Tensor]:
     """This rank's share of dimension 0 of what `allreduce` would give."""
-    with Collective(f"reduce_scatter({_op_name(op)})", **options) as call:
+    with Collective(f"reduce_scatter({_op_name(op)})", options) as call:
         if combine := _nonlinear(t, op):
             rows = call.group.world_size, -1
             return _alltoall_even(call, t, lambda r: combine(torch.unflatten(r[0], 0, rows), 0))
@@ -143,7 +144,7 @@ def alltoall(
     A list of tensors of any shapes gives a list. A tensor gives a tensor: it is split on dimension
     0, evenly or into ``splits[i]`` rows for rank i. No rank need know how many rows it will get.
     """
-    with Collective("alltoall", **options) as call:
+    with Collective("alltoall", options) as call:
         whole = not isinstance(t, list | tuple)
         if whole and splits is None:
             return _alltoall_even(call, t, first)
@@ -219,3 +220,20 @@ def _blank(t: Tensor) -> Callable[[Tensor], Tensor]:
 
 def _then(future: Future[Any], step: Callable[[Any], Any]) -> Future[Any]:
     return derive([future], lambda results: step(results[0]))
+
+
+def _spell_out_options(*functions: Any) -> None:
+    """Have ``help()`` and `inspect.signature` show the keywords in place of ``**options``."""
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for name, kind in Options.__annotations__.items()
+    ]
+    for function in functions:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        function.__signature__ = signature.replace(parameters=own + keywords)
+
+
+_spell_out_options(
+    allreduce, reduce, broadcast, allgather, gather, scatter, reduce_scatter, alltoall
+)

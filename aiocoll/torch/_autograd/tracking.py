@@ -60,15 +60,12 @@ class Collective:
     ``name`` spells the call, with whatever the ranks must agree on that `Group` cannot see.
     """
 
-    def __init__(
-        self,
-        name: str,
-        group: Group | None = None,
-        key: Key | None = None,
-        timeout: float | None = None,
-    ) -> None:
-        self.group = group or get_group()
-        self._name, self._key, self._timeout = name, key, timeout
+    def __init__(self, name: str, options: Options) -> None:
+        if unknown := options.keys() - Options.__optional_keys__:
+            function = name.partition("(")[0]
+            raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
+        self.group = options.get("group") or get_group()
+        self._name, self._key, self._timeout = name, options.get("key"), options.get("timeout")
         self._started = False
         # Keeps a collective's two calls together when threads share a key.
         self._lock = _locks.setdefault(self.group, threading.Lock())
