@@ -75,7 +75,9 @@ class Log:
         )
         # By whether they are for data that must be encrypted.
         self._launchers = {} if engine is None else {False: Launcher(engine, rank, size)}
-        self._closed = False
+        self.moving: set[int] = set()
+        """The slices that an engine has been given, and has not finished with success."""
+        self.closed = False
         threading.Thread(target=self._collect, name="aiocoll-collector", daemon=True).start()
 
     def waiting(self) -> list[Waiting]:
@@ -86,7 +88,7 @@ class Log:
 
         With ``lost``, the group is broken, and calls end as `Lost` on every rank.
         """
-        self._closed = True
+        self.closed = True
         self.native.close(lost)
         for launcher in self.launchers():
             launcher.close()
@@ -111,10 +113,11 @@ class Log:
         if (taken := self.native.take_slice()) is None:
             return False
         number, kind, op, peer, inputs, outputs, extent, scattered, encrypted = taken
+        self.moving.add(number)
         if encrypted not in self._launchers:
             messenger = Messenger(self.native)
             self._launchers[encrypted] = launcher = Launcher(messenger, self.rank, self.size)
-            if self._closed:
+            if self.closed:
                 launcher.close()
         call = Call(
             kind,
@@ -131,6 +134,8 @@ class Log:
         self.native.end_slice(number, not isinstance(outcome, Exception))
         if isinstance(outcome, Exception):
             self.on_engine_error(outcome)
+        else:
+            self.moving.discard(number)
 
 
 def _describe(

@@ -5,6 +5,7 @@ and handing over when it closes.
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -60,6 +61,8 @@ class LogLink:
     def __init__(self, log: Log, control: ControlChannel, heartbeat_timeout: float) -> None:
         self.log = log
         self.on_break: Callable[[Sequence[int]], None] = self.close
+        self.engine_closed: concurrent.futures.Future[None] = concurrent.futures.Future()
+        """After `close`, on the reactor: no engine uses an array any more, unless one is stuck."""
         self._native = log.native
         self._control = control
         self._loop = reactor.loop()
@@ -110,9 +113,7 @@ class LogLink:
         if self._break is not None:  # A hub that is closing too would not pass it on.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._break_known.wait(), _BLAME_SECONDS)
-        closed = [asyncio.wrap_future(launcher.closed) for launcher in self.log.launchers()]
-        if closed:
-            await asyncio.wait(closed, timeout=_RELEASE_SECONDS)
+        await asyncio.wait([asyncio.wrap_future(self.engine_closed)])
 
     def release(self) -> None:
         """Give the socket back."""
@@ -192,6 +193,13 @@ class LogLink:
         self._send_last_frames()
         if lost:
             self.announce(lost)
+        self._closing = self._loop.create_task(self._await_engines())
+
+    async def _await_engines(self) -> None:
+        if closed := [asyncio.wrap_future(launcher.closed) for launcher in self.log.launchers()]:
+            await asyncio.wait(closed, timeout=_RELEASE_SECONDS)
+        if not self.engine_closed.done():  # Two threads may have closed the log at once.
+            self.engine_closed.set_result(None)
 
     def _send_last_frames(self) -> None:
         control = self._control

@@ -25,6 +25,7 @@ class BaseOperation(Future[T]):
 
     _closing = False
     _deadline: int | None = None
+    _ending = False  # It has failed, which is reported once the engine has closed.
     _matched = False  # Known only once a first step has ended.
     _overran: tuple[int, ...] | None = None
     _withdrawal: str | None = None
@@ -48,14 +49,25 @@ class BaseOperation(Future[T]):
 
     def _end_with(self, outcome: Outcome) -> None:
         """Fail, with the error that explains this outcome."""
-        label = self._label()
+        label, dispatcher = self._label(), self._dispatcher
+        if self._ending and not dispatcher.exiting:
+            return
         if self._overran is not None and isinstance(outcome, Lost):
             outcome = overran(label, self._overran)
         elif self._closing and isinstance(outcome, Withdrawn):
             outcome = Aborted()
-        error = self._dispatcher.explain(outcome, label, receives=self._receives)
-        self._release()
-        self._fail(error, expected=self._withdrawal == "withdrawn" or self._dispatcher.exiting)
+        error = dispatcher.explain(outcome, label, receives=self._receives)
+
+        def fail(_: object = None) -> None:
+            self._release()
+            self._fail(error, expected=self._withdrawal == "withdrawn" or dispatcher.exiting)
+
+        # The user may refill the arrays at once, so the engine must have stopped writing to them.
+        if dispatcher.log.closed and dispatcher.log.moving and not dispatcher.exiting:
+            dispatcher.link.engine_closed.add_done_callback(fail)
+            self._ending = True
+        else:
+            fail()
 
     def _release(self) -> None:
         if self._deadline is not None:

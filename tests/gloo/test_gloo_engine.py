@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from components import require
 from engines import held_back
+from hosts import Hosts
 
 import aiocoll
 from aiocoll.testing import local_groups
@@ -146,6 +147,33 @@ def test_aborting_amid_work_leaks_no_thread_or_descriptor():
     while any(np.greater(held(), before)):
         assert time.monotonic() < deadline, f"{before} became {held()}"
         time.sleep(0.05)
+
+
+def abort_within_a_segment():
+    group, other = (aiocoll.join(name, backend="gloo").wait() for name in ("aborted", "other"))
+    array, bystander = np.ones(2**19), np.ones(2**14)
+    future = group.allreduce(array)
+    while array.max() == 1 and not future.done():  # The last of the two segments follows the first.
+        time.sleep(0.002)
+    time.sleep(0.05)
+    untouched = other.allreduce(bystander)
+    group.abort()
+    group.close().wait(30)
+    assert future.exception() is not None
+    assert untouched.wait(30).min() == 2
+    other.close().wait(30)
+    deadline = time.monotonic() + 20
+    while "aiocoll-gloo" in [thread.name for thread in threading.enumerate()]:
+        assert time.monotonic() < deadline, "Gloo's threads are still there"
+        time.sleep(0.05)
+
+
+def test_an_allreduce_that_loses_half_a_segment_leaves_no_thread():
+    with Hosts(2) as hosts:
+        hosts.cap("16mbit")
+        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": "a secret"}
+        with hosts.ranks(abort_within_a_segment, [0, 1], env=env) as job:
+            job.results()
 
 
 def test_an_unknown_interface_is_named(monkeypatch):

@@ -139,6 +139,33 @@ def test_a_stuck_engine_holds_its_buffers_but_no_future(engines):
     until(lambda: gc.collect() >= 0 and alive() is None)
 
 
+@pytest.mark.parametrize("timeout", [None, np.float32(600)], ids=["fast path", "plan"])
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_failure_is_reported_once_the_engine_has_stopped_writing(
+    engines, monkeypatch, leaver, timeout
+):
+    monkeypatch.setattr(link, "_RELEASE_SECONDS", 60)
+    with local_groups(2, backend="strict") as groups:
+        calls, close, array = stall(engines[0]), engines[0].close, np.zeros(8, "u1")
+        stall(engines[1])
+        receive = groups[0].recv(1, out=array, timeout=timeout)
+        send = groups[1].send(np.ones(8, "u1"), 0)
+        call = calls.get(timeout=30)
+
+        def close_after_late_data():
+            time.sleep(0.2)
+            call.outputs[0].array[:] = 1
+            close()
+
+        engines[0].close = close_after_late_data
+        groups[leaver].abort()
+        until(receive.done)
+        assert array.all()
+        for future in receive, send:
+            raises(aiocoll.CollectiveError, future)
+        assert sum(groups[0].stats().failures.values()) == 1
+
+
 def test_a_late_rank_is_named(groups):
     log = groups[1]._dispatcher.log
     futures = [group.barrier() for group in groups[:2]]

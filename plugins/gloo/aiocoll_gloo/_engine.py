@@ -19,12 +19,12 @@ from aiocoll.backend import DONE, Buffer, Call, Context, Outcome
 from ._connecting import connect
 from ._exiting import open_engines
 from ._forking import find_sockets, let_go
-from ._waking import wake
+from ._waking import context_of, wake_collectives, wake_message
 
 _RENAMED_OPS = {"prod": "PRODUCT", "and": "BAND", "or": "BOR", "xor": "BXOR"}
 _SIGNED = {"uint32": "int32", "uint64": "int64"}
 _UNUSED_TAG = 2**31 - 1
-_JOIN_SECONDS = 3
+_JOIN_LOOKS, _LOOK_SECONDS = 300, 0.01
 
 
 class _Waiter(threading.Thread):
@@ -60,6 +60,7 @@ class Engine:
         self.sockets = find_sockets(peer_infos)
         # Its destructor joins Gloo's threads. Neither a forked child nor an exit may run that.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+        self._context: int | None = None
         self._sequence: Counter[tuple[str, int]] = Counter()
         self._messages, self._collectives = _Waiter(), _Waiter()
         self._lock = threading.Lock()  # The interpreter's exit closes from another thread.
@@ -70,7 +71,9 @@ class Engine:
         with self._lock:
             if self not in open_engines:
                 raise RuntimeError("Gloo has been closed")
-            waiter.unfinished[call] = self._begin(call)
+            waiter.unfinished[call] = work = self._begin(call)
+            if call.kind == "recv" and self._context is None:  # The join's proof has one.
+                self._context = context_of(work, call.outputs[0].address)
             waiter.inbox.put(call)
 
     def close(self) -> None:
@@ -79,13 +82,17 @@ class Engine:
                 return
             self._sever()
             for work in self._messages.unfinished.copy().values():
-                wake(work)
+                wake_message(work)
             waiters = self._messages, self._collectives
             for waiter in waiters:
                 waiter.inbox.put(None)
             for waiter in waiters:
-                waiter.join(_JOIN_SECONDS)
-            # Nothing wakes an allreduce that lost its last segment half way. It is left asleep.
+                for _ in range(_JOIN_LOOKS):
+                    waiter.join(_LOOK_SECONDS)
+                    if not waiter.is_alive():
+                        break
+                    wake_collectives(self._context)
+            # The destructor would wait for ever for a thread that could not be woken.
             if not any(waiter.is_alive() for waiter in waiters):
                 ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._group))
                 del self._group
