@@ -14,7 +14,7 @@ constexpr uint64_t kThreadSpinNs = 50 * us;
 // The most that one poll() takes from an event loop.
 constexpr uint64_t kPollNs = 800 * us;
 // How long, and among how many, a small operation is left for a busy caller to ask about.
-constexpr uint64_t kUnhurriedNs = 100'000 * us;
+constexpr uint64_t kUnhurriedNs = 400'000 * us;
 constexpr size_t kUnhurriedOps = 32 * KiB;
 
 }  // namespace

@@ -2,6 +2,19 @@
 #include "match/matcher.hpp"
 
 namespace aiocoll {
+namespace {
+
+// The spare rounds have this many arrivals in all, and only the first may have a large store.
+constexpr size_t kSpareArrivals = 16 * KiB, kSpareStoreBytes = 256;
+
+template <class T>
+T pop(std::vector<T>& items) {
+  T last = std::move(items.back());
+  items.pop_back();
+  return last;
+}
+
+}  // namespace
 
 Matcher::Matcher(int rank, int size, uint64_t memory_ns, Verdicts& verdicts)
     : rank_(rank), size_(size), memory_ns_(memory_ns), verdicts_(verdicts), has_left_(size) {
@@ -49,10 +62,16 @@ std::vector<int> Matcher::missing(std::string_view key, int rank, uint64_t seria
 Matcher::Uses* Matcher::find_uses(std::string_view key, bool create) {
   if (key.empty()) return &unkeyed_;
   lookup_ = key;
-  auto found = create ? keyed_.try_emplace(lookup_).first : keyed_.find(lookup_);
-  if (found == keyed_.end()) return nullptr;
-  found->second.reached.resize(size_);
-  return &found->second;
+  if (const auto found = keyed_.find(lookup_); found != keyed_.end()) return &found->second;
+  if (!create) return nullptr;
+  if (spare_keys_.empty()) {
+    Uses& uses = keyed_[lookup_];
+    uses.reached.resize(size_);
+    return &uses;
+  }
+  spare_keys_.back().key() = key;
+  spare_keys_.back().mapped().expiring = false;
+  return &keyed_.insert(pop(spare_keys_)).position->second;
 }
 
 Round* Matcher::find_round(const Uses* uses, int rank, uint64_t serial) const {
@@ -78,7 +97,8 @@ void Matcher::arrive(const Record& record, Op* mine) {
   if (!uses || uses->reached[record.rank] == uses->rounds.size()) {
     if (uses && uses->banned_by >= 0) return fail_key(uses->banned_by);
     if (!departed_.empty()) return fail(gone(departed_));
-    Round& added = uses->rounds.push(spare_ ? std::move(spare_) : std::make_unique<Round>());
+    Round& added =
+        uses->rounds.push(spare_rounds_.empty() ? std::make_unique<Round>() : pop(spare_rounds_));
     added.arrivals.assign(size_, {});
     added.flags = Record::kInlined;
   }
@@ -107,9 +127,15 @@ void Matcher::arrive(const Record& record, Op* mine) {
   round.count = round.extent = 0;
   round.mine = nullptr;
   if (round.failure) round.failure = {};
-  spare_ = uses->rounds.pop();
+  if (!spare_rounds_.empty() && round.store.capacity() > kSpareStoreBytes) {
+    std::string().swap(round.store);
+  }
+  spare_rounds_.push_back(uses->rounds.pop());
+  if (spare_rounds_.size() * size_ > kSpareArrivals) spare_rounds_.pop_back();
   for (uint32_t& reached : uses->reached) --reached;
-  if (uses != &unkeyed_ && uses->rounds.empty() && uses->banned_by < 0) keyed_.erase(lookup_);
+  if (uses == &unkeyed_ || !uses->rounds.empty() || uses->banned_by >= 0) return;
+  spare_keys_.push_back(keyed_.extract(lookup_));
+  if (spare_keys_.size() * size_ > kSpareArrivals) spare_keys_.pop_back();
 }
 
 void Matcher::conclude(Round& round) {

@@ -116,8 +116,9 @@ class Matcher {
   RetiredKeys retired_;
   Channels channels_;
   std::deque<std::pair<uint64_t, std::string>> expiries_;
-  // Kept for the next call, since making them costs more than the rest of matching.
-  std::unique_ptr<Round> spare_;
+  // Kept for later calls, since making them costs more than the rest of matching.
+  std::vector<std::unique_ptr<Round>> spare_rounds_;
+  std::vector<decltype(keyed_)::node_type> spare_keys_;
   Channels::node_type spare_channel_;
   std::string lookup_;
 };

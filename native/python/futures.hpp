@@ -50,12 +50,12 @@ inline PyObject* await_taken(PyObject* self) {
     const uint64_t now = now_ns();
     if (now >= s.turn_ends_ns) {
       s.turn_ends_ns = now - now % kTurnNs + kTurnNs;
-    } else if (taken.slot && !taken.seen && !s.inherited()) {
-      if (!s.endpoint->poll(taken.slot, Endpoint::Spin, now)) {
+    } else if (!taken.seen && !s.inherited()) {
+      if (taken.slot && !s.endpoint->poll(taken.slot, Endpoint::Spin, now)) {
         taken.seen = taken.spun = true;
-      } else if (const Ref outcome = s.take(*taken.slot); outcome != s.done) {
-        own(PyObject_CallMethodOneArg(self, NAME("finish"), outcome.get()));
-      } else {
+      } else if (taken.slot && s.take(*taken.slot) != s.done) {
+        own(PyObject_CallMethodOneArg(self, NAME("finish"), taken.outcome));
+      } else if (taken.outcome == s.done.get()) {
         Ready* ready = PyObject_New(Ready, ready_type);
         if (ready) ready->value = Py_XNewRef(taken.value);
         return reinterpret_cast<PyObject*>(ready);

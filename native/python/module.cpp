@@ -139,10 +139,17 @@ PyObject* await_work(PyObject*, State& s, Args) {
 }
 
 PyObject* take_finished(PyObject*, State& s, Args) {
-  Op* op = s.endpoint->take_finished();
-  if (!op) Py_RETURN_NONE;
-  const auto [ticket, outcome] = s.retire(*static_cast<Slot*>(op));
-  return PyTuple_Pack(2, ticket.get(), outcome.get());
+  constexpr int kMostAtOnce = 256;  // It holds the GIL.
+  for (int i = 0; i < kMostAtOnce; ++i) {
+    Slot* slot = static_cast<Slot*>(s.endpoint->take_finished());
+    if (!slot) break;
+    if (!slot->taken || slot->taken->seen || slot->outcome) {
+      const auto [ticket, outcome] = s.retire(*slot);
+      return PyTuple_Pack(2, ticket.get(), outcome.get());
+    }
+    s.take(*slot);  // Nobody waits for this success, and whoever asks finds it.
+  }
+  Py_RETURN_NONE;
 }
 
 PyObject* take_slice(PyObject*, State& s, Args) {

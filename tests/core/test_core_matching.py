@@ -7,7 +7,7 @@ import time
 import anyio
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, assert_usable, failure, in_threads, results, strided
+from core_helpers import PATIENCE, assert_usable, eventually, failure, in_threads, results, strided
 
 from aiocoll import CollectiveTimeout, MismatchError, WithdrawnError
 
@@ -239,6 +239,18 @@ def test_a_key_is_the_same_on_the_fast_path_and_off_it(pair, key):
     assert [each.tolist() for each in results(futures)] == [[3, 3]] * 2
     assert not other.done()
     other.withdraw()
+
+
+@pytest.mark.anyio
+async def test_a_success_that_nobody_asked_about_is_found_in_every_way(pair):
+    futures = [[group.allreduce(np.full(2, n)) for n in range(600)] for group in pair]
+    assert eventually(lambda: not any(group.stats().pending for group in pair))
+    called = []
+    futures[0][0].add_done_callback(called.append)
+    assert called == futures[0][:1] and futures[0][1].done() and futures[0][2].exception() is None
+    assert [each.wait(0)[0] for each in futures[0]] == list(range(0, 1200, 2))
+    for _ in range(2):
+        assert [(await each)[0] for each in futures[1]] == list(range(0, 1200, 2))
 
 
 @pytest.mark.parametrize("first", [0, 1])
