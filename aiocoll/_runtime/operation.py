@@ -39,6 +39,8 @@ class Operation(BaseOperation[T]):
     _handle: object = None
     # A call for the GPU, while the log matches its stand-in.
     _carried: Call | None = None
+    _moves = 0  # How often a thread has begun to move it on, after the caller.
+    _has_result = False
     _blocked = False  # It waits for earlier operations that use its memory.
 
     def __init__(
@@ -132,6 +134,7 @@ class Operation(BaseOperation[T]):
     def _drive(self, mode: int) -> None:
         while (handle := self._handle) is not None:
             taken: list[Outcome | None] = []
+            move = self._moves + 1
             try:
                 # In one step, since a signal handler may raise between any two.
                 taken.extend(map(self._dispatcher.poll, (handle,), (mode,)))
@@ -140,20 +143,20 @@ class Operation(BaseOperation[T]):
                 self._resume(taken[0])
             except BaseException:
                 if taken and taken[0] is not None:
-                    unread = self._handle is handle
-                    run_soon(partial(self._finish, taken[0]) if unread else self._recover)
+                    resume, recover = partial(self._finish, taken[0]), partial(self._recover, move)
+                    run_soon(resume if self._handle is handle else recover)
                 raise
             if self._carried is not None:
                 mode = mode or WATCH  # Other ranks' GPUs wait while its match goes unnoticed.
 
-    def _recover(self) -> None:
-        """A signal handler raised in the thread that was moving it on. This is another thread."""
-        if self._done:
+    def _recover(self, move: int = 0) -> None:
+        """A signal handler raised in the thread that was making that move. This is another."""
+        if self._done or self._has_result:
             self._release()
             self._complete()
         elif self._handle is not None:
             self._drive(WATCH)
-        else:
+        elif self._moves <= move:  # Otherwise the move was whole, and some thread makes the next.
             self._break_off(InterruptedError("a signal handler raised in the middle of it"))
 
     def _finish(self, outcome: Outcome = DONE, /) -> None:
@@ -161,6 +164,7 @@ class Operation(BaseOperation[T]):
         self._drive(WATCH)
 
     def _resume(self, outcome: Outcome) -> None:
+        self._moves += 1
         self._handle = None
         carried, self._carried = self._carried, None
         if isinstance(outcome, Done | Received):
@@ -186,6 +190,7 @@ class Operation(BaseOperation[T]):
             self._work(lambda: None)
 
     def _work(self, job: Callable[[], object]) -> None:
+        self._moves += 1
         try:
             result = job()
         except Exception as error:
@@ -203,8 +208,9 @@ class Operation(BaseOperation[T]):
                 step.finish = self._finish
                 return self._submit(step)
         except StopIteration as stop:
+            self._value, self._has_result = stop.value, True
             self._release()
-            self._succeed(stop.value)
+            self._complete()
         except Disagreement as disagreement:
             self._end_with(Mismatch(disagreement.calls))
         except Exception as error:

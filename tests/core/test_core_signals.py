@@ -7,9 +7,10 @@ import threading
 
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, eventually, failure
+from core_helpers import PATIENCE, assert_usable, eventually, failure
 
 import aiocoll
+from aiocoll._runtime.operation import Operation
 
 CALLS = {
     "fast path": lambda group, t: group.allreduce(t),
@@ -68,6 +69,30 @@ def test_ctrl_c_anywhere_leaves_no_future_and_no_array_stuck(make_groups, call):
             group.abort()
             (group,) = make_groups(1)
     assert step > 5
+
+
+@pytest.mark.parametrize("backend", ["shm"], indirect=True)
+def test_ctrl_c_once_a_call_is_in_the_log_spares_the_thread_that_takes_it_on(pair, monkeypatch):
+    launch, recoveries = Operation._launch, []
+
+    def launch_and_interrupt(self, *arguments):
+        launch(self, *arguments)
+        raise KeyboardInterrupt
+
+    def recover_and_advance(value):
+        while recoveries:
+            recoveries.pop()()
+        Operation._advance(interrupted, value)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Operation, "_launch", launch_and_interrupt)
+        patch.setattr("aiocoll._runtime.dispatcher.run_soon", recoveries.append)
+        pair[0].allgatherv(np.ones(1))
+    (interrupted,) = pair[0]._dispatcher.operations
+    interrupted._advance = recover_and_advance
+    assert failure(pair[1].allgatherv(np.ones(2))) is failure(interrupted) is None
+    assert not recoveries
+    assert_usable(pair)
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
