@@ -35,8 +35,9 @@ def _address(work: dist.Work) -> int:
     """That of a message's C++ object, or else 0."""
     # pybind11 puts the object's address after the header, and then the smart pointer to it.
     address, holder = (ctypes.c_void_p * 2).from_address(id(work) + object.__basicsize__)
-    known = address and address == holder and ctypes.c_void_p.from_address(address).value in _aborts
-    return address if known else 0
+    if address and address == holder and ctypes.c_void_p.from_address(address).value in _aborts:
+        return address
+    return 0
 
 
 def _read(address: int, words: int) -> list[int]:
