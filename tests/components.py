@@ -10,12 +10,13 @@ PREFIX = Path(__file__).parent.parent / ".conda"
 MPIRUN = PREFIX / "bin" / "mpirun"
 UCC_LIBRARY = PREFIX / "lib" / "libucc.so.1"
 
+_MODULES = {"gloo": ["torch"], "ucc": ["cffi"], "mpi": ["mpi4py", "aiocoll_mpi"], "zmq": []}
 _FROM_CONDA = "`make test` installs it from conda-forge if it finds micromamba, mamba or conda"
 
 
 def missing(name):
     """Why the backend `name` cannot be tested here, or None."""
-    for module in {"gloo": ["torch"], "ucc": ["cffi"], "mpi": ["mpi4py", "aiocoll_mpi"]}[name]:
+    for module in _MODULES[name]:
         if importlib.util.find_spec(module) is None:
             return f"{module} is not installed; `make dev` installs it"
     if name == "ucc" and not Path(os.environ.get("AIOCOLL_UCC_LIBRARY") or UCC_LIBRARY).exists():

@@ -50,6 +50,11 @@ class _Plugin(ABC):
     """``backend="auto"`` takes the highest that suits."""
     devices: ClassVar[Collection[str]] = ("cpu",)
     crosses_hosts: ClassVar[bool] = True
+    encrypts: ClassVar[bool] = False
+    """True if only the group's ranks can read or change what it sends over a network.
+
+    Between hosts whose addresses are not all private, ``backend="auto"`` takes no other.
+    """
     survives_killed_ranks: ClassVar[bool] = True
     """False if one rank's death ends the others, as under MPI. ``aiocoll check`` kills none."""
 

@@ -233,7 +233,7 @@ def sources(package):
 
 
 def test_the_core_names_no_plugin_module():
-    modules = [f"aiocoll_{name}" for name in ("shm", "gloo", "ucc", "nccl", "mpi")]
+    modules = [f"aiocoll_{name}" for name in ("shm", "gloo", "ucc", "nccl", "mpi", "zmq")]
     texts = {path: path.read_text() for path in sources("aiocoll")}
     assert texts and [path for path in texts if any(m in texts[path] for m in modules)] == []
 

@@ -1,0 +1,106 @@
+"""`Engine`: the thread that owns a rank's sockets, and runs all its calls at once."""
+
+import contextlib
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+
+import zmq
+
+from aiocoll.backend import Call, Context
+
+from . import _frames
+from ._frames import Socket
+from ._sockets import Sockets
+from ._streams import Receiving, Sending, Stream
+
+
+class Engine:
+    def __init__(self, context: Context) -> None:
+        self._waiting: deque[Call] = deque()
+        self._sending: dict[int, Stream] = {}
+        self._receiving: dict[int, Stream] = {}
+        self._lock = threading.Lock()
+        self._ended: str | None = None  # Why no call can start.
+        self._thread = threading.Thread(target=self._run, name="aiocoll-zmq", daemon=True)
+        with contextlib.ExitStack() as undo:
+            self._wake, self._woken = map(undo.enter_context, socket.socketpair())
+            self._wake.setblocking(False)
+            self._sockets = undo.enter_context(contextlib.closing(Sockets(context)))
+            self._thread.start()
+            self._undo = undo.pop_all()
+
+    def start(self, call: Call) -> None:
+        with self._lock:
+            if self._ended is not None:
+                raise ConnectionError(self._ended)
+            self._waiting.append(call)
+        self._notify()
+
+    def close(self) -> None:
+        self._ended = self._ended or "the backend was closed"
+        self._notify()
+        self._thread.join()
+        self._undo.close()
+
+    def _notify(self) -> None:
+        with contextlib.suppress(OSError):  # It has been woken already, or has ended.
+            self._wake.send(b"\0")
+
+    def _run(self) -> None:
+        reason = None
+        try:
+            self._serve()
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+        with self._lock:
+            self._ended = reason = reason or self._ended or ""
+        self._sockets.close()
+        for stream in (*self._sending.values(), *self._receiving.values()):
+            stream.fail(reason)
+        while self._waiting:
+            self._waiting.popleft().finish(ConnectionError(reason))
+
+    def _serve(self) -> None:
+        sockets, poller = self._sockets, zmq.Poller()
+        for each in self._woken.fileno(), sockets.inbound, sockets.outbound, sockets.monitor:
+            poller.register(each, zmq.POLLIN)
+        while self._ended is None:
+            ready = dict(poller.poll())
+            if self._woken.fileno() in ready:
+                self._woken.recv(4096)
+            while self._waiting:
+                self._begin()
+            self._read(sockets.outbound, self._sending_to)
+            self._read(sockets.inbound, self._receiving_from)
+            for rank, how in sockets.ended() if sockets.monitor in ready else ():
+                self._read(sockets.outbound, self._sending_to)  # Its last receipts still count.
+                self._sending[rank].fail(how)
+
+    def _begin(self) -> None:
+        call = self._waiting[0]  # It stays there, to be failed, if its stream cannot be made.
+        assert call.peer is not None
+        stream = (self._sending_to if call.kind == "send" else self._receiving_from)(call.peer)
+        stream.start(self._waiting.popleft())
+
+    def _read(self, sock: Socket, stream_of: Callable[[int], Stream]) -> None:
+        while True:
+            try:
+                name = _frames.receive_short(sock)
+            except zmq.Again:
+                return
+            if (rank := self._sockets.ranks.get(name)) is not None:
+                stream_of(rank).read(_frames.receive_short(sock))
+            _frames.skip_rest(sock)
+
+    def _sending_to(self, rank: int) -> Stream:
+        if rank not in self._sending:
+            self._sockets.dial(rank)
+            self._sending[rank] = Sending(self._sockets.outbound, self._sockets.names[rank])
+        return self._sending[rank]
+
+    def _receiving_from(self, rank: int) -> Stream:
+        if rank not in self._receiving:
+            self._receiving[rank] = Receiving(self._sockets.inbound, self._sockets.names[rank])
+        return self._receiving[rank]
