@@ -113,3 +113,33 @@ EXITING = """
 
 def test_exiting_while_gloo_opens_does_not_crash():
     assert Ranks.run(EXITING, 1, timeout=110) == ["0\n" * 8]
+
+
+EXITING_IN_THE_EXCHANGE = """
+    import gc, threading, time, aiocoll
+    from aiocoll.backend import Context
+    from aiocoll_gloo import GlooBackend
+
+    def exchange(data):
+        entered.set()
+        while True:  # Asks for the GIL again and again, as a thread does whose answer has come.
+            time.sleep(0.001)
+
+    class Slow:
+        def __del__(self, sleep=time.sleep):
+            sum(range(10**7))  # Python ends the thread while this one holds the GIL,
+            sleep(0.1)  # or else while it does not.
+
+    entered = threading.Event()
+    place = Context(rank=0, world_size=2, hosts=[b""] * 2, address="127.0.0.1", exchange=exchange)
+    threading.Thread(target=GlooBackend, args=[place], daemon=True).start()
+    entered.wait()
+    gc.disable()
+    slow = Slow()
+    slow.cycle = slow
+    del slow
+"""
+
+
+def test_an_exit_may_end_the_thread_that_trades_addresses():
+    assert Ranks.run(EXITING_IN_THE_EXCHANGE, 1, timeout=110) == [""]

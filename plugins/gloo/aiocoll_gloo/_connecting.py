@@ -1,65 +1,79 @@
-"""Connects a ProcessGroupGloo through the rendezvous."""
+"""Connects a ProcessGroupGloo through the rendezvous.
+
+Gloo gets a store of torch's own, filled beforehand. One written in Python would run beneath
+torch's C++, and an exit that ends a thread there releases the GIL of the thread that is exiting.
+"""
 
 import os
-import threading
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from msgspec import msgpack
 
 from aiocoll.backend import Context
 
+from ._addresses import UNUSABLE, Address, parse
 from ._exiting import exit_held
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
+_PROBE_TIMEOUT = timedelta(seconds=1)
 # The core decides when to give up. Gloo has no "never", and counts nanoseconds in 63 bits.
 _NEVER = timedelta(days=36500)
 
 
-class _Store(dist.Store):  # type: ignore[name-defined,misc]
-    """A torch store over one exchange: Gloo writes its address, and its first read trades them."""
-
-    def __init__(self, context: Context) -> None:
-        super().__init__()
-        self._context = context
-        self._lock = threading.Lock()
-        self._mine: dict[str, bytes] = {}
-        self.peer_infos: dict[str, bytes] = {}
-
-    def set(self, key: str, value: str | bytes) -> None:
-        self._mine[key] = value.encode() if isinstance(value, str) else bytes(value)
-
-    def get(self, key: str) -> bytes:
-        self.wait([key])
-        return self.peer_infos[key]
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        with self._lock:
-            if not self.peer_infos:
-                with exit_held(False):
-                    for part in self._context.exchange(msgpack.encode(self._mine)):
-                        self.peer_infos |= msgpack.decode(part)
-        if missing := [key for key in keys if key not in self.peer_infos]:
-            raise RuntimeError(f"no rank published {missing}: use one version of torch on all")
-
-
 def connect(context: Context) -> tuple[Any, list[bytes]]:
-    """Return the group, whose methods torch leaves untyped, and each rank's published address."""
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [_device(context.address)]
-    options._timeout = _CONNECT_TIMEOUT
-    store = _Store(context)
+    """Return the group, whose methods torch leaves untyped, and each rank's ``sockaddr``."""
+    device = _device(context.address)
+    mine = _address_of(device)
+    with exit_held(False):
+        parts = context.exchange(msgpack.encode(mine))
+    addresses = [msgpack.decode(part, type=Address) for part in parts]
+    store, keys = dist.HashStore(), []
+    for rank, address in enumerate(addresses):
+        if address.layout != mine.layout:
+            raise RuntimeError(
+                f"Gloo's transport is {mine.layout} here, but {address.layout} on rank {rank}"
+            )
+        for key, value in address.entries(rank, context.rank, context.world_size).items():
+            store.set(key, value)  # type: ignore[arg-type]
+            keys.append(key)
     try:
-        group = dist.ProcessGroupGloo(store, context.rank, context.world_size, options)
+        group = _group(store, context.rank, context.world_size, device, _CONNECT_TIMEOUT)
     except RuntimeError as error:
         raise ConnectionError(*error.args) from error
+    for key in keys:
+        store.delete_key(key)
     group.set_timeout(_NEVER)
-    return group, list(store.peer_infos.values())
+    return group, [address.sockaddr for address in addresses]
+
+
+def _address_of(device: Any) -> Address:
+    """A device tells its address only to a store. So begin a group that cannot connect."""
+    store = dist.HashStore()
+    store.set("0/1", UNUSABLE)  # type: ignore[arg-type]
+    with suppress(RuntimeError):
+        _group(store, 0, 2, device, _PROBE_TIMEOUT)
+    try:
+        return parse(store.get("0/0") if store.check(["0/0"]) else b"")
+    except ValueError as error:
+        raise RuntimeError(
+            f"cannot read Gloo's address in torch {torch.__version__}: {error}. Unset "
+            "GLOO_DEVICE_TRANSPORT if it is set, or choose another backend"
+        ) from None
+
+
+def _group(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [device]
+    options._timeout = timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 def _device(address: str) -> "dist.ProcessGroupGloo.Device":
-    # Connecting lazily would read the store when the exchange is no longer there.
+    # Connecting lazily would need the store and the listener for as long as the group lives.
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip()
     if not interface:
         return dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=False)

@@ -56,8 +56,8 @@ class Engine:
 
     def __init__(self, context: Context) -> None:
         self._peers = [rank for rank in range(context.world_size) if rank != context.rank]
-        self._group, peer_infos = connect(context)
-        self.sockets = find_sockets(peer_infos)
+        self._group, sockaddrs = connect(context)
+        self.sockets = find_sockets(sockaddrs)
         # Its destructor joins Gloo's threads. Neither a forked child nor an exit may run that.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
         self._context: int | None = None

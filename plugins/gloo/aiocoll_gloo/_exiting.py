@@ -44,8 +44,9 @@ def exit_held(held: bool) -> Iterator[None]:
 def _exit() -> None:
     global _exiting
     with _changed:
-        _exiting = True
+        # Others may still enter meanwhile: a rank inside may be waiting for one in this process.
         _changed.wait_for(lambda: not _inside, _PATIENCE_SECONDS)
+        _exiting = True
     for engine in list(open_engines):
         engine.close()
 

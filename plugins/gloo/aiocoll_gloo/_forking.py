@@ -10,12 +10,12 @@ _libc = ctypes.CDLL(None)
 _SOCKADDR_SIZES = (16, 28)  # IPv4 and IPv6
 
 
-def find_sockets(peer_infos: Sequence[bytes]) -> dict[int, int]:
+def find_sockets(sockaddrs: Sequence[bytes]) -> dict[int, int]:
     """The inodes, by descriptor, of this process's sockets that have an end at a rank's port.
 
-    Gloo does not tell its descriptors, but each rank's peer info holds its ``sockaddr`` as it is.
+    Gloo does not tell its descriptors, but it does tell each rank's ``sockaddr``.
     """
-    published, found = b"".join(peer_infos), {}
+    published, found = b"".join(sockaddrs), {}
     for fd in map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self") else "/dev/fd")):
         with contextlib.suppress(OSError):
             status = os.fstat(fd)
