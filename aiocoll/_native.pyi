@@ -39,6 +39,7 @@ class Endpoint:
         max_pending: int,
         crowded: bool,
         bypass: bool,
+        neighbours: Sequence[int],
         array_route: str,
         object_route: str,
         done: object,

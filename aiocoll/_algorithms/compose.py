@@ -12,7 +12,7 @@ import numpy as np
 
 from aiocoll._algorithms.memory import HALVES, HOST, Array, Memory
 from aiocoll._algorithms.packing import CHUNK_BYTES, joined, paced, packs, room_for, unpack
-from aiocoll._algorithms.plan import Last, Plan
+from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages
 from aiocoll.backend import Backend, Buffer, Call, StreamBackend
 
 COLLECTIVES = frozenset(
@@ -32,19 +32,27 @@ def as_real(buffer: Buffer) -> Buffer:
 
 
 def as_bytes(buffer: Buffer) -> Buffer:
-    return _bytes_of(buffer.array)
+    return bytes_of(buffer.array)
 
 
 def _send(array: Array, peer: int | None) -> Call:
-    return Call("send", [_bytes_of(array)], peer=peer)
+    return Call("send", [bytes_of(array)], peer=peer)
 
 
 def _receive(array: Array, peer: int | None) -> Call:
-    return Call("recv", (), [_bytes_of(array)], peer=peer)
+    return Call("recv", (), [bytes_of(array)], peer=peer)
 
 
-def _bytes_of(array: Array) -> Buffer:
+def bytes_of(array: Array) -> Buffer:
     return Buffer(array.view("u1"), "uint8")
+
+
+def blocks_of(buffers: Sequence[Buffer], size: int) -> dict[int, Array]:
+    """Each rank's block, whether they are in one buffer or in one each."""
+    if len(buffers) == 1:
+        whole = buffers[0].array
+        return dict(enumerate(whole.reshape(size, whole.size // size)))
+    return {rank: buffer.array for rank, buffer in enumerate(buffers)}
 
 
 class Composer:
@@ -63,6 +71,11 @@ class Composer:
         self._native = native
         self._reduces = functools.cache(engine.reduces)
         self._memory = memory
+
+    def stages(self, call: Call, extent: int, *, scattered: bool) -> Stages:
+        if call.kind in MESSAGES:
+            return [(Lane.ENGINE, self.message(call, extent))]
+        return [(Lane.ENGINE, self.collective(call, scattered=scattered))]
 
     def collective(self, call: Call, *, scattered: bool) -> Plan:
         """``scattered``: some rank's blocks are in several buffers, so it would have to copy."""
@@ -147,7 +160,7 @@ class Composer:
     def _reduce_scatter(self, call: Call) -> Plan:
         output = as_real(call.outputs[0])
         array, width = output.array, self._width(output.array)
-        blocks = self._blocks([as_real(each) for each in call.inputs])
+        blocks = blocks_of([as_real(each) for each in call.inputs], self._size)
         scratch = self._memory.empty(self._size * min(width, array.size), array.dtype)
         for at in range(0, array.size, width):
             chunk = array[at : at + width]
@@ -161,8 +174,9 @@ class Composer:
         sending, buffers = call.peer == self._rank, call.inputs or call.outputs
         for pack in packs(map(as_bytes, buffers)):
             whole = joined(pack, self._memory) if sending else room_for(pack, self._memory)
-            for step in self._spread(whole.array, call.peer):
-                yield Last(step) if len(buffers) == 1 and "broadcast" in self._native else step
+            *steps, final = [*self._spread(whole.array, call.peer)] or [[]]
+            yield from steps
+            yield Last(final) if len(buffers) == 1 else final
             if not sending:
                 unpack(whole, pack, self._memory)
 
@@ -181,15 +195,15 @@ class Composer:
 
     def _move(self, kind: str, source: Array, target: Array, root: int | None) -> list[Call]:
         """With a root, ``target`` is used there only."""
-        outputs = [_bytes_of(target)] if root in (None, self._rank) else []
-        call = Call(kind, [_bytes_of(source)], outputs, peer=root)
+        outputs = [bytes_of(target)] if root in (None, self._rank) else []
+        call = Call(kind, [bytes_of(source)], outputs, peer=root)
         return [call] if kind in self._native else self._by_messages(call)
 
     def _spread(self, array: Array, root: int) -> Iterator[list[Call]]:
         """A binomial tree: the number of ranks that have the data doubles in each round."""
         rank, size = self._rank, self._size
         if "broadcast" in self._native:
-            buffers = [_bytes_of(array)]
+            buffers = [bytes_of(array)]
             sides = (buffers, []) if rank == root else ([], buffers)
             yield [Call("broadcast", *sides, peer=root)]
             return
@@ -206,10 +220,10 @@ class Composer:
         elif call.kind == "gather":
             outgoing = {call.peer or 0: call.inputs[0].array}
         else:
-            outgoing = self._blocks(call.inputs)
+            outgoing = blocks_of(call.inputs, self._size)
         if call.kind == "scatter":
             return self._swap(outgoing, {call.peer or 0: call.outputs[0].array})
-        return self._swap(outgoing, self._blocks(call.outputs))
+        return self._swap(outgoing, blocks_of(call.outputs, self._size))
 
     def _swap(self, outgoing: Mapping[int, Array], incoming: Mapping[int, Array]) -> list[Call]:
         """In round r, each rank deals with the one whose number adds up with its own to r."""
@@ -224,12 +238,6 @@ class Composer:
             pair += [_receive(here, peer)] if here is not None and here.size else []
             calls += pair if rank < peer else reversed(pair)
         return calls
-
-    def _blocks(self, buffers: Sequence[Buffer]) -> dict[int, Array]:
-        if len(buffers) == 1:
-            whole = buffers[0].array
-            return dict(enumerate(whole.reshape(self._size, whole.size // self._size)))
-        return {rank: buffer.array for rank, buffer in enumerate(buffers)}
 
     def _width(self, array: Array) -> int:
         """How many elements from each rank fit in a scratch buffer."""

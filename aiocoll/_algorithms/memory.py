@@ -49,7 +49,7 @@ class Memory:
             if op == "avg":
                 total = np.divide(total, len(rows), out=scratch)
             if total is not out:
-                out[:] = _to_bfloat16(total) if dtype == "bfloat16" else total
+                narrow(total, dtype, out)
 
     def divide(self, array: Array, count: int) -> None:
         with np.errstate(all="ignore"):
@@ -59,10 +59,25 @@ class Memory:
 HOST = Memory()
 
 
-def _widen(row: Array, dtype: str) -> Array:
+def widen(halves: Array, dtype: str, out: Array) -> Array:
+    """Copy 16-bit floats into float32."""
     if dtype == "bfloat16":
-        return np.left_shift(row, 16, dtype=np.uint32).view(np.float32)
-    return row.astype(np.float32) if dtype == "float16" else row
+        np.left_shift(halves, 16, dtype=np.uint32, out=out.view(np.uint32))
+    else:
+        with np.errstate(all="ignore"):
+            out[:] = halves
+    return out
+
+
+def narrow(values: Array, dtype: str, out: Array) -> None:
+    """Copy into ``out``, which holds ``dtype``, and round if that has fewer bits."""
+    with np.errstate(all="ignore"):
+        rounds = dtype == "bfloat16" and values.dtype == np.float32
+        out[:] = _to_bfloat16(values) if rounds else values
+
+
+def _widen(row: Array, dtype: str) -> Array:
+    return widen(row, dtype, np.empty(row.size, np.float32)) if dtype in HALVES else row
 
 
 def _to_bfloat16(values: Array) -> Array:

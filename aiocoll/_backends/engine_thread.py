@@ -26,6 +26,10 @@ class EngineThread:
         run_alone(thread.serve, "aiocoll-engine")
         return thread
 
+    @classmethod
+    def of(cls, engine: object) -> "EngineThread":
+        return _started[id(engine)]
+
     def submit(self, job: Callable[[], T]) -> concurrent.futures.Future[T]:
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         outcome.set_running_or_notify_cancel()

@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from aiocoll._algorithms.compose import COLLECTIVES, Composer
-from aiocoll._algorithms.plan import Last, Plan
+from aiocoll._algorithms.plan import Lane, Last, Stages
 from aiocoll._backends.engine_thread import run_last
 from aiocoll.backend import DONE, Backend, Call, Outcome
 
 _log = logging.getLogger("aiocoll")
+
+# Slices of several stages that may be under way. Each holds scratch memory of about its own size.
+_WINDOW = 4
 
 
 class _Step:
@@ -45,36 +47,45 @@ class _Step:
 _running: set[_Step] = set()
 
 
-class Launcher:
-    """Composes each slice from what the engine has. After one error it starts nothing more."""
+class _Slice:
+    """What is left to do for one slice."""
 
-    def __init__(self, engine: Backend, rank: int, size: int) -> None:
-        self._engine = engine
-        native = COLLECTIVES.intersection(engine.operations if size > 1 else ())
-        self._composer = Composer(rank, size, type(engine), native)
+    def __init__(self, stages: Stages, finish: Callable[[Outcome], None]) -> None:
+        self.stages = deque(stages)
+        self.finish = finish
+        self.is_pipelined = len(stages) > 1
+        self.has_begun = self.is_waiting = False
+
+
+class Launcher:
+    """Runs each slice's plans on the engine's thread. After one error it starts nothing more.
+
+    Every lane is in the order that all ranks share. So the oldest unfinished slice of the group
+    waits for no later one on any rank, and neither the lanes nor the window can deadlock.
+    """
+
+    def __init__(self, engine: Backend, wrapper: Backend | None = None) -> None:
+        """``wrapper`` gets the calls in place of ``engine``, and closes it."""
+        self._engine = wrapper or engine
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._plans: deque[tuple[Plan, Callable[[Outcome], None]]] = deque()
+        self._lanes: dict[Lane, deque[_Slice]] = {lane: deque() for lane in Lane}
+        self._room = _WINDOW
         self._halted = self._closing = False
         self.closed = run_last(engine, self._run, "aiocoll-launcher")
 
-    def launch(self, call: Call, extent: int, *, scattered: bool) -> None:
-        """``scattered``: some rank's blocks do not lie in a row."""
-        if call.kind in ("send", "recv"):
-            plan = self._composer.message(call, extent)
-        else:
-            plan = self._composer.collective(call, scattered=scattered)
-        self._soon(partial(self._enqueue, plan, call.finish))
+    def launch(self, stages: Stages, finish: Callable[[Outcome], None]) -> None:
+        self._soon(partial(self._enqueue, _Slice(stages, finish)))
 
     def close(self) -> None:
         if not self._closing:
             self._halted = self._closing = True
-            self._inbox.put(self._advance)  # Only to wake the thread.
+            self._inbox.put(lambda: None)  # Only to wake the thread.
 
     def _run(self) -> None:
         while not self._closing:
             self._inbox.get()()
         self._inbox = queue.SimpleQueue()  # Plans that never ran must let go of their arrays.
-        self._plans.clear()
+        self._lanes.clear()
         try:
             self._engine.close()
         except Exception:
@@ -84,23 +95,42 @@ class Launcher:
         if not self._halted:
             self._inbox.put(job)
 
-    def _enqueue(self, plan: Plan, finish: Callable[[Outcome], None]) -> None:
-        self._plans.append((plan, finish))
-        if len(self._plans) == 1:
-            self._advance()
+    def _enqueue(self, work: _Slice) -> None:
+        for lane, _ in work.stages:
+            self._lanes[lane].append(work)
+        self._advance(work.stages[0][0])
 
-    def _advance(self) -> None:
-        while self._plans and not self._halted:
-            plan, finish = self._plans[0]
-            fail = partial(self._fail, finish)
+    def _advance(self, lane: Lane) -> None:
+        waiting = self._lanes[lane]
+        while waiting and not self._halted:
+            work = waiting[0]
+            if work.is_waiting or work.stages[0][0] is not lane:
+                return
+            if work.is_pipelined and not work.has_begun:
+                if not self._room:
+                    return
+                self._room -= 1
+                work.has_begun = True
+            fail = partial(self._fail, work.finish)
             try:
-                step = next(plan, Last([]))
+                step = next(work.stages[0][1], Last([]))
             except Exception as error:
                 return fail(error)
+            work.is_waiting = True
             if not isinstance(step, Last):
-                return self._start(step, fail, partial(self._soon, self._advance))
-            self._plans.popleft()
-            self._start(step.calls, fail, partial(finish, DONE))
+                return self._start(step, fail, partial(self._soon, partial(self._resume, work)))
+            waiting.popleft()
+            work.stages.popleft()
+            then = partial(self._soon, partial(self._resume, work))
+            self._start(step.calls, fail, then if work.is_pipelined else partial(work.finish, DONE))
+
+    def _resume(self, work: _Slice) -> None:
+        work.is_waiting = False
+        if work.stages:
+            return self._advance(work.stages[0][0])
+        work.finish(DONE)
+        self._room += 1
+        self._advance(Lane.INWARD)
 
     def _fail(self, finish: Callable[[Outcome], None], error: Exception) -> None:
         self._halted = True

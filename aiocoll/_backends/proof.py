@@ -2,7 +2,7 @@
 
 import hashlib
 import queue
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,9 +29,13 @@ class ProofError(Exception):
 
 
 class Proof:
-    """One rank's part in the transfers. `run` blocks, and is for the engine's thread."""
+    """One rank's part in the transfers. `run` blocks, and is for the engine's thread.
 
-    def __init__(self, engine: Engine, context: Context) -> None:
+    If the engine has only some of the group's ranks, ``ranks`` gives their numbers in the group.
+    """
+
+    def __init__(self, engine: Engine, context: Context, ranks: Sequence[int] = ()) -> None:
+        self._describe = partial(_describe, ranks or range(context.world_size))
         self._engine = engine
         self._rank, self._size = context.rank, context.world_size
         self._running: list[Call] = []
@@ -52,7 +56,7 @@ class Proof:
 
     def outstanding(self) -> str:
         """Say what has not finished. For any thread."""
-        return _describe(self._running.copy())
+        return self._describe(self._running.copy())
 
     def _sum_dtype(self) -> str | None:
         engine = self._engine
@@ -87,7 +91,7 @@ class Proof:
             if not np.array_equal((call.inputs or call.outputs)[0].array, array)
         ]
         if wrong:
-            raise ProofError(f"{_describe(wrong)} reported success, with wrong data")
+            raise ProofError(f"{self._describe(wrong)} reported success, with wrong data")
 
     def _transfer(self, calls: list[Call]) -> None:
         """Run the calls to their end."""
@@ -114,7 +118,7 @@ class Proof:
             raise self._failure([call], error) from error
 
     def _failure(self, calls: Iterable[Call], error: BaseException) -> ProofError:
-        return ProofError(f"{_describe(calls)} failed with {type(error).__name__}: {error}")
+        return ProofError(f"{self._describe(calls)} failed with {type(error).__name__}: {error}")
 
 
 def pairs_of(rank: int, size: int) -> list[tuple[int, int]]:
@@ -140,11 +144,12 @@ def _finish(
         reports.put((call, outcome))
 
 
-def _describe(calls: Iterable[Call]) -> str:
+def _describe(numbers: Sequence[int], calls: Iterable[Call]) -> str:
     peers: dict[str, list[int]] = {}
     for call in calls:
         if call.peer is None:
             return "a sum over all ranks"
-        peers.setdefault("receiving from" if call.outputs else "sending to", []).append(call.peer)
+        verb = "receiving from" if call.outputs else "sending to"
+        peers.setdefault(verb, []).append(numbers[call.peer])
     described = (f"{verb} {name_ranks(set(ranks))}" for verb, ranks in sorted(peers.items()))
     return " and ".join(described) or "the first transfer"

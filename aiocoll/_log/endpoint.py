@@ -10,10 +10,13 @@ import numpy.typing as npt
 from msgspec import Struct
 
 from aiocoll import _native
+from aiocoll._algorithms.compose import COLLECTIVES, Composer
+from aiocoll._algorithms.levels import TwoLevels
 from aiocoll._arrays.fusion import abridge
 from aiocoll._backends.launcher import Launcher
 from aiocoll._core import limits, outcomes
 from aiocoll._core.outcomes import DONE, Outcome
+from aiocoll._log.host import Host, NeighbourLeftError
 from aiocoll._log.messenger import Messenger
 from aiocoll._log.shared_memory import SharedMemory
 from aiocoll.backend import Backend, Buffer, Call
@@ -40,7 +43,8 @@ class Log:
 
     Each call is reported once: by ``native.poll`` returning its outcome, or else through its
     ``finish``. Without ``memory`` the log goes over the network, once a `LogLink` has connected it.
-    Without an ``engine``, large arrays go through ``memory`` too.
+    Without an ``engine``, large arrays go through ``memory`` too. With a ``host``, they go through
+    its shared memory, and through the engine only between hosts.
     """
 
     def __init__(
@@ -51,7 +55,9 @@ class Log:
         engine: Backend | None,
         *,
         bypass: bool = True,
+        host: Host | None = None,
     ) -> None:
+        self._host = host
         self.rank, self.size = rank, size
         self.shared = memory is not None
         self.on_engine_error: Callable[[Exception], None] = lambda _: self.close([rank])
@@ -67,6 +73,7 @@ class Log:
             max_pending=limits.MAX_PENDING,
             crowded=memory is not None and memory.cores < size,
             bypass=bypass,
+            neighbours=host.place.neighbours if host else (),
             array_route=array_route,
             object_route="log" if memory is None else "cells" if bypass else array_route,
             done=DONE,
@@ -74,7 +81,10 @@ class Log:
             abridge=abridge,
         )
         # By whether they are for data that must be encrypted.
-        self._launchers = {} if engine is None else {False: Launcher(engine, rank, size)}
+        self._launchers: dict[bool, Launcher] = {}
+        self._planners: dict[bool, Composer | TwoLevels] = {}
+        if engine is not None:
+            self._add_engine(engine, encrypted=False)
         self.moving: set[int] = set()
         """The slices that an engine has been given, and has not finished with success."""
         self.closed = False
@@ -90,11 +100,23 @@ class Log:
         """
         self.closed = True
         self.native.close(lost)
+        if self._host is not None:
+            self._host.close()
         for launcher in self.launchers():
             launcher.close()
 
     def launchers(self) -> list[Launcher]:
         return list(self._launchers.values())
+
+    def _add_engine(self, engine: Backend, *, encrypted: bool) -> None:
+        if (host := self._host) is None:
+            native = COLLECTIVES.intersection(engine.operations if self.size > 1 else ())
+            self._planners[encrypted] = Composer(self.rank, self.size, type(engine), native)
+            self._launchers[encrypted] = Launcher(engine)
+        else:
+            router = host.router(engine, encrypted=encrypted)
+            self._planners[encrypted] = TwoLevels(host.place, type(engine), router.collectives)
+            self._launchers[encrypted] = Launcher(engine, router)
 
     def _collect(self) -> None:
         # The progress thread never takes the GIL; this one does, on its behalf.
@@ -115,27 +137,26 @@ class Log:
         number, kind, op, peer, inputs, outputs, extent, scattered, encrypted = taken
         self.moving.add(number)
         if encrypted not in self._launchers:
-            messenger = Messenger(self.native)
-            self._launchers[encrypted] = launcher = Launcher(messenger, self.rank, self.size)
+            self._add_engine(Messenger(self.native), encrypted=encrypted)
             if self.closed:
-                launcher.close()
+                self._launchers[encrypted].close()
         call = Call(
             kind,
             [Buffer(*each) for each in inputs],
             [Buffer(*each) for each in outputs],
             op,
             None if peer < 0 else peer,
-            finish=partial(self._end_slice, number),
         )
-        self._launchers[encrypted].launch(call, extent, scattered=scattered)
+        stages = self._planners[encrypted].stages(call, extent, scattered=scattered)
+        self._launchers[encrypted].launch(stages, partial(self._end_slice, number))
         return True
 
     def _end_slice(self, number: int, outcome: Outcome = DONE, /) -> None:
         self.native.end_slice(number, not isinstance(outcome, Exception))
-        if isinstance(outcome, Exception):
-            self.on_engine_error(outcome)
-        else:
+        if not isinstance(outcome, Exception):
             self.moving.discard(number)
+        elif not isinstance(outcome, NeighbourLeftError):
+            self.on_engine_error(outcome)
 
 
 def _describe(

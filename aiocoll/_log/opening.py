@@ -8,6 +8,7 @@ from aiocoll._backends.opening import OpenOnGpu, context_of, open_backend, open_
 from aiocoll._control import ControlChannel
 from aiocoll._core.errors import BackendError
 from aiocoll._log.endpoint import Log
+from aiocoll._log.host_opening import open_host
 from aiocoll._log.link import LogLink
 from aiocoll._log.shared_memory import SharedMemory
 from aiocoll.backend import Backend, StreamBackend
@@ -42,7 +43,10 @@ async def open_log(
         if on_gpu is not None:
             undo.callback(run_last, on_gpu, lambda: on_gpu.close(abort=True), "aiocoll-close")
         bypass = all(offer.bypass for offer in discovery.distinct(control.offers).values())
-        log = Log(control.rank, control.size, memory, engine, bypass=bypass)
+        host = None
+        if isinstance(backend, Backend) and discovery.all_share_memory(control.offers):
+            host = await open_host(control, name, backend, deadline, undo)
+        log = Log(control.rank, control.size, memory, engine, bypass=bypass, host=host)
         undo.pop_all()
     link = LogLink(log, control, heartbeat_timeout)
     try:

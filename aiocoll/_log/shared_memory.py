@@ -22,9 +22,9 @@ _SECRET_BYTES = 32
 
 
 class SharedMemory:
-    """The memory of a group on one host. All its ranks make this together, and may block.
+    """The memory of the ranks of one host. They all make this together, and may block.
 
-    Rank 0 hands it out until `close`, which must wait until every rank has it.
+    The lowest hands it out until `close`, which must wait until every rank has it.
     """
 
     def __init__(self, context: Context) -> None:
@@ -89,11 +89,11 @@ def _fetch(ticket: bytes) -> int:
         connection.connect(_NAME + ticket[:_SECRET_BYTES])
         connection.settimeout(_HANDOVER_SECONDS)
         if not _is_ours(connection):
-            raise PermissionError("rank 0 runs as another user")
+            raise PermissionError("the host's lowest rank runs as another user")
         connection.sendall(ticket)
         _, fds, _, _ = socket.recv_fds(connection, 1, 1)
     if not fds:
-        raise ConnectionError("rank 0 did not hand over the shared memory")
+        raise ConnectionError("the host's lowest rank did not hand over the shared memory")
     return fds[0]
 
 

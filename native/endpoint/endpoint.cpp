@@ -39,6 +39,7 @@ Endpoint::Endpoint(char* memory, int rank, int size, const Options& options)
     : rank_(rank),
       size_(size),
       bypass_(options.bypass),
+      neighbours_(options.neighbours),
       log_(make_log(memory, rank, size, options, *this)),
       shared_(memory ? static_cast<SharedLog*>(log_.get()) : nullptr),
       waited_ns_(size),
@@ -66,7 +67,12 @@ void Endpoint::submit(Op* op) {
   const bool external = op->route != Route::Cells;
   // These have no other way to travel.
   const bool must = op->ordered || op->route == Route::Log;
-  const size_t most = must || bypass_ || !external ? log_->most_inlined(op->kind) : 0;
+  size_t most = must || bypass_ || !external ? log_->most_inlined(op->kind) : 0;
+  // Shared memory is a shorter way to a neighbour than by the sequencer.
+  if (is_message(op->kind) && !op->ordered &&
+      std::binary_search(neighbours_.begin(), neighbours_.end(), op->peer)) {
+    most = std::min(most, Log::kAlwaysRoom);
+  }
   if (payload <= most && (must || log_->has_room(payload))) {
     record.flags = Record::kInlined;
     record.payload_bytes = payload;

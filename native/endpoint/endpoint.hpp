@@ -21,6 +21,8 @@ struct Options {
   uint64_t key_memory_ns = 600'000'000'000;
   bool crowded = false;  // ranks outnumber cores
   bool bypass = true;    // small calls skip the backend
+  // In order: the ranks of this host, if the backend's slices go through shared memory among them.
+  std::vector<int> neighbours;
 };
 
 struct Waiting {
@@ -146,6 +148,7 @@ class Endpoint final : Listener {
 
   const int rank_, size_;
   const bool bypass_;
+  const std::vector<int> neighbours_;
 
   std::mutex control_;
   std::condition_variable collectable_;

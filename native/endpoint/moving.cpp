@@ -26,6 +26,7 @@ void Endpoint::start_transfer(const Match& match) {
   });
   if (std::optional<Slice> first = slicer_.add(match)) {
     request_slice(*first);  // Two at a time, so that the next one's turn is known in advance.
+    if (!neighbours_.empty()) request_slice(*first);  // One for each stage of two levels.
     enqueue(std::move(*first));
   }
 }

@@ -267,17 +267,17 @@ char* map_segment(int fd, int size) {
 PyObject* new_endpoint(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   return guarded([&] {
     static const char* names[] = {"fd", "rank", "size", "salt", "key_memory", "max_pending",
-                                  "crowded", "bypass", "array_route", "object_route", "done",
-                                  "describe", "abridge", nullptr};
+                                  "crowded", "bypass", "neighbours", "array_route", "object_route",
+                                  "done", "describe", "abridge", nullptr};
     int fd, rank, size, crowded, bypass;
     unsigned long long salt;
     double key_memory;
     Py_ssize_t max_pending;
-    PyObject *array_route, *object_route, *done, *describe, *abridge;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiKdnppOOOOO", const_cast<char**>(names),
+    PyObject *neighbours, *array_route, *object_route, *done, *describe, *abridge;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiKdnppOOOOOO", const_cast<char**>(names),
                                      &fd, &rank, &size, &salt, &key_memory, &max_pending, &crowded,
-                                     &bypass, &array_route, &object_route, &done, &describe,
-                                     &abridge)) {
+                                     &bypass, &neighbours, &array_route, &object_route, &done,
+                                     &describe, &abridge)) {
       throw PythonError{};
     }
     if (rank < 0 || rank >= size) raise(PyExc_ValueError, "no such rank");
@@ -296,7 +296,8 @@ PyObject* new_endpoint(PyTypeObject* type, PyObject* args, PyObject* keywords) {
     } else if (s.array_route == Route::Cells || s.object_route == Route::Cells) {
       raise(PyExc_ValueError, "there are no cells without shared memory");
     }
-    const Options options{salt, uint64_t(key_memory * 1e9), bool(crowded), bool(bypass)};
+    Options options{salt, uint64_t(key_memory * 1e9), bool(crowded), bool(bypass), {}};
+    for_each_item(neighbours, [&](PyObject* each) { options.neighbours.push_back(to_long(each)); });
     s.endpoint = std::make_unique<Endpoint>(s.memory, rank, size, options);
     s.open = true;
     return self.release();

@@ -64,7 +64,7 @@ class Rank:
     def __init__(self, world, number, size, key_memory):
         self.world, self.number = world, number
         self.native = _native.Endpoint(
-            *(-1, number, size, 0, key_memory, 2**16, False, world.bypass, "engine", "log"),
+            *(-1, number, size, 0, key_memory, 2**16, False, world.bypass, (), "engine", "log"),
             *(DONE, partial(_describe, []), abridge),
         )
         self.waiting = self.native.waiting

@@ -1,0 +1,280 @@
+"""Plans calls in two levels: within each host, and between the hosts' leaders.
+
+A collective has three stages. A host's ranks bring their data to its leader, the leaders run the
+collective among themselves, and each hands the result out. So no byte crosses to a host twice.
+
+A call with a ``key`` is for the host's own log. Of the others, a collective is for the leaders'
+engine, and its root is a host's number. Every other ``peer`` is a rank of the group.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from aiocoll._algorithms.compose import Composer, as_bytes, blocks_of, bytes_of
+from aiocoll._algorithms.memory import HALVES, HOST, Array, narrow, widen
+from aiocoll._algorithms.packing import joined, paced, packs, unpack
+from aiocoll._algorithms.placement import Placement
+from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages, in_turn
+from aiocoll.backend import Backend, Buffer, Call
+
+
+class TwoLevels:
+    """``native`` names the collectives that may be asked of the leaders' engine."""
+
+    def __init__(self, place: Placement, engine: type[Backend], native: Collection[str]) -> None:
+        self._place = place
+        self._rank, self._size, self._hosts = place.rank, place.size, len(place.members)
+        self._host, self._leader = place.host_of(place.rank), place.neighbours[0]
+        self._leads = self._rank == self._leader
+        self._alone = len(place.neighbours) == 1
+        self._in_host_order = [rank for ranks in place.members for rank in ranks]
+        self._direct = Composer(place.rank, place.size, engine, ())
+        self._leaders = Composer(self._host, self._hosts, engine, native)
+
+    def stages(self, call: Call, extent: int, *, scattered: bool) -> Stages:
+        if call.kind in MESSAGES:
+            lane = Lane.NEARBY if self._place.is_neighbour(call.peer) else Lane.ENGINE
+            return [(lane, self._directly(self._direct.message(call, extent), lane))]
+        if call.kind in ("allreduce", "reduce"):
+            plans = self._reduce(call)
+        elif call.kind == "broadcast":
+            plans = self._broadcast(call)
+        elif call.kind in ("allgather", "allgatherv"):
+            plans = self._allgather(call)
+        elif call.kind == "reduce_scatter":
+            plans = self._reduce_scatter(call)
+        else:  # Each block has one reader, so a detour by the leaders would save nothing.
+            plan = self._direct.collective(call, scattered=scattered)
+            return [(Lane.ENGINE, self._directly(plan, Lane.ENGINE))]
+        inward, between, outward = plans
+        among_leaders = self._to_leaders(between) if self._leads else iter(())
+        return [(Lane.INWARD, inward), (Lane.ENGINE, among_leaders), (Lane.OUTWARD, outward)]
+
+    def _reduce(self, call: Call) -> tuple[Plan, Plan, Plan]:
+        root = call.peer if call.kind == "reduce" else None
+        root_host = None if root is None else self._place.host_of(root)
+        op = "sum" if call.op == "avg" else call.op
+        grouped: list[tuple[list[Buffer], Buffer]] = []  # Each pack, and one buffer for it.
+        sums: list[Buffer] = []
+
+        def inward() -> Plan:
+            grouped.extend((pack, joined(pack, HOST)) for pack in packs(call.inputs))
+            for _, whole in grouped:
+                if _rounds(whole, op):
+                    sums.append(self._widened(whole))
+                elif self._leads and root not in (None, self._rank):  # Its input must not change.
+                    sums.append(Buffer(whole.array.copy(), whole.dtype))
+                else:
+                    sums.append(whole)
+            yield from self._reduce_here(sums, op)
+
+        def across(whole: Buffer, total: Buffer) -> Plan:
+            if root is not None or total.dtype == whole.dtype:
+                each = Call(call.kind, [total], op=op, peer=root_host)
+                yield from self._leaders.collective(each, scattered=False)
+                return
+            # Only the partial sums need 32 bits, so the results travel back in 16.
+            share = Buffer(np.empty(total.count // self._hosts, np.float32), total.dtype)
+            each = Call("reduce_scatter", [total], [share], op)
+            yield from in_turn([self._leaders.collective(each, scattered=False)], last=False)
+            rounded = Buffer(np.empty(share.count, whole.array.dtype), whole.dtype)
+            self._conclude(share, rounded, call.op)
+            results = Buffer(total.array.view(rounded.array.dtype)[: total.count], whole.dtype)
+            each = Call("allgather", [rounded], [results])
+            yield from in_turn([self._leaders.collective(each, scattered=False)], last=False)
+            whole.array[:] = results.array[: whole.count]
+
+        def between() -> Plan:
+            pairs = zip(grouped, sums, strict=True)
+            yield from in_turn([across(whole, total) for (_, whole), total in pairs])
+
+        def outward() -> Plan:
+            if root_host not in (None, self._host):
+                return
+            wholes = [whole for _, whole in grouped]
+            for index, total in enumerate(sums if self._leads else ()):
+                whole = wholes[index]
+                if root not in (None, self._rank):
+                    wholes[index] = whole = Buffer(np.empty_like(whole.array), whole.dtype)
+                if root is not None or total.dtype == whole.dtype:
+                    self._conclude(total, whole, call.op)
+            if root is None:
+                step = self._spread_here(wholes, self._leader, Lane.OUTWARD)
+            elif root == self._leader or self._rank not in (root, self._leader):
+                step = []
+            else:
+                kind, peer = ("send", root) if self._leads else ("recv", self._leader)
+                step = [_message(kind, whole.array, peer, Lane.OUTWARD) for whole in wholes]
+            if root not in (None, self._rank) or all(len(pack) == 1 for pack, _ in grouped):
+                yield Last(step)
+                return
+            yield step
+            for pack, whole in grouped:
+                unpack(whole, pack, HOST)
+
+        return inward(), between(), outward()
+
+    def _broadcast(self, call: Call) -> tuple[Plan, Plan, Plan]:
+        assert call.peer is not None
+        root, buffers = call.peer, call.inputs or call.outputs
+        source = self._place.host_of(root)
+        is_here = source == self._host
+
+        def here(wanted: bool, sender: int, lane: Lane) -> Plan:
+            if wanted:
+                yield Last(self._spread_here(buffers, sender, lane))
+
+        each = Call("broadcast", *((buffers, ()) if is_here else ((), buffers)), peer=source)
+        # A leader that has the data need not wait for its neighbours before it sends.
+        early = is_here and root != self._leader
+        return (
+            here(early, root, Lane.INWARD),
+            self._leaders.collective(each, scattered=False),
+            here(not early, self._leader, Lane.OUTWARD),
+        )
+
+    def _allgather(self, call: Call) -> tuple[Plan, Plan, Plan]:
+        own = call.inputs[0].array.view("u1")
+        blocks = {r: b.view("u1") for r, b in blocks_of(call.outputs, self._size).items()}
+        sizes = [sum(blocks[rank].size for rank in ranks) for ranks in self._place.members]
+        ours = table = np.empty(0, "u1")
+
+        def inward() -> Plan:
+            nonlocal ours
+            if not self._leads:
+                yield Last([_message("send", own, self._leader, Lane.INWARD)] if own.size else [])
+                return
+            others = self._place.neighbours[1:]
+            ours = np.empty(sizes[self._host], "u1")
+            first, *rest = _cut(ours, [blocks[rank].size for rank in (self._rank, *others)])
+            first[:] = own
+            pairs = zip(rest, others, strict=True)
+            yield Last([_message("recv", part, r, Lane.INWARD) for part, r in pairs if part.size])
+
+        def between() -> Plan:
+            nonlocal table
+            table = np.empty(sum(sizes), "u1")
+            if len(set(sizes)) == 1:
+                each = Call("allgather", [bytes_of(ours)], [bytes_of(table)])
+            else:
+                each = Call("allgatherv", [bytes_of(ours)], [*map(bytes_of, _cut(table, sizes))])
+            yield from self._leaders.collective(each, scattered=False)
+
+        def outward() -> Plan:
+            outputs = [bytes_of(blocks[rank]) for rank in paced(self._in_host_order)]
+            if self._leads:
+                unpack(bytes_of(table), outputs, HOST)
+                outputs = [bytes_of(table)]
+            yield Last(self._spread_here(outputs, self._leader, Lane.OUTWARD))
+
+        return inward(), between(), outward()
+
+    def _reduce_scatter(self, call: Call) -> tuple[Plan, Plan, Plan]:
+        output, neighbours = call.outputs[0], self._place.neighbours
+        if not output.count:
+            return iter(()), iter(()), iter(())
+        op = "sum" if call.op == "avg" else call.op
+        wide = _rounds(output, op)
+        dtype, held_as = ("float32", "f4") if wide else (output.dtype, output.array.dtype)
+        table = ours = np.empty(0, held_as)
+
+        def inward() -> Plan:
+            nonlocal table
+            blocks = blocks_of(call.inputs, self._size)
+            rows = [blocks[rank] for rank in self._in_host_order]
+            if wide or self._leads:
+                table = np.empty(self._size * output.count, held_as)
+                copies = list(table.reshape(self._size, -1))
+                for copy, row in paced(zip(copies, rows, strict=True)):
+                    widen(row, output.dtype, copy) if wide else HOST.copy(copy, row)
+                rows = copies
+            yield from self._reduce_here([Buffer(row, dtype) for row in paced(rows)], op)
+
+        def between() -> Plan:
+            nonlocal ours
+            ours = np.empty(len(neighbours) * output.count, held_as)
+            counts = [len(ranks) * output.count for ranks in self._place.members]
+            if len(set(counts)) == 1:
+                each = Call("reduce_scatter", [Buffer(table, dtype)], [Buffer(ours, dtype)], op)
+                yield from self._leaders.collective(each, scattered=False)
+                return
+            partial = np.empty((self._hosts, ours.size), held_as)
+            each = Call(
+                "alltoallv", [*map(bytes_of, _cut(table, counts))], [*map(bytes_of, partial)]
+            )
+            yield from in_turn([self._leaders.collective(each, scattered=False)], last=False)
+            HOST.combine(partial, ours, dtype, op)
+
+        def outward() -> Plan:
+            if not self._leads:
+                yield Last([_message("recv", output.array, self._leader, Lane.OUTWARD)])
+                return
+            results = np.empty(ours.size, output.array.dtype) if wide else ours
+            self._conclude(Buffer(ours, dtype), Buffer(results, output.dtype), call.op)
+            output.array[:], *rest = results.reshape(len(neighbours), -1)
+            pairs = zip(rest, neighbours[1:], strict=True)
+            yield Last([_message("send", part, rank, Lane.OUTWARD) for part, rank in pairs])
+
+        return inward(), between(), outward()
+
+    def _widened(self, halves: Buffer) -> Buffer:
+        """A copy in float32, with zeros added until the hosts can share it equally."""
+        array = np.empty(halves.count + -halves.count % self._hosts, np.float32)
+        widen(halves.array, halves.dtype, array[: halves.count])
+        array[halves.count :] = 0
+        return Buffer(array, "float32")
+
+    def _conclude(self, total: Buffer, result: Buffer, op: str) -> None:
+        """Divide for an average, and round once. The two may be the same memory."""
+        array = total.array[: result.count]
+        if op == "avg":
+            HOST.divide(array, self._size)
+        if total.array is not result.array:
+            narrow(array, result.dtype, result.array)
+
+    def _reduce_here(self, buffers: Sequence[Buffer], op: str) -> Plan:
+        if buffers and not self._alone:
+            yield Last([Call("reduce", buffers, (), op, self._leader, Lane.INWARD.value)])
+
+    def _spread_here(self, buffers: Sequence[Buffer], sender: int, lane: Lane) -> list[Call]:
+        buffers = [as_bytes(buffer) for buffer in paced(buffers) if buffer.count]
+        if self._alone or not buffers:
+            return []
+        sides = (buffers, ()) if sender == self._rank else ((), buffers)
+        return [Call("broadcast", *sides, peer=sender, key=lane.value)]
+
+    def _directly(self, plan: Plan, lane: Lane) -> Plan:
+        """Give the messages within this host to its log."""
+        for step in plan:
+            for call in _calls(step):
+                if self._place.is_neighbour(call.peer):
+                    call.key = lane.value
+            yield step
+
+    def _to_leaders(self, plan: Plan) -> Plan:
+        """Address the messages between hosts to their leaders."""
+        for step in plan:
+            for call in _calls(step):
+                if call.kind in MESSAGES and call.peer is not None:
+                    call.peer = self._place.leaders[call.peer]
+            yield step
+
+
+def _rounds(buffer: Buffer, op: str) -> bool:
+    """Whether partial results have to be kept in float32. Min and max round nothing."""
+    return buffer.dtype in HALVES and op in ("sum", "prod")
+
+
+def _message(kind: str, array: Array, peer: int | None, lane: Lane) -> Call:
+    sides = ([bytes_of(array)], ()) if kind == "send" else ((), [bytes_of(array)])
+    return Call(kind, *sides, peer=peer, key=lane.value)
+
+
+def _cut(array: Array, counts: Iterable[int]) -> list[Array]:
+    return np.split(array, list(accumulate(counts))[:-1])
+
+
+def _calls(step: list[Call] | Last) -> list[Call]:
+    return step.calls if isinstance(step, Last) else step
