@@ -21,11 +21,11 @@ def status_mib(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-async def growth(bench: Bench, data: Doubling) -> float:
+async def growth(bench: Bench, group, data: Doubling) -> float:
     data.prepare()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = status_mib("VmRSS")
-    await bench.group.allreduce(data.t)
+    await group.allreduce(data.t)
     peak = status_mib("VmHWM")
     if not data.check(1):
         raise AssertionError("aiocoll gave a wrong result")
@@ -36,7 +36,7 @@ async def measure(bench: Bench):
     whole = Doubling.of_size(bench.group, 2**26 if bench.quick else 2**30)
     tenth = Doubling(bench.group, whole.t[: whole.t.size // 10])
     size = size_name(whole.t.nbytes)
-    yield Row(size, {GROWTH: await growth(bench, whole)}, Target(GROWTH, at_most=16))
+    yield Row(size, {GROWTH: await growth(bench, bench.group, whole)}, Target(GROWTH, at_most=16))
 
     smaller = awaited(bench.group, tenth.t, "tenth")
     contenders = [

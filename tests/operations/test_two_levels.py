@@ -1,0 +1,130 @@
+"""Every operation in two levels, among ranks of this process that take themselves to be apart."""
+
+import os
+import threading
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+from components import require
+from operations_cases import CASES, compare
+from operations_helpers import PATIENCE, dtype_of, failure, results
+
+import aiocoll
+from aiocoll._algorithms.placement import Placement
+from aiocoll._log import host_opening
+from aiocoll.testing import local_groups
+
+
+@pytest.fixture
+def placed(monkeypatch, socket_plugin):
+    """``placed("0010")`` gives the groups of four ranks, of which rank 2 has a host to itself."""
+    monkeypatch.setenv("AIOCOLL_BYPASS", "0")
+
+    def join(hosts, backend="socket"):
+        names = [host.encode() for host in hosts]
+        monkeypatch.setattr(host_opening, "Placement", lambda rank, _: Placement(rank, names))
+        return stack.enter_context(local_groups(len(hosts), backend=backend))
+
+    with ExitStack() as stack:
+        yield join
+
+
+@pytest.mark.parametrize(
+    ("hosts", "backend"),
+    [
+        ("0011", "socket"),
+        ("012021", "socket"),
+        ("01211", "socket"),
+        ("0101", "ucc"),
+        ("011", "gloo"),
+    ],
+)
+def test_every_operation(placed, hosts, backend):
+    if backend != "socket":
+        require(backend)
+    groups = placed(hosts, backend)
+    for index, case in enumerate(CASES):
+        for seed in range(4):
+            compare(groups, case, 100 * index + seed)
+
+
+def test_more_slices_than_the_window_holds(placed):
+    groups = placed("0101")
+    arrays = [[np.full(2**21 + 1, group.rank + key, "f4") for key in range(3)] for group in groups]
+    results(
+        group.allreduce(array, key=key)
+        for group, own in zip(groups, arrays, strict=True)
+        for key, array in list(enumerate(own))[:: -1 if group.rank % 2 else 1]
+    )
+    for own in arrays:
+        assert [(array.min(), array.max()) for array in own] == [(6, 6), (10, 10), (14, 14)]
+
+
+@pytest.mark.parametrize("hosts", ["0011", "0112"])
+@pytest.mark.parametrize(("dtype", "big"), [("float16", 2048), ("bfloat16", 256)])
+def test_halves_are_rounded_once(placed, hosts, dtype, big):
+    """Each 1 is lost if it is added to the big number in 16 bits."""
+    groups = placed(hosts)
+
+    def own(group, count=5):
+        return np.full(count, [1, big, 1, 0][group.rank], dtype_of(dtype))
+
+    totals = results(group.allreduce(own(group)) for group in groups)
+    totals += results(group.reduce(own(group), 3) for group in groups)[3:]
+    totals += results(group.reduce_scatter(own(group, (4, 5))) for group in groups)
+    assert [set(total.astype("f4").flat) for total in totals] == [{big + 2}] * 9
+
+
+def test_an_average_of_halves_does_not_overflow_within_a_host(placed):
+    groups = placed("0011")
+    averages = results(group.allreduce(np.full(3, 60_000, "f2"), "avg") for group in groups)
+    assert [list(each) for each in averages] == [[60_000] * 3] * 4
+
+
+@contextmanager
+def stuck_between_hosts(groups, leader):
+    """Start a sum, whose part between the hosts that leader holds back until the block ends."""
+    from socket_backend import SocketBackend
+
+    held, released = threading.Event(), threading.Event()
+
+    def start(engine, call, start=SocketBackend.start):
+        if engine.context.rank == leader:
+            held.set()
+            released.wait(PATIENCE)
+        start(engine, call)
+
+    with mock.patch.object(SocketBackend, "start", start):
+        sums = [group.allreduce(np.ones(2**21)) for group in groups]
+        try:
+            assert held.wait(PATIENCE)
+            yield sums
+        finally:
+            released.set()
+
+
+def test_a_message_within_a_host_does_not_wait_for_the_engine(placed):
+    groups = placed("001")
+    with stuck_between_hosts(groups, 2) as sums:
+        sent = groups[1].send(np.arange(100_000), 0)
+        assert groups[0].recv(1).wait(PATIENCE / 2)[-1] == 99_999
+        sent.wait(PATIENCE)
+    assert [total.min() for total in results(sums)] == [3] * 3
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2, 3])
+def test_a_rank_that_aborts_in_mid_transfer_is_named(placed, victim):
+    groups = placed("0101")
+    with stuck_between_hosts(groups, 1) as sums:
+        groups[victim].abort()
+        failure(sums.pop(victim), aiocoll.GroupClosedError)
+        assert [list(failure(each, aiocoll.PeerLostError).ranks) for each in sums] == [[victim]] * 3
+
+
+def test_without_shared_memory_the_engine_carries_all(placed, monkeypatch, caplog):
+    monkeypatch.setattr(os, "posix_fallocate", mock.Mock(side_effect=OSError("no memory")))
+    groups = placed("001")
+    assert "within its host too" in caplog.text
+    assert [each.min() for each in results(g.allreduce(np.ones(9)) for g in groups)] == [3] * 3
