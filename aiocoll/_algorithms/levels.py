@@ -126,7 +126,7 @@ class TwoLevels:
             if wanted:
                 yield Last(self._spread_here(buffers, sender, lane))
 
-        each = Call("broadcast", *((buffers, ()) if is_here else ((), buffers)), peer=source)
+        each = _one_way("broadcast", buffers, is_here, source)
         # A leader that has the data need not wait for its neighbours before it sends.
         early = is_here and root != self._leader
         return (
@@ -242,8 +242,7 @@ class TwoLevels:
         buffers = [as_bytes(buffer) for buffer in paced(buffers) if buffer.count]
         if self._alone or not buffers:
             return []
-        sides = (buffers, ()) if sender == self._rank else ((), buffers)
-        return [Call("broadcast", *sides, peer=sender, key=lane.value)]
+        return [_one_way("broadcast", buffers, sender == self._rank, sender, lane.value)]
 
     def _directly(self, plan: Plan, lane: Lane) -> Plan:
         """Give the messages within this host to its log."""
@@ -267,9 +266,14 @@ def _rounds(buffer: Buffer, op: str) -> bool:
     return buffer.dtype in HALVES and op in ("sum", "prod")
 
 
-def _message(kind: str, array: Array, peer: int | None, lane: Lane) -> Call:
-    sides = ([bytes_of(array)], ()) if kind == "send" else ((), [bytes_of(array)])
-    return Call(kind, *sides, peer=peer, key=lane.value)
+def _one_way(
+    kind: str, buffers: Sequence[Buffer], sends: bool, peer: int, key: bytes = b""
+) -> Call:
+    return Call(kind, buffers if sends else (), () if sends else buffers, peer=peer, key=key)
+
+
+def _message(kind: str, array: Array, peer: int, lane: Lane) -> Call:
+    return _one_way(kind, [bytes_of(array)], kind == "send", peer, lane.value)
 
 
 def _cut(array: Array, counts: Iterable[int]) -> list[Array]:
