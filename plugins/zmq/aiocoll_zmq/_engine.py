@@ -5,13 +5,13 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 import zmq
 
 from aiocoll.backend import Call, Context
 
-from . import _frames
-from ._frames import Socket
+from ._frames import Frames
 from ._sockets import Sockets
 from ._streams import Receiving, Sending, Stream
 
@@ -28,6 +28,8 @@ class Engine:
             self._wake, self._woken = map(undo.enter_context, socket.socketpair())
             self._wake.setblocking(False)
             self._sockets = undo.enter_context(contextlib.closing(Sockets(context)))
+            self._inbound = Frames(self._sockets.inbound)
+            self._outbound = Frames(self._sockets.outbound)
             self._thread.start()
             self._undo = undo.pop_all()
 
@@ -63,44 +65,45 @@ class Engine:
             self._waiting.popleft().finish(ConnectionError(reason))
 
     def _serve(self) -> None:
-        sockets, poller = self._sockets, zmq.Poller()
-        for each in self._woken.fileno(), sockets.inbound, sockets.outbound, sockets.monitor:
-            poller.register(each, zmq.POLLIN)
+        handlers: dict[object, Callable[[], None]] = {
+            self._woken.fileno(): self._take_calls,
+            self._sockets.outbound: partial(self._read, self._outbound, self._sending_to),
+            self._sockets.inbound: partial(self._read, self._inbound, self._receiving_from),
+            self._sockets.monitor: self._fail_ended,
+        }
+        watched = [(source, int(zmq.POLLIN)) for source in handlers]
         while self._ended is None:
-            ready = dict(poller.poll())
-            if self._woken.fileno() in ready:
-                self._woken.recv(4096)
-            while self._waiting:
-                self._begin()
-            self._read(sockets.outbound, self._sending_to)
-            self._read(sockets.inbound, self._receiving_from)
-            for rank, how in sockets.ended() if sockets.monitor in ready else ():
-                self._read(sockets.outbound, self._sending_to)  # Its last receipts still count.
-                self._sending[rank].fail(how)
+            for source, _ in zmq.zmq_poll(watched, -1):
+                handlers[source]()
 
-    def _begin(self) -> None:
-        call = self._waiting[0]  # It stays there, to be failed, if its stream cannot be made.
-        assert call.peer is not None
-        stream = (self._sending_to if call.kind == "send" else self._receiving_from)(call.peer)
-        stream.start(self._waiting.popleft())
+    def _take_calls(self) -> None:
+        self._woken.recv(4096)
+        while self._waiting:
+            call = self._waiting[0]  # It stays there, to be failed, if its stream cannot be made.
+            assert call.peer is not None
+            stream = (self._sending_to if call.kind == "send" else self._receiving_from)(call.peer)
+            stream.start(self._waiting.popleft())
 
-    def _read(self, sock: Socket, stream_of: Callable[[int], Stream]) -> None:
-        while True:
-            try:
-                name = _frames.receive_short(sock)
-            except zmq.Again:
-                return
-            if (rank := self._sockets.ranks.get(name)) is not None:
-                stream_of(rank).read(_frames.receive_short(sock))
-            _frames.skip_rest(sock)
+    def _read(self, frames: Frames, stream_of: Callable[[int], Stream]) -> None:
+        while message := frames.receive():
+            name, header = message
+            if (rank := self._sockets.ranks.get(name)) is None:
+                frames.skip_data()
+            else:
+                stream_of(rank).read(header)
+
+    def _fail_ended(self) -> None:
+        for rank, how in self._sockets.ended():
+            self._read(self._outbound, self._sending_to)  # Its last receipts still count.
+            self._sending[rank].fail(how)
 
     def _sending_to(self, rank: int) -> Stream:
         if rank not in self._sending:
             self._sockets.dial(rank)
-            self._sending[rank] = Sending(self._sockets.outbound, self._sockets.names[rank])
+            self._sending[rank] = Sending(self._outbound, self._sockets.names[rank])
         return self._sending[rank]
 
     def _receiving_from(self, rank: int) -> Stream:
         if rank not in self._receiving:
-            self._receiving[rank] = Receiving(self._sockets.inbound, self._sockets.names[rank])
+            self._receiving[rank] = Receiving(self._inbound, self._sockets.names[rank])
         return self._receiving[rank]

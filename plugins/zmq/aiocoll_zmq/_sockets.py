@@ -16,7 +16,7 @@ import zmq
 
 from aiocoll.backend import Context
 
-from ._frames import Socket
+Socket = zmq.Socket[bytes]
 
 FRAME_BYTES = 2**18
 """libzmq allocates what a frame announces, even before the handshake, so this is its limit too."""

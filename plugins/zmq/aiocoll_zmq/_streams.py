@@ -11,8 +11,7 @@ from collections import deque
 
 from aiocoll.backend import Call
 
-from . import _frames
-from ._frames import Socket
+from ._frames import Frames
 from ._sockets import FRAME_BYTES
 
 # In a header: the number of the message, and where in it the data belongs.
@@ -24,8 +23,8 @@ _GREETING = b""
 class Stream:
     """The unfinished calls of one kind with one peer."""
 
-    def __init__(self, sock: Socket, name: bytes) -> None:
-        self._socket = sock
+    def __init__(self, frames: Frames, name: bytes) -> None:
+        self._frames = frames
         self._name = name
         self._calls: deque[Call] = deque()
         self._finished = 0
@@ -53,10 +52,10 @@ class Stream:
 
 
 class Sending(Stream):
-    def __init__(self, sock: Socket, name: bytes) -> None:
-        super().__init__(sock, name)
+    def __init__(self, frames: Frames, name: bytes) -> None:
+        super().__init__(frames, name)
         self._sent = self._wanted = 0
-        _frames.send(sock, name, _GREETING)
+        frames.send(name, _GREETING)
 
     def read(self, header: bytes) -> None:
         if self._failure is not None:
@@ -73,28 +72,31 @@ class Sending(Stream):
             address, size = buffer.address, buffer.nbytes
             for at in range(0, size, FRAME_BYTES):
                 header, length = _PAIR.pack(self._sent, at), min(FRAME_BYTES, size - at)
-                _frames.send(self._socket, self._name, header, address + at, length)
+                self._frames.send(self._name, header, address + at, length)
             self._sent += 1
 
 
 class Receiving(Stream):
-    def __init__(self, sock: Socket, name: bytes) -> None:
-        super().__init__(sock, name)
+    def __init__(self, frames: Frames, name: bytes) -> None:
+        super().__init__(frames, name)
         self._greeted = False
-        self._filled = 0
+        self._address = self._size = self._filled = 0  # Of the oldest call.
 
     def read(self, header: bytes) -> None:
         if header == _GREETING:
             self._greeted = True
             return self._advance()
         if not self._calls or header != _PAIR.pack(self._finished, self._filled):
+            self._frames.skip_data()
             return self.fail("a frame was lost, or came out of order")
-        (buffer,) = self._calls[0].outputs
-        length = min(FRAME_BYTES, buffer.nbytes - self._filled)
-        if _frames.receive_into(self._socket, buffer.address + self._filled, length) != length:
+        if not self._filled:
+            (buffer,) = self._calls[0].outputs
+            self._address, self._size = buffer.address, buffer.nbytes
+        length = min(FRAME_BYTES, self._size - self._filled)
+        if self._frames.take_data(self._address + self._filled, length) != length:
             return self.fail("a message and its receive differ in size")
         self._filled += length
-        if self._filled == buffer.nbytes:
+        if self._filled == self._size:
             call = self._calls.popleft()
             self._finished += 1
             self._filled = 0
@@ -104,4 +106,4 @@ class Receiving(Stream):
     def _advance(self) -> None:
         if self._greeted:
             receipt = _PAIR.pack(self._finished + len(self._calls), self._finished)
-            _frames.send(self._socket, self._name, receipt)
+            self._frames.send(self._name, receipt)
