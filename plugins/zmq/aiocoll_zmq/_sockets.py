@@ -16,6 +16,8 @@ import zmq
 
 from aiocoll.backend import Context
 
+from . import _forking
+
 Socket = zmq.Socket[bytes]
 
 FRAME_BYTES = 2**18
@@ -33,9 +35,15 @@ _EVENT = struct.Struct("=HI")
 class _Card(msgspec.Struct, array_like=True):
     """What a rank tells the others of itself."""
 
-    endpoint: str
+    ip: str
+    port: int
     public_key: bytes
     name: bytes
+
+    @property
+    def endpoint(self) -> str:
+        host = f"[{self.ip}]" if ":" in self.ip else self.ip
+        return f"tcp://{host}:{self.port}"
 
 
 class Sockets:
@@ -48,13 +56,15 @@ class Sockets:
         public_key, secret_key = zmq.curve_keypair()
         name = b"n" + os.urandom(16)  # Names that begin with a zero are libzmq's own.
         with _listen(context.address) as listener, contextlib.ExitStack() as undo:
-            host = f"[{context.address}]" if ":" in context.address else context.address
-            own = _Card(f"tcp://{host}:{listener.getsockname()[1]}", public_key, name)
+            ip, port = listener.getsockname()[:2]
+            own = _Card(ip, port, public_key, name)
             cards = context.exchange(msgspec.msgpack.encode(own))
             self._cards = [msgspec.msgpack.decode(each, type=_Card) for each in cards]
             self.names = [card.name for card in self._cards]
             self.ranks = {name: rank for rank, name in enumerate(self.names)}
             self._dialled: dict[str, int] = {}
+            _forking.listeners[self] = [(card.ip, card.port) for card in self._cards]
+            undo.callback(_forking.listeners.pop, self, None)
 
             _check_descriptors(listener)
             # A context of its own, since only ending one shows that libzmq has let go of the data.
@@ -82,7 +92,7 @@ class Sockets:
             self.inbound.set(zmq.RCVHWM, _QUEUED_FRAMES)
             self.inbound.set(zmq.HANDSHAKE_IVL, _HANDSHAKE_SECONDS * 1000)
             self.inbound.set(zmq.LINGER, _LINGER_MS)  # Senders wait for its last receipts.
-            self.inbound.set(zmq.IPV6, ":" in context.address)
+            self.inbound.set(zmq.IPV6, ":" in ip)
             self.inbound.set(zmq.USE_FD, listener.fileno())
             self.inbound.bind(own.endpoint)
             listener.detach()
@@ -92,7 +102,7 @@ class Sockets:
         card = self._cards[rank]
         self.outbound.set(zmq.CURVE_SERVERKEY, card.public_key)
         self.outbound.set(zmq.CONNECT_ROUTING_ID, card.name)
-        self.outbound.set(zmq.IPV6, "[" in card.endpoint)
+        self.outbound.set(zmq.IPV6, ":" in card.ip)
         self.outbound.connect(card.endpoint)
         self._dialled[card.endpoint] = rank
 
