@@ -95,6 +95,10 @@ class Hosts:
         rows = {"localhost": "127.0.0.1", **names}.items()
         Path(self._folder.name, str(host)).write_text("".join(f"{ip} {n}\n" for n, ip in rows))
 
+    def add_address(self, host, address):
+        """Give a host's ``eth0`` one more address, such as ``"198.51.100.1/24"``."""
+        _ip("-n", self._names[host], "address", "add", address, "dev", "eth0")
+
     def enable_ipv6(self):
         """Give the hosts their ``ipv6s``, or skip the test."""
         try:

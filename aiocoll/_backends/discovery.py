@@ -3,11 +3,12 @@
 import functools
 import inspect
 import itertools
+import logging
 import os
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import msgspec
 
 from aiocoll import _native
+from aiocoll._backends.privacy import find_public
 from aiocoll._core.errors import BackendError, BackendUnavailableError, RendezvousError, name_ranks
 from aiocoll._core.libcuda import load_libcuda
 from aiocoll.backend import API_VERSION, Backend, Call, SharedMemoryBackend, StreamBackend
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
 Plugin: TypeAlias = type[Backend] | type[SharedMemoryBackend] | type[StreamBackend]
+
+_log = logging.getLogger("aiocoll")
 
 AUTO = "auto"
 SHM = "shm"
@@ -67,9 +71,15 @@ def backends() -> dict[str, BackendInfo]:
 _Installed: TypeAlias = Mapping[str, Mapping[str, str]]
 
 
-def _packages(entry: str) -> Iterator[tuple[str, "Traversable"]]:
-    """The distributions in one entry of ``sys.path``, each with its metadata folder."""
+def _normal(name: str) -> str:
+    """The form in which package names are compared: ``My_Plug`` is ``my-plug``."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _packages(entry: str) -> list[tuple[str, "Traversable"]]:
+    """The distributions in one entry of ``sys.path`` and their metadata, highest version first."""
     root: Traversable = Path(entry)
+    found = []
     with suppress(Exception):  # An entry may be missing, unreadable, or a file of any kind.
         if root.is_file():
             import zipfile
@@ -78,7 +88,10 @@ def _packages(entry: str) -> Iterator[tuple[str, "Traversable"]]:
         for folder in root.iterdir():
             if folder.name.lower().endswith(("dist-info", "egg-info")):
                 stem = folder.name.rpartition(".")[0] or root.name  # An egg has EGG-INFO.
-                yield re.sub(r"-\d.*", "", stem), folder
+                name = re.sub(r"-\d.*", "", stem)
+                version = list(map(int, re.findall(r"\d+", stem[len(name) :])))
+                found.append((version, name, folder))
+    return [each[1:] for each in sorted(found, key=lambda each: each[:2], reverse=True)]
 
 
 @functools.lru_cache(maxsize=1)
@@ -89,9 +102,9 @@ def _scan(path: tuple[str, ...]) -> _Installed:
     for source, folder in itertools.chain.from_iterable(map(_packages, path)):
         with suppress(OSError, KeyError, ValueError):  # A damaged package hides no other.
             text = (folder / "entry_points.txt").read_text(encoding="utf-8")
-            if source in seen:  # An earlier entry of the path shadows it.
+            if _normal(source) in seen:  # An earlier entry of the path, or a later version, wins.
                 continue
-            seen.add(source)
+            seen.add(_normal(source))
             section = ""
             for line in map(str.strip, text.splitlines() if _GROUP in text else ()):
                 name, _, target = map(str.strip, line.partition("="))
@@ -106,6 +119,14 @@ def _entry_points(rescan: bool = False) -> _Installed:
     if rescan:
         _scan.cache_clear()
     return _scan(tuple(map(str, sys.path)))
+
+
+def installed_name(name: str) -> str:
+    """How the installed backend spells a name, in which ``-``, ``_`` and ``.`` are alike."""
+    if name == AUTO or name in _entry_points():
+        return name
+    alike = (each for each in _entry_points(rescan=True) if _normal(each) == _normal(name))
+    return min(alike, key=lambda each: (each != name, each), default=name)
 
 
 def _import(name: str) -> Any:
@@ -174,6 +195,7 @@ class _Usable(msgspec.Struct, array_like=True):
 
     priority: int
     crosses_hosts: bool
+    in_the_clear: bool
     source: str
     through_gpu: bool = False
     """Host arrays would have to go by way of the GPU, which is the last resort."""
@@ -204,6 +226,7 @@ def make_offer(
 
     With no ``for_cuda``, the name in ``wanted`` stands for every kind of array that it can serve.
     """
+    wanted, for_cuda = installed_name(wanted), for_cuda and installed_name(for_cuda)
     if for_cuda is None:
         for_cuda = wanted
         if wanted != AUTO and needs_gpu(_require(wanted)):
@@ -248,7 +271,7 @@ def make_cuda_offer(wanted: str) -> Offer:
 
 
 def _require(name: str) -> Plugin:
-    if name not in _entry_points() and name not in (installed := _entry_points(rescan=True)):
+    if name not in (installed := _entry_points()):
         raise BackendUnavailableError(
             f"there is no backend {name!r}. Installed: {', '.join(sorted(installed))}"
         )
@@ -264,7 +287,10 @@ def _moves_cuda(plugin: Plugin) -> bool:
 
 def _usable(name: str, plugin: Plugin, *, through_gpu: bool = False) -> _Usable:
     (source,) = _entry_points()[name].values()
-    return _Usable(int(plugin.priority), bool(plugin.crosses_hosts), source, through_gpu)
+    in_the_clear = bool(plugin.crosses_hosts and not plugin.encrypts)
+    return _Usable(
+        int(plugin.priority), bool(plugin.crosses_hosts), in_the_clear, source, through_gpu
+    )
 
 
 def _choose_simd() -> None:
@@ -289,6 +315,12 @@ def distinct(encoded: Sequence[bytes]) -> dict[bytes, Offer]:
 
 def all_share_memory(encoded: Sequence[bytes]) -> bool:
     return all(offer.shares_memory for offer in distinct(encoded).values())
+
+
+def sends_in_the_clear(name: str, encoded: Sequence[bytes]) -> bool:
+    """Whether a backend would, on any rank."""
+    entries = (offer.backends.get(name) for offer in distinct(encoded).values())
+    return any(isinstance(entry, _Usable) and entry.in_the_clear for entry in entries)
 
 
 def wanted_for_cuda(group: str, encoded: Sequence[bytes]) -> str:
@@ -319,9 +351,13 @@ def choose(
     hosts: Sequence[bytes],
     failed: Mapping[str, BackendError],
     *,
+    ips: Sequence[str] = (),
     solo: bool = True,
 ) -> str:
-    """Every rank works out the same name, passing over those that have ``failed`` to open."""
+    """Every rank works out the same name, passing over those that have ``failed`` to open.
+
+    Unless all of ``ips`` are private, a backend that sends in the clear has to be asked for.
+    """
     offers = distinct(encoded)
 
     def ranks_with(some: Sequence[bytes]) -> str:
@@ -337,7 +373,9 @@ def choose(
         raise failed[wanted[0]]
 
     host_count = len(set(hosts))
-    suitable, obstacles = [], []
+    public = None if wanted or len(encoded) == 1 else find_public(ips)
+    exposure = f"it sends in the clear, and {public} is not a private address"
+    suitable, exposed, obstacles = [], [], []
     for name in wanted or sorted({name for offer in offers.values() for name in offer.backends}):
         found = {each: offer.backends.get(name) for each, offer in offers.items()}
         usable = [entry for entry in found.values() if isinstance(entry, _Usable)]
@@ -351,7 +389,12 @@ def choose(
             )
         elif len(usable) == len(found):
             through_gpu = any(entry.through_gpu for entry in usable)
-            suitable.append((through_gpu, -min(entry.priority for entry in usable), name))
+            merit = (through_gpu, -min(entry.priority for entry in usable), name)
+            if public and any(entry.in_the_clear for entry in usable):
+                exposed.append(merit)
+                obstacles.append(f"  {name}: {exposure}")
+            else:
+                suitable.append(merit)
         else:
             sources = [f". Install {entry.source} there" for entry in usable]
             absent = f"it is not installed{min(sources, default='')}"
@@ -359,6 +402,9 @@ def choose(
             for reason in sorted({entry for entry in reasons.values() if isinstance(entry, str)}):
                 lacking = ranks_with([each for each in reasons if reasons[each] == reason])
                 obstacles.append(f"  {name}, on {lacking}: {reason}")
+    if exposed and not failed and (best := min(suitable + exposed)) in exposed:
+        advice = "To use it anyway, name it with backend= or AIOCOLL_BACKEND"
+        _log.warning("group %r passes over backend %r: %s. %s", group, best[-1], exposure, advice)
     alone = solo and len(encoded) == 1 and _SOLO not in failed
     if suitable and not (alone and min(suitable)[0]):
         return min(suitable)[-1]

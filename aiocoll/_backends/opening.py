@@ -57,7 +57,7 @@ async def open_best_backend(
     """All ranks hear of a failure to open at the same exchange, so all move on together."""
     told: set[str] = set()
     while True:
-        name = discovery.choose(group, control.offers, control.hosts, failed)
+        name = discovery.choose(group, control.offers, control.hosts, failed, ips=control.ips)
         for each in failed.keys() - told:
             _log.warning("%s. Rank %d falls back to %r", failed[each], control.rank, name)
             told.add(each)

@@ -97,6 +97,7 @@ class ControlChannel:
         self.id = roster.id
         self.hosts: Sequence[bytes] = tuple(roster.hosts.unpack())
         self.offers: Sequence[bytes] = tuple(roster.offers.unpack())
+        self.ips: Sequence[str] = tuple(ip.decode() for ip in roster.ips.values)  # Each once.
         self.local_address = roster.ips.of(rank).decode()
         self.hub = 0
         self._options = options

@@ -66,10 +66,15 @@ async def open_cuda_engine(
         return host, None
     may_stage = wanted in (discovery.AUTO, host)
     offers = [card[len(uuid) :] for card in cards]
+    # Only between hosts, and on a backend that encrypts, does staging hide more than an engine.
+    hides = len(set(control.hosts)) > 1 and not discovery.sends_in_the_clear(host, control.offers)
+    ips = control.ips if hides else ()
     failed: dict[str, BackendError] = {}
     while True:
         try:
-            name = discovery.choose(control.name, offers, control.hosts, failed, solo=False)
+            name = discovery.choose(
+                control.name, offers, control.hosts, failed, ips=ips, solo=False
+            )
         except (BackendError, BackendUnavailableError) as error:
             if may_stage:
                 _log.info("rank %d stages CUDA arrays through %r. %s", control.rank, host, error)

@@ -103,6 +103,26 @@ def test_a_name_that_two_packages_claim_is_given_to_neither(install, tmp_path):
         assert groups[0].backends == {"cpu": "shm"}
 
 
+@pytest.mark.parametrize("stale", ["Extra_Plugin", "extra.plugin", "extra-plugin"])
+@pytest.mark.parametrize("beside", [False, True])
+def test_a_stale_copy_under_another_spelling_is_passed_over(install, tmp_path, stale, beside):
+    install()
+    folder = tmp_path if beside else tmp_path / "later"
+    sys.path.append(str(folder))
+    info = folder / f"{stale}-{'0.12' if beside else '2.0'}.dist-info"
+    info.mkdir(parents=True)
+    (info / "entry_points.txt").write_text("[aiocoll.backends]\nExtra = old_module:Extra\n")
+    assert aiocoll.backends()["extra"] == aiocoll.BackendInfo(True, None, ("cpu",))
+
+
+def test_a_backend_is_found_by_any_spelling_of_its_name(install, tmp_path):
+    install()
+    declare(tmp_path, "other", b"[aiocoll.backends]\nMy_Plug = extra_plugin:Extra\n")
+    for name in "my_plug", "My-Plug", "my.plug":
+        with local_groups(2, backend=name) as groups:
+            assert groups[0].backends == {"cpu": "my_plug"}
+
+
 @pytest.mark.parametrize("content", [b"no section", b"[a]\nb\n", b"[a]\nb=c\nb=d\n", b"\xff"])
 def test_a_damaged_package_hides_no_backend(install, tmp_path, content):
     install()

@@ -1,6 +1,7 @@
 """Which engine a group's CUDA arrays get, and when."""
 
 import logging
+import os
 import sys
 import threading
 import time
@@ -55,6 +56,30 @@ def choices():
 
 def test_choices(simulate):
     simulate(choices, libraries=("cupy", "torch"))
+
+
+def choices_on_public_addresses():
+    from aiocoll._backends import privacy
+    from aiocoll._control.transport import network
+
+    def chosen(backend):
+        with ranks([0, 1], backend=backend) as groups:
+            assert_usable(groups)
+            return tuple(groups[0].backends.values())
+
+    install("shm", "socket", "nccl", "zmq")
+    private, privacy._PRIVATE = privacy._PRIVATE, []
+    assert chosen("auto") == ("shm", "nccl")  # Nothing leaves the host.
+    network.host_identity = lambda: os.urandom(8)
+    assert chosen("auto") == ("zmq", "zmq")
+    assert chosen("nccl") == ("zmq", "nccl")
+    assert chosen({"cpu": "socket"}) == ("socket", "nccl")  # Staging would hide nothing.
+    privacy._PRIVATE = private
+    assert chosen("auto") == ("socket", "nccl")
+
+
+def test_cuda_arrays_are_staged_rather_than_sent_in_the_clear(simulate):
+    simulate(choices_on_public_addresses)
 
 
 def bystander():

@@ -24,6 +24,7 @@ def prepare(backend: str, device: str, folder: str, token: str, process: int) ->
     # A rank that the suite froze must not outlive it: the system hangs up on such a process.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     # Asked here, since the answer may depend on the launcher.
+    backend = discovery.installed_name(backend)
     discovery.make_offer(backend, True, None if device == "cuda" else discovery.AUTO)
     arrays = find_gpu_arrays(process) if device == "cuda" else Arrays()
     _rank_among = cache(lambda pids: RankInfo(backend, arrays, Path(folder), pids))

@@ -1,0 +1,97 @@
+"""``"auto"`` sends nothing in the clear unless every rank's address is private."""
+
+import logging
+import os
+import sys
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hosts import Hosts
+
+import aiocoll
+from aiocoll._backends import discovery
+from aiocoll._backends.privacy import find_public
+
+PUBLIC = ["198.51.100.1", "198.51.100.2"]
+COUNT = 20_000  # Too many elements to travel with the match.
+PRIVATE_IPS = """
+    127.0.0.1 127.9.9.9 10.0.0.1 172.16.0.1 172.31.255.254 192.168.1.1 100.64.0.1 100.127.255.254
+    169.254.3.4 ::1 fc00::1 fd12::1 fe80::1 fe80::1%eth0 ::ffff:10.0.0.1
+"""
+PUBLIC_IPS = """
+    8.8.8.8 11.0.0.1 172.15.255.255 172.32.0.1 192.169.0.1 100.63.255.255 100.128.0.1 198.18.0.1
+    198.51.100.1 203.0.113.1 2001:db8::1 2600::1 fec0::1 ::ffff:8.8.8.8 64:ff9b::10.0.0.1
+"""
+
+
+def test_which_addresses_are_private():
+    assert find_public(PRIVATE_IPS.split()) is None
+    for ip in PUBLIC_IPS.split():
+        assert find_public(["10.0.0.1", ip]) == ip
+
+
+@pytest.fixture
+def hosts():
+    with Hosts(2) as hosts:
+        for host, ip in enumerate(PUBLIC):
+            hosts.add_address(host, f"{ip}/24")
+        yield hosts
+
+
+def install(*names):
+    """Leave this process with only these backends. "socket" sends in the clear."""
+    sys.path.append(str(Path(__file__).parents[2] / "examples"))
+    known = {**discovery._scan(tuple(sys.path)), "socket": {"socket_backend:SocketBackend": "test"}}
+    discovery._entry_points = lambda rescan=False: {name: known[name] for name in names}
+
+
+def choices(private):
+    install("shm", "socket", "zmq")
+    logging.getLogger("aiocoll").addHandler(log := BufferingHandler(1000))
+    rank, found = int(os.environ["AIOCOLL_RANK"]), {}
+
+    def note(case, joining):
+        group = joining.wait()
+        assert (group.allreduce(np.ones(COUNT)).wait() == group.world_size).all()
+        found[case] = group.backends["cpu"], [record.getMessage() for record in log.buffer]
+        log.flush()
+        return group
+
+    note("private", aiocoll.join("private", address=f"{private}:29500")).close().wait()
+    public = {"address": f"{PUBLIC[0]}:29500"}
+    note("named", aiocoll.join("named", backend="socket", **public)).close().wait()
+    whole = note("public", aiocoll.join("public", **public))
+    note("within a host", whole.split(rank // 2)).close().wait()
+    note("between hosts", whole.split(0)).close().wait()
+    note("shrunk", whole.shrink()).close().wait()
+
+    # The host that is added has the only public address.
+    mixed = {"address": "0.0.0.0:29501" if rank == 0 else f"{private}:29501"}
+    if rank == 2:
+        grown = note("grown", aiocoll.join_running("mixed", address=f"{PUBLIC[0]}:29501"))
+    else:
+        grown = note("grown", aiocoll.join("mixed", world_size=2, **mixed).wait().grow(1))
+    grown.close().wait()
+
+    def refuse(*_):
+        raise OSError("no cable")
+
+    discovery.load("zmq").__init__ = refuse
+    with pytest.raises(aiocoll.BackendError) as failure:
+        aiocoll.join("failing", address=f"{PUBLIC[0]}:29502").wait()
+    return found, str(failure.value)
+
+
+def test_auto_encrypts_where_an_address_is_public(hosts):
+    with hosts.ranks(choices, [0, 0, 1], hosts.ips[0], env={"AIOCOLL_TOKEN": "t" * 32}) as job:
+        results = job.results()
+    for found, failure in results:
+        assert found["private"] == found["named"] == ("socket", [])
+        assert found["within a host"] == ("shm", [])
+        for case in "public", "between hosts", "shrunk", "grown":
+            name, (warning,) = found[case]
+            assert name == "zmq"
+            assert "passes over backend 'socket': it sends in the clear, and 198.51.100." in warning
+        assert "no cable" in failure and "socket: it sends in the clear" in failure
