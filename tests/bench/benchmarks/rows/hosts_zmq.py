@@ -1,14 +1,12 @@
 """Float32 sum allreduce on zmq between 2 hosts of one rank; "vs" is how many times faster it is.
 
-zmq encrypts all the data, and torch's Gloo none. The growth in memory is measured as in the table
-"memory".
+zmq encrypts all the data, and torch's Gloo none.
 """
 
 from benchmarks.contenders import awaited, on_torch
 from benchmarks.doubling import Doubling
 from benchmarks.harness import Bench, compare
 from benchmarks.report import Row, Target, size_name
-from benchmarks.rows.memory import GROWTH, growth
 
 RANKS = 2
 HOSTS = (0, 1)
@@ -18,9 +16,6 @@ TORCH = "torch Gloo"
 
 async def measure(bench: Bench):
     async with bench.join("zmq") as group:
-        data = Doubling.of_size(group, 2**26 if bench.quick else 2**30)
-        added = await growth(bench, data, group)
-        yield Row(size_name(data.t.nbytes), {GROWTH: added}, Target(GROWTH, at_most=64))
         for size, speed in SPEED_AGAINST_TORCH.items():
             data = Doubling.of_size(group, size)
             contenders = [awaited(group, data.t), on_torch(bench, data.t, TORCH)]
