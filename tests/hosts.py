@@ -8,6 +8,7 @@
             results = job.results()
 
 Every host has ``lo`` and ``eth0``, no default route, and all its ports free. Files are shared.
+`add_network` gives each an ``eth1`` too.
 """
 
 import json
@@ -25,6 +26,7 @@ import pytest
 from aiocoll.testing import Ranks
 
 _IP, _TC = (shutil.which(x) or shutil.which(x, path="/usr/sbin:/sbin") for x in ("ip", "tc"))
+_NOBODY = ("lladdr", "02:00:00:00:00:01", "nud", "permanent")  # No interface has this address.
 
 
 class Hosts:
@@ -34,12 +36,14 @@ class Hosts:
         if sys.platform != "linux" or os.geteuid() != 0 or _IP is None:
             pytest.skip("network namespaces need Linux, root and iproute2")
         self.ips = [f"10.213.0.{host + 1}" for host in range(n)]
+        self.second_ips = [f"10.213.1.{host + 1}" for host in range(n)]
         self.ipv6s = [f"fd00:213::{host + 1:x}" for host in range(n)]
         stem = f"aiocoll-{os.getpid()}-{secrets.token_hex(3)}"
         self._switch = f"{stem}-switch"
         self._names = [f"{stem}-{host}" for host in range(n)]
         self._made = []
         self._processes = []
+        self._mends = []
         self._folder = tempfile.TemporaryDirectory(prefix="hosts-")
         try:
             self._build()
@@ -107,9 +111,40 @@ class Hosts:
         except RuntimeError as error:
             pytest.skip(f"no IPv6: {error}")
 
+    def add_network(self):
+        """Join the hosts by a second bridge, at which they have ``eth1`` and ``second_ips``."""
+        self._wire("bridge1", "second", "eth1", self.second_ips)
+
     def cut(self, host):
         """Drop a host's packets at the bridge. Neither side is told."""
-        _ip("-n", self._switch, "link", "set", f"port{host}", "nomaster")
+        port = ("-n", self._switch, "link", "set", f"port{host}")
+        _ip(*port, "nomaster")
+        self._mends.append((*port, "master", "bridge0"))
+
+    def drop(self, source, target, interface="eth0"):
+        """Lose what one host sends to another, and nothing else. Neither is told."""
+        ip = (self.ips if interface == "eth0" else self.second_ips)[target]
+        neighbours, entry = ("-n", self._names[source], "neighbour"), (ip, "dev", interface)
+        _ip(*neighbours, "replace", *entry, *_NOBODY)
+        self._mends.append((*neighbours, "delete", *entry))
+
+    def drop_port(self, source, port):
+        """Lose what a host sends to one TCP port, as a firewall would."""
+        here, gateway = ("-n", self._names[source]), ("10.213.0.254", "dev", "eth0")
+        _ip(*here, "neighbour", "replace", *gateway, *_NOBODY)
+        _ip(*here, "route", "replace", "default", "via", *gateway, "table", "9")
+        rule = ("ipproto", "tcp", "dport", str(port), "table", "9")
+        try:
+            _ip(*here, "rule", "add", *rule)
+        except RuntimeError as error:
+            pytest.skip(f"no routing by port: {error}")
+        self._mends.append((*here, "rule", "delete", *rule))
+
+    def heal(self):
+        """Undo every `cut`, `drop` and `drop_port`."""
+        for command in dict.fromkeys(self._mends):
+            _ip(*command)
+        self._mends.clear()
 
     def separate(self, first, second):
         """Drop the packets between two hosts. Each still reaches the others."""
@@ -126,7 +161,9 @@ class Hosts:
     def bytes_carried(self):
         """All that the hosts have sent to the bridge so far, with the headers."""
         links = json.loads(_ip("-n", self._switch, "-json", "-statistics", "link", "show"))
-        return sum(each["stats64"]["rx"]["bytes"] for each in links if each["ifname"] != "bridge0")
+        return sum(
+            each["stats64"]["rx"]["bytes"] for each in links if "bridge" not in each["ifname"]
+        )
 
     def remote_shell(self):
         """Return the path of a program that takes one of ``ips`` and a command, as ssh does.
@@ -147,15 +184,19 @@ class Hosts:
         for name in (self._switch, *self._names):
             _ip("netns", "add", name)
             self._made.append(name)
-        switch = ("-n", self._switch, "link")
-        _ip(*switch, "add", "bridge0", "up", "type", "bridge")
-        for host, name in enumerate(self._names):
-            port = f"port{host}"
-            _ip(*switch, "add", port, "type", "veth", "peer", "name", "eth0", "netns", name)
-            _ip(*switch, "set", port, "master", "bridge0", "up")
-            _ip("-n", name, "address", "add", f"{self.ips[host]}/24", "dev", "eth0")
-            _ip("-n", name, "link", "set", "eth0", "up")
+        self._wire("bridge0", "port", "eth0", self.ips)
+        for name in self._names:
             _ip("-n", name, "link", "set", "lo", "up")
+
+    def _wire(self, bridge, stem, interface, ips):
+        switch = ("-n", self._switch, "link")
+        _ip(*switch, "add", bridge, "up", "type", "bridge")
+        for host, name in enumerate(self._names):
+            port = f"{stem}{host}"
+            _ip(*switch, "add", port, "type", "veth", "peer", "name", interface, "netns", name)
+            _ip(*switch, "set", port, "master", bridge, "up")
+            _ip("-n", name, "address", "add", f"{ips[host]}/24", "dev", interface)
+            _ip("-n", name, "link", "set", interface, "up")
 
 
 def _ip(*arguments):

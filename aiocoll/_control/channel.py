@@ -7,7 +7,7 @@ import operator
 import socket
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -61,6 +61,9 @@ class ControlListener(Protocol):
 
     def from_hub(self, data: bytes) -> None:
         """The hub called ``send_from_hub``."""
+
+    def asked(self, data: bytes) -> bool:
+        """Another rank called ``ask``."""
 
     def report(self) -> list[tuple[str, float, list[int]]]:
         """For ``aiocoll status``: operations, how long each has waited, and for which ranks."""
@@ -117,7 +120,7 @@ class ControlChannel:
         self._tidy_due = False
         self._closing: asyncio.Task[None] | None = None
         self._links = Links(
-            rank, roster, options, listener, self._emit, self._on_input, self._report
+            rank, roster, options, listener, self._emit, self._on_input, self._report, self._asked
         )
         self._state = self._links.state
         self._reconfiguration = Reconfiguration(
@@ -204,6 +207,26 @@ class ControlChannel:
     def address_of(self, rank: int, port: int) -> Address:
         return Address("tcp", self._roster.ips.of(rank).decode(), port)
 
+    def listens_at(self, rank: int) -> Address:
+        """Where a rank accepts the channel's connections, for as long as it has not gone."""
+        return self._roster.address(rank)
+
+    @property
+    def gone(self) -> Collection[int]:
+        return self._state.gone
+
+    @property
+    def is_open(self) -> bool:
+        return self._closing is None and not self._state.leaving
+
+    def hub_silence(self) -> float:
+        """Seconds since the hub was last heard, or zero where the system does not tell."""
+        return self._links.hub_silence()
+
+    async def ask(self, rank: int, data: bytes, patience: float) -> bool:
+        """Put a question to a rank's listener, and not by way of the hub."""
+        return await self._links.ask(rank, data, patience)
+
     def send_to_hub(self, data: bytes) -> None:
         if self.hub == self._state.hub:
             self._state.to_hub(msg.Data(data))
@@ -239,10 +262,13 @@ class ControlChannel:
         return await channel.once_connected(deadline), parents
 
     async def shrink(
-        self, min_size: int | None, deadline: float
+        self, min_size: int | None, deadline: float, cut_off: Iterable[int] = ()
     ) -> "tuple[ControlChannel, list[int]]":
-        """Form a group of the survivors, by default a majority. This group stays open."""
-        return await self._regroup(0, min_size, self._bound, deadline)
+        """Form a group of the survivors, by default a majority. This group stays open.
+
+        ``cut_off`` has the lowest rank of each host that this rank cannot reach.
+        """
+        return await self._regroup(0, min_size, self._bound, deadline, tuple(cut_off))
 
     async def grow(self, count: int, deadline: float) -> "tuple[ControlChannel, list[int | None]]":
         """Form a group of the survivors and ``count`` newcomers. This group stays open."""
@@ -288,7 +314,12 @@ class ControlChannel:
             await self._rendezvous.close()
 
     async def _regroup(
-        self, count: int, min_size: int | None, bound: str | None, deadline: float
+        self,
+        count: int,
+        min_size: int | None,
+        bound: str | None,
+        deadline: float,
+        cut_off: tuple[int, ...] = (),
     ) -> "tuple[ControlChannel, list[int]]":
         self._check_open()
         # A rank that only its own host has called so far may now be called from others.
@@ -296,7 +327,8 @@ class ControlChannel:
         least = self.size // 2 + 1 if min_size is None else min_size
         async with self._new_listener(bound) as listener:
             port = listener.address.port if listener else 0
-            proposal = Proposal(msg.new_id(), ip.encode(), port, count, least)
+            host = self.hosts.index(self.hosts[self.rank])
+            proposal = Proposal(msg.new_id(), ip.encode(), port, count, least, host, cut_off)
             roster, parents = await self._reconfiguration.agree(proposal, deadline)
             self._check_open()
             rank = parents.index(self.rank)
@@ -338,6 +370,9 @@ class ControlChannel:
 
     def _report(self) -> msg.Report:
         return self._reconfiguration.report(self._listener.report() if self._listener else [])
+
+    def _asked(self, data: bytes) -> bool:
+        return self._listener is not None and self._listener.asked(data)
 
     def _emit(self, *event: object) -> None:
         self._events.append(event)
@@ -431,7 +466,7 @@ class ControlChannel:
                 waiter.set_exception(self._why_closed())
 
     def _check_open(self) -> None:
-        if self._closing is not None or self._state.leaving:
+        if not self.is_open:
             raise self._why_closed()
 
     def _why_closed(self) -> CollectiveError:

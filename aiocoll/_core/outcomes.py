@@ -54,6 +54,19 @@ class Lost(Struct, frozen=True):
 
     ranks: tuple[int, ...]
 
+    @classmethod
+    def between(cls, first: int, second: int) -> "Lost":
+        """The path between two ranks' hosts has failed.
+
+        The log passes on nothing but a list of ranks, so that is spelled as the way there and back.
+        """
+        return cls((first, second, first))
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        """The two ranks that `between` was given, or none."""
+        return self.ranks[:2] if len(self.ranks) == 3 and self.ranks[0] == self.ranks[2] else ()
+
 
 class Aborted(Struct, frozen=True):
     """This rank's backend was closed first."""

@@ -8,6 +8,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
@@ -18,7 +19,10 @@ from aiocoll._control.transport import keys
 from aiocoll._control.transport.log_socket import LogSocket
 from aiocoll._core import reactor
 from aiocoll._core.errors import BackendError, name_ranks
+from aiocoll._core.outcomes import Lost
+from aiocoll._log import cuts
 from aiocoll._log.endpoint import Log
+from aiocoll._log.paths import Paths
 
 _log = logging.getLogger("aiocoll")
 
@@ -30,6 +34,10 @@ _PATIENCE = 1.5
 # An engine often fails because a peer has died. The control channel gets this long to name it.
 _BLAME_SECONDS = 0.5
 _RELEASE_SECONDS = 1.0
+_UNHEARD = b"\xff"
+# Engines give the system's reason only as text. A connection that the peer closed did not fail.
+_ABOUT_CONNECTION = re.compile("connection|broken pipe|no route|unreachable|endpoint", re.I)
+_CLOSED_BY_PEER = re.compile("closed by|hung up", re.I)
 
 
 class _Listening(msgspec.Struct, array_like=True, tag=0):
@@ -51,7 +59,7 @@ class _Break(msgspec.Struct, array_like=True, tag=2):
     ranks: tuple[int, ...]
 
 
-_messages = msgspec.msgpack.Decoder(_Listening | _Frames | _Break)
+_messages = msgspec.msgpack.Decoder(_Listening | _Frames | _Break | cuts.Message)
 _encode = msgspec.msgpack.encode
 
 
@@ -63,6 +71,8 @@ class LogLink:
         self.on_break: Callable[[Sequence[int]], None] = self.close
         self.engine_closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         """After `close`, on the reactor: no engine uses an array any more, unless one is stuck."""
+        self.paths = Paths(control, heartbeat_timeout)
+        self.cuts = cuts.Cuts(control, self.paths, self.announce)
         self._native = log.native
         self._control = control
         self._loop = reactor.loop()
@@ -74,6 +84,7 @@ class LogLink:
         self._timer: asyncio.TimerHandle | None = None
         # For each peer that is watched: a count that shows life, and how long it has stood still.
         self._watched: dict[int | None, tuple[int, float]] = {}
+        self._blaming: asyncio.Task[None] | None = None
         log.on_engine_error = self._suspect_engine
 
     async def connect(self, deadline: float) -> None:
@@ -92,12 +103,14 @@ class LogLink:
                 await asyncio.sleep(pause := min(1.5 * pause, 0.1))
         finally:
             departure.cancel()
-        answers = await control.exchange(_TAG, b"" if heard else b"no")
-        if cut_off := [rank for rank, answer in enumerate(answers) if answer]:
+        answers = await control.exchange(_TAG, self.paths.offer() if heard else _UNHEARD)
+        if _UNHEARD in answers:
+            cut_off = [rank for rank, answer in enumerate(answers) if answer == _UNHEARD]
             raise BackendError(
                 f"group {control.name!r}: {name_ranks(cut_off)} could not connect to rank 0 at "
                 f"{control.address_of(0, listening.port)}. Open every port between the hosts"
             )
+        self.paths.offers = answers
         self._watch()
 
     def close(self, lost: Sequence[int] = ()) -> None:
@@ -119,6 +132,7 @@ class LogLink:
         """Give the socket back."""
         if self._timer is not None:
             self._timer.cancel()
+        self.cuts.stop(())
         self._replace_socket(None)
 
     # The control channel's events.
@@ -144,6 +158,8 @@ class LogLink:
         message = _messages.decode(data)
         if isinstance(message, _Frames):
             self._deliver(rank, message)
+        elif isinstance(message, cuts.Message):
+            self.cuts.from_rank(rank, message)
         elif not self._break_known.is_set():
             self._break_known.set()
             self._control.send_from_hub(range(self._control.size), data)
@@ -155,9 +171,14 @@ class LogLink:
         elif isinstance(message, _Break):
             self._break_known.set()
             self.on_break(message.ranks)
+        elif isinstance(message, cuts.Message):
+            self.cuts.from_hub(message)
         elif not self._closed:
             with self._breaking_on_failure():
                 self._dial(message)
+
+    def asked(self, data: bytes) -> bool:
+        return self.cuts.witness(_messages.decode(data))
 
     def _listen(self) -> _Listening:
         secret = keys.new_secret()
@@ -190,6 +211,7 @@ class LogLink:
             self._native.deliver(rank, frame)
 
     def _leave(self, lost: tuple[int, ...]) -> None:
+        self.cuts.stop(lost)
         self._send_last_frames()
         if lost:
             self.announce(lost)
@@ -221,18 +243,32 @@ class LogLink:
 
     def _suspect_engine(self, error: Exception) -> None:
         if not self._closed:
-            delay, loop = min(_BLAME_SECONDS, self._heartbeat_timeout), self._loop
-            loop.call_soon_threadsafe(loop.call_later, delay, self._blame_engine, error)
+            self._loop.call_soon_threadsafe(self._start_blaming, error)
 
-    def _blame_engine(self, error: Exception) -> None:
+    def _start_blaming(self, error: Exception) -> None:
+        self._blaming = self._blaming or self._loop.create_task(self._blame_engine(error))
+
+    async def _blame_engine(self, error: Exception) -> None:
+        """The nearer an error is to a cause, the sooner it is told: the first word decides."""
+        pause = min(_BLAME_SECONDS, self._heartbeat_timeout)
+        await asyncio.sleep(pause)
+        text = f"{type(error).__name__}: {error}"
+        if self.paths.watched and _ABOUT_CONNECTION.search(text):
+            host = None if _CLOSED_BY_PEER.search(text) else self.paths.host_behind(error)
+            await asyncio.sleep(pause / 2)
+            if host is not None and not self._closed and not self._control.gone:
+                _log.warning("group %r, rank %d: %s", self._control.name, self._control.rank, text)
+                self.cuts.report(host)
+            await asyncio.sleep(2 * pause)
         if not self._closed and self._break is None:
             self.log.blamed_errors.append(error)
             self.announce([self._control.rank])
 
     def _watch(self) -> None:
         """Time is counted in these calls, so that none passes while this process is stopped."""
-        period = min(_ASK_SECONDS, self._heartbeat_timeout / 4)
+        period = min(_ASK_SECONDS, self.paths.step * (1 if self.paths.watched else 2))
         self._timer = self._loop.call_later(period, self._watch)
+        self.cuts.tick(self.log.moving.copy())
         if not self._native.pending():
             return
         if self._socket is not None:
@@ -245,4 +281,8 @@ class LogLink:
             stands = count == before and (peer is None or count)
             self._watched[peer] = count, still + period if stands else 0.0
             if stands and still >= _PATIENCE * self._heartbeat_timeout:
-                self.announce([control.hub, control.rank] if peer is None else [peer])
+                self.announce(self._link_to(control.hub) if peer is None else [peer])
+
+    def _link_to(self, rank: int) -> Sequence[int]:
+        ends = self.paths.host_of[rank], self.paths.own_host
+        return [rank, self._control.rank] if ends[0] == ends[1] else Lost.between(*ends).ranks

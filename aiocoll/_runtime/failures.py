@@ -51,6 +51,15 @@ def explain(outcome: Outcome, label: str, rank: int, *, receives: bool = False) 
     return GroupClosedError(f"{label} had not finished when rank {rank} closed the group")
 
 
+def cut(label: str, first: Sequence[int], second: Sequence[int]) -> PeerLostError:
+    """``first`` and ``second`` are the ranks of two hosts."""
+    return PeerLostError(
+        f"{label} failed, and the group is broken: the network path between {name_ranks(first)} "
+        f"and {name_ranks(second)} was cut, though both ends are alive. shrink() or join again",
+        [*first, *second],
+    )
+
+
 def overran(label: str, ranks: Sequence[int]) -> CollectiveTimeout:
     waiting = f", waiting for {name_ranks(ranks)}" if ranks else ""
     return BrokenTimeout(

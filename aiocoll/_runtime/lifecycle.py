@@ -248,6 +248,9 @@ class GroupRuntime:
     def report(self) -> list[tuple[str, float, list[int]]]:
         return longest_waits(self.dispatcher)
 
+    def asked(self, data: bytes) -> bool:
+        return self._link.asked(data)
+
     def hub_changed(self, hub: int) -> None:
         self._scheduler.notices.hub_changed()
         self._link.hub_changed(hub)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 from aiocoll._control.deadline import with_grace
 from aiocoll._core.errors import CollectiveError, PeerLostError
@@ -17,7 +18,8 @@ async def shrink(
     name, settings = parent.dispatcher.name, parent.settings
     least = parent.control.size // 2 + 1 if min_size is None else min_size
     with _only_successor(parent, "shrink()"):
-        control, parents = await parent.control.shrink(least, deadline)
+        cut_off = await parent.dispatcher.link.paths.unreachable((deadline - monotonic()) / 2)
+        control, parents = await parent.control.shrink(least, deadline, cut_off)
         try:
             while True:
                 try:

@@ -11,7 +11,7 @@ from aiocoll._core.outcomes import Lost, Outcome
 from aiocoll._core.timers import Deadlines
 from aiocoll._core.validation import decode_key
 from aiocoll._log.link import LogLink
-from aiocoll._runtime.failures import explain
+from aiocoll._runtime.failures import cut, explain
 from aiocoll._runtime.lazy_scheduler import LazyScheduler
 from aiocoll._runtime.stats import Tally
 
@@ -111,7 +111,11 @@ class Submitter:
     def explain(self, outcome: Outcome, label: str, *, receives: bool = False) -> CollectiveError:
         if isinstance(outcome, Lost) and not self.broken:
             self.break_group(outcome.ranks)
-        error = explain(outcome, label, self.rank, receives=receives)
+        error: CollectiveError
+        if isinstance(outcome, Lost) and (ends := self.link.cuts.ends_of(outcome)):
+            error = cut(label, *map(self.link.paths.ranks_on, sorted(ends)))
+        else:
+            error = explain(outcome, label, self.rank, receives=receives)
         self.tally.failures[type(error).__name__] += 1
         return error
 

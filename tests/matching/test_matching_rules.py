@@ -188,7 +188,7 @@ def test_the_sequencer_names_missing_ranks_and_stragglers(world):
 def test_a_transfer_is_watched_even_if_its_match_comes_after_word_of_the_close(make_world):
     world = make_world(3, bypass=False)
     _, b, c = world.ranks
-    control = Mock(rank=2, hub=0)
+    control = Mock(rank=2, hub=0, hosts=[b""] * 3)
     link = LogLink(Mock(native=c.native, shared=False), control, heartbeat_timeout=1)
     link._loop = Mock()
     c.submit("recv", peer=1)

@@ -1,6 +1,7 @@
 """Carries a membership state machine's messages over sockets."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
@@ -39,12 +40,14 @@ class Links:
         emit: Callable[..., None],
         on_input: Callable[[], None],
         report: Callable[[], msg.Report],
+        asked: Callable[[bytes], bool],
     ) -> None:
         self._roster = roster
         self._options = options
         self._listener = listener
         self._on_input = on_input
         self._report = report
+        self._asked = asked
         self._retired = False
         self._dialers: dict[int, Dialer] = {}
         self._ranks: dict[bytes, int] = {}
@@ -59,9 +62,8 @@ class Links:
             listener.start(self._from_caller, self._caller_down)
 
     def dial(self, rank: int, briefly: bool) -> None:
-        address, timeout = self._roster.address(rank), self._options.heartbeat_timeout
-        keys = for_callee(self._options.keys, self._roster.secrets.of(rank))
-        options = replace(self._options, keys=keys)
+        address, options = self._roster.address(rank), self._options_for(rank)
+        timeout = options.heartbeat_timeout
         # Two clocks time the same interval, so leave a margin.
         silent_at = time.monotonic() + 0.9 * timeout
         on_frame = partial(self._from_callee, rank)
@@ -89,6 +91,23 @@ class Links:
             if self._listener is not None and (peer := self._peers.get(rank)):
                 self._listener.send(peer, frame)
 
+    async def ask(self, rank: int, data: bytes, patience: float) -> bool:
+        """Put a question to any rank. No answer counts as no."""
+        frames: asyncio.Queue[bytes] = asyncio.Queue()
+        address, options = self._roster.address(rank), self._options_for(rank)
+        ends = frames.put_nowait, partial(frames.put_nowait, b"")
+        with (
+            contextlib.suppress(OSError),  # TimeoutError is one.
+            contextlib.closing(Dialer(address, options, patience, *ends)) as dialer,
+        ):
+            dialer.send(msg.encode(msg.Question(self._roster.id, rank, data)))
+            return msg.decode(await asyncio.wait_for(frames.get(), patience)) == msg.Answer(True)
+        return False
+
+    def hub_silence(self) -> float:
+        dialer = self._dialers.get(self.state.hub)
+        return dialer.silence.by_the_clock() if dialer else 0.0
+
     def drain(self) -> None:
         """Handle now whatever has arrived."""
         for channel in self._channels():
@@ -110,6 +129,10 @@ class Links:
             self.hang_up(rank)
         if self._listener is not None:
             await self._listener.close()
+
+    def _options_for(self, rank: int) -> Options:
+        keys = for_callee(self._options.keys, self._roster.secrets.of(rank))
+        return replace(self._options, keys=keys)
 
     def _channels(self) -> list[Listener | Dialer]:
         return [each for each in (self._listener, *self._dialers.values()) if each is not None]
@@ -171,6 +194,9 @@ class Links:
             return msg.Stranger()
         if isinstance(message, msg.Query):
             return self._report() if (message.group_id, message.callee) == own else msg.Stranger()
+        if isinstance(message, msg.Question):
+            mine = (message.group_id, message.callee) == own
+            return msg.Answer(mine and self._asked(message.data))
         if isinstance(message, msg.Hello) and peer not in self._ranks:
             rank = message.caller
             if (message.group_id, message.callee) != own or rank >= len(self._roster.ports):

@@ -72,6 +72,8 @@ class Reconfiguration:
             outcome = await self._await(self._outcome)
             if isinstance(outcome, CollectiveError):
                 raise outcome
+            if outcome.refusal == "dropped":
+                self._state.drop_out()  # Or it could go on by itself, once the others have left.
             if outcome.refusal:
                 raise self._explain(outcome)
             roster, parents = self._roster_of(outcome), list(outcome.members)
@@ -194,9 +196,24 @@ class Reconfiguration:
                 "then grow() again: the newcomers go on waiting",
                 gone,
             )
+        if decision.refusal == "dropped":
+            host = decision.dropped[self._state.rank]
+            here = [rank for rank, across in decision.dropped.items() if across is host]
+            return PeerLostError(
+                f"{label} went on without {name_ranks(here)}, because the network path between "
+                f"that host and {name_ranks(host)} is cut. Close the group. When the path works, "
+                "join_running() leads back in",
+                [*here, *host],
+            )
         if decision.refusal == "too few":
             least = max(each.min_size for each in members.values())
             without = f", without {name_ranks(gone)}" if gone else ""
+            if decision.dropped:
+                across = set().union(*decision.dropped.values())
+                without += (
+                    f": the network path between {name_ranks(decision.dropped)} and "
+                    f"{name_ranks(across)} is cut"
+                )
             return PeerLostError(
                 f"{label} needs {least} ranks and found {len(members)} of {size}{without}. If the "
                 "others cannot be going on by themselves, call shrink() with a lower min_size",

@@ -194,12 +194,12 @@ class Membership:
             if isinstance(message, msg.Farewell | msg.Bye | msg.Evicted):
                 self.callee_down(rank)
         elif rank in self._asked and self.was_paused:
-            self._drop_out()  # The spoke lives, so it was this rank's silence that ended its link.
+            self.drop_out()  # The spoke lives, so it was this rank's silence that ended its link.
         elif rank in self._asked:
             self._conclude(rank, deserted=isinstance(message, msg.Evicted))
         elif isinstance(message, msg.Evicted):
             self._hang_up(rank)
-            self._drop_out()
+            self.drop_out()
         elif rank == self.hub:
             self._from_hub(message)
 
@@ -217,7 +217,7 @@ class Membership:
             self._conclude(rank, deserted=False)
         elif not tried:
             if rank == self.hub:
-                self._drop_out()
+                self.drop_out()
         elif rank != self.hub or not self._welcomed:
             self._depart({rank: not silent and not self._strict})
         elif not self._redialled:
@@ -229,7 +229,7 @@ class Membership:
 
     # Transitions.
 
-    def _drop_out(self) -> None:
+    def drop_out(self) -> None:
         self._asked, self._queued, self._deserters = set(), set(), set()
         self._emit("evicted")
         self.leave(clean=False)
@@ -250,7 +250,7 @@ class Membership:
         # It steps down only when no spoke still follows it: one that was cut off cannot depose it.
         in_doubt = self._deserters and not self._asked and not self._queued
         if in_doubt and linked <= self._deserters:
-            self._drop_out()
+            self.drop_out()
             return
         if not deserted and rank not in linked:
             self._depart({rank: False})
@@ -264,7 +264,7 @@ class Membership:
             # The spoke asks which of the two froze. It was this one, which must evict nobody.
             self._met.remove(rank)
             if not self.leaving:
-                self._drop_out()
+                self.drop_out()
         if rank in self._met:
             self.caller_down(rank)  # It calls again only when its first link has broken.
             if rank in self._asked:

@@ -3,7 +3,8 @@
 Each step is an exchange among the survivors, which all see the same result for as long as none of
 them leaves:
 
-1. Propose. The result lists the members.
+1. Propose. The result lists the members, and the hosts that cannot reach each other. One end of
+   each such path is dropped, but its ranks take part until the end.
 2. Recruit, for a grow only. The lowest member brings the newcomers, or stops looking
    when a member leaves or gives up.
 3. Vote. A rank votes for one list only, so two sides of a partition cannot both find a majority.
@@ -11,8 +12,10 @@ them leaves:
 4. Release. Everyone has the votes now, so the first to leave takes no result with it.
 """
 
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
@@ -23,8 +26,10 @@ from aiocoll._control.transport.messages import Abandoned, Member
 from aiocoll._core.limits import MAX_RANKS
 
 _Step = Literal["idle", "propose", "lead", "recruit", "vote", "release"]
-_Refusal = Literal["too few", "counts differ", "too many", "no joiners", "lost"]
+_Refusal = Literal["too few", "counts differ", "too many", "no joiners", "lost", "dropped"]
 _AGAINST = b"-"
+# Up to this many cut paths, every choice of their ends is tried.
+_FEW_CUTS = 10
 
 
 class Proposal(msgspec.Struct, array_like=True, frozen=True):
@@ -35,6 +40,10 @@ class Proposal(msgspec.Struct, array_like=True, frozen=True):
     port: int
     count: int
     min_size: int
+    host: int = 0
+    """A host goes by its lowest rank."""
+    cut_off: tuple[int, ...] = ()
+    """The hosts that this rank cannot reach."""
 
 
 class Intake(msgspec.Struct, array_like=True):
@@ -52,6 +61,35 @@ class Decision:
     members: dict[int, Proposal]
     intake: Intake
     refusal: _Refusal | None = None
+    dropped: dict[int, list[int]] = field(default_factory=dict)
+    """The live ranks that were left out, each with those that it is cut off from."""
+
+
+def choose_dropped(proposals: dict[int, Proposal]) -> dict[int, list[int]]:
+    """The fewest ranks, in whole hosts, without which no path is cut. Of equals, the highest.
+
+    Each comes with the ranks at the other ends.
+    """
+    if not any(each.cut_off for each in proposals.values()):
+        return {}
+    sizes = Counter(each.host for each in proposals.values())
+    cuts: defaultdict[int, set[int]] = defaultdict(set)
+    for each in proposals.values():
+        for other in sizes.keys() & each.cut_off:
+            cuts[each.host].add(other)
+            cuts[other].add(each.host)
+    left = {host: set(others) for host, others in cuts.items()}
+    while sum(map(len, left.values())) > 2 * _FEW_CUTS:
+        worst = max(left, key=lambda host: (len(left[host]) / sizes[host], host))
+        for other in left.pop(worst):
+            left[other].remove(worst)
+    paths = [(host, other) for host in left for other in left[host] if host < other]
+    hosts = (cuts.keys() - left.keys()) | min(
+        map(set, itertools.product(*paths)),
+        key=lambda ends: (sum(sizes[host] for host in ends), sorted(-host for host in ends)),
+    )
+    across = {host: [r for r, it in proposals.items() if it.host in cuts[host]] for host in hosts}
+    return {rank: across[each.host] for rank, each in proposals.items() if each.host in hosts}
 
 
 class Regroup:
@@ -123,11 +161,13 @@ class Regroup:
         count, ballot = members[leader].count, members[leader].id.encode()
         quorum = max(each.min_size for each in members.values())
         objection: _Refusal | None = None
+        dropped = choose_dropped(members)
         if any(each.count != count for each in members.values()):
-            objection = "counts differ"
-        elif len(members) < quorum:
+            objection, dropped = "counts differ", {}
+        members = {rank: each for rank, each in members.items() if rank not in dropped}
+        if not objection and len(members) < quorum:
             objection = "too few"
-        elif len(members) + count > MAX_RANKS:
+        elif not objection and len(members) + count > MAX_RANKS:
             objection = "too many"
 
         if count and not objection:
@@ -147,12 +187,12 @@ class Regroup:
         if objection:
             # A rank that shrinks waits for those that tried to grow to come round.
             patient = objection == "counts differ" and self._proposal and not self._proposal.count
-            return None if patient else Decision(members, intake, objection)
+            return None if patient else Decision(members, intake, objection, dropped)
         voters = {rank: each for rank, each in members.items() if votes[rank] == ballot}
         if count and len(voters) < len(members):
             return Decision(voters, intake, "lost")
         if len(voters) < quorum:
-            return Decision(voters, intake, "too few")
+            return Decision(voters, intake, "too few", dropped)
         if intake.error:
             return Decision(members, intake, "no joiners")
         if len(intake.joiners) != count:
@@ -160,7 +200,9 @@ class Regroup:
 
         self._enter("release", b".")
         yield
-        return Decision(members, intake)
+        return Decision(
+            members, intake, "dropped" if self._state.rank in dropped else None, dropped
+        )
 
     def _recall_leader(self) -> None:
         if self._state.rank != min(self._members):

@@ -313,6 +313,20 @@ class Data(Message):
     data: bytes
 
 
+class Question(Message):
+    """Bytes of a higher layer, from any rank to any other, on a connection of their own."""
+
+    group_id: str
+    callee: Rank
+    data: bytes
+
+
+class Answer(Message):
+    """To a ``Question``."""
+
+    yes: bool
+
+
 class Bye(Message):
     """The sender is leaving. A hub hands over the parts that nobody else could send again."""
 

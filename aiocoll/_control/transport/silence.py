@@ -45,6 +45,10 @@ class SilenceMeter:
         self.seconds: dict[int, float] = {}  # By descriptor.
         self._is_current = is_current
 
+    def by_the_clock(self) -> float:
+        """The longest silence now, with any time for which this process did not run."""
+        return max(map(_since_data, self.seconds), default=0.0)
+
     def advance(self, step: float, limit: float) -> bool:
         """Count ``step`` seconds of running. End what has reached ``limit``, and say if any has."""
         ended = False

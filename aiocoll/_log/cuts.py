@@ -1,0 +1,147 @@
+"""`Cuts`: how the ranks come to agree that the path between two hosts has failed.
+
+Between spokes, a rank whose slice stands still has all ranks look at their paths, and the hub
+breaks the group over a cut that one reports. At the hub's own host it is the control channel that
+breaks it, and a third host only bears witness, beforehand, that both ends are alive.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+import msgspec
+
+from aiocoll._control import ControlChannel
+from aiocoll._core.outcomes import Lost
+from aiocoll._log.paths import STEPS, Paths
+
+# In steps. The hub's heartbeats are 1.6 apart.
+_HUB_SILENCE = 2.4
+
+
+class Stalled(msgspec.Struct, array_like=True, tag=3):
+    """To the hub, and on to all: a slice stands still. Only a sender may be able to see why."""
+
+
+class Unreachable(msgspec.Struct, array_like=True, tag=4):
+    """To the hub: the sender is cut off from this host."""
+
+    host: int
+
+
+class Deaf(msgspec.Struct, array_like=True, tag=5, frozen=True):
+    """To the hub by way of a witness, and on to all: a live rank here does not hear the hub."""
+
+    host: int
+    hubs_host: int
+
+
+Message = Stalled | Unreachable | Deaf
+_encode = msgspec.msgpack.encode
+
+
+class Cuts:
+    """For the reactor, but for `ends_of`. ``announce`` breaks the group."""
+
+    def __init__(
+        self, control: ControlChannel, paths: Paths, announce: Callable[[Sequence[int]], None]
+    ) -> None:
+        self._control = control
+        self._paths = paths
+        self._announce = announce
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._slices: set[int] = set()
+        self._told_of_stall = self._stopped = False
+        self._deaf: dict[Deaf, int] = {}  # With how many steps ago the hub confirmed it.
+        paths.on_cut = self.report
+
+    def tick(self, slices: set[int]) -> None:
+        """Call it about once a step, with the slices that the engine has."""
+        if self._stopped or not self._paths.watched:
+            return
+        if self._slices & slices:
+            self._control.send_to_hub(_encode(Stalled()))
+        self._slices, self._told_of_stall = slices, False
+        if self._hub_is_silent():
+            self._start(self._call_witness)
+
+    def stop(self, lost: Sequence[int]) -> None:
+        """The log has closed, perhaps because of ``lost``."""
+        self._stopped = True
+        self._paths.stop(self.ends_of(Lost(tuple(lost))))
+        for task in self._tasks.values():
+            task.cancel()
+
+    def report(self, host: int) -> None:
+        self._control.send_to_hub(_encode(Unreachable(host)))
+
+    def ends_of(self, loss: Lost) -> tuple[int, ...]:
+        """The two hosts, if a cut is the reason for this loss."""
+        if loss.ends or not self._deaf:
+            return loss.ends
+        hosts = {self._paths.host_of[rank] for rank in loss.ranks}
+        found = [(each.hubs_host, each.host) for each in list(self._deaf)]
+        return next((ends for ends in found if hosts <= set(ends)), ())
+
+    def from_rank(self, rank: int, message: Message) -> None:
+        if isinstance(message, Unreachable):
+            self._start(self._confirm_cut, self._paths.host_of[rank], message.host)
+        elif isinstance(message, Deaf):
+            self._start(self._confirm_deaf, message)
+        elif not self._told_of_stall:
+            self._told_of_stall = True
+            self._tell_all(message)
+
+    def from_hub(self, message: Message) -> None:
+        if self._stopped:
+            return
+        if isinstance(message, Deaf):
+            self._deaf[message] = 0
+            self._start(self._forget_deaf)
+        else:
+            self._paths.watch()
+
+    def witness(self, message: Deaf) -> bool:
+        """Pass a rank's word on, and say whether the hub has confirmed it."""
+        self._control.send_to_hub(_encode(message))
+        return message in self._deaf
+
+    def _start(self, job: Callable[..., Coroutine[Any, Any, None]], *arguments: object) -> None:
+        """Unless the same job is under way. Ranks repeat what they say."""
+        task = self._tasks.get(job.__name__)
+        if not self._stopped and (task is None or task.done()):
+            self._tasks[job.__name__] = asyncio.create_task(job(*arguments))
+
+    def _tell_all(self, message: Message) -> None:
+        self._control.send_from_hub(range(self._control.size), _encode(message))
+
+    def _hub_is_silent(self) -> bool:
+        return self._control.hub_silence() >= _HUB_SILENCE * self._paths.step
+
+    async def _confirm_cut(self, *ends: int) -> None:
+        # A host that the hub cannot reach either may be down. The control channel names that.
+        if await self._paths.answer(ends, STEPS):
+            self._announce(Lost.between(*ends).ranks)
+
+    async def _confirm_deaf(self, message: Deaf) -> None:
+        # If a probe gets through, it was this process that stood still.
+        if not await self._paths.answer([message.host], 1):
+            self._tell_all(message)
+
+    async def _call_witness(self) -> None:
+        paths, control = self._paths, self._control
+        ends = paths.own_host, paths.host_of[control.hub]
+        witnesses = [rank for host, rank in paths.live_ranks().items() if host not in ends]
+        for witness in itertools.cycle(witnesses if ends[0] != ends[1] else []):
+            if not self._hub_is_silent():
+                return
+            if await control.ask(witness, _encode(Deaf(*ends)), 2 * paths.step):
+                self.from_hub(Deaf(*ends))
+            await asyncio.sleep(paths.step / 2)
+
+    async def _forget_deaf(self) -> None:
+        """The path may have healed. If not, the control channel has named a loss by now."""
+        while self._deaf:
+            await asyncio.sleep(self._paths.step)
+            self._deaf = {each: steps + 1 for each, steps in self._deaf.items() if steps < STEPS}

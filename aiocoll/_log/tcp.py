@@ -1,0 +1,168 @@
+"""What the kernel can tell of the way to another host: by open connections, or by a probe."""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import re
+import select
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from aiocoll._control.transport import network
+
+# Of Linux's tcp_info: state, retransmits, probes, unacked, last_ack_recv, bytes_acked,
+# bytes_received and notsent_bytes.
+_INFO = struct.Struct("=BxBB20xI28xI60xQQ8xI")
+_SYN_SENT, _CLOSE = 2, 7
+_SO_PEERNAME = 28
+_NAME_BYTES = (28, 16)  # Of sockaddr_in6 and sockaddr_in. SO_PEERNAME refuses a longer buffer.
+# These say that this process could not try, and nothing about the path.
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EADDRINUSE)
+
+_probing: set[int] = set()
+
+
+class Route(NamedTuple):
+    """Two IP addresses. An empty ``source`` is the system's choice."""
+
+    source: str
+    target: str
+
+
+class Connection(NamedTuple):
+    route: Route
+    state: int
+    carried: int
+    """The bytes that have arrived, in both directions."""
+    waits: bool
+    """Whether it has something that the other end has yet to acknowledge."""
+    retries: int
+    """How often in a row it has sent again, with no answer."""
+    silence: float
+    """Seconds since the last acknowledgement."""
+
+    @property
+    def opening(self) -> bool:
+        return self.state == _SYN_SENT
+
+    @property
+    def failed(self) -> bool:
+        """Whether it was reset, or has timed out."""
+        return self.state == _CLOSE
+
+
+def own_addresses() -> list[str]:
+    """The addresses by which an engine on another host could call this one."""
+    found = network.outward_ips()
+    with contextlib.suppress(OSError):
+        for row in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
+            if row[3] == "00":  # Neither loopback nor link-local.
+                found.append(socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row[0])))
+    return found
+
+
+def connections() -> dict[int, Connection]:
+    """This process's TCP connections, but for probes, by descriptor. Only Linux tells."""
+    return {fd: each for fd in _descriptors() if (each := _connection(fd)) is not None}
+
+
+def _descriptors() -> Iterator[int]:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if size := re.search(rb"FDSize:\s*(\d+)", Path("/proc/self/status").read_bytes()):
+                yield from (fd for fd in range(int(size[1])) if fd not in _probing)
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    # Its calls keep the GIL. To win that back from a busy thread would take 5 ms each time.
+    return ctypes.PyDLL(None)
+
+
+def _read(call: str, size: int, *arguments: int) -> bytes:
+    value, length = ctypes.create_string_buffer(size), ctypes.c_uint(size)
+    failed = getattr(_libc(), call)(*arguments, value, ctypes.byref(length))
+    return b"" if failed else value.raw[: length.value]
+
+
+def _connection(fd: int) -> Connection | None:
+    info = _read("getsockopt", _INFO.size, fd, socket.IPPROTO_TCP, socket.TCP_INFO)
+    if len(info) < _INFO.size:
+        return None
+    here = _read("getsockname", max(_NAME_BYTES), fd)
+    # getpeername would not tell of a connection that is opening or has failed.
+    there = _read("getsockopt", len(here), fd, socket.SOL_SOCKET, _SO_PEERNAME)
+    state, retransmits, probes, unacked, silence, acked, received, unsent = _INFO.unpack(info)
+    # Sandboxes such as gVisor leave the counts at zero.
+    if len(there) not in _NAME_BYTES or not (acked or received or unacked):
+        return None
+    route, retries = Route(_ip(here), _ip(there)), max(retransmits, probes)
+    return Connection(route, state, acked + received, unacked + unsent > 0, retries, silence / 1000)
+
+
+def _ip(name: bytes) -> str:
+    if len(name) == min(_NAME_BYTES):
+        return socket.inet_ntop(socket.AF_INET, name[4:8])
+    return network.plain(socket.inet_ntop(socket.AF_INET6, name[8:24]))
+
+
+class Probes:
+    """Attempts to connect over one route. The other host's kernel answers, so no GIL is needed.
+
+    An answer shows that the route works in both directions. Attempts stay open until one comes,
+    since the queue of a slow link may hold them for long.
+    """
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._open: dict[int, socket.socket] = {}
+        self._answers = {0}
+        self._answered = False
+
+    def send(self, port: int, listens: bool) -> None:
+        """If something ``listens`` at the port, a refusal is a firewall's, and no answer."""
+        source, target = self._route
+        self._answers = {0} if listens else {0, errno.ECONNREFUSED}
+        try:
+            with contextlib.ExitStack() as undo:
+                family = socket.AF_INET6 if ":" in target else socket.AF_INET
+                sock = undo.enter_context(socket.socket(family))
+                sock.setblocking(False)
+                if source:
+                    sock.bind((source, 0))
+                with contextlib.suppress(BlockingIOError):
+                    sock.connect((target, port))
+                undo.pop_all()
+        except OSError as error:
+            self._answered |= error.errno in (*self._answers, *_OUT_OF_RESOURCES)
+        else:
+            self._open[sock.fileno()] = sock
+            _probing.add(sock.fileno())
+
+    def answered(self) -> bool:
+        """Whether any attempt has been answered since the last time that this said so."""
+        poll = select.poll()
+        for fd in self._open:
+            poll.register(fd, select.POLLOUT)
+        for fd, _ in poll.poll(0):
+            code = self._open[fd].getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            # A reset can only follow a connection, which its listener did not like.
+            self._answered |= code in (*self._answers, errno.ECONNRESET, errno.EPIPE)
+            self._end(fd)
+        answered, self._answered = self._answered, False
+        if answered:
+            self.close()
+        return answered
+
+    def close(self) -> None:
+        for fd in list(self._open):
+            self._end(fd)
+
+    def _end(self, fd: int) -> None:
+        _probing.discard(fd)
+        self._open.pop(fd).close()
