@@ -39,9 +39,10 @@ async def seconds_of(bench: Bench, kind: str, group, rows: np.ndarray, row: np.n
         getattr(bench.gloo, name)(*arrange(torch.from_numpy(rows).view(-1), torch.from_numpy(row)))
     elif kind in ("allreduce", "broadcast"):
         await getattr(group, kind)(*arrange(rows, row))
+    elif kind == "allgather":
+        await group.allgather(row, out=rows)
     else:
-        out, source = arrange(rows, row)
-        await getattr(group, kind)(source, out=out)
+        await group.reduce_scatter(rows, out=row[None])
     start, end = await bench.group.allreduce(np.array([start, time.monotonic()]), "max")
     result = row if kind == "reduce_scatter" else rows
     assert (result == EXPECTED.get(kind, SUM)).all(), f"{kind} gave a wrong result"
