@@ -12,7 +12,7 @@ import numpy as np
 
 from aiocoll._algorithms.memory import HALVES, HOST, Array, Memory
 from aiocoll._algorithms.packing import CHUNK_BYTES, joined, paced, packs, room_for, unpack
-from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages
+from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages, in_turn
 from aiocoll.backend import Backend, Buffer, Call, StreamBackend
 
 COLLECTIVES = frozenset(
@@ -103,6 +103,10 @@ class Composer:
         else:
             yield Last([_receive(target, call.peer)])
 
+    def has_own(self, kind: str, dtype: str, op: str) -> bool:
+        """Whether the engine itself does the arithmetic of this reduction."""
+        return self._engine_op(kind, dtype, op) is not None
+
     def _engine_op(self, kind: str, dtype: str, op: str) -> str | None:
         dtype = _COMPONENTS.get(dtype, dtype)
         if kind not in self._native:
@@ -123,7 +127,8 @@ class Composer:
             whole = joined(pack, self._memory)
             op = self._engine_op(call.kind, whole.dtype, call.op)
             if op is None:
-                yield from self._reduce_by_moves(whole, call.op, root)
+                by_moves = self._reduce_by_moves(whole, call.op, root)
+                yield from in_turn([by_moves], last=len(call.inputs) == 1)
             else:
                 step = [Call(call.kind, [whole], op=op, peer=root)]
                 yield Last(step) if op == call.op and len(call.inputs) == 1 else step
@@ -132,21 +137,11 @@ class Composer:
             if mine:
                 unpack(whole, pack, self._memory)
 
-    def _reduce_by_moves(self, buffer: Buffer, op: str, root: int | None) -> Iterator[list[Call]]:
+    def _reduce_by_moves(self, buffer: Buffer, op: str, root: int | None) -> Plan:
         """Each element is worked out on one rank only, so all ranks get the same bits."""
-        array, size = buffer.array, self._size
+        array, size, owner = buffer.array, self._size, root or 0
         width = self._width(array)
         even = 0 if array.nbytes * size <= _FUNNEL_BYTES else array.size - array.size % size
-        table = self._memory.empty(min(even, size * width), array.dtype)
-        share = self._memory.empty(table.size // size, array.dtype)
-        for at in range(0, even, size * width):
-            chunk = array[at : min(at + size * width, even)]
-            table, share = table[: chunk.size], share[: chunk.size // size]
-            yield self._move("alltoall", chunk, table, None)
-            self._memory.combine(table.reshape(size, -1), share, buffer.dtype, op)
-            yield self._move("allgather" if root is None else "gather", share, chunk, root)
-
-        owner = root or 0
         for at in range(even, array.size, width):
             chunk = array[at : at + width]
             rows = size if self._rank == owner else 0
@@ -156,6 +151,16 @@ class Composer:
                 self._memory.combine(table.reshape(size, -1), chunk, buffer.dtype, op)
             if root is None:
                 yield from self._spread(chunk, owner)
+
+        table = self._memory.empty(min(even, size * width), array.dtype)
+        share = self._memory.empty(table.size // size, array.dtype)
+        for at in range(0, even, size * width):
+            chunk = array[at : min(at + size * width, even)]
+            table, share = table[: chunk.size], share[: chunk.size // size]
+            yield self._move("alltoall", chunk, table, None)
+            self._memory.combine(table.reshape(size, -1), share, buffer.dtype, op)
+            step = self._move("allgather" if root is None else "gather", share, chunk, root)
+            yield Last(step) if at + chunk.size == even else step
 
     def _reduce_scatter(self, call: Call) -> Plan:
         output = as_real(call.outputs[0])

@@ -73,18 +73,16 @@ class TwoLevels:
         def across(whole: Buffer, total: Buffer) -> Plan:
             if root is not None or total.dtype == whole.dtype:
                 each = Call(call.kind, [total], op=op, peer=root_host)
-                yield from self._leaders.collective(each, scattered=False)
+                yield from self._across(each)
                 return
             # Only the partial sums need 32 bits, so the results travel back in 16.
             share = Buffer(np.empty(total.count // self._hosts, np.float32), total.dtype)
             each = Call("reduce_scatter", [total], [share], op)
-            yield from in_turn([self._leaders.collective(each, scattered=False)], last=False)
+            yield from in_turn([self._across(each)], last=False)
             rounded = Buffer(np.empty(share.count, whole.array.dtype), whole.dtype)
             self._conclude(share, rounded, call.op)
-            results = Buffer(total.array.view(rounded.array.dtype)[: total.count], whole.dtype)
-            each = Call("allgather", [rounded], [results])
-            yield from in_turn([self._leaders.collective(each, scattered=False)], last=False)
-            whole.array[:] = results.array[: whole.count]
+            results = Buffer(total.array.view(whole.array.dtype)[: total.count], whole.dtype)
+            yield from self._across(Call("allgather", [rounded], [results]))
 
         def between() -> Plan:
             pairs = zip(grouped, sums, strict=True)
@@ -100,6 +98,8 @@ class TwoLevels:
                     wholes[index] = whole = Buffer(np.empty_like(whole.array), whole.dtype)
                 if root is not None or total.dtype == whole.dtype:
                     self._conclude(total, whole, call.op)
+                else:
+                    whole.array[:] = total.array.view(whole.array.dtype)[: whole.count]
             if root is None:
                 step = self._spread_here(wholes, self._leader, Lane.OUTWARD)
             elif root == self._leader or self._rank not in (root, self._leader):
@@ -131,7 +131,7 @@ class TwoLevels:
         early = is_here and root != self._leader
         return (
             here(early, root, Lane.INWARD),
-            self._leaders.collective(each, scattered=False),
+            self._across(each),
             here(not early, self._leader, Lane.OUTWARD),
         )
 
@@ -160,7 +160,7 @@ class TwoLevels:
                 each = Call("allgather", [bytes_of(ours)], [bytes_of(table)])
             else:
                 each = Call("allgatherv", [bytes_of(ours)], [*map(bytes_of, _cut(table, sizes))])
-            yield from self._leaders.collective(each, scattered=False)
+            yield from self._across(each)
 
         def outward() -> Plan:
             outputs = [bytes_of(blocks[rank]) for rank in paced(self._in_host_order)]
@@ -178,7 +178,7 @@ class TwoLevels:
         op = "sum" if call.op == "avg" else call.op
         wide = _rounds(output, op)
         dtype, held_as = ("float32", "f4") if wide else (output.dtype, output.array.dtype)
-        table = ours = np.empty(0, held_as)
+        table = ours = partial = np.empty(0, held_as)
 
         def inward() -> Plan:
             nonlocal table
@@ -193,24 +193,23 @@ class TwoLevels:
             yield from self._reduce_here([Buffer(row, dtype) for row in paced(rows)], op)
 
         def between() -> Plan:
-            nonlocal ours
+            nonlocal ours, partial
             ours = np.empty(len(neighbours) * output.count, held_as)
             counts = [len(ranks) * output.count for ranks in self._place.members]
-            if len(set(counts)) == 1:
-                each = Call("reduce_scatter", [Buffer(table, dtype)], [Buffer(ours, dtype)], op)
-                yield from self._leaders.collective(each, scattered=False)
-                return
-            partial = np.empty((self._hosts, ours.size), held_as)
-            each = Call(
-                "alltoallv", [*map(bytes_of, _cut(table, counts))], [*map(bytes_of, partial)]
-            )
-            yield from in_turn([self._leaders.collective(each, scattered=False)], last=False)
-            HOST.combine(partial, ours, dtype, op)
+            if len(set(counts)) == 1 and self._leaders.has_own(call.kind, dtype, op):
+                each = Call(call.kind, [Buffer(table, dtype)], [Buffer(ours, dtype)], op)
+            else:
+                partial = np.empty((self._hosts, ours.size), held_as)
+                parts = [*map(bytes_of, _cut(table, counts))]
+                each = Call("alltoallv", parts, [*map(bytes_of, partial)])
+            yield from self._across(each)
 
         def outward() -> Plan:
             if not self._leads:
                 yield Last([_message("recv", output.array, self._leader, Lane.OUTWARD)])
                 return
+            if partial.size:
+                HOST.combine(partial, ours, dtype, op)
             results = np.empty(ours.size, output.array.dtype) if wide else ours
             self._conclude(Buffer(ours, dtype), Buffer(results, output.dtype), call.op)
             output.array[:], *rest = results.reshape(len(neighbours), -1)
@@ -218,6 +217,9 @@ class TwoLevels:
             yield Last([_message("send", part, rank, Lane.OUTWARD) for part, rank in pairs])
 
         return inward(), between(), outward()
+
+    def _across(self, call: Call) -> Plan:
+        return self._leaders.collective(call, scattered=False)
 
     def _widened(self, halves: Buffer) -> Buffer:
         """A copy in float32, with zeros added until the hosts can share it equally."""
