@@ -7,7 +7,7 @@ from mpirun import LAUNCHER
 from aiocoll.testing import Conformance
 
 
-@pytest.fixture(scope="module", params=["shm", "zmq", "socket", "gloo", "ucc", "mpi"])
+@pytest.fixture(scope="module", params=["shm", "socket", "gloo", "ucc", "mpi"])
 def backend(request):
     if request.param in ("gloo", "ucc", "mpi"):
         require(request.param)

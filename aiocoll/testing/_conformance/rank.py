@@ -6,7 +6,6 @@ import os
 import signal
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 from aiocoll._backends import discovery
 from aiocoll.testing._conformance.arrays import Arrays
@@ -16,7 +15,7 @@ from aiocoll.testing._conformance.rank_info import RankInfo
 _rank_among: Callable[[tuple[int, ...]], RankInfo]
 
 
-def prepare(backend: str, device: str, folder: str, token: str, process: int) -> bool:
+def prepare(backend: str, device: str, place: str, token: str, process: int) -> bool:
     """Return whether the backend survives a killed rank."""
     global _rank_among
     # With the bypass, small calls would never reach the backend.
@@ -27,7 +26,7 @@ def prepare(backend: str, device: str, folder: str, token: str, process: int) ->
     backend = discovery.installed_name(backend)
     discovery.make_offer(backend, True, None if device == "cuda" else discovery.AUTO)
     arrays = find_gpu_arrays(process) if device == "cuda" else Arrays()
-    _rank_among = cache(lambda pids: RankInfo(backend, arrays, Path(folder), pids))
+    _rank_among = cache(lambda pids: RankInfo(backend, arrays, place, pids))
     return discovery.load(backend).survives_killed_ranks
 
 

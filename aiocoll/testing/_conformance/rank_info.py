@@ -25,11 +25,15 @@ _HEARTBEAT_SECONDS = 3600
 
 
 class RankInfo:
-    """One rank of one world size. It lasts for many features, and so does its `group`."""
+    """One rank of one world size. It lasts for many features, and so does its `group`.
 
-    def __init__(self, backend: str, arrays: Arrays, folder: Path, pids: tuple[int, ...]) -> None:
+    ``place`` is the ``ipc://`` or ``file://`` address of a folder in which the ranks meet.
+    """
+
+    def __init__(self, backend: str, arrays: Arrays, place: str, pids: tuple[int, ...]) -> None:
         self.rank, self.n, self.last = pids.index(os.getpid()), len(pids), len(pids) - 1
-        self.backend, self.arrays, self._folder, self._pids = backend, arrays, folder, pids
+        self.backend, self.arrays, self._place, self._pids = backend, arrays, place, pids
+        self._folder = Path(place.partition("://")[2])
         self._joins = self._meetings = 0
         self.expecting("the backend opens")
         self.group = self.join().wait()
@@ -47,7 +51,7 @@ class RankInfo:
             name,
             rank=self.rank,
             world_size=self.n,
-            address=f"ipc://{self._folder}/{name}",
+            address=f"{self._place}/{name}",
             backend=self.backend,
             device=self.arrays.device,
             **{"heartbeat_timeout": _HEARTBEAT_SECONDS, **options},

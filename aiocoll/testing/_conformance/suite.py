@@ -4,7 +4,7 @@ import math
 import secrets
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import ClassVar, Self
@@ -17,7 +17,6 @@ from aiocoll._launch.processes.pool import START_SECONDS, Pool
 from aiocoll.testing._conformance import rank
 from aiocoll.testing._conformance.features import FEATURES, Feature
 
-SIZE = 3
 # After one rank has failed, the others get these seconds to tell their side.
 _GRACE = 0.3
 _OUTPUT_LINES = 30
@@ -32,6 +31,9 @@ class Conformance:
     """
 
     FEATURES: ClassVar[tuple[str, ...]] = tuple(FEATURES)
+    # These and `_make_pool` are what a run on several hosts replaces.
+    _PLANS: ClassVar[Mapping[str, Feature]] = FEATURES
+    _SCHEME: ClassVar[str] = "ipc"
 
     def __init__(
         self,
@@ -53,6 +55,7 @@ class Conformance:
         if launcher is not None and not any("{n}" in word for word in self._launcher):
             raise ValueError("the launcher needs {n} for the number of processes: 'mpirun -n {n}'")
         self._timeout = check_seconds(timeout, "timeout")
+        self._size = max(max(plan.sizes) for plan in self._PLANS.values())
         self._held, self._live = ExitStack(), 0
 
     def check(self, feature: str) -> None:
@@ -61,12 +64,12 @@ class Conformance:
         One that the backend declares it cannot have raises `unittest.SkipTest`, which pytest takes
         for a skip. A backend that cannot run raises `aiocoll.BackendUnavailableError`.
         """
-        if feature not in FEATURES:
+        if feature not in self._PLANS:
             raise ValueError(f"there is no feature {feature!r}. Choose from {', '.join(FEATURES)}")
-        plan = FEATURES[feature]
+        plan = self._PLANS[feature]
         try:
             # A launcher may count a killed process against the whole job's exit code.
-            if self._live < (SIZE if self._launcher else max(plan.sizes)):
+            if self._live < (self._size if self._launcher else max(plan.sizes)):
                 self._start()
             if self._survives_killed_ranks or not plan.kills:
                 return self._check(plan)
@@ -85,15 +88,18 @@ class Conformance:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _make_pool(self) -> Pool:
+        return Pool(launcher=self._launcher, log=self._log)
+
     def _start(self) -> None:
         self.close()
         self._log = self._held.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
-        self._pool = pool = Pool(launcher=self._launcher, log=self._log)
+        self._pool = pool = self._make_pool()
         self._held.callback(pool.close, 0)
-        token = secrets.token_hex(16)
-        prepare = partial(rank.prepare, self._backend, self._device, pool.folder, token)
+        token, place = secrets.token_hex(16), f"{self._SCHEME}://{pool.folder}"
+        prepare = partial(rank.prepare, self._backend, self._device, place, token)
         try:
-            first = pool.run(prepare, SIZE, timeout=START_SECONDS)[0]
+            first = pool.run(prepare, self._size, timeout=START_SECONDS)[0]
         except OSError as error:
             raise ValueError(f"cannot start the processes: {error}") from None
         except RuntimeError as error:
@@ -102,9 +108,9 @@ class Conformance:
             raise BackendUnavailableError(str(first.value))
         if first.kind != "returned":
             raise BackendUnavailableError(self._with_output(first.describe()))
-        self._survives_killed_ranks, self._live = first.value, SIZE
+        self._survives_killed_ranks, self._live = first.value, self._size
         # An engine's first opening may need every process of the job, as MPI's does.
-        self._run(None, SIZE)
+        self._run(None, self._size)
 
     def _check(self, plan: Feature) -> None:
         for size in plan.sizes:
@@ -121,7 +127,7 @@ class Conformance:
     def _run(self, plan: Feature | None, size: int) -> None:
         """With no ``plan``, only open the group, which takes long on a busy machine."""
         # The smaller group has its ranks in another order, and leaves out the one that is killed.
-        order = range(size)[:: 1 if size == SIZE else -1]
+        order = range(size)[:: 1 if size == self._size else -1]
         pids = tuple(self._pool.children[process].pid for process in order)
         call = partial(rank.run, plan.run if plan else None, pids)
         timeout, kills = self._timeout if plan else START_SECONDS, plan and plan.kills
