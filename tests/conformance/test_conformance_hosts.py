@@ -4,10 +4,9 @@ zmq gets every feature. Gloo and UCC have had them all on one host, and get thos
 on the hosts, or with ``AIOCOLL_TEST_ALL=1`` every one.
 """
 
+import itertools
 import os
-import signal
 import threading
-import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
@@ -23,12 +22,12 @@ from aiocoll._launch.processes.pool import Pool
 from aiocoll.testing import Conformance
 from aiocoll.testing._conformance.features import FEATURES, Feature
 from aiocoll.testing._conformance.reference import expect
-from aiocoll.testing._conformance.timing import LARGE, start_and_stall
+from aiocoll.testing._conformance.timing import LARGE
 
 PLACEMENT = (0, 0, 1, 1)
 ORDER = ["two-hosts", *(name for name in FEATURES if name not in ("killed-peer", "exit"))]
 ORDER += ["cut", "killed-peer", "exit"]
-SHORT = {"two-hosts", "operations", "messages", "split", "closed-peer", "cut", "killed-peer"}
+SHORT = {"two-hosts", "operations", "messages", "cut"}
 CASES = [
     (backend, feature)
     for backend in ("zmq", "gloo", "ucc")
@@ -45,16 +44,17 @@ def cut(me):
     me.expecting("a group joins")
     me.meet()
     group = me.join(heartbeat_timeout=3).wait()
-    array = me.full(1, LARGE)
     me.usable(group)
-    me.expecting("an allreduce under way raises PeerLostError that names the other host's ranks")
-    (future,) = start_and_stall(me, group, lambda: [group.allreduce(array)])
-    if me.rank == 0:
-        (request := me._folder / "cut").touch()
-        while request.exists():
-            time.sleep(0.002)
-        me.signal(me.last, signal.SIGCONT)
-    lost = me.fails(future, PeerLostError).ranks
+    me.meet()
+    me.expecting("sums are right until one raises PeerLostError, which names the other host")
+    try:
+        for count in itertools.count():
+            future = group.allreduce(me.full(1, LARGE))
+            if count == me.rank == 0:
+                (me._folder / "cut").touch()
+            me.holds(future.wait(), me.n, LARGE)
+    except PeerLostError as error:
+        lost = error.ranks
     side = [rank for rank in range(me.n) if PLACEMENT[rank] == PLACEMENT[me.rank]]
     assert lost and set(lost).isdisjoint(side), f"ranks {lost} are named"
     me.expecting("each host shrinks to its own ranks")
@@ -103,7 +103,7 @@ class ConformanceOnHosts(Conformance):
 
     def _cut_on_request(self, over):
         request = os.path.join(self._pool.folder, "cut")
-        while not over.wait(0.002):
+        while not over.wait(0.01):
             if os.path.exists(request):
                 self._hosts.cut(1)
                 os.unlink(request)

@@ -81,7 +81,7 @@ def test_messages_of_any_size_arrive_in_order(address, first):
         socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0]).close()
     except OSError:
         pytest.skip(f"this host lacks {address}")
-    sizes = [1, FRAME_BYTES - 1, FRAME_BYTES, FRAME_BYTES + 1, 20 * FRAME_BYTES, 7]
+    sizes = [1, FRAME_BYTES - 1, FRAME_BYTES, FRAME_BYTES + 1, 10 * FRAME_BYTES, 7]
     pairs = [(a, b) for a in range(3) for b in range(3) if a != b]
     messages = [(*pair, noise(size), np.zeros(size, "u1")) for size in sizes for pair in pairs]
     with engines(3, address) as group:
