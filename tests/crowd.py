@@ -1,7 +1,7 @@
 """Very many ranks, in a few processes, over real sockets.
 
 with Crowd(folder) as crowd:
-    seconds = crowd.run(join_ranks, 1024)
+    joining, closing = crowd.run(join_ranks, 1024)
 """
 
 import ctypes
@@ -61,17 +61,34 @@ def _socket_name(rank):
 
 def join_ranks(ranks, size, port):
     place = {"world_size": size, "address": f"127.0.0.1:{port}", "join_timeout": TIMEOUT}
+    joins = []
+    if 0 in ranks:
+        # Untimed, as the store's server is: ranks that come before the rendezvous try again.
+        joins.append(aiocoll.join(rank=0, backend="addresses", **place))
+        _await_listener(port)
     _together.wait()
     began = time.monotonic()
-    joins = [aiocoll.join(rank=rank, backend="addresses", **place) for rank in ranks]
+    joins += [aiocoll.join(rank=rank, backend="addresses", **place) for rank in ranks if rank]
     groups = [each.wait() for each in joins]
     ended = time.monotonic()
     _together.wait()
     assert [(group.rank, group.world_size) for group in groups] == [(rank, size) for rank in ranks]
     _check([_learned.pop(rank) for rank in ranks], size)
+    _together.wait()
+    leaving = time.monotonic()
     for closing in [group.close() for group in groups]:
         closing.wait(TIMEOUT)
-    return began, ended
+    return (began, ended), (leaving, time.monotonic())
+
+
+def _await_listener(port):
+    end = time.monotonic() + TIMEOUT
+    while time.monotonic() < end:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.005)
+    raise TimeoutError("rank 0 did not start the rendezvous")
 
 
 def store_ranks(ranks, size, port):
@@ -104,7 +121,7 @@ def store_ranks(ranks, size, port):
     ended = time.monotonic()
     _together.wait()
     _check([addresses for _, addresses in outcomes], size)
-    return began, ended
+    return ((began, ended),)
 
 
 def _check(views, size):
@@ -138,10 +155,10 @@ class Crowd:
         self._pool.shutdown()
 
     def run(self, work, size):
-        """The seconds from the first rank's start to the last one's end, on the host's clock."""
+        """For each step of the work, the seconds from the first rank's start to the last's end."""
         with socket.create_server(("127.0.0.1", 0)) as sock:
             port = sock.getsockname()[1]
         shares = [range(first, size, PROCESSES) for first in range(PROCESSES)]
         jobs = [self._pool.submit(work, share, size, port) for share in shares]
-        began, ended = zip(*(job.result(2 * TIMEOUT) for job in jobs), strict=True)
-        return max(ended) - min(began)
+        steps = zip(*(job.result(2 * TIMEOUT) for job in jobs), strict=True)
+        return [max(end for _, end in spans) - min(start for start, _ in spans) for spans in steps]
