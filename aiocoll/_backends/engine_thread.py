@@ -20,15 +20,18 @@ class EngineThread:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
 
     @classmethod
-    def start_for(cls, engine: object) -> "EngineThread":
-        """Start a thread that lives until `run_last` is called for the engine."""
-        _started[id(engine)] = thread = cls()
+    def start(cls) -> "EngineThread":
+        thread = cls()
         run_alone(thread.serve, "aiocoll-engine")
         return thread
 
     @classmethod
     def of(cls, engine: object) -> "EngineThread":
         return _started[id(engine)]
+
+    def keep_for(self, engine: object) -> None:
+        """Have `run_last` find this thread, and stop it."""
+        _started[id(engine)] = self
 
     def submit(self, job: Callable[[], T]) -> concurrent.futures.Future[T]:
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()

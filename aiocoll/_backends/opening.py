@@ -99,8 +99,8 @@ async def open_backend(
 ) -> T:
     """Make an engine, and prove that its data crosses. It is discarded if any rank failed.
 
-    ``make`` runs on a thread of its own. The proof runs on ``thread``, or else on one that stays
-    for `run_last`.
+    ``make`` runs on a new thread. The proof runs on ``thread``, or else on the new one, which then
+    stays for `run_last`.
     """
     rounds = _Rounds(control, name, deadline)
     offers = discovery.distinct(control.offers).values()
@@ -145,14 +145,16 @@ async def open_backend(
         except _Reported as reported:
             raise reported from error
 
-    opening = run_alone(construct, "aiocoll-open")
-    proof = None
+    own = EngineThread.start()
+    opening, proof = own.submit(construct), None
     try:
         await agree(opening, seconds, None)
         engine = opening.result()
         if control.size > 1 and prove is not None:
             proof = prove(engine, context)
-            proving = (thread or EngineThread.start_for(engine)).submit(proof.run)
+            if thread is None:
+                own.keep_for(engine)
+            proving = (thread or own).submit(proof.run)
             await agree(proving, min(seconds, _PROOF_SECONDS), proof)
     except BaseException as error:
         if on_gpu is not None:
@@ -166,6 +168,9 @@ async def open_backend(
         if isinstance(error, _Reported):
             raise BackendError(*error.args) from error.__cause__
         raise
+    finally:
+        if proof is None or thread is not None:
+            own.stop()
     return engine
 
 
@@ -240,13 +245,13 @@ async def _outlasted(
     opening: concurrent.futures.Future[Any], control: ControlChannel, rounds: _Rounds, limit: float
 ) -> list[int]:
     """Wait for a step to end or run out of time, or else list the ranks that left before that."""
-    opened, departure = asyncio.wrap_future(opening), asyncio.ensure_future(control.departure())
+    opened = asyncio.wrap_future(opening)
     patience, scale = _FIRST_PATIENCE_SECONDS, max(1, len(control.hosts) / _PATIENT_RANKS)
     try:
         while True:
             seconds = min(patience * scale, rounds.seconds_left(limit))
             ended, _ = await asyncio.wait(
-                [opened, departure], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+                [opened, control.departed], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
             )
             if ended:
                 break
@@ -255,10 +260,10 @@ async def _outlasted(
             with suppress(PeerLostError):  # The departure tells of it.
                 await rounds.attend_as_busy()
             patience = min(2 * patience, _LONGEST_PATIENCE_SECONDS)
-        await asyncio.wait([opened], timeout=_DEPARTURE_GRACE_SECONDS)
-        return [] if opening.done() else departure.result()
+        if not opening.done():
+            await asyncio.wait([opened], timeout=_DEPARTURE_GRACE_SECONDS)
+        return [] if opening.done() else await control.departure()
     finally:
-        departure.cancel()
         if not opened.cancel():
             opened.exception()  # The caller reads it from the original.
 

@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
-from msgspec.structs import replace
 
 from aiocoll._control.deadline import ANSWER_SECONDS, to_the_end, until, with_grace
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS, ROLL_CALL
@@ -38,6 +37,9 @@ _GOODBYE_TIMEOUT = 1.0
 # How long a new hub waits for its spokes before it calls them: a base, and more for each rank.
 _GRACE, _GRACE_PER_RANK = 0.02, 0.005
 _SEARCH_INTERVAL = 0.1
+# A hub that closes waits for its spokes to close: a step for every so many ranks after the last one
+# did, and a longest time in all. In a small group, a change of hub costs less than the wait.
+_LINGER_STEP, _RANKS_PER_STEP, _LONGEST_LINGER = 0.005, 32, 0.75
 _SPLIT_TAG = "aiocoll.split"
 
 
@@ -115,9 +117,11 @@ class ControlChannel:
         self._polls: list[asyncio.Future[list[int]]] = []
         self._connected = asyncio.Event()
         self._left = asyncio.Event()
-        self._departure = asyncio.Event()
+        self.departed: asyncio.Future[None] = self._loop.create_future()
+        """Done once `departure` would not wait. It is shared, so nobody may cancel it."""
         self._grace: asyncio.TimerHandle | None = None
         self._tidy_due = False
+        self._lingering = False
         self._closing: asyncio.Task[None] | None = None
         self._links = Links(
             rank, roster, options, listener, self._emit, self._on_input, self._report, self._asked
@@ -165,7 +169,8 @@ class ControlChannel:
 
     async def departure(self) -> list[int]:
         """Wait until a rank has closed or been lost, and list those that have."""
-        await self._departure.wait()
+        if not self.departed.done():
+            await asyncio.shield(self.departed)
         return sorted(self._state.gone) or [self.rank]
 
     async def roll_call(self) -> None:
@@ -251,11 +256,11 @@ class ControlChannel:
                 parts = await self.exchange(_SPLIT_TAG, msgspec.msgpack.encode(choice))
             if label is None:
                 return None
-            choices, old = list(map(_choices.decode, parts)), self._roster.unpack()
+            choices = list(map(_choices.decode, parts))
             parents = [rank for rank, choice in enumerate(choices) if choice.color == label]
             parents.sort(key=lambda rank: int(choices[rank].order))
-            members = [replace(old[rank], port=choices[rank].port) for rank in parents]
-            roster = msg.Roster.pack(choices[parents[0]].id, members)
+            ports = (choices[rank].port for rank in parents)
+            roster = self._roster.select(choices[parents[0]].id, parents, ports)
             rendezvous = self._rendezvous and self._rendezvous.branch(color)
             rank, used = parents.index(self.rank), listener if len(parents) > 1 else None
             channel = ControlChannel(self.name, rank, roster, self._options, used, rendezvous)
@@ -301,6 +306,10 @@ class ControlChannel:
         # What has arrived may complete something that the others are owed.
         self._links.drain()
         self._deliver()
+        # In an exchange, a shrink or a grow, the others need to know at once.
+        idle = not self._exchanges and self._reconfiguration.is_idle
+        if clean and idle and self.hub == self.rank and self._state.connected:
+            await self._linger()
         self._state.leave(clean)
         self._fail_exchanges()
         self._tidy()
@@ -312,6 +321,23 @@ class ControlChannel:
         await self._lineage.leave(self._links, any(rank < self._members for rank in lost))
         if self._rendezvous is not None:
             await self._rendezvous.close()
+
+    async def _linger(self) -> None:
+        """Stay the hub while spokes keep closing, and keep that news until the end.
+
+        Ranks tend to close together. Otherwise each would hear of all that closed before it, and
+        call one new hub after another.
+        """
+        state, patience = self._state, self.size // _RANKS_PER_STEP * _LINGER_STEP
+        count, latest = len(state.gone), time.monotonic()
+        # Its log has closed by now, which must not pass for a link that has failed.
+        end = latest + min(_LONGEST_LINGER, self._options.heartbeat_timeout / 4)
+        self._lingering = True
+        while count < self.size - 1 and time.monotonic() < min(latest + patience, end):
+            await asyncio.sleep(_LINGER_STEP)
+            if len(state.gone) > count:
+                count, latest = len(state.gone), time.monotonic()
+        self._lingering = False
 
     async def _regroup(
         self,
@@ -392,7 +418,8 @@ class ControlChannel:
         self._tidy_due = False
         state = self._state
         self._deliver()
-        state.announce()
+        if not self._lingering or state.has_bad_news:
+            state.announce()
         if state.left:
             self._left.set()
         if state.connected:
@@ -404,15 +431,17 @@ class ControlChannel:
             delay = _GRACE + _GRACE_PER_RANK * self.size
             self._grace = self._loop.call_later(delay, self._search)
 
-    def _search(self) -> None:
-        self._state.look_for(self._state.awaited())
-        self._grace = self._loop.call_later(_SEARCH_INTERVAL, self._search)
+    def _search(self, before: int | None = None) -> None:
+        # While spokes keep coming, a call to the others would only slow a busy hub further.
+        if before in (None, spokes := self._state.spoke_count):
+            self._state.look_for(self._state.awaited())
+        self._grace = self._loop.call_later(_SEARCH_INTERVAL, self._search, spokes)
 
     def _deliver(self) -> None:
         while self._events:
             match event := self._events.popleft():
-                case "outcome", msg.Result((tag, _), parts) if tag == AMONG_SURVIVORS:
-                    self._reconfiguration.advance(parts)
+                case "outcome", msg.Result((tag, _)) as result if tag == AMONG_SURVIVORS:
+                    self._reconfiguration.advance(result.parts)
                 case "outcome", outcome:
                     self._finish_exchange(outcome)
                 case "lacking", ranks:
@@ -425,15 +454,15 @@ class ControlChannel:
 
     def _pass_on(self, name: str, *arguments: Any) -> None:
         """Act on an event that is for the listener too."""
+        if name in ("peer_closed", "peers_lost", "evicted") and not self.departed.done():
+            self.departed.set_result(None)
         if name in ("peer_closed", "peers_lost"):
-            self._departure.set()
             self._reconfiguration.review()
         elif name == "hub_changed":
             (self.hub,) = arguments
             if self._rendezvous is not None and self.hub == self.rank:
                 self._rendezvous.advertise(self._roster, self._state.gone)
         elif name == "evicted":
-            self._departure.set()
             self._fail_exchanges()
             if self._rendezvous is not None:
                 self._rendezvous.close()  # The others may want the address.
@@ -450,7 +479,7 @@ class ControlChannel:
         if waiter is None or waiter.done():
             return
         if isinstance(outcome, msg.Result):
-            waiter.set_result(list(outcome.parts))
+            waiter.set_result(outcome.parts)
         else:
             message = (
                 f"group {self.name!r}: {name_ranks(outcome.ranks)} closed or died without taking "

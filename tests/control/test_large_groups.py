@@ -5,9 +5,11 @@ import socket
 import time
 
 import pytest
-from control_helpers import Recorder, close, free_address, join, on_reactor
+from control_helpers import Recorder, close, form, free_address, join, on_reactor, soon
+from msgspec.structs import replace
 
-from aiocoll._control import ControlChannel, joining, parse_address
+from aiocoll._control import ControlChannel, channel, joining, parse_address
+from aiocoll._control.membership.exchange import Collector
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.locator import Locator
@@ -15,7 +17,7 @@ from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
 from aiocoll._control.transport.silence import is_measurable
 from aiocoll._control.transport.sockets import Listener, Options
-from aiocoll._core.errors import RendezvousError
+from aiocoll._core.errors import GroupClosedError, RendezvousError
 from aiocoll._core.limits import MAX_RANKS
 
 
@@ -74,3 +76,78 @@ async def test_the_largest_group_is_listed_though_its_ranks_differ_in_everything
     (listed,) = overview.live
     assert (listed.roster.ips, listed.roster.secrets) == (roster.ips, roster.secrets)
     assert roster.unpack() == members
+
+
+@pytest.fixture
+def patient_hub(monkeypatch):
+    """Four ranks count as a large group, whose hub waits until all its spokes have gone."""
+    monkeypatch.setattr(channel, "_RANKS_PER_STEP", 1e-4)
+    monkeypatch.setattr(channel, "_LONGEST_LINGER", 60)
+
+
+@on_reactor
+async def test_ranks_that_close_after_their_hub_need_no_news_and_no_other_hub(patient_hub):
+    hub, *spokes = await form(4, heartbeat=240)
+    heard = Recorder(spokes[-1])
+    closing = asyncio.ensure_future(hub.close())
+    for spoke in spokes:
+        await spoke.close()
+    await closing
+    assert heard.events.empty()
+
+
+@on_reactor
+async def test_a_hub_that_waits_to_close_still_names_a_loss(patient_hub):
+    hub, closed, lost, last = await form(4, heartbeat=240)
+    heard = Recorder(last)
+    closing = asyncio.ensure_future(hub.close())
+    await closed.close()
+    await lost.close(clean=False)
+    assert await heard.take(2) == [("peer_closed", 1), ("peers_lost", [2])]
+    await last.close()
+    await closing
+
+
+@pytest.mark.parametrize("call", ["exchange", "shrink"])
+@on_reactor
+async def test_a_hub_that_closes_in_the_middle_of_a_call_does_not_wait(patient_hub, call):
+    hub, *spokes = await form(4, heartbeat=240)
+    arguments = ("tag", b"") if call == "exchange" else (None, soon())
+    pending = asyncio.ensure_future(getattr(hub, call)(*arguments))
+    await asyncio.sleep(0)
+    await hub.close()
+    with pytest.raises(GroupClosedError):
+        await pending
+    await close(*spokes)
+
+
+@pytest.mark.parametrize("bound", ["_RANKS_PER_STEP", "_LONGEST_LINGER"])
+@on_reactor
+async def test_a_hub_does_not_wait_for_spokes_that_stay(patient_hub, monkeypatch, bound):
+    monkeypatch.setattr(channel, bound, 0.1)
+    hub, closed, *staying = await form(4, heartbeat=240)
+    heard = Recorder(staying[-1])
+    await close(hub, closed)
+    events = []
+    while ("hub_changed", 2) not in events:
+        events += await heard.take()
+    departures = [event for event in events if event[0] != "hub_changed"]
+    assert sorted(departures) == [("peer_closed", 0), ("peer_closed", 1)]
+    await close(*staying)
+
+
+def test_a_result_holds_equal_parts_once():
+    collector, usual = Collector(1024), bytes(1000)
+    parts = [b"other" if rank == 7 else usual for rank in range(1024)]
+    for rank, part in enumerate(parts):
+        collector.add(msg.Part(("tag", 0), rank, part, 0))
+    frame = msg.encode(collector.decide(("tag", 0), ())[1])
+    assert len(frame) < 4000
+    assert msg.decode(frame).parts == parts
+
+
+def test_a_subgroup_takes_its_own_ranks_from_the_roster():
+    members = [msg.Member(b"ip%d" % (r // 2), r, b"host", b"offer%d" % r) for r in range(6)]
+    chosen = msg.Roster.pack("id", members).select("new", [5, 0, 4], [50, 0, 40])
+    expected = [replace(members[rank], port=10 * rank) for rank in (5, 0, 4)]
+    assert chosen == msg.Roster.pack("new", expected)

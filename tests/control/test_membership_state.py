@@ -130,7 +130,7 @@ def test_survivors_agree_and_every_exchange_ends(deaths):
             assert sorted(outcome.key[1] for outcome in outcomes) == [0, 1, 2], seed
             for outcome in outcomes:
                 if isinstance(outcome, Result):
-                    assert outcome.parts == tuple(bytes([rank]) for rank in range(size)), seed
+                    assert outcome.parts == [bytes([rank]) for rank in range(size)], seed
                 else:
                     assert outcome.ranks and set(outcome.ranks) <= set(leavers), seed
             successes.add(frozenset(o.key for o in outcomes if isinstance(o, Result)))
@@ -147,7 +147,7 @@ def test_a_result_that_reached_one_spoke_reaches_all_after_the_hub_dies():
     hub.accepted[1].down.clear()
     hub.stop()
     world.settle()
-    assert [outcome.parts for (outcome,) in first.heard("outcome")] == [(b"0", b"1", b"2")]
+    assert [outcome.parts for (outcome,) in first.heard("outcome")] == [[b"0", b"1", b"2"]]
 
 
 def test_a_closing_hub_hands_its_part_over_and_is_blamed_only_without_one():
@@ -160,7 +160,7 @@ def test_a_closing_hub_hands_its_part_over_and_is_blamed_only_without_one():
             node.state.contribute(tag, b"x")
         world.settle()
     (given,), (not_given,) = world.nodes[2].heard("outcome")
-    assert given.parts == (b"0", b"x", b"x")
+    assert given.parts == [b"0", b"x", b"x"]
     assert not_given == Failure(("not given", 0), [0])
 
 

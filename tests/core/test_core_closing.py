@@ -60,6 +60,19 @@ def test_only_one_rank_closes(triple, leaver):
     assert not a.closed
 
 
+def test_the_rest_of_a_large_group_go_on_when_many_close_with_its_hub(make_groups):
+    *leavers, sender, receiver = make_groups(32, heartbeat_timeout=120)
+    closings = [group.close() for group in leavers]
+    received = receiver.recv_object(sender.rank)
+    sender.send_object("late", receiver.rank).wait(120)
+    assert received.wait(120) == "late"
+    for closing in closings:
+        closing.wait(120)
+    error = failure(sender.barrier())
+    assert isinstance(error, PeerLostError) and "closed" in str(error)
+    assert set(error.ranks) <= set(range(30))
+
+
 def test_use_after_close(pair):
     a = pair[0]
     assert results([a.close(), a.close()]) == [None, None]

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from aiocoll._control.transport.messages import Failure, Key, Part, Result
+from aiocoll._control.transport.messages import Column, Failure, Key, Part, Result
 
 # An outcome, and the ranks that wait for it.
 Verdict = tuple[list[int], Result | Failure]
@@ -108,5 +108,5 @@ class Collector:
         return waiting, Failure(key, round_.blamed)
 
     def _result(self, key: Key, parts: dict[int, Part]) -> Result:
-        data = tuple(parts[rank].data if rank in parts else b"" for rank in range(self._size))
+        data = Column.pack(parts[rank].data if rank in parts else b"" for rank in range(self._size))
         return Result(key, data, min(part.seen for part in parts.values()))

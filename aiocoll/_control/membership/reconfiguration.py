@@ -61,6 +61,10 @@ class Reconfiguration:
         self._recruiting: asyncio.Task[None] | None = None
         self._reservation: Call | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return self._regroup.step == "idle"
+
     async def agree(self, proposal: Proposal, deadline: float) -> tuple[Roster, list[int]]:
         """Return the new roster, and the ranks of this group that come first in it."""
         assert self._outcome is None

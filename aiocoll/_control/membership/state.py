@@ -93,6 +93,15 @@ class Membership:
         """Whether this rank is leaving and everyone who must know does."""
         return self.leaving and not self._unconfirmed
 
+    @property
+    def spoke_count(self) -> int:
+        return len(self._spokes)
+
+    @property
+    def has_bad_news(self) -> bool:
+        """Whether ``announce`` would tell of a rank that was lost."""
+        return not all(self._news.values())
+
     def awaited(self) -> list[int]:
         if self.connected:
             return []

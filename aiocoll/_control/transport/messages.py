@@ -11,7 +11,7 @@ import numpy.typing as npt
 from aiocoll._control.transport.address import Address
 from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
 
-VERSION = 4
+VERSION = 5
 # Every version keeps this header, so that any two can tell that they differ.
 _MAGIC = b"aiocoll"
 HEADER = _MAGIC + bytes([VERSION])
@@ -49,6 +49,8 @@ class Column(msgspec.Struct, array_like=True):
     packed_index: Annotated[bytes, msgspec.Meta(max_length=MAX_RANKS * _PLACE.itemsize)]
 
     def __post_init__(self) -> None:
+        if self._is_uniform():
+            return
         if self.packed_index and self.index.max() >= len(self.values):
             raise ValueError("an index is out of range")
 
@@ -67,8 +69,20 @@ class Column(msgspec.Struct, array_like=True):
         return self.values[int(self.index[rank])]
 
     def unpack(self) -> list[bytes]:
+        if self._is_uniform():
+            return self.values * (len(self.packed_index) // _PLACE.itemsize)
         values: list[bytes] = np.array(self.values, object)[self.index].tolist()
         return values
+
+    def select(self, ranks: Sequence[int]) -> Self:
+        if self._is_uniform():
+            return type(self)(self.values, bytes(len(ranks) * _PLACE.itemsize))
+        return self.pack(map(self.unpack().__getitem__, ranks))
+
+    def _is_uniform(self) -> bool:
+        """Most columns are, and need no NumPy."""
+        places = len(self.packed_index) // _PLACE.itemsize
+        return len(self.values) == 1 and self.packed_index == bytes(places * _PLACE.itemsize)
 
 
 class Message(msgspec.Struct, array_like=True, tag=True):
@@ -124,7 +138,7 @@ class Roster(Message):
 
     def __post_init__(self) -> None:
         columns = (self.ips, self.hosts, self.offers, self.secrets)
-        if any(len(column.index) != len(self.ports) for column in columns):
+        if any(len(it.packed_index) != len(self.ports) * _PLACE.itemsize for it in columns):
             raise ValueError("the columns differ in length")
 
     @classmethod
@@ -135,6 +149,12 @@ class Roster(Message):
     def unpack(self) -> list[Member]:
         rest = (column.unpack() for column in (self.hosts, self.offers, self.secrets))
         return list(map(Member, self.ips.unpack(), self.ports, *rest))
+
+    def select(self, group_id: str, ranks: Sequence[int], ports: Iterable[int]) -> Self:
+        """The roster of a new group of these ranks, which listen on other ports."""
+        columns = (self.ips, self.hosts, self.offers, self.secrets)
+        ips, *rest = (column.select(ranks) for column in columns)
+        return type(self)(group_id, ips, tuple(ports), *rest)
 
     def address(self, rank: int) -> Address:
         return Address("tcp", self.ips.of(rank).decode(errors="replace"), self.ports[rank])
@@ -261,8 +281,12 @@ class Result(Message):
     """A finished exchange. Every rank is known to have the first ``stable`` results."""
 
     key: Key
-    parts: tuple[bytes, ...]
+    column: Column
     stable: int
+
+    @property
+    def parts(self) -> list[bytes]:
+        return self.column.unpack()
 
 
 class Failure(Message):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
 import hashlib
 import ipaddress
 import os
@@ -12,6 +13,7 @@ import sys
 from collections.abc import Iterable
 
 from aiocoll._core.errors import RendezvousError
+from aiocoll._core.limits import MAX_RANKS
 from aiocoll._core.threads import run_alone
 
 LOOPBACK = "127.0.0.1"
@@ -34,6 +36,7 @@ def host_identity() -> bytes:
     return hashlib.blake2b(f"{machine} {os.geteuid()}".encode(), digest_size=8).digest()
 
 
+@functools.lru_cache(maxsize=64)
 def needs_lookup(host: str) -> bool:
     with contextlib.suppress(ValueError):
         ipaddress.ip_address(host)
@@ -61,6 +64,7 @@ def plain(ip: str) -> str:
     return ip.removeprefix("::ffff:") if "." in ip else ip
 
 
+@functools.lru_cache(maxsize=MAX_RANKS)  # Each join asks about every address in its roster.
 def is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(plain(ip)).is_loopback
 
