@@ -11,6 +11,9 @@ def begin_exit() -> None:
 
 def segment_bytes(size: int, /) -> int: ...
 def select_simd(name: str | None, /) -> str | None: ...
+def convert(source: npt.NDArray[Any], target: npt.NDArray[Any], half: str, /) -> None:
+    """Copy between float32 and the 16-bit float that ``half`` names, in either direction."""
+
 def encode_object(
     value: object, convert: Callable[[object, bool], object], max_bytes: int, max_depth: int, /
 ) -> bytearray: ...

@@ -6,13 +6,13 @@ cannot deadlock.
 """
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from aiocoll._algorithms.memory import HALVES, HOST, Array, Memory
 from aiocoll._algorithms.packing import CHUNK_BYTES, joined, paced, packs, room_for, unpack
-from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages, in_turn
+from aiocoll._algorithms.plan import MESSAGES, Ahead, Lane, Last, Plan, Stages, in_turn
 from aiocoll.backend import Backend, Buffer, Call, StreamBackend
 
 COLLECTIVES = frozenset(
@@ -22,6 +22,8 @@ COLLECTIVES = frozenset(
 
 # Below this, summed over the ranks, one rank reduces everything: that takes far fewer messages.
 _FUNNEL_BYTES = 256 * 2**10
+# What a message between two ranks must hold for a second one to be worth its cost.
+_LEAST_SHARE_BYTES = 512 * 2**10
 _COMPONENTS = {"complex64": "float32", "complex128": "float64"}
 
 
@@ -152,15 +154,41 @@ class Composer:
             if root is None:
                 yield from self._spread(chunk, owner)
 
-        table = self._memory.empty(min(even, size * width), array.dtype)
-        share = self._memory.empty(table.size // size, array.dtype)
-        for at in range(0, even, size * width):
-            chunk = array[at : min(at + size * width, even)]
-            table, share = table[: chunk.size], share[: chunk.size // size]
-            yield self._move("alltoall", chunk, table, None)
-            self._memory.combine(table.reshape(size, -1), share, buffer.dtype, op)
-            step = self._move("allgather" if root is None else "gather", share, chunk, root)
-            yield Last(step) if at + chunk.size == even else step
+        combine = functools.partial(self._memory.combine, dtype=buffer.dtype, op=op)
+        if even:
+            yield from self.reduce_in_shares(array[:even], array[:even], combine, root)
+
+    def reduce_in_shares(
+        self,
+        source: Array,
+        target: Array,
+        combine: Callable[[Array, Array], None],
+        root: int | None = None,
+    ) -> Plan:
+        """Chunk by chunk, each rank works out a share by ``combine(rows, share)``, and sends it.
+
+        The next chunk travels meanwhile. The number of ranks must divide that of the elements.
+        """
+        size = self._size
+        half = max(-(-source.size // (2 * size)), _LEAST_SHARE_BYTES // source.itemsize)
+        span = size * min(half, self._width(source), source.size // size)
+        starts = range(0, source.size, span)
+        tables = [self._memory.empty(span, source.dtype) for _ in starts[:2]]
+        shares = [self._memory.empty(span // size, target.dtype) for _ in starts[:2]]
+
+        def scatter(index: int) -> list[Call]:
+            if not (chunk := source[index * span : (index + 1) * span]).size:
+                return []
+            return self._move("alltoall", chunk, tables[index % 2][: chunk.size], None)
+
+        yield Ahead(scatter(0))
+        yield Ahead(scatter(1))
+        for index, at in enumerate(starts):
+            chunk = target[at : at + span]
+            share = shares[index % 2][: chunk.size // size]
+            combine(tables[index % 2][: chunk.size].reshape(size, -1), share)
+            calls = self._move("allgather" if root is None else "gather", share, chunk, root)
+            yield Last(calls) if at == starts[-1] else Ahead(calls + scatter(index + 2))
 
     def _reduce_scatter(self, call: Call) -> Plan:
         output = as_real(call.outputs[0])

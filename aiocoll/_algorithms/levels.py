@@ -12,11 +12,12 @@ from itertools import accumulate
 
 import numpy as np
 
+from aiocoll import _native
 from aiocoll._algorithms.compose import Composer, as_bytes, blocks_of, bytes_of
-from aiocoll._algorithms.memory import HALVES, HOST, Array, narrow, widen
+from aiocoll._algorithms.memory import HALVES, HOST, Array
 from aiocoll._algorithms.packing import joined, paced, packs, unpack
 from aiocoll._algorithms.placement import Placement
-from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages, in_turn
+from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages, calls_of, in_turn
 from aiocoll.backend import Backend, Buffer, Call
 
 
@@ -75,14 +76,15 @@ class TwoLevels:
                 each = Call(call.kind, [total], op=op, peer=root_host)
                 yield from self._across(each)
                 return
-            # Only the partial sums need 32 bits, so the results travel back in 16.
-            share = Buffer(np.empty(total.count // self._hosts, np.float32), total.dtype)
-            each = Call("reduce_scatter", [total], [share], op)
-            yield from in_turn([self._across(each)], last=False)
-            rounded = Buffer(np.empty(share.count, whole.array.dtype), whole.dtype)
-            self._conclude(share, rounded, call.op)
-            results = Buffer(total.array.view(whole.array.dtype)[: total.count], whole.dtype)
-            yield from self._across(Call("allgather", [rounded], [results]))
+            # Only the partial sums need 32 bits, so the results travel back in 16. Each lands in
+            # memory whose sums have been sent.
+            results = total.array.view(whole.array.dtype)[: total.count]
+
+            def combine(rows: Array, share: Array) -> None:
+                HOST.combine(rows, wide := np.empty(share.size, np.float32), "float32", op)
+                self._conclude(Buffer(wide, "float32"), Buffer(share, whole.dtype), call.op)
+
+            yield from self._leaders.reduce_in_shares(total.array, results, combine)
 
         def between() -> Plan:
             pairs = zip(grouped, sums, strict=True)
@@ -188,7 +190,7 @@ class TwoLevels:
                 table = np.empty(self._size * output.count, held_as)
                 copies = list(table.reshape(self._size, -1))
                 for copy, row in paced(zip(copies, rows, strict=True)):
-                    widen(row, output.dtype, copy) if wide else HOST.copy(copy, row)
+                    _native.convert(row, copy, output.dtype) if wide else HOST.copy(copy, row)
                 rows = copies
             yield from self._reduce_here([Buffer(row, dtype) for row in paced(rows)], op)
 
@@ -224,7 +226,7 @@ class TwoLevels:
     def _widened(self, halves: Buffer) -> Buffer:
         """A copy in float32, with zeros added until the hosts can share it equally."""
         array = np.empty(halves.count + -halves.count % self._hosts, np.float32)
-        widen(halves.array, halves.dtype, array[: halves.count])
+        _native.convert(halves.array, array[: halves.count], halves.dtype)
         array[halves.count :] = 0
         return Buffer(array, "float32")
 
@@ -233,8 +235,10 @@ class TwoLevels:
         array = total.array[: result.count]
         if op == "avg":
             HOST.divide(array, self._size)
-        if total.array is not result.array:
-            narrow(array, result.dtype, result.array)
+        if total.dtype != result.dtype:
+            _native.convert(array, result.array, result.dtype)
+        elif total.array is not result.array:
+            result.array[:] = array
 
     def _reduce_here(self, buffers: Sequence[Buffer], op: str) -> Plan:
         if buffers and not self._alone:
@@ -249,7 +253,7 @@ class TwoLevels:
     def _directly(self, plan: Plan, lane: Lane) -> Plan:
         """Give the messages within this host to its log."""
         for step in plan:
-            for call in _calls(step):
+            for call in calls_of(step):
                 if self._place.is_neighbour(call.peer):
                     call.key = lane.value
             yield step
@@ -257,7 +261,7 @@ class TwoLevels:
     def _to_leaders(self, plan: Plan) -> Plan:
         """Address the messages between hosts to their leaders."""
         for step in plan:
-            for call in _calls(step):
+            for call in calls_of(step):
                 if call.kind in MESSAGES and call.peer is not None:
                     call.peer = self._place.leaders[call.peer]
             yield step
@@ -280,7 +284,3 @@ def _message(kind: str, array: Array, peer: int, lane: Lane) -> Call:
 
 def _cut(array: Array, counts: Iterable[int]) -> list[Array]:
     return np.split(array, list(accumulate(counts))[:-1])
-
-
-def _calls(step: list[Call] | Last) -> list[Call]:
-    return step.calls if isinstance(step, Last) else step

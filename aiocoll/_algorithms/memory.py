@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from aiocoll import _native
+
 Array: TypeAlias = npt.NDArray[Any]
 
 HALVES = frozenset({"float16", "bfloat16"})
@@ -48,8 +50,10 @@ class Memory:
                 total = ufunc(total, _widen(row, dtype), out=scratch)
             if op == "avg":
                 total = np.divide(total, len(rows), out=scratch)
-            if total is not out:
-                narrow(total, dtype, out)
+            if dtype in HALVES:
+                _native.convert(total, out, dtype)
+            elif total is not out:
+                out[:] = total
 
     def divide(self, array: Array, count: int) -> None:
         with np.errstate(all="ignore"):
@@ -59,29 +63,8 @@ class Memory:
 HOST = Memory()
 
 
-def widen(halves: Array, dtype: str, out: Array) -> Array:
-    """Copy 16-bit floats into float32."""
-    if dtype == "bfloat16":
-        np.left_shift(halves, 16, dtype=np.uint32, out=out.view(np.uint32))
-    else:
-        with np.errstate(all="ignore"):
-            out[:] = halves
-    return out
-
-
-def narrow(values: Array, dtype: str, out: Array) -> None:
-    """Copy into ``out``, which holds ``dtype``, and round if that has fewer bits."""
-    with np.errstate(all="ignore"):
-        rounds = dtype == "bfloat16" and values.dtype == np.float32
-        out[:] = _to_bfloat16(values) if rounds else values
-
-
 def _widen(row: Array, dtype: str) -> Array:
-    return widen(row, dtype, np.empty(row.size, np.float32)) if dtype in HALVES else row
-
-
-def _to_bfloat16(values: Array) -> Array:
-    """Round to nearest, ties to even. Rounding a NaN's bits could make it an infinity."""
-    bits = values.view(np.uint32)
-    high = bits >> 16
-    return np.where(np.isnan(values), high | 0x40, (bits + 0x7FFF + (high & 1)) >> 16)
+    if dtype not in HALVES:
+        return row
+    _native.convert(row, wide := np.empty(row.size, np.float32), dtype)
+    return wide

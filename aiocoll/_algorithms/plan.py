@@ -17,8 +17,19 @@ class Last(Struct):
     calls: list[Call]
 
 
-Plan: TypeAlias = Iterator[list[Call] | Last]
-"""Yields calls for the engine, and is resumed when all of them have ended."""
+class Ahead(Struct):
+    """Calls that keep the engine busy while the plan goes on. It waits only for earlier ones."""
+
+    calls: list[Call]
+
+
+Step: TypeAlias = list[Call] | Ahead | Last
+Plan: TypeAlias = Iterator[Step]
+"""Yields calls for the engine. After a plain list it is resumed when all its calls have ended."""
+
+
+def calls_of(step: Step) -> list[Call]:
+    return step if isinstance(step, list) else step.calls
 
 
 class Lane(Enum):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from aiocoll._algorithms.plan import Lane, Last, Stages
+from aiocoll._algorithms.plan import Ahead, Lane, Last, Stages, calls_of
 from aiocoll._backends.engine_thread import run_last
 from aiocoll.backend import DONE, Backend, Call, Outcome
 
@@ -54,7 +54,14 @@ class _Slice:
         self.stages = deque(stages)
         self.finish = finish
         self.is_pipelined = len(stages) > 1
-        self.has_begun = self.is_waiting = False
+        self.has_begun = False
+        self.running: set[int] = set()
+        """The numbers of its unfinished steps."""
+        self.steps = self.awaited = 0
+        """How many steps have started, and how many of the first must end before it goes on."""
+
+    def is_waiting(self) -> bool:
+        return min(self.running, default=self.awaited) < self.awaited
 
 
 class Launcher:
@@ -104,7 +111,7 @@ class Launcher:
         waiting = self._lanes[lane]
         while waiting and not self._halted:
             work = waiting[0]
-            if work.is_waiting or work.stages[0][0] is not lane:
+            if work.is_waiting() or work.stages[0][0] is not lane:
                 return
             if work.is_pipelined and not work.has_begun:
                 if not self._room:
@@ -116,21 +123,25 @@ class Launcher:
                 step = next(work.stages[0][1], Last([]))
             except Exception as error:
                 return fail(error)
-            work.is_waiting = True
-            if not isinstance(step, Last):
-                return self._start(step, fail, partial(self._soon, partial(self._resume, work)))
-            waiting.popleft()
-            work.stages.popleft()
-            then = partial(self._soon, partial(self._resume, work))
-            self._start(step.calls, fail, then if work.is_pipelined else partial(work.finish, DONE))
+            then = partial(self._soon, partial(self._resume, work, work.steps))
+            if isinstance(step, Last):
+                waiting.popleft()
+                work.stages.popleft()
+                if not work.is_pipelined and not work.running:  # This saves a hand-over.
+                    then = partial(work.finish, DONE)
+            work.running.add(work.steps)
+            work.steps += 1
+            work.awaited = work.steps - isinstance(step, Ahead)
+            self._start(calls_of(step), fail, then)
 
-    def _resume(self, work: _Slice) -> None:
-        work.is_waiting = False
+    def _resume(self, work: _Slice, step: int) -> None:
+        work.running.remove(step)
         if work.stages:
-            return self._advance(work.stages[0][0])
-        work.finish(DONE)
-        self._room += 1
-        self._advance(Lane.INWARD)
+            self._advance(work.stages[0][0])
+        elif not work.running:
+            work.finish(DONE)
+            self._room += work.is_pipelined
+            self._advance(Lane.INWARD)
 
     def _fail(self, finish: Callable[[Outcome], None], error: Exception) -> None:
         self._halted = True

@@ -2,7 +2,7 @@
 
 from aiocoll._algorithms.compose import COLLECTIVES, Composer, as_bytes, as_real
 from aiocoll._algorithms.packing import paced
-from aiocoll._algorithms.plan import Last
+from aiocoll._algorithms.plan import calls_of
 from aiocoll._cuda.memory import DeviceMemory
 from aiocoll.backend import Call, Context, StreamBackend
 
@@ -37,9 +37,7 @@ class DeviceComposer(Composer):
             call = Call(kind, rest, op=op, peer=peer)
         # No rank knows how another's blocks lie, so each that has several joins them in scratch.
         for step in self.collective(call, scattered=False):
-            if isinstance(step, Last):
-                return self._launch(step.calls)
-            self._launch(step)
+            self._launch(calls_of(step))
 
     def run_to_self(self, send: Call, recv: Call) -> None:
         self._memory.copy(recv.outputs[0].array, send.inputs[0].array)

@@ -341,7 +341,30 @@ PyObject* select_simd(PyObject*, PyObject* name) {
   });
 }
 
+PyObject* convert_floats(PyObject*, PyObject* args) {
+  return guarded([&]() -> PyObject* {
+    PyArrayObject *from, *to;
+    PyObject* name;
+    if (!PyArg_ParseTuple(args, "O!O!U", &PyArray_Type, &from, &PyArray_Type, &to, &name)) {
+      throw PythonError{};
+    }
+    const Dtype half = to_dtype(name);
+    const bool widens = PyArray_ITEMSIZE(from) == 2;
+    if (!PyArray_IS_C_CONTIGUOUS(from) || !PyArray_IS_C_CONTIGUOUS(to) || !PyArray_ISWRITEABLE(to) ||
+        PyArray_SIZE(from) != PyArray_SIZE(to) || PyArray_ITEMSIZE(widens ? to : from) != 4 ||
+        PyArray_ITEMSIZE(widens ? from : to) != 2) {
+      raise(PyExc_ValueError, "the arrays must be contiguous and of one size, in 16 and 32 bits");
+    }
+    const size_t count = PyArray_SIZE(from);
+    Py_BEGIN_ALLOW_THREADS
+    convert(half, widens, PyArray_BYTES(to), PyArray_BYTES(from), count);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+  });
+}
+
 PyMethodDef functions[] = {
+    {"convert", convert_floats, METH_VARARGS, nullptr},
     {"segment_bytes", segment_bytes, METH_O, nullptr},
     {"begin_exit", begin_exit, METH_NOARGS, nullptr},
     {"pin", pin, METH_O, nullptr},

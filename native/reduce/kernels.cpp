@@ -89,6 +89,29 @@ struct Float16 {
 #endif
 };
 
+// Unlike BFloat16, it keeps the elements in their order.
+struct OrderedBFloat16 {
+  static Floats widen(Halves v) { return Floats(__builtin_convertvector(v, Words) << 16); }
+  static Halves narrow(Floats v) {
+    return __builtin_convertvector((v != v ? Words(v) | 0x400000 : BFloat16::round(v)) >> 16, Halves);
+  }
+};
+
+template <class From, class To>
+[[gnu::always_inline]] inline void convert_all(To (*each)(From), char* to, const char* from,
+                                               size_t count) {
+  constexpr size_t lanes = kVectorBytes / sizeof(float);
+  auto some = [&](size_t at, size_t n) {
+    From value{};
+    __builtin_memcpy(&value, from + at * (sizeof(From) / lanes), n * (sizeof(From) / lanes));
+    const To result = each(value);
+    __builtin_memcpy(to + at * (sizeof(To) / lanes), &result, n * (sizeof(To) / lanes));
+  };
+  size_t at = 0;
+  for (; at + lanes <= count; at += lanes) some(at, lanes);
+  if (at < count) some(at, count - at);
+}
+
 template <Reduction R, class V>
 V combine(V a, V b) {
   if constexpr (R == Reduction::Prod) return a * b;
@@ -240,6 +263,13 @@ void trade_bytes(char* to, char* cell, const char* from, size_t bytes) {
       __builtin_memcpy(cell + at, &fresh, kVectorBytes);
     }
   }
+}
+
+void convert(Dtype half, bool widens, char* to, const char* from, size_t count) {
+  if (half == Dtype::F16 && widens) convert_all(Float16::widen, to, from, count);
+  else if (half == Dtype::F16) convert_all(Float16::narrow, to, from, count);
+  else if (widens) convert_all(OrderedBFloat16::widen, to, from, count);
+  else convert_all(OrderedBFloat16::narrow, to, from, count);
 }
 
 void reduce(Dtype dtype, Reduction reduction, const Operands& o) {

@@ -21,15 +21,18 @@ struct Operands {
 };
 
 using Kernel = void(Dtype, Reduction, const Operands&);
+using Convert = void(Dtype half, bool widens, char* to, const char* from, size_t count);
 using Copy = void(char* to, const char* from, size_t bytes);
 using Trade = void(char* to, char* cell, const char* from, size_t bytes);
 
-namespace portable { Kernel reduce; Copy copy_bytes, stream_bytes; Trade trade_bytes; }
-namespace avx2 { Kernel reduce; Copy copy_bytes, stream_bytes; Trade trade_bytes; }
-namespace avx512 { Kernel reduce; Copy copy_bytes, stream_bytes; Trade trade_bytes; }
+namespace portable { Kernel reduce; Convert convert; Copy copy_bytes, stream_bytes; Trade trade_bytes; }
+namespace avx2 { Kernel reduce; Convert convert; Copy copy_bytes, stream_bytes; Trade trade_bytes; }
+namespace avx512 { Kernel reduce; Convert convert; Copy copy_bytes, stream_bytes; Trade trade_bytes; }
 
 // Runs the chosen kernel in the default floating-point mode, whatever the calling thread has set.
 Kernel reduce;
+// From a 16-bit float to float32, or back, to nearest. In the default mode too.
+Convert convert;
 // As memcpy.
 Copy copy_bytes;
 // As memcpy, but past the caches. No other thread may be told of it before end_streaming().

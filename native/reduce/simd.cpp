@@ -14,6 +14,7 @@ namespace {
 struct InstructionSet {
   const char* name;
   Kernel* reduce;
+  Convert* convert;
   Copy *copy_bytes, *stream_bytes;
   Trade* trade_bytes;
   bool (*supported)();
@@ -21,16 +22,17 @@ struct InstructionSet {
 
 const InstructionSet best_first[] = {
 #if defined(__x86_64__)
-    {"avx512", avx512::reduce, avx512::copy_bytes, avx512::stream_bytes, avx512::trade_bytes,
+    {"avx512", avx512::reduce, avx512::convert, avx512::copy_bytes, avx512::stream_bytes,
+     avx512::trade_bytes,
      [] {
        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
      }},
     // Every CPU with AVX2 has F16C.
-    {"avx2", avx2::reduce, avx2::copy_bytes, avx2::stream_bytes, avx2::trade_bytes,
+    {"avx2", avx2::reduce, avx2::convert, avx2::copy_bytes, avx2::stream_bytes, avx2::trade_bytes,
      []() -> bool { return __builtin_cpu_supports("avx2"); }},
 #endif
-    {"portable", portable::reduce, portable::copy_bytes, portable::stream_bytes,
+    {"portable", portable::reduce, portable::convert, portable::copy_bytes, portable::stream_bytes,
      portable::trade_bytes, [] { return true; }},
 };
 
@@ -59,14 +61,23 @@ void set_float_mode(FloatMode) {}
 FloatMode standard(FloatMode) { return 0; }
 #endif
 
-}  // namespace
-
-void reduce(Dtype dtype, Reduction reduction, const Operands& operands) {
+template <class Work>
+void in_standard_mode(Work work) {
   const FloatMode mode = float_mode();
   const bool unusual = mode != standard(mode);
   if (unusual) set_float_mode(standard(mode));
-  chosen.load(std::memory_order_relaxed)->reduce(dtype, reduction, operands);
+  work(*chosen.load(std::memory_order_relaxed));
   if (unusual) set_float_mode(mode);
+}
+
+}  // namespace
+
+void reduce(Dtype dtype, Reduction reduction, const Operands& operands) {
+  in_standard_mode([&](const InstructionSet& set) { set.reduce(dtype, reduction, operands); });
+}
+
+void convert(Dtype half, bool widens, char* to, const char* from, size_t count) {
+  in_standard_mode([&](const InstructionSet& set) { set.convert(half, widens, to, from, count); });
 }
 
 void copy_bytes(char* to, const char* from, size_t bytes) {

@@ -12,9 +12,11 @@ from operations_cases import CASES, compare
 from operations_helpers import PATIENCE, dtype_of, failure, results
 
 import aiocoll
+from aiocoll import _native
 from aiocoll._algorithms.placement import Placement
 from aiocoll._log import host_opening
 from aiocoll.testing import local_groups
+from aiocoll.testing._conformance import cases
 
 
 @pytest.fixture
@@ -75,6 +77,33 @@ def test_halves_are_rounded_once(placed, hosts, dtype, big):
     totals += results(group.reduce(own(group), 3) for group in groups)[3:]
     totals += results(group.reduce_scatter(own(group, (4, 5))) for group in groups)
     assert [set(total.astype("f4").flat) for total in totals] == [{big + 2}] * 9
+
+
+@pytest.mark.parametrize("simd", ["portable", "avx2", "avx512"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_conversions_agree_with_numpy(dtype, simd):
+    halves = np.arange(2**16 + 3).astype("u2").view(dtype_of(dtype))
+    floats = np.random.default_rng(0).integers(0, 2**32, 2**18 + 5, "u4")
+    ties = np.arange(2**20, dtype="u4") << 12
+    try:
+        _native.select_simd(simd)  # One that this CPU lacks changes nothing.
+        for source, to in (halves, "f4"), (np.r_[floats, ties].view("f4"), halves.dtype):
+            _native.convert(source, target := np.empty(source.size, to), dtype)
+            with np.errstate(all="ignore"):
+                expected = source.astype(to)
+                numbers = ~np.isnan(expected)
+                assert np.isnan(target[~numbers]).all()
+            assert target[numbers].tobytes() == expected[numbers].tobytes()
+    finally:
+        _native.select_simd(None)
+
+
+@pytest.mark.parametrize("hosts", ["001", "0112"])
+def test_halves_in_several_chunks(placed, hosts):
+    groups = placed(hosts)
+    for case in cases.allreduce, cases.reduce, cases.reduce_scatter:
+        count = 2**21 + 7 if case is not cases.reduce_scatter else 2**19 + 7
+        compare(groups, case, 0, dtype="bfloat16", shape=(count,), layout="plain")
 
 
 def test_an_average_of_halves_does_not_overflow_within_a_host(placed):
