@@ -19,6 +19,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -139,6 +140,19 @@ class Hosts:
         except RuntimeError as error:
             pytest.skip(f"no routing by port: {error}")
         self._mends.append((*here, "rule", "delete", *rule))
+
+    def interrupt(self, source, target, seconds):
+        """`drop` for a moment. One process does both steps, so that starting it adds no time."""
+        entry = f"{self.ips[target]} dev eth0"
+        command = [_IP, "-n", self._names[source], "-batch", "-"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, **pipes) as batch:
+            print("neighbour replace", entry, *_NOBODY, file=batch.stdin)
+            print("link show lo", file=batch.stdin, flush=True)
+            batch.stdout.readline()
+            time.sleep(seconds)
+            batch.communicate(f"neighbour delete {entry}\n")
+        assert batch.returncode == 0
 
     def heal(self):
         """Undo every `cut`, `drop` and `drop_port`."""

@@ -228,6 +228,10 @@ class ControlChannel:
         """Seconds since the hub was last heard, or zero where the system does not tell."""
         return self._links.hub_silence()
 
+    def give_way(self, ranks: Collection[int], neighbours: Collection[int]) -> None:
+        """On the hub: if it loses one of ``ranks``, it drops out instead, with ``neighbours``."""
+        self._state.gives_way = ranks, neighbours
+
     async def ask(self, rank: int, data: bytes, patience: float) -> bool:
         """Put a question to a rank's listener, and not by way of the hub."""
         return await self._links.ask(rank, data, patience)

@@ -2,7 +2,8 @@
 
 Between spokes, a rank whose slice stands still has all ranks look at their paths, and the hub
 breaks the group over a cut that one reports. At the hub's own host it is the control channel that
-breaks it, and a third host only bears witness, beforehand, that both ends are alive.
+breaks it, by giving one end up. A third host bears witness beforehand that both are alive, so that
+both can be named, and the smaller is the one to go.
 """
 
 import asyncio
@@ -69,6 +70,7 @@ class Cuts:
     def stop(self, lost: Sequence[int]) -> None:
         """The log has closed, perhaps because of ``lost``."""
         self._stopped = True
+        self._control.give_way((), ())
         self._paths.stop(self.ends_of(Lost(tuple(lost))))
         for task in self._tasks.values():
             task.cancel()
@@ -98,6 +100,7 @@ class Cuts:
             return
         if isinstance(message, Deaf):
             self._deaf[message] = 0
+            self._choose_end()
             self._start(self._forget_deaf)
         else:
             self._paths.watch()
@@ -115,6 +118,13 @@ class Cuts:
 
     def _tell_all(self, message: Message) -> None:
         self._control.send_from_hub(range(self._control.size), _encode(message))
+
+    def _choose_end(self) -> None:
+        paths, control = self._paths, self._control
+        if control.hub == control.rank:
+            deaf = {rank for each in self._deaf for rank in paths.ranks_on(each.host)}
+            there, here = deaf - set(control.gone), set(paths.ranks_on(paths.own_host))
+            control.give_way(there if len(there) > len(here - set(control.gone)) else (), here)
 
     def _hub_is_silent(self) -> bool:
         return self._control.hub_silence() >= _HUB_SILENCE * self._paths.step
@@ -145,3 +155,4 @@ class Cuts:
         while self._deaf:
             await asyncio.sleep(self._paths.step)
             self._deaf = {each: steps + 1 for each, steps in self._deaf.items() if steps < STEPS}
+            self._choose_end()

@@ -171,16 +171,16 @@ def test_a_reset_connection_is_named_and_nobody_is_dropped(start):
     assert successors == ([0, 1, 2],) * 3
 
 
-def test_a_cut_at_the_hubs_host_is_named_on_both_sides(hosts, start):
+def test_a_cut_at_the_hubs_host_is_named_on_both_sides_and_the_smaller_goes(hosts, start):
     # A third host has to bear witness before the timeout ends, so that is longer here.
-    with start(meet_a_cut, [0, 1, 2], ["zmq"], 4) as job:
+    with start(meet_a_cut, [0, 1, 2, 1], ["zmq"], 4) as job:
         job.expect("joined")
         hosts.drop(0, 1)
         job.tell("cut")
         losses, successors = zip(*job.results(), strict=True)
-    assert_cut([each for (each,) in losses], [0], [1])
-    assert successors[0] == successors[2] == [[0, 2]]
-    assert "gave up on rank 1" in successors[1][0]
+    assert_cut([each for (each,) in losses], [0], [1, 3])
+    assert successors[1:] == ([[1, 2, 3]],) * 3
+    assert "gave up on rank 0" in successors[0][0]
 
 
 def wait_for_a_slow_message():

@@ -6,7 +6,7 @@ for itself, and calls the next rank. No rank takes another's word that the hub h
 was cut off cannot depose it.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
 
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS, Collector, Contributor
@@ -49,6 +49,8 @@ class Membership:
         self.gone: dict[int, bool] = {}  # Whether each closed cleanly.
         self.leaving = False
         self.was_paused = False  # Set by the driver: it just stood still for a heartbeat timeout.
+        # Set by the driver. Rather than lose one of the first, a hub drops out with the second.
+        self.gives_way: tuple[Collection[int], Collection[int]] = (), ()
         self._emit = emit
         self._group_id = group_id
         self._size = size
@@ -366,6 +368,11 @@ class Membership:
         }
         if not fresh:
             return
+        spared, neighbours = self.gives_way
+        if not self.leaving and any(rank in spared and not fresh[rank] for rank in fresh):
+            self.gives_way = (), ()
+            self._depart(dict.fromkeys(neighbours, False))
+            return self.drop_out()
         self.gone.update(fresh)
         for rank, clean in fresh.items():
             self._hang_up(rank)

@@ -1,4 +1,4 @@
-"""Kill, stop, cancel, mismatch and withdraw among real processes, and check what they see.
+"""Kill, stop, cut off, cancel, mismatch and withdraw among real processes, and check what they see.
 
 A seed fixes a round's calls and faults, but not how the processes are scheduled.
 """
@@ -8,10 +8,12 @@ import sys
 import time
 
 import pytest
+from components import require
 
 from chaos.rounds import HEARTBEAT, run
 
-BACKENDS = ["shm", "socket"]
+BACKENDS = ["shm", "socket", "zmq", "gloo", "ucc"]
+ENGINES = ("zmq", "gloo", "ucc")  # They run between hosts, unless --hosts says otherwise.
 
 
 def main() -> None:
@@ -19,9 +21,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=500, help="shared among the setups")
     parser.add_argument("--seed", type=int, default=0, help="of the first round; the rest count up")
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument(
-        "--hosts", nargs="+", type=int, default=[1, 2], help="how many; each a network namespace"
-    )
+    parser.add_argument("--hosts", nargs="+", type=int, help="how many; each a network namespace")
     parser.add_argument("--heartbeat", type=float, default=HEARTBEAT, help="seconds")
     options = parser.parse_args()
     if options.rounds < 1:
@@ -29,8 +29,8 @@ def main() -> None:
 
     setups = [
         (backend, hosts)
-        for hosts in options.hosts
         for backend in options.backend
+        for hosts in options.hosts or ([2, 3] if backend in ENGINES else [1, 2])
         if hosts == 1 or (hosts > 1 and backend != "shm")
     ]
     if not setups:
@@ -43,6 +43,8 @@ def main() -> None:
         print(f"{name}: seeds {seeds[0]} to {seeds[-1]}", flush=True)
         start = time.monotonic()
         try:
+            if backend in ENGINES:
+                require(backend)
             tally = run(backend, seeds, options.heartbeat, hosts)
         except AssertionError as failure:
             sys.exit(str(failure))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from chaos.plan import Call, Plan
+from chaos.plan import SIZE, Call, Plan
 
 
 class Outcome(NamedTuple):
@@ -12,10 +12,15 @@ class Outcome(NamedTuple):
     touched: bool = False  # Whether a call that failed had changed its array.
 
 
+def overran(seen: dict[int, dict[int, Outcome]]) -> set[int]:
+    return {rank for rank, each in seen.items() if any(map(_overran, each.values()))}
+
+
 def suspects(plan: Plan, seen: dict[int, dict[int, Outcome]]) -> set[int]:
     """Whom a loss may name: the victim, and any rank whose deadline broke the group first."""
-    overran = {rank for rank, each in seen.items() if any(map(_overran, each.values()))}
-    return {plan.victim} | overran
+    if plan.cuts:  # It depends on the side. The recovery looks closer.
+        return set(range(SIZE))
+    return {plan.victim} | overran(seen)
 
 
 def names_only(outcome: Outcome, ranks: set[int]) -> bool:
@@ -48,8 +53,8 @@ def _verdict(plan: Plan, call: Call, rank: int, outcome: Outcome, lost: set[int]
         case "PeerLostError" if struck and (rank == plan.victim or names_only(outcome, lost)):
             return "lost"
         case "CollectiveTimeout" if _overran(outcome):
-            # The deadline passed in mid-run, or with no verdict: only a freeze takes that long.
-            frozen = struck and plan.fault == "freeze"
+            # The deadline passed in mid-run, or with no verdict: only these take that long.
+            frozen = struck and (plan.fault == "freeze" or plan.cuts)
             return "lost" if frozen and twist == "deadline" and mine else None
     if outcome.touched:
         return None

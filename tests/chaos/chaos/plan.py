@@ -11,6 +11,9 @@ KINDS = ("allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall", "m
 TWISTS = (None, None, "cancel", "mismatch", "withdraw", "withdraw key", "deadline", "refuse")
 # A pause is a SIGSTOP much shorter than the heartbeat, and a freeze outlasts it.
 FAULTS = {None: 40, "pause": 16, "kill": 26, "kill two": 7, "freeze": 11}
+# Between hosts, these take the place of some. A path leads from the victim's host to another.
+CUTS = ("cut host", "cut path", "cut one way", "short cut")
+CUT_SHARE = 0.25
 MOMENTS = ("idle", "matching", "mid-copy")
 
 
@@ -33,25 +36,32 @@ class Plan:
     fault: str | None
     moment: str
     victim: int
-    second: int  # Who is killed during the shrink, in "kill two".
+    second: int  # Who is killed during the shrink, in "kill two". It also picks a cut's other end.
     jitter: float  # From 0 to 1: where in its moment the fault falls.
 
     @property
     def lethal(self) -> bool:
-        return self.fault not in (None, "pause")
+        return self.fault not in (None, "pause", "short cut")
+
+    @property
+    def cuts(self) -> bool:
+        """Whether the group is broken by a cut, which every rank lives through."""
+        return self.lethal and self.fault in CUTS
 
     @property
     def killed(self) -> list[int]:
         return {"kill": [self.victim], "kill two": [self.victim, self.second]}.get(self.fault, [])
 
     def __str__(self) -> str:
-        fault = f"{self.fault}, rank {self.victim}, {self.moment}" if self.fault else "no signal"
+        fault = f"{self.fault}, rank {self.victim}, {self.moment}" if self.fault else "no fault"
         return fault + (f", then rank {self.second}" if self.fault == "kill two" else "")
 
 
-def make_plan(seed: int) -> Plan:
+def make_plan(seed: int, hosts: int = 1) -> Plan:
     rng = random.Random(seed)
     (fault,) = rng.choices(list(FAULTS), list(FAULTS.values()))
+    if hosts > 1 and (other := random.Random(f"cut {seed}")).random() < CUT_SHARE:
+        fault = other.choice(CUTS)
     moment = rng.choice(MOMENTS)
     victim = rng.choice([0, *range(SIZE)])  # Rank 0 has the most to do, so it is hit most.
     second = rng.choice([rank for rank in range(SIZE) if rank != victim])

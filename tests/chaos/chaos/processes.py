@@ -11,6 +11,7 @@ import time
 from multiprocessing import Pipe
 from pathlib import Path
 
+from components import UCC_LIBRARY
 from hosts import Hosts
 
 PATIENCE = 30  # Seconds of silence that count as a hang.
@@ -62,7 +63,8 @@ class Process:
 
 
 class Worker(Process):
-    def __init__(self, arguments: list, log: Path, prefix: list[str], **options) -> None:
+    def __init__(self, host: int, arguments: list, log: Path, prefix: list[str], **options) -> None:
+        self.host = host
         self._pipe, theirs = Pipe()
         self._command = None
         with theirs:
@@ -93,7 +95,7 @@ def ask(workers: list[Worker], *command) -> list:
 
 
 class Processes:
-    """With ``hosts``, ranks are started on each of them in turn, and have a token."""
+    """With ``hosts``, each process is started on one of them, and has a token."""
 
     def __init__(self, folder: Path, backend: str, heartbeat: float, hosts: Hosts | None) -> None:
         self.folder = folder
@@ -105,12 +107,14 @@ class Processes:
         env = {name: value for name, value in os.environ.items() if not name.startswith("AIOCOLL_")}
         env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
         env["MALLOC_ARENA_MAX"] = "1"  # malloc_trim leaves the free end of any other resident.
+        if UCC_LIBRARY.exists():
+            env["AIOCOLL_UCC_LIBRARY"] = os.environ.get("AIOCOLL_UCC_LIBRARY", str(UCC_LIBRARY))
         self._address, prefixes = f"ipc://{self.home}/rendezvous", [[]]
         if hosts is not None:
             env["AIOCOLL_TOKEN"] = secrets.token_hex(16)
             self._address = f"{hosts.ips[0]}:{_PORT}"
             prefixes = [hosts.command(host) for host in range(len(hosts.ips))]
-        self._prefixes = itertools.cycle(prefixes)
+        self._prefixes = prefixes
         self._options = {"env": env | {"TMPDIR": str(self.home)}, "cwd": self.home}
         self._logs = (folder / f"{number}.log" for number in itertools.count())
         self._arguments = [self._address, backend, heartbeat]
@@ -126,13 +130,15 @@ class Processes:
             assert time.monotonic() < deadline, "the rendezvous did not start"
             time.sleep(0.01)
 
-    def recruit(self) -> Worker:
+    def recruit(self, host: int) -> Worker:
         """Spares start ahead of need, since Python takes longer to start than a round does."""
-        while len(self._spares) <= SPARES:
-            log, prefix = next(self._logs), next(self._prefixes)
-            self._spares.append(Worker(self._arguments, log, prefix, **self._options))
+        ahead = max(SPARES // len(self._prefixes), 1)
+        while len(here := [each for each in self._spares if each.host == host]) <= ahead:
+            log, prefix = next(self._logs), self._prefixes[host]
+            self._spares.append(Worker(host, self._arguments, log, prefix, **self._options))
             self.workers.append(self._spares[-1])
-        return self._spares.pop(0)
+        self._spares.remove(here[0])
+        return here[0]
 
     def bury(self, worker: Worker) -> None:
         worker.kill()

@@ -59,7 +59,7 @@ class Rank:
         return self._info()
 
     async def join_running(self):
-        self.group = await aiocoll.join_running(NAME, address=self.options["address"])
+        self.group = await aiocoll.join_running(NAME, **self.options)
         return self._info()
 
     async def shrink(self, min_size: int | None):
@@ -67,8 +67,9 @@ class Rank:
         return self._info()
 
     async def try_shrink(self) -> Outcome:
+        """If it succeeds, ``ranks`` has the members."""
         try:
-            return Outcome("ok", text=str(await self.shrink(None)))
+            return Outcome("ok", tuple((await self.shrink(None))[1]))
         except aiocoll.CollectiveError as error:
             return failure(error)
 
@@ -84,10 +85,12 @@ class Rank:
         self.group = None
 
     async def probe(self) -> Outcome:
-        """Whether the whole group works."""
+        """Whether the whole group works, and every path in it."""
         size = self.group.world_size
         try:
             total = await self.group.allreduce(np.full(5_000, 1 << self.group.rank))
+            await self.group.alltoall(np.ones(size * 20_000))
+            await self.group.barrier()
         except aiocoll.CollectiveError as error:
             return failure(error)
         return Outcome("ok" if (total == 2**size - 1).all() else "WRONG RESULT")
@@ -101,8 +104,8 @@ class Rank:
             "KiB": pages * os.sysconf("SC_PAGE_SIZE") // 1024,
         }
 
-    async def play(self, seed: int) -> dict[int, Outcome]:
-        plan, rank = make_plan(seed), self.group.rank
+    async def play(self, seed: int, hosts: int) -> dict[int, Outcome]:
+        plan, rank = make_plan(seed, hosts), self.group.rank
         timeline = plan.timelines[rank]
         cue = plan.fault and rank == plan.victim and plan.moment
         start = time.monotonic()

@@ -5,12 +5,13 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from hosts import Hosts
 
-from chaos.judge import judge, names_only, suspects
-from chaos.plan import BIG, SIZE, Plan, make_plan
+from chaos.judge import Outcome, judge, names_only, overran, suspects
+from chaos.plan import BIG, CUTS, SIZE, Plan, make_plan
 from chaos.processes import PATIENCE, Processes, Worker, ask
 
 HEARTBEAT = 1.0
@@ -20,18 +21,20 @@ SETTLE = 1.0  # Seconds for which a timer may keep a broken group's arrays alive
 GROWTH = {"blocks": 3_000, "KiB": 4_096}
 
 
-def run(backend: str, seeds: range, heartbeat: float = HEARTBEAT, hosts: int = 1) -> Counter:
+def run(
+    backend: str, seeds: Sequence[int], heartbeat: float = HEARTBEAT, hosts: int = 1
+) -> Counter:
     """Gives a count of what happened. A failure says its seed, and has every rank's stack."""
     with (
         tempfile.TemporaryDirectory(prefix="chaos-") as folder,
         Hosts(hosts) if hosts > 1 else contextlib.nullcontext() as network,
         contextlib.closing(Processes(Path(folder), backend, heartbeat, network)) as processes,
     ):
-        game, plan = Game(processes, heartbeat), make_plan(seeds[0])
+        game, plan = Game(processes, heartbeat, network), make_plan(seeds[0], hosts)
         try:
             game.begin()
             for count, seed in enumerate(seeds, 1):
-                game.play(plan := make_plan(seed))
+                game.play(plan := make_plan(seed, hosts))
                 if count % AUDIT_EVERY == 0 or count == len(seeds):
                     game.audit()
             processes.dismiss()
@@ -45,9 +48,19 @@ def run(backend: str, seeds: range, heartbeat: float = HEARTBEAT, hosts: int = 1
     return game.tally
 
 
+def others(ranks: list[int]) -> set[int]:
+    return set(range(SIZE)).difference(ranks)
+
+
+def names_the_path(outcome: Outcome, ends: list[int]) -> bool:
+    return outcome.ranks == tuple(sorted(ends)) and "network path between" in outcome.text
+
+
 class Game:
-    def __init__(self, processes: Processes, heartbeat: float) -> None:
+    def __init__(self, processes: Processes, heartbeat: float, network: Hosts | None) -> None:
         self.processes = processes
+        self.network = network
+        self.hosts = len(network.ips) if network else 1
         self.heartbeat = heartbeat
         self.ranks: list[Worker] = []
         self.tally: Counter = Counter()
@@ -55,7 +68,7 @@ class Game:
         self._memory: dict[str, int] | None = None
 
     def begin(self) -> None:
-        self.ranks = [self.processes.recruit() for _ in range(SIZE)]
+        self.ranks = [self.processes.recruit(rank * self.hosts // SIZE) for rank in range(SIZE)]
         # It is never killed, so that a slow leak has somewhere to add up.
         self._elder = self.ranks[-1]
         self.processes.wait_for_rendezvous()
@@ -74,11 +87,11 @@ class Game:
 
         victim = self.ranks[plan.victim]
         for worker in self.ranks:
-            worker.tell("play", plan.seed)
+            worker.tell("play", plan.seed, self.hosts)
         if plan.fault and plan.moment != "idle":
             assert victim.hear() == "now"
             self._strike(plan)
-        away = plan.lethal and plan.moment != "idle"
+        away = plan.lethal and not plan.cuts and plan.moment != "idle"
         seen = {
             rank: worker.hear()
             for rank, worker in enumerate(self.ranks)
@@ -89,7 +102,9 @@ class Game:
             time.sleep(plan.jitter * 0.01)
             self._strike(plan)
 
-        if plan.lethal:
+        if plan.cuts:
+            self._recover_from_cut(plan, seen)
+        elif plan.lethal:
             self._recover(plan, seen)
         self._expect_working()
         self._count(plan, seen)
@@ -123,11 +138,72 @@ class Game:
             self.tally[f"memory gained, {name}"] = amount
 
     def _strike(self, plan: Plan) -> None:
+        if plan.fault in CUTS:
+            return self._cut(plan)
         victim = self.ranks[plan.victim]
         victim.signal(signal.SIGKILL if plan.killed else signal.SIGSTOP)
         if plan.fault == "pause":
             time.sleep(plan.jitter * self.heartbeat / 8)
             victim.signal(signal.SIGCONT)
+
+    def _ends(self, plan: Plan) -> tuple[int, int]:
+        here, there = self.ranks[plan.victim].host, self.ranks[plan.second].host
+        return here, there if there != here else (here + 1) % self.hosts
+
+    def _cut(self, plan: Plan) -> None:
+        here, there = self._ends(plan)
+        if plan.fault == "cut host":
+            self.network.cut(here)
+        elif plan.fault == "short cut":
+            self.network.interrupt(here, there, plan.jitter * self.heartbeat / 8)
+        else:
+            self.network.drop(here, there)
+            if plan.fault == "cut path":
+                self.network.drop(there, here)
+
+    def _recover_from_cut(self, plan: Plan, seen: dict) -> None:
+        before = self.ranks
+        here, there = ([r for r in range(SIZE) if before[r].host == h] for h in self._ends(plan))
+        losses = ask(before, "probe")
+        assert all(each.kind == "PeerLostError" for each in losses), f"no loss on all: {losses}"
+        named = [names_the_path(each, here + there) for each in losses]
+        self.tally["cuts named by both ends"] += all(named)
+        # ``choices`` are those whom the shrink may leave out.
+        smaller = min(here, there, key=lambda ranks: (len(ranks), -ranks[0]))
+        if plan.fault == "cut host" or self.hosts == 2:
+            choices = [here]
+            due = [
+                names_only(each, others(here) if r in here else set(here))
+                for r, each in enumerate(losses)
+            ]
+        elif 0 in here + there and not all(named):  # No witness came in time, so the hub stays.
+            choices = [smaller, there if 0 in here else here]
+            due = [names_only(each, {*here, *there}) for each in losses]
+        else:
+            choices, due = [smaller], named
+        assert all(due) or overran(seen), f"a cut of {here} from {there} gave {losses}"
+
+        outcomes = ask(before, "try_shrink")
+        kept = [rank for rank, each in enumerate(outcomes) if each.kind == "ok"]
+        for rank, each in enumerate(outcomes):
+            fine = each.ranks == tuple(kept) if rank in kept else each.kind == "PeerLostError"
+            assert fine, f"the ranks disagree on the shrink: {outcomes}"
+        if kept:
+            assert sorted(others(kept)) in choices, f"of {here} and {there}, it kept {kept}"
+            assert 2 * len(kept) > SIZE, f"a minority went on: {outcomes}"
+            self.ranks = [before[rank] for rank in kept]
+        else:
+            kept = sorted(others(choices[-1]))
+            assert 2 * len(kept) <= SIZE, f"the majority {kept} did not go on: {outcomes}"
+            survivors = [before[rank] for rank in kept]
+            self._info(survivors, ask(survivors, "shrink", len(kept)))
+            self.tally["cuts that left no majority"] += 1
+        self._expect_working()
+
+        dropped = [worker for worker in before if worker not in self.ranks]
+        ask(dropped, "close")
+        self.network.heal()
+        self._grow(dropped)
 
     def _recover(self, plan: Plan, seen: dict) -> None:
         before, victim = self.ranks, self.ranks[plan.victim]
@@ -155,7 +231,7 @@ class Game:
 
         for rank in plan.killed:
             self.processes.bury(before[rank])
-        self._grow([self.processes.recruit() for _ in plan.killed] or [victim])
+        self._grow([self.processes.recruit(before[r].host) for r in plan.killed] or [victim])
 
     def _shrink_under_fire(self, survivors: list[Worker], second: Worker, jitter: float) -> None:
         for worker in survivors:
