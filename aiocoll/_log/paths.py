@@ -91,11 +91,13 @@ class Paths:
             self._watching.cancel()
 
     def host_behind(self, error: Exception) -> int | None:
-        """The host at the other end of a connection whose failure an engine has reported."""
-        named = _IP_ADDRESS.findall(str(error))
-        failed = [each.route.target for each in self._connections().values() if each.failed]
-        hosts = [self._owners[ip] for ip in (*named, *failed) if ip in self._owners]
-        return hosts[0] if hosts else None
+        """The host at the far end of a connection whose failure an engine has reported, if known."""
+        ips = _IP_ADDRESS.findall(str(error))
+        if isinstance(error, OSError) and error.errno:  # Other engines may have shut all down.
+            ips += [each.route.target for each in self._connections().values() if each.failed]
+        hosts = {self._owners[ip] for ip in ips if ip in self._owners}
+        hosts = hosts or set(self.host_of) - {self.own_host}
+        return hosts.pop() if len(hosts) == 1 else None
 
     async def answer(self, hosts: Collection[int], steps: int) -> bool:
         """Whether all these hosts answer in time, on the control channel's network."""
