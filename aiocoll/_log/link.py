@@ -259,7 +259,9 @@ class LogLink:
             if host is not None and not self._closed and not self._control.gone:
                 _log.warning("group %r, rank %d: %s", self._control.name, self._control.rank, text)
                 self.cuts.report(host)
-            await asyncio.sleep(2 * pause)
+            # The slice stands still meanwhile, so the ranks look for a cut by themselves.
+            search = _PATIENCE * self._heartbeat_timeout if host is None else 0
+            await asyncio.sleep(2 * pause + search)
         if not self._closed and self._break is None:
             self.log.blamed_errors.append(error)
             self.announce([self._control.rank])

@@ -6,16 +6,28 @@ import sys
 import pytest
 from chaos import processes, rounds
 from chaos.judge import Outcome, judge
-from chaos.plan import FAULTS, MOMENTS, Call, make_plan
+from chaos.plan import CUTS, FAULTS, MOMENTS, Call, make_plan
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 SEEDS = {"shm": range(16), "socket": range(62, 78)}
+BETWEEN_HOSTS = {("zmq", 2): [62, 64, 65, 66, 68, 69, 70, 74], ("socket", 3): [18, 24]}
 
 
-@pytest.mark.parametrize(("backend", "hosts"), [("shm", 1), ("socket", 1), ("socket", 2)])
-def test_seeded_rounds(backend, hosts):
-    assert rounds.run(backend, SEEDS[backend], hosts=hosts)["rounds"] == len(SEEDS[backend])
+@pytest.mark.parametrize("backend", SEEDS)
+def test_seeded_rounds(backend):
+    assert rounds.run(backend, SEEDS[backend])["rounds"] == len(SEEDS[backend])
+
+
+@pytest.mark.parametrize(("backend", "hosts"), BETWEEN_HOSTS)
+def test_seeded_rounds_between_hosts(backend, hosts):
+    seeds = BETWEEN_HOSTS[backend, hosts]
+    assert rounds.run(backend, seeds, hosts=hosts)["rounds"] == len(seeds)
+
+
+def test_the_seeds_between_hosts_cover_every_fault():
+    plans = [make_plan(seed, hosts) for (_, hosts), each in BETWEEN_HOSTS.items() for seed in each]
+    assert {plan.fault for plan in plans} == {*FAULTS, *CUTS}
 
 
 @pytest.mark.parametrize("backend", SEEDS)
