@@ -91,7 +91,7 @@ class Paths:
             self._watching.cancel()
 
     def host_behind(self, error: Exception) -> int | None:
-        """The host at the far end of a connection whose failure an engine has reported, if known."""
+        """The host at the far end of a connection whose failure an engine reports, if known."""
         ips = _IP_ADDRESS.findall(str(error))
         if isinstance(error, OSError) and error.errno:  # Other engines may have shut all down.
             ips += [each.route.target for each in self._connections().values() if each.failed]
