@@ -1,14 +1,16 @@
 """The zmq engine without the core, with all its ranks in this process."""
 
+import itertools
 import os
 import queue
+import resource
 import socket
 import struct
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -180,21 +182,32 @@ def sockets_in_a_forked_child():
         return held
 
 
-def open_without_descriptors():
-    import resource
-
+@contextmanager
+def descriptors_left(count):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    highest = max(map(int, os.listdir("/dev/fd")))
-    for spare in range(2, 12):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (highest + spare, limits[1]))
-        place = {"rank": 0, "world_size": 2, "hosts": [b""] * 2, "address": "127.0.0.1"}
-        with pytest.raises(OSError, match="Too many open files"):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+    with ExitStack() as taken:
+        taken.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        with ExitStack() as spared, suppress(OSError):
+            for number in itertools.count():
+                (spared if number < count else taken).callback(os.close, os.dup(2))
+        yield
+
+
+def run_out_of_descriptors():
+    place = {"rank": 0, "world_size": 2, "hosts": [b""] * 2, "address": "127.0.0.1"}
+    for count in range(12):
+        with descriptors_left(count), pytest.raises(OSError, match="Too many open files"):
             ZmqBackend(Context(**place, exchange=lambda card: [card] * 2))
-    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with engines(2) as (sender, _), descriptors_left(0):
+        assert "Too many open files" in str(start(sender, "send", noise(1), 1)())
+    with engines(2) as (sender, receiver), descriptors_left(1):
+        start(sender, "send", noise(1), 1)
+        assert "Too many open files" in str(start(receiver, "recv", np.zeros(1, "u1"), 0)())
 
 
 def use_resources():
-    open_without_descriptors()
+    run_out_of_descriptors()
     return count_connections(), sockets_in_a_forked_child(), break_often(20)
 
 

@@ -12,8 +12,10 @@ import zmq
 from aiocoll.backend import Call, Context
 
 from ._frames import Frames
-from ._sockets import Sockets
+from ._sockets import Sockets, check_descriptors
 from ._streams import Receiving, Sending, Stream
+
+_CALLER_PATIENCE_MS = 1000
 
 
 class Engine:
@@ -21,6 +23,7 @@ class Engine:
         self._waiting: deque[Call] = deque()
         self._sending: dict[int, Stream] = {}
         self._receiving: dict[int, Stream] = {}
+        self._callers: set[int] = set()  # The ranks that have connected to this one.
         self._lock = threading.Lock()
         self._ended: str | None = None  # Why no call can start.
         self._thread = threading.Thread(target=self._run, name="aiocoll-zmq", daemon=True)
@@ -68,12 +71,16 @@ class Engine:
         handlers: dict[object, Callable[[], None]] = {
             self._woken.fileno(): self._take_calls,
             self._sockets.outbound: partial(self._read, self._outbound, self._sending_to),
-            self._sockets.inbound: partial(self._read, self._inbound, self._receiving_from),
+            self._sockets.inbound: partial(self._read, self._inbound, self._heard_from),
             self._sockets.monitor: self._fail_ended,
         }
         watched = [(source, int(zmq.POLLIN)) for source in handlers]
         while self._ended is None:
-            for source, _ in zmq.zmq_poll(watched, -1):
+            expecting = len(self._receiving) > len(self._callers)
+            ready = zmq.zmq_poll(watched, _CALLER_PATIENCE_MS if expecting else -1)
+            if not ready:  # With no descriptor for a caller, libzmq would try for ever in silence.
+                check_descriptors(self._woken, 1)
+            for source, _ in ready:
                 handlers[source]()
 
     def _take_calls(self) -> None:
@@ -95,6 +102,10 @@ class Engine:
     def _fail_ended(self) -> None:
         for rank, how in self._sockets.ended():
             self._read(self._outbound, self._sending_to)  # Its last receipts still count.
+            try:
+                check_descriptors(self._woken, 1)
+            except OSError as error:
+                how += f": {error}"
             self._sending[rank].fail(how)
 
     def _sending_to(self, rank: int) -> Stream:
@@ -102,6 +113,10 @@ class Engine:
             self._sockets.dial(rank)
             self._sending[rank] = Sending(self._outbound, self._sockets.names[rank])
         return self._sending[rank]
+
+    def _heard_from(self, rank: int) -> Stream:
+        self._callers.add(rank)
+        return self._receiving_from(rank)
 
     def _receiving_from(self, rank: int) -> Stream:
         if rank not in self._receiving:

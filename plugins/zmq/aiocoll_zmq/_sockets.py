@@ -66,7 +66,8 @@ class Sockets:
             _forking.listeners[self] = [(card.ip, card.port) for card in self._cards]
             undo.callback(_forking.listeners.pop, self, None)
 
-            _check_descriptors(listener)
+            # libzmq aborts if it finds none for a new context's threads.
+            check_descriptors(listener, _OWN_DESCRIPTORS)
             # A context of its own, since only ending one shows that libzmq has let go of the data.
             owner: zmq.Context[Socket] = zmq.Context()
             undo.callback(owner.term)
@@ -131,10 +132,10 @@ def _listen(ip: str) -> socket.socket:
     return listener
 
 
-def _check_descriptors(sock: socket.socket) -> None:
-    """Raise if few are left, since libzmq aborts when it has none for a new context's threads."""
+def check_descriptors(sock: socket.socket, count: int) -> None:
+    """Raise unless that many are free. Any open socket will do."""
     with contextlib.ExitStack() as copies:
-        for _ in range(_OWN_DESCRIPTORS):
+        for _ in range(count):
             copies.callback(os.close, os.dup(sock.fileno()))
 
 
