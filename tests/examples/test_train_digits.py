@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from aiocoll.testing import Ranks
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
 
 
@@ -39,3 +41,17 @@ def test_it_learns_the_digits(trained, ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_any_number_of_ranks_reaches_the_same_weights(trained, ranks):
     np.testing.assert_allclose(trained[ranks][1], trained[1][1], rtol=0, atol=1e-9)
+
+
+def test_it_needs_neither_linux_nor_another_engine():
+    script = f"""
+        import asyncio, ctypes, runpy, sys, sklearn.datasets, zmq
+        assert "aiocoll" not in sys.modules
+        sys.platform = "darwin"
+        sys.modules.update(torch=None, cffi=None, mpi4py=None)
+        sys.argv[1:] = ["--epochs", "4"]
+        runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
+    """
+    output = Ranks.run(script, 2, timeout=100)[0]
+    assert "world_size=2 backend=zmq" in output
+    assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) >= 85
