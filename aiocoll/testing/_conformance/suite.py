@@ -30,10 +30,11 @@ class Conformance:
     follows it, on this host. A step that takes over ``timeout`` seconds counts as a hang.
     """
 
-    FEATURES: ClassVar[tuple[str, ...]] = tuple(FEATURES)
     # These and `_make_pool` are what a run on several hosts replaces.
     _PLANS: ClassVar[Mapping[str, Feature]] = FEATURES
     _SCHEME: ClassVar[str] = "ipc"
+
+    FEATURES: ClassVar[tuple[str, ...]] = tuple(_PLANS)
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import zmq
 
@@ -68,7 +69,7 @@ class Engine:
             self._waiting.popleft().finish(ConnectionError(reason))
 
     def _serve(self) -> None:
-        handlers: dict[object, Callable[[], None]] = {
+        handlers: dict[Any, Callable[[], None]] = {
             self._woken.fileno(): self._take_calls,
             self._sockets.outbound: partial(self._read, self._outbound, self._sending_to),
             self._sockets.inbound: partial(self._read, self._inbound, self._heard_from),
