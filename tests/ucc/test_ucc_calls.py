@@ -96,7 +96,7 @@ def resources_over_cycles():
 
     def resources():
         with open("/proc/self/maps") as maps:
-            segments = maps.read().count("ucx_shm")
+            segments = maps.read().count("/SYSV")
         return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), segments
 
     cycle()

@@ -1,41 +1,22 @@
 """When UCC is offered CUDA memory, and what libucc is told about it. No GPU is needed."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from aiocoll_ucc import UccBackend
 from simulator.jobs import simulate
+from ucc_ranks import opening
 
 from aiocoll._cuda.view import DeviceView, layout_at
-from aiocoll.backend import Buffer, Call, Context, Gpu
+from aiocoll.backend import Buffer, Call, Gpu
 
 
 def on_device(address, count):
     return Buffer(
         DeviceView(layout_at(address, (count,), None, np.dtype("f4")), None, None), "float32"
     )
-
-
-def open_pair(gpu):
-    """Each rank's future backend."""
-    offers, barrier = [b"", b""], threading.Barrier(2, timeout=20)
-
-    def open_one(rank):
-        def exchange(offer):
-            offers[rank] = offer
-            barrier.wait()
-            answers = list(offers)
-            barrier.wait()
-            return answers
-
-        place = {"hosts": [b"h"] * 2, "address": "127.0.0.1"}
-        return UccBackend(Context(rank=rank, world_size=2, exchange=exchange, gpu=gpu, **place))
-
-    with ThreadPoolExecutor(2) as threads:
-        return [threads.submit(open_one, rank) for rank in range(2)]
 
 
 def test_cuda_is_declared_only_where_its_modules_are_installed(tmp_path, monkeypatch):
@@ -52,9 +33,9 @@ def test_no_rank_opens_for_a_gpu_if_the_modules_do_not_load():
 
     if _library.load().takes_cuda():
         pytest.skip("UCC's CUDA modules load here")
-    for opening in open_pair(Gpu(ordinal=0, uuid=b"", stream=0)):
+    for backend in opening(2, Gpu(ordinal=0, uuid=b"", stream=0)):
         with pytest.raises(RuntimeError, match="CUDA modules of UCC or UCX do not load on rank 0"):
-            opening.result()
+            backend.result()
 
 
 def what_libucc_is_given():
@@ -76,7 +57,7 @@ def what_libucc_is_given():
     )
     library.c.ucc_collective_init = init
     library.c.ucc_collective_post = library.c.ucc_collective_finalize = lambda request: 0
-    backends = [each.result() for each in open_pair(Gpu(ordinal=1, uuid=b"", stream=0))]
+    backends = [each.result() for each in opening(2, Gpu(ordinal=1, uuid=b"", stream=0))]
     finished = threading.Event()
     buffers = [on_device(2**40, 2)], [on_device(2**41, 4)]
     backends[0].start(Call("allgather", *buffers, finish=finished.set))

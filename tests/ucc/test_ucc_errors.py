@@ -3,17 +3,14 @@
 import queue
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-from aiocoll_ucc import UccBackend
 from components import require
+from ucc_ranks import KINDS, call_for, cut, open_backends
 
-from aiocoll.backend import Buffer, Call, Context
+from aiocoll.backend import Call
 from aiocoll.testing import Ranks
 
-KINDS = [kind for kind in UccBackend.operations if kind != "recv"]
 PENDING = "pending"
 
 
@@ -21,46 +18,13 @@ def open_ranks(size, transports=None):
     """``transports`` gives each rank its own, and ranks with none in common cannot connect."""
     from aiocoll_ucc import _network
 
-    offers, barrier = [b""] * size, threading.Barrier(size, timeout=30)
-
-    def open_one(rank):
-        def exchange(offer):
-            offers[rank] = offer
-            barrier.wait()
-            answers = list(offers)
-            barrier.wait()
-            return answers
-
-        place = {"hosts": [b"h"] * size, "address": "127.0.0.1"}
-        return UccBackend(Context(rank=rank, world_size=size, exchange=exchange, **place))
-
-    def routes(context, machines):
+    def routes(context):
         chosen = transports[context.rank] if transports else "tcp"
         return {"UCX_NET_DEVICES": "lo", "UCX_TLS": f"self,{chosen}"}
 
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(size) as threads:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_network, "routes", routes)
-        return list(threads.map(open_one, range(size)))
-
-
-def call_for(kind, rank, size, count):
-    """A call on ones, with rank 0 as the root or sender, and what its last buffer must hold."""
-
-    def buffers(value, blocks=1):
-        return [Buffer(np.full(count * blocks, value, "int32"), "int32")]
-
-    if kind in ("send", "broadcast") and rank:
-        return Call("recv" if kind == "send" else kind, [], buffers(0), peer=0), 1
-    return {
-        "send": (Call(kind, buffers(1), peer=1), 1),
-        "broadcast": (Call(kind, buffers(1), peer=0), 1),
-        "barrier": (Call(kind), None),
-        "allreduce": (Call(kind, buffers(1), op="sum"), size),
-        "reduce": (Call(kind, buffers(1), op="sum", peer=0), 1 if rank else size),
-        "reduce_scatter": (Call(kind, buffers(1, size), buffers(0), "sum"), size),
-        "allgather": (Call(kind, buffers(1), buffers(0, size)), 1),
-        "alltoall": (Call(kind, buffers(1, size), buffers(0, size)), 1),
-    }[kind]
+        return open_backends(size)
 
 
 def run(backends, kind, count):
@@ -92,12 +56,12 @@ def is_error(outcome):
 
 def with_no_route():
     cases = [(kind, count) for kind in KINDS for count in (1, 20_000)]
-    return {f"{k} {n}": run(open_ranks(2, ["tcp", "posix"]), k, n) for k, n in cases}
+    return {f"{k} {n}": run(open_ranks(2, ["tcp", "sysv"]), k, n) for k, n in cases}
 
 
 def with_a_third_rank():
     """Ranks 0 and 2 cannot connect, and rank 1, which has no error, hears from both."""
-    return [run(open_ranks(3, ["tcp", "tcp,posix", "posix"]), "allreduce", n) for n in (1, 6)]
+    return [run(open_ranks(3, ["tcp", "tcp,sysv", "sysv"]), "allreduce", n) for n in (1, 6)]
 
 
 def after_a_cut():
@@ -109,7 +73,7 @@ def after_a_cut():
             backend.start(Call("barrier", finish=lambda error=None, done=done: done.release()))
         assert done.acquire(timeout=20) and done.acquire(timeout=20)
         time.sleep(0.02)
-        backends[1]._progress._team.connections.cut()
+        cut(backends[1])
         found[kind] = run(backends, kind, 1)
     return found
 
@@ -121,8 +85,7 @@ def everything():
 @pytest.fixture(scope="module")
 def outcomes():
     require("ucc")
-    # In a process of its own, since a failed team keeps its descriptors. A user's wish for silence
-    # must not hide the errors.
+    # A user's wish for silence must not hide the errors.
     return Ranks.run(everything, 1, env={"UCC_LOG_LEVEL": "fatal"}, timeout=120)[0]
 
 

@@ -96,8 +96,8 @@ def test_an_unknown_version_is_refused_by_the_library_or_sooner_by_its_header(
     header.unlink()
     header = tmp_path / "include/ucp/api/ucp_version.h"
     header.parent.mkdir(parents=True)
-    header.write_text("#define UCP_API_MAJOR 1\n#define UCP_API_MINOR 20\n")
-    assert "runs on UCX 1.20" in UccBackend.unavailable()
+    header.write_text("#define UCP_API_MAJOR 1\n#define UCP_API_MINOR 14\n")
+    assert "runs on UCX 1.14" in UccBackend.unavailable()
 
 
 def test_asking_whether_it_is_available_loads_nothing():

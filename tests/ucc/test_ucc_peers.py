@@ -3,16 +3,15 @@
 import queue
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from aiocoll_ucc import UccBackend
 from hosts import Hosts
+from ucc_ranks import cut, open_backends
 
 import aiocoll
-from aiocoll.backend import Buffer, Call, Context
+from aiocoll.backend import Buffer, Call
 from aiocoll.testing import Ranks
 
 TRANSPORTS = pytest.mark.parametrize("env", [{}, {"UCX_TLS": "tcp,self"}], ids=["memory", "tcp"])
@@ -113,26 +112,11 @@ def test_memory_is_shared_within_a_host_only(placement, ipv6, interfaces):
             assert job.results() == [interfaces] * 2
 
 
-def open_pair():
-    mailboxes = queue.SimpleQueue(), queue.SimpleQueue()
-
-    def open_rank(rank):
-        def exchange(data):
-            mailboxes[1 - rank].put(data)
-            return [data, mailboxes[rank].get(timeout=30)][:: -1 if rank else 1]
-
-        place = {"rank": rank, "world_size": 2, "hosts": [b"", b""], "address": "127.0.0.1"}
-        return UccBackend(Context(**place, exchange=exchange))
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(open_rank, range(2)))
-
-
 @pytest.mark.parametrize("kinds", [("send", "recv"), ("broadcast", "broadcast")], ids="-".join)
 def test_a_transfer_that_is_cut_short_never_succeeds(kinds, monkeypatch):
     """Without the core, which usually hears of the loss first and would hide the outcome."""
     monkeypatch.setenv("UCX_TLS", "tcp,self")
-    sender, receiver = open_pair()
+    sender, receiver = open_backends(2)
     source, target = np.ones(2**27, "u1"), np.zeros(2**27, "u1")
     outcomes = queue.SimpleQueue()
     taking = Call(kinds[1], outputs=[Buffer(target, "uint8")], peer=0)
@@ -141,7 +125,7 @@ def test_a_transfer_that_is_cut_short_never_succeeds(kinds, monkeypatch):
     sender.start(Call(kinds[0], [Buffer(source, "uint8")], peer=int(kinds[0] == "send")))
     while not target[0]:
         time.sleep(0.0001)
-    sender._progress._team.connections.cut()
+    cut(sender)
     time.sleep(0.5)
     sender.close()
     receiver.close()

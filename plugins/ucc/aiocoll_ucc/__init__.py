@@ -51,11 +51,11 @@ class UccBackend(Backend):
 
     @classmethod
     def describe_interface(cls, context: Context) -> str:
-        from ._network import default_interface
+        from ._network import default_devices
 
         if (chosen := os.environ.get("UCX_NET_DEVICES")) is not None:
             return f"UCX_NET_DEVICES={chosen}"
-        return f"interface {default_interface(context)}"
+        return f"interface {' or '.join(default_devices(context))}"
 
     def __init__(self, context: Context) -> None:
         from ._progress import Progress

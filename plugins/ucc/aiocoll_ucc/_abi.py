@@ -61,13 +61,35 @@ int ucc_mc_available(int);
 int ucc_ec_available(int);
 void ucc_log_push_handler(void *);
 void ucc_log_pop_handler(void);
+int ucc_context_progress_register(void *, void *, void *);
+int ucc_context_progress_deregister(void *, void *, void *);
+int ucc_tl_context_get(void *, const char *, void **);
+int ucc_tl_context_put(void *);
+// Internal too, and the same in all known versions. A table is declared only as far as it is used.
+struct progress_entry { struct progress_entry *prev, *next; void *fn; uintptr_t arg; };
+struct tl_ucp_worker {
+    uintptr_t ucp_context, ucp_worker; size_t ucp_addrlen; void *worker_address;
+    struct { uint32_t n_buckets; } *ep_hash;
+};
 
 void ucp_get_version(unsigned *, unsigned *, unsigned *);
+int8_t ucp_worker_create(uintptr_t, void *, uintptr_t *);
+void ucp_worker_destroy(uintptr_t);
+unsigned ucp_worker_progress(uintptr_t);
+int8_t ucp_worker_get_address(uintptr_t, void **, size_t *);
+void ucp_worker_release_address(uintptr_t, void *);
 void ucs_log_push_handler(void *);
 void ucs_log_pop_handler(void);
 
 int sched_yield(void);
-int getsockopt(int, int, int, void *, unsigned *);
+size_t malloc_usable_size(void *);
+int getsockname(int, void *, unsigned *);
+int getpeername(int, void *, unsigned *);
+int setsockopt(int, int, int, const char *, unsigned);
+// The start of a `struct shmid_ds`.
+struct shm_owner { int key; unsigned uid, gid, cuid, cgid, mode; char rest[128]; };
+int shmctl(int, int, struct shm_owner *);
+int ioctl(int, unsigned long, ...);
 int vsnprintf(char *, size_t, const char *, void *);
 """)
 libc: Any = ffi.dlopen(None)
@@ -75,6 +97,7 @@ libc: Any = ffi.dlopen(None)
 UCC_OK: Final = 0
 UCC_INPROGRESS: Final = 1
 UCC_ERR_NO_MESSAGE: Final = -6
+UCC_ERR_TIMED_OUT: Final = -8
 UCC_THREAD_MULTIPLE: Final = 2
 UCC_EE_CUDA_STREAM: Final = 0
 UCC_LIB_PARAM_FIELD_THREAD_MODE: Final = 1 << 0
@@ -89,6 +112,7 @@ UCC_COLL_ARGS_FLAG_IN_PLACE: Final = 1 << 0
 
 # UCX's values, which UCC's own logger copies.
 LOG_LEVEL_ERROR: Final = 1
+LOG_LEVEL_WARN: Final = 2
 LOG_FUNC_RC_STOP: Final = 0
 LOG_FUNC_RC_CONTINUE: Final = 1
 

@@ -5,13 +5,14 @@ import os
 import re
 from pathlib import Path
 
-KNOWN_VERSIONS = ((1, 5), (1, 6), (1, 7), (1, 8))
+KNOWN_VERSIONS = ((1, 5), (1, 6), (1, 7), (1, 8), (1, 9), (1, 10))
 """Those whose headers agree with our declarations."""
+OLDEST_UCX = (1, 15)
 
 _NAME = "libucc.so.1"
 _VARIABLE = "AIOCOLL_UCC_LIBRARY"
 _CUDA_MODULES = ("ucc/libucc_mc_cuda", "ucc/libucc_ec_cuda")
-_REMEDY = f"Run `conda install -c conda-forge ucc=1.8 ucx=1.22`, or set {_VARIABLE}"
+_REMEDY = f"Run `conda install -c conda-forge ucc=1.8`, or set {_VARIABLE}"
 
 
 class Unusable(RuntimeError):
@@ -62,11 +63,10 @@ def check_header(library: str) -> None:
 
 
 def check_ucx_version(library: str, major: int, minor: int) -> None:
-    # See `Connections`, which needs UCX_TCP_USER_TIMEOUT.
-    if (major, minor) < (1, 22):
+    if (major, minor) < OLDEST_UCX:
+        oldest = ".".join(map(str, OLDEST_UCX))
         raise Unusable(
-            f"{library} runs on UCX {major}.{minor}, with which a group could not close while a "
-            f"peer is frozen. It needs UCX 1.22 or later. {_REMEDY}"
+            f"{library} runs on UCX {major}.{minor}, and it needs UCX {oldest} or later. {_REMEDY}"
         )
 
 

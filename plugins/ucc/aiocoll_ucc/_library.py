@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import _abi, _finding, _log
+from . import _abi, _finding, _log, _network
 from ._abi import ffi
 
 _AT_LOAD = {
@@ -54,8 +54,8 @@ def settings(forced: Mapping[str, str], defaults: Mapping[str, str]) -> Iterator
 def load() -> "Library":
     path = _finding.find_library()
     defaults = dict(_AT_LOAD)
-    if "UCX_NET_DEVICES" not in os.environ:
-        # Only RDMA gains from UCX's patching of malloc and mmap, and it has to be asked for.
+    if "UCX_NET_DEVICES" not in os.environ and not _network.rdma_devices():
+        # Only RDMA gains from UCX's patching of malloc and mmap.
         defaults["UCX_MEM_EVENTS"] = "n"
     with _lock:
         if path not in _loaded:
@@ -90,10 +90,10 @@ class Library:
         self.check(status, "start")
         self.handle = handle[0]
         # UCC has loaded its UCX by now.
-        ucx = ffi.dlopen("libucp.so.0", ffi.RTLD_NOW | ffi.RTLD_NOLOAD)
-        ucx.ucp_get_version(numbers, numbers + 1, numbers + 2)
+        self.ucx: Any = ffi.dlopen("libucp.so.0", ffi.RTLD_NOW | ffi.RTLD_NOLOAD)
+        self.ucx.ucp_get_version(numbers, numbers + 1, numbers + 2)
         _finding.check_ucx_version(path, numbers[0], numbers[1])
-        _log.install(self.c)
+        _log.install(self.c, self.ucx)
 
     def takes_cuda(self) -> bool:
         """Whether UCC's modules for CUDA memory and kernels have started, and UCX's has loaded."""

@@ -7,7 +7,8 @@ failed. Its algorithms then end by marking the task as done, so the request repo
 import atexit
 import os
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from . import _abi
@@ -27,12 +28,23 @@ def settings() -> dict[str, str]:
     return {} if _is_wanted() else {_LEVEL: "error"}
 
 
-def install(library: Any) -> None:
-    """Add the handler to a libucc that has started."""
+def install(ucc: Any, ucx: Any) -> None:
+    """Add the handlers to a libucc that has started."""
     # Before 1.7, UCC logs through UCX.
-    prefix = "ucc" if hasattr(library, "ucc_log_push_handler") else "ucs"
-    getattr(library, f"{prefix}_log_push_handler")(_handle)
-    _at_exit.callback(getattr(library, f"{prefix}_log_pop_handler"))
+    prefix = "ucc" if hasattr(ucc, "ucc_log_push_handler") else "ucs"
+    for library, name, handler in (ucc, prefix, _handle), (ucx, "ucs", _filter):
+        getattr(library, f"{name}_log_push_handler")(handler)
+        _at_exit.callback(getattr(library, f"{name}_log_pop_handler"))
+
+
+@contextmanager
+def expecting(*texts: bytes) -> Iterator[None]:
+    """Keep UCX from printing this thread's warnings that have one of the texts."""
+    _thread.expected = texts
+    try:
+        yield
+    finally:
+        _thread.expected = ()
 
 
 def take_errors() -> list[str]:
@@ -60,4 +72,14 @@ def _record(
     return _abi.LOG_FUNC_RC_CONTINUE if _is_wanted() else _abi.LOG_FUNC_RC_STOP
 
 
-_handle = ffi.callback("int(char *, unsigned, char *, int, void *, char *, void *)", _record)
+def _drop_expected(
+    file: Any, line: int, function: Any, level: int, component: Any, form: Any, arguments: Any
+) -> int:
+    expected = getattr(_thread, "expected", ())
+    if level == _abi.LOG_LEVEL_WARN and any(text in ffi.string(form) for text in expected):
+        return _abi.LOG_FUNC_RC_STOP
+    return _abi.LOG_FUNC_RC_CONTINUE
+
+
+_HANDLER = "int(char *, unsigned, char *, int, void *, char *, void *)"
+_handle, _filter = ffi.callback(_HANDLER, _record), ffi.callback(_HANDLER, _drop_expected)

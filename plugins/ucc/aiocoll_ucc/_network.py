@@ -1,15 +1,12 @@
-"""Which ways UCX may send, and a hold on its TCP connections."""
+"""Which ways UCX may send."""
 
 import contextlib
 import fcntl
 import ipaddress
 import os
-import secrets
 import socket
 import struct
-import termios
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from aiocoll.backend import Context
@@ -19,33 +16,64 @@ from ._abi import ffi, libc
 _SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
 _IFF_RUNNING = 0x40
 _RUNNING_SECONDS = 2
+_RDMA_PORTS, _RDMA_FILES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
+_MOST_DEVICES = 64  # UCX aborts on a longer list.
+# With the first three, a peer can use an array after its call has failed. With posix, it opens our
+# memory as /proc/PID/fd/N, which is some other file by the time that a frozen peer wakes.
+_UNSAFE = ("cma", "knem", "xpmem", "posix")
+_IPC_SET = 1
 
 
-def machine() -> bytes:
-    """UCX shares memory between any processes that are equal in this."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
-    except OSError:
-        return b""
-
-
-def routes(context: Context, machines: Sequence[bytes]) -> dict[str, str]:
-    """UCX's settings, where the user has not chosen."""
+def routes(context: Context) -> dict[str, str]:
+    """UCX's settings. Those that the user has made are kept, as far as is safe."""
     hosts = len(set(context.hosts))
-    # Containers on one machine are hosts of their own, which UCX cannot tell.
-    share = len(set(machines)) == hosts
-    # The single-copy transports would let a peer use an array after its call has failed.
-    chosen = {"UCX_TLS": "^cma,knem,xpmem,sysv" if share else "^sm"}
+    # Between hosts, the core itself moves the data that stays within one.
+    chosen = {"UCX_TLS": _safe(os.environ.get("UCX_TLS", "all" if hosts == 1 else "^sm"))}
     if "UCX_NET_DEVICES" not in os.environ:
-        chosen["UCX_NET_DEVICES"] = default_interface(context)
-        chosen["UCX_TCP_BRIDGE_ENABLE"] = "y"
+        chosen["UCX_NET_DEVICES"] = ",".join(default_devices(context))
+        chosen["UCX_TCP_BRIDGE_ENABLE"] = os.environ.get("UCX_TCP_BRIDGE_ENABLE", "y")
         if hosts > 1 and ":" in context.address:
-            chosen["UCX_TCP_AF_PRIO"] = "inet6"
+            chosen["UCX_TCP_AF_PRIO"] = os.environ.get("UCX_TCP_AF_PRIO", "inet6")
     return chosen
 
 
-def default_interface(context: Context) -> str:
-    return "lo" if len(set(context.hosts)) == 1 else _interface(context.address)
+def _safe(transports: str) -> str:
+    names = transports.removeprefix("^").split(",")
+    if transports.startswith("^") or names == ["all"]:
+        excluded = [name for name in names if name not in ("all", *_UNSAFE)]
+        return "^" + ",".join([*excluded, *_UNSAFE])
+    names = ["sysv" if name in ("sm", "shm", "mm", "posix") else name for name in names]
+    return ",".join(dict.fromkeys(name for name in names if name not in _UNSAFE))
+
+
+def make_segments_private() -> None:
+    """UCX lets the whole of the user's group write to its shared memory."""
+    with contextlib.suppress(OSError):
+        for row in map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines()[1:]):
+            # UCX's have no key, and are marked for removal.
+            if row[0] == "0" and row[2] == "1660" and int(row[4]) == os.getpid():
+                owner = {"uid": int(row[7]), "gid": int(row[8]), "mode": 0o600}
+                libc.shmctl(int(row[1]), _IPC_SET, ffi.new("struct shm_owner *", owner))
+
+
+def default_devices(context: Context) -> list[str]:
+    """The one interface for TCP, and then those for RDMA, which UCX prefers where they connect."""
+    if len(set(context.hosts)) == 1:
+        return ["lo"]
+    return [_interface(context.address), *rdma_devices()][:_MOST_DEVICES]
+
+
+def rdma_devices() -> list[str]:
+    """The active ports that this process can open. A container also sees those that it cannot."""
+    found = []
+    for port in sorted(_RDMA_PORTS.glob("*/ports/*")):
+        device = port.parent.parent
+        files = [_RDMA_FILES / each.name for each in device.glob("device/infiniband_verbs/*")]
+        with contextlib.suppress(OSError):
+            active = (port / "state").read_text().split()[-1] == "ACTIVE"
+            if active and any(os.access(each, os.R_OK | os.W_OK) for each in files):
+                found.append(f"{device.name}:{port.name}")
+    return found
 
 
 def wait_until_running(interface: str) -> None:
@@ -76,49 +104,3 @@ def _interface(address: str) -> str:
         f"{address}, which leads to the rendezvous, is not the first address of any network "
         "interface. Name the interface to use in UCX_NET_DEVICES"
     )
-
-
-class Connections:
-    """The TCP sockets of one UCC context.
-
-    UCC closes a connection by spinning until the peer answers, and an idle or frozen peer never
-    does. Only a failed socket ends that. UCX does not hand its sockets out, so they are marked
-    through its settings, with a random timeout of weeks that is too long to have any other effect.
-    """
-
-    def __init__(self) -> None:
-        self._mark = 2**30 + secrets.randbelow(2**30 - 2)
-        self.settings = {"UCX_TCP_USER_TIMEOUT": f"{self._mark}ms"}
-
-    def have_unsent_data(self) -> bool:
-        for sock in self._sockets():
-            with contextlib.suppress(OSError):
-                if any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4))):
-                    return True
-        return False
-
-    def cut(self) -> None:
-        for sock in self._sockets():
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-
-    def _sockets(self) -> Iterator[socket.socket]:
-        for name in os.listdir("/proc/self/fd"):
-            if not self._is_marked(int(name)):
-                continue
-            # UCX may close the number meanwhile, so it is a duplicate that is checked and used.
-            with contextlib.suppress(OSError):
-                duplicate = os.dup(int(name))
-                if not self._is_marked(duplicate):
-                    os.close(duplicate)
-                    continue
-                with socket.socket(
-                    type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=duplicate
-                ) as sock:
-                    yield sock
-
-    def _is_marked(self, fd: int) -> bool:
-        # Not through a socket object, which may change the mode of a socket that is not ours.
-        value, size = ffi.new("unsigned *"), ffi.new("unsigned *", 4)
-        failed = libc.getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, value, size)
-        return not failed and abs(value[0] - self._mark) <= 1  # UCX rounds it.

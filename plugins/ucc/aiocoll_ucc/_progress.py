@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import os
 import queue
 import threading
 import weakref
@@ -43,7 +42,7 @@ class Progress:
         self._lanes: dict[_Lane, deque[Call]] = {}
         self._requests: dict[_Lane, Any] = {}
         self._stirred = self._looking_until = float("-inf")
-        self._closing = False
+        self._closing = self._told_to_close = False
         self._thread = threading.Thread(target=self._run, name="aiocoll-ucc", daemon=True)
         self._thread.start()
         _running.add(self)
@@ -64,15 +63,14 @@ class Progress:
             if self._gpu is not None:
                 _make_current(self._gpu.ordinal)
             self._serve()
+            if not self._lanes:
+                self._team.deliver()
         except Exception as error:
-            self._abandon(error.with_traceback(None))
-            while (call := self._inbox.get()) is not None:
+            self._end(error.with_traceback(None))
+            while not self._told_to_close and (call := self._inbox.get()) is not None:
                 call.finish(error)
         else:
-            if self._lanes:
-                self._abandon(RuntimeError("the UCC backend was closed before the call ended"))
-            else:
-                self._team.destroy()
+            self._end(RuntimeError("the UCC backend was closed before the call ended"))
 
     def _serve(self) -> None:
         cheapest = float("inf")
@@ -99,7 +97,7 @@ class Progress:
             return 0 if spinning else min(quiet / 4, _LONGEST_NAP_SECONDS)
         if quiet < _LINGER_SECONDS:
             return max(quiet, _SPIN_SECONDS)
-        return _LONGEST_NAP_SECONDS if self._team.connections.have_unsent_data() else None
+        return _LONGEST_NAP_SECONDS if self._team.has_unsent_data() else None
 
     def _accept(self, seconds: float | None) -> bool:
         """Take the new calls. Return False once told to close."""
@@ -108,15 +106,18 @@ class Progress:
             return True
         try:
             call = self._inbox.get(timeout=seconds)
-            if call is not None and seconds != 0:
-                self._team.poll()  # Or a send would succeed on a connection that has just broken.
+            stale = seconds != 0
             while call is not None:
                 lane = (call.kind, call.peer) if call.kind in ("send", "recv") else None
                 self._lanes.setdefault(lane, deque()).extend(self._team.steps(call))
+                if stale:  # Or a send would succeed on a connection that has just broken.
+                    self._team.poll()
+                    stale = False
                 self._advance(lane)
                 call = self._inbox.get_nowait()
         except queue.Empty:
             return True
+        self._told_to_close = True
         return False
 
     def _advance(self, lane: _Lane) -> None:
@@ -129,15 +130,15 @@ class Progress:
                 return
             del self._requests[lane]
             self._stirred = monotonic()
+            self._team.note_success(calls[0])
             calls.popleft().finish()
         del self._lanes[lane]
 
-    def _abandon(self, error: Exception) -> None:
-        """UCC can neither cancel a request nor be destroyed with one, so it is polled no more."""
-        self._team.connections.cut()
+    def _end(self, error: Exception) -> None:
+        """Destroy the team, and then fail the calls that are left."""
+        self._team.destroy()
         calls = [call for lane in self._lanes.values() for call in lane]
-        if self._gpu or "UCX_TLS" in os.environ or "UCX_NET_DEVICES" in os.environ:
-            # A GPU reaches memory without being polled, as does RDMA if the user has chosen it.
+        if self._gpu:  # UCC's kernels cannot be stopped or waited for.
             _exposed.extend(
                 (lane[0].inputs, lane[0].outputs) for lane in self._lanes.values() if lane
             )

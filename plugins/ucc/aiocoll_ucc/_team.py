@@ -1,6 +1,6 @@
 """One rank's UCC context and team, and the requests that calls become."""
 
-import threading
+import json
 import time
 from typing import Any
 
@@ -8,8 +8,9 @@ import numpy as np
 
 from aiocoll.backend import Buffer, Call, Context
 
-from . import _abi, _library, _network
+from . import _abi, _library, _log, _network, _sockets
 from ._abi import ffi
+from ._worker import Worker
 
 _NEEDED = {
     # The default for small arrays sums in a different order on each rank. In this one, a single
@@ -17,16 +18,20 @@ _NEEDED = {
     "UCC_TL_UCP_TUNE": "allreduce:0-inf:@sra_knomial#reduce:0-inf:@knomial",
     # Otherwise only one poll in a thousand reaches UCX when no request is running.
     "UCC_THROTTLE_PROGRESS": "0",
+    # `Worker` knows of one.
+    "UCC_TL_UCP_SERVICE_WORKER": "0",
 }
 _PREFERRED = {
     # UCX uses only transports that can survive a peer's death, which this one has to be told to.
-    "UCX_POSIX_ERROR_HANDLING": "y",
+    "UCX_SYSV_ERROR_HANDLING": "y",
     # Each poll has to win the GIL back afterwards, so it should get much done.
     "UCC_TL_UCP_NPOLLS": "100",
+    # It is for the core to say when a silent peer is lost, so TCP waits for 20 minutes.
+    "UCX_TCP_KEEPINTVL": "10s",
+    "UCX_TCP_KEEPCNT": "120",
 }
 
-# How long closing waits for peers to confirm what was sent, and for a slow link to carry it.
-_CONFIRM_SECONDS = 0.1
+# How long closing waits for a slow link to carry what finished calls have sent.
 _DELIVER_SECONDS = 10.0
 
 # Up to this size, UCX sends host memory in one piece, which arrives whole or not at all.
@@ -40,29 +45,62 @@ class Team:
         self._rank, self._size = context.rank, context.world_size
         self._library = _library.load()
         self._c = self._library.c
-        card = b"%b %b" % (self._library.version.encode(), _network.machine())
-        cards = [each.partition(b" ") for each in context.exchange(card)]
-        for rank, (version, _, _) in enumerate(cards):
-            if version != cards[0][0]:
+        versions = [each.decode() for each in context.exchange(self._library.version.encode())]
+        for rank, version in enumerate(versions):
+            if version != versions[0]:
                 raise RuntimeError(
-                    f"rank 0 has UCC {cards[0][0].decode()} and rank {rank} has "
-                    f"{version.decode()}, whose algorithms may differ. Install one version on all"
+                    f"rank 0 has UCC {versions[0]} and rank {rank} has {version}, whose "
+                    "algorithms may differ. Install one version on all"
                 )
         if context.gpu is not None:
             self._require_cuda(context)
-        self.connections = _network.Connections()
-        routes = _network.routes(context, [machine for _, _, machine in cards])
-        if interface := routes.get("UCX_NET_DEVICES"):
-            _network.wait_until_running(interface)
+        routes = _network.routes(context)
+        if devices := routes.get("UCX_NET_DEVICES"):
+            _network.wait_until_running(devices.partition(",")[0])
         self._context = ffi.new("void **")
         self._team = ffi.new("void **")
-        with _library.settings(_NEEDED | self.connections.settings, _PREFERRED | routes):
+        self._requests: set[Any] = set()
+        self._on_gpu = context.gpu is not None
+        # A UCX that MPI has loaded would warn of our settings for transports that are not in use.
+        with _library.settings(_NEEDED | routes, _PREFERRED), _log.expecting(b"unused env"):
             self._create_context()
+        _network.make_segments_private()
         try:
+            self._worker = Worker(self._library, self._context[0])
+        except BaseException:
+            self._c.ucc_context_destroy(self._context[0])
+            raise
+        try:
+            self._admit_peers(context)
             self._create_team(context)
         except BaseException:
-            self._destroy_context()
+            with _log.expecting(b""):
+                if self._worker.destroy():
+                    self._c.ucc_context_destroy(self._context[0])
             raise
+
+    def _admit_peers(self, context: Context) -> None:
+        own = _sockets.listening_addresses(self._worker.address())
+        self._listeners = _sockets.Listeners(own)
+        cards = [*map(json.loads, context.exchange(json.dumps([context.address, own]).encode()))]
+        self._ends = frozenset((ip, port) for _, ends in cards for ip, port in ends)
+        self._listeners.admit([ip for ip, _ in (*cards, *self._ends)])
+        peers = set(range(self._size)) - {self._rank}
+        self._unmet: set[tuple[str, int | None]] = {
+            (kind, peer) for kind in ("send", "recv") for peer in peers
+        }
+        self._connected = time.monotonic()
+
+    def note_success(self, call: Call) -> None:
+        """UCX connects on first use. Once messages have gone every way, nobody more is let in."""
+        if self._unmet:
+            self._connected = time.monotonic()
+            self._unmet.discard((call.kind, call.peer))
+            if not self._unmet:
+                self._listeners.admit(())
+
+    def has_unsent_data(self) -> bool:
+        return _sockets.have_unsent_data(self._ends, self._connected)
 
     def _require_cuda(self, context: Context) -> None:
         answers = context.exchange(b"y" if self._library.takes_cuda() else b"n")
@@ -143,6 +181,7 @@ class Team:
         request = ffi.new("ucc_coll_req_t **")
         check, action = self._library.check, f"start a {call.kind}"
         check(self._c.ucc_collective_init(self._describe(call), request, self._team[0]), action)
+        self._requests.add(request[0])
         check(self._c.ucc_collective_post(request[0]), action, moves_data=True)
         return request[0]
 
@@ -154,6 +193,7 @@ class Team:
         """Whether the request has succeeded, in which case it is no more."""
         if self._library.check(request.status, "run a call") != _abi.UCC_OK:
             return False
+        self._requests.remove(request)
         self._c.ucc_collective_finalize(request)
         return True
 
@@ -178,29 +218,25 @@ class Team:
             args.flags = _abi.UCC_COLL_ARGS_FLAG_IN_PLACE
         return args
 
-    def destroy(self) -> None:
-        """Release everything. No request may be left."""
-        while self._c.ucc_team_destroy(self._team[0]) == _abi.UCC_INPROGRESS:
+    def deliver(self) -> None:
+        """Wait until what was sent has reached the peers' hosts."""
+        deadline = time.monotonic() + _DELIVER_SECONDS
+        self.poll()
+        while self.has_unsent_data() and time.monotonic() < deadline:
+            time.sleep(0.005)
             self.poll()
-        self._destroy_context()
 
-    def _destroy_context(self) -> None:
-        destroyed = threading.Event()
-
-        def cut_when_delivered() -> None:
-            deadline = time.monotonic() + _DELIVER_SECONDS
-            while not destroyed.wait(_CONFIRM_SECONDS):
-                if time.monotonic() > deadline or not self.connections.have_unsent_data():
-                    self.connections.cut()
-
-        watcher = threading.Thread(target=cut_when_delivered, name="aiocoll-ucc-close", daemon=True)
-        try:
-            watcher.start()
-        except RuntimeError:  # The interpreter is exiting, which releases everything anyway.
-            return
-        self._c.ucc_context_destroy(self._context[0])
-        destroyed.set()
-        watcher.join()
+    def destroy(self) -> None:
+        """Release everything, whatever is running, and with no answer from any peer."""
+        with _log.expecting(b""):  # UCX warns of each transfer that it drops.
+            replaced = self._worker.destroy()
+            # A kernel may still be using the scratch memory of a request.
+            for request in () if self._on_gpu else self._requests:
+                request.status = _abi.UCC_ERR_TIMED_OUT  # UCC would refuse one that is running.
+                self._c.ucc_collective_finalize(request)
+            self._c.ucc_team_destroy(self._team[0])
+            if replaced:
+                self._c.ucc_context_destroy(self._context[0])
 
 
 def _memory(buffer: Buffer) -> tuple[int, int, int, int]:

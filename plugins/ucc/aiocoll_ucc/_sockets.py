@@ -1,0 +1,133 @@
+"""The TCP sockets of a UCX worker. UCX does not hand them out, so they are found by address."""
+
+import array
+import ipaddress
+import os
+import re
+import socket
+import struct
+import termios
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeAlias
+
+from ._abi import ffi, libc
+
+Address: TypeAlias = tuple[str, int]
+
+# In a worker's address: a device, which is an IP address or a mark for loopback; the checksum of
+# "tcp"; attributes, in one of two formats; and a port.
+_LISTENER = re.compile(
+    rb"(?:\x00\x02(.{4})|\x00\x0a(.{16})|\x01([\x02\x0a]).{8,16})"
+    rb"\xcf\x19(?:.{16}|.{8})[\x02\x82](..)",
+    re.DOTALL,
+)
+_LOOPBACK = {b"\x02": "127.0.0.1", b"\x0a": "::1"}
+
+# Classic BPF, from <linux/filter.h>.
+_SO_ATTACH_FILTER = 26
+_LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_IP_HEADER = 2**32 - 0x100000
+_LAST_WORD_OF_SOURCE = {4: _IP_HEADER + 12, 6: _IP_HEADER + 20}
+_ADMIT, _DROP = (_RETURN, 0, 0, 2**32 - 1), (_RETURN, 0, 0, 0)
+
+
+def listening_addresses(worker_address: bytes) -> list[Address]:
+    return [
+        (_LOOPBACK.get(loopback) or str(ipaddress.ip_address(v4 or v6)), int.from_bytes(port))
+        for v4, v6, loopback, port in _LISTENER.findall(worker_address)
+    ]
+
+
+class Listeners:
+    """Keeps strangers from a worker's ports. At first, nobody is admitted.
+
+    UCX accepts connections until the process has no descriptors left, and writes to any address
+    that a connection names. So the kernel is told to drop their packets. A connection keeps the
+    rule under which it was accepted.
+    """
+
+    def __init__(self, addresses: Collection[Address]) -> None:
+        self._fds: dict[Address, int] = {}
+        for fd in reversed(_open_fds()):
+            if len(self._fds) == len(addresses):
+                break
+            local = _address(libc.getsockname, fd)
+            if local and local in addresses and _address(libc.getpeername, fd) is None:
+                self._fds[local] = fd
+        self.admit(())
+
+    def admit(self, ips: Iterable[str]) -> None:
+        """From now on, only these hosts can connect."""
+        sources = {ipaddress.ip_address(ip) for ip in ips}
+        for address, fd in self._fds.items():
+            if _address(libc.getsockname, fd) != address:
+                continue  # UCX closes a listener whose `accept` fails.
+            version = ipaddress.ip_address(address[0]).version
+            rules = [(_LOAD_WORD, 0, 0, _LAST_WORD_OF_SOURCE[version])]
+            for source in sources:
+                rules += [(_JUMP_IF_EQUAL, 0, 1, int(source) % 2**32), _ADMIT]
+            # The kernel refuses a filter for many hundreds of hosts, and then all must get in.
+            if not _attach(fd, [*rules, _DROP]):
+                _attach(fd, [_ADMIT])
+
+
+def _attach(fd: int, rules: list[tuple[int, int, int, int]]) -> bool:
+    code = array.array("B", b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    program = struct.pack("HP", len(rules), code.buffer_info()[0])
+    return not libc.setsockopt(fd, socket.SOL_SOCKET, _SO_ATTACH_FILTER, program, len(program))
+
+
+class _Census:
+    """The process's connections, by each of their ends. One listing serves many groups."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._taken = float("-inf")
+        self._fds: dict[Address, list[int]] = {}
+
+    def connections(self, ends: Iterable[Address], since: float) -> list[int]:
+        with self._lock:
+            if self._taken <= since:
+                self._taken, self._fds = time.monotonic(), {}
+                for fd in _open_fds():
+                    for end in _ends(fd):
+                        self._fds.setdefault(end, []).append(fd)
+            return [fd for end in ends for fd in self._fds.get(end, ())]
+
+
+_census = _Census()
+os.register_at_fork(after_in_child=lambda: _Census.__init__(_census))
+
+
+def have_unsent_data(listeners: frozenset[Address], since: float) -> bool:
+    """Whether a connection to one of a group's ``listeners`` has. None is newer than ``since``."""
+    count = ffi.new("int *")
+    return any(
+        not libc.ioctl(fd, termios.TIOCOUTQ, count) and count[0] and listeners & _ends(fd)
+        for fd in _census.connections(listeners, since)
+    )
+
+
+def _open_fds() -> list[int]:
+    return [int(name) for name in os.listdir("/proc/self/fd")]
+
+
+def _ends(fd: int) -> set[Address]:
+    if (remote := _address(libc.getpeername, fd)) is None:
+        return set()
+    return {remote, _address(libc.getsockname, fd) or remote}
+
+
+def _address(ask: Callable[..., int], fd: int) -> Address | None:
+    # Not through a socket object, which may change the mode of a socket that is not ours.
+    found, size = ffi.new("char[128]"), ffi.new("unsigned *", 128)
+    if ask(fd, found, size):
+        return None
+    raw = ffi.buffer(found)[:24]
+    (family,) = struct.unpack_from("H", raw)
+    if family not in (socket.AF_INET, socket.AF_INET6):
+        return None
+    packed = raw[4:8] if family == socket.AF_INET else raw[8:]
+    return socket.inet_ntop(family, packed), int.from_bytes(raw[2:4])
