@@ -112,8 +112,34 @@ def test_a_rank_that_closes_leaves_its_neighbours_in_the_process_connected(group
     assert results([groups[0].send_object(7, 2), groups[2].recv_object(0)]) == [None, 7]
 
 
-def test_the_installed_torch_lets_a_message_be_woken():
-    assert len(_waking._aborts) == 2
+def kinds_of_an_allreduce(monkeypatch):
+    kinds, start = set(), GlooBackend.start
+
+    def spy(engine, call):
+        kinds.add(call.kind)
+        start(engine, call)
+
+    monkeypatch.setattr(GlooBackend, "start", spy)
+    with local_groups(3, backend="gloo") as groups:
+        assert (np.array(allreduce(groups, np.ones((3, 2**17)))) == 3).all()
+    return kinds
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="wakes through /proc")
+def test_gloo_gets_no_collective_that_one_rank_could_not_end(monkeypatch, tmp_path):
+    assert "allreduce" in kinds_of_an_allreduce(monkeypatch)
+    answers = iter([True, False, True])
+    with monkeypatch.context() as patch:
+        patch.setattr(_waking.Waker, "can_wake_collectives", property(lambda _: next(answers)))
+        assert kinds_of_an_allreduce(patch) == {"send", "recv"}
+    monkeypatch.setattr(_waking, "_THREADS", tmp_path)
+    assert kinds_of_an_allreduce(monkeypatch) == {"send", "recv"}
+
+
+def test_a_torch_whose_messages_cannot_be_ended_is_refused(monkeypatch):
+    monkeypatch.setattr(_waking, "_ABORTS", {None: None})
+    with pytest.raises(aiocoll.BackendError, match="no way to end a transfer"):
+        local_groups(2, backend="gloo").wait()
 
 
 def held():

@@ -15,8 +15,10 @@ from msgspec import msgpack
 
 from aiocoll.backend import Context
 
+from . import _listener
 from ._addresses import UNUSABLE, Address, parse
 from ._exiting import exit_held
+from ._sockets import find_connections, find_listener
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _PROBE_TIMEOUT = timedelta(seconds=1)
@@ -24,13 +26,28 @@ _PROBE_TIMEOUT = timedelta(seconds=1)
 _NEVER = timedelta(days=36500)
 
 
-def connect(context: Context) -> tuple[Any, list[bytes]]:
-    """Return the group, whose methods torch leaves untyped, and each rank's ``sockaddr``."""
+def connect(context: Context) -> tuple[Any, dict[int, int]]:
+    """Return the group, whose methods torch leaves untyped, and its connections.
+
+    Data that is sent before every rank has returned is dropped, and TCP is slow to repeat it.
+    """
     device = _device(context.address)
-    mine = _address_of(device)
-    with exit_held(False):
-        parts = context.exchange(msgpack.encode(mine))
-    addresses = [msgpack.decode(part, type=Address) for part in parts]
+    mine = _listener.with_secret(device, _address_of(device))
+    listener = find_listener(mine.sockaddr)
+    try:
+        _listener.admit_ranks(listener, mine)
+        with exit_held(False):
+            parts = context.exchange(msgpack.encode(mine))
+        addresses = [msgpack.decode(part, type=Address) for part in parts]
+        group = _connect_to(addresses, mine, device, context)
+    finally:
+        _listener.close(listener)
+    connections = find_connections(address.sockaddr for address in addresses)
+    _listener.admit_all(connections)
+    return group, connections
+
+
+def _connect_to(addresses: list[Address], mine: Address, device: Any, context: Context) -> Any:
     store, keys = dist.HashStore(), []
     for rank, address in enumerate(addresses):
         if address.layout != mine.layout:
@@ -47,7 +64,7 @@ def connect(context: Context) -> tuple[Any, list[bytes]]:
     for key in keys:
         store.delete_key(key)
     group.set_timeout(_NEVER)
-    return group, [address.sockaddr for address in addresses]
+    return group
 
 
 def _address_of(device: Any) -> Address:

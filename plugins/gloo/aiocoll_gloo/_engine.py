@@ -1,12 +1,10 @@
 """Hands calls to Gloo, waits for them, and ends them when the group closes."""
 
-import contextlib
 import ctypes
 import os
 import queue
 import threading
 from collections import Counter
-from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,13 +15,12 @@ import torch.distributed as dist
 from aiocoll.backend import DONE, Buffer, Call, Context, Outcome
 
 from ._connecting import connect
-from ._exiting import open_engines
-from ._forking import find_sockets, let_go
-from ._waking import context_of, wake_collectives, wake_message
+from ._exiting import exit_held, open_engines
+from ._sockets import let_go
+from ._waking import UNUSED_TAG, Waker
 
 _RENAMED_OPS = {"prod": "PRODUCT", "and": "BAND", "or": "BOR", "xor": "BXOR"}
 _SIGNED = {"uint32": "int32", "uint64": "int64"}
-_UNUSED_TAG = 2**31 - 1
 _JOIN_LOOKS, _LOOK_SECONDS = 300, 0.01
 
 
@@ -56,33 +53,37 @@ class Engine:
 
     def __init__(self, context: Context) -> None:
         self._peers = [rank for rank in range(context.world_size) if rank != context.rank]
-        self._group, sockaddrs = connect(context)
-        self.sockets = find_sockets(sockaddrs)
+        self._group, self.sockets = connect(context)
+        self._waker = Waker(self._group)
         # Its destructor joins Gloo's threads. Neither a forked child nor an exit may run that.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-        self._context: int | None = None
         self._sequence: Counter[tuple[str, int]] = Counter()
         self._messages, self._collectives = _Waiter(), _Waiter()
         self._lock = threading.Lock()  # The interpreter's exit closes from another thread.
         open_engines.add(self)
+        try:
+            ready = bytes([self._waker.can_wake_collectives])
+            with exit_held(False):  # This also waits until every rank has connected.
+                self.ends_collectives = all(part[0] for part in context.exchange(ready))
+        except BaseException:
+            self.close()
+            raise
 
     def start(self, call: Call) -> None:
         waiter = self._messages if call.kind in ("send", "recv") else self._collectives
         with self._lock:
             if self not in open_engines:
                 raise RuntimeError("Gloo has been closed")
-            waiter.unfinished[call] = work = self._begin(call)
-            if call.kind == "recv" and self._context is None:  # The join's proof has one.
-                self._context = context_of(work, call.outputs[0].address)
+            waiter.unfinished[call] = self._begin(call)
             waiter.inbox.put(call)
 
     def close(self) -> None:
         with self._lock:
             if self not in open_engines:
                 return
-            self._sever()
+            self._waker.sever(self._group, self._peers)
             for work in self._messages.unfinished.copy().values():
-                wake_message(work)
+                self._waker.wake_message(work)
             waiters = self._messages, self._collectives
             for waiter in waiters:
                 waiter.inbox.put(None)
@@ -91,7 +92,7 @@ class Engine:
                     waiter.join(_LOOK_SECONDS)
                     if not waiter.is_alive():
                         break
-                    wake_collectives(self._context)
+                    self._waker.wake_collectives()
             # The destructor would wait for ever for a thread that could not be woken.
             if not any(waiter.is_alive() for waiter in waiters):
                 ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._group))
@@ -107,15 +108,8 @@ class Engine:
             return group.allreduce(tensors, options)
         assert call.peer is not None
         self._sequence[call.kind, call.peer] += 1
-        tag = self._sequence[call.kind, call.peer] % _UNUSED_TAG
+        tag = self._sequence[call.kind, call.peer] % UNUSED_TAG
         return (group.send if call.kind == "send" else group.recv)(tensors, call.peer, tag)
-
-    def _sever(self) -> None:
-        """Gloo's abort does nothing, but a receive that times out closes every connection."""
-        for peer in self._peers:  # One whose connection has already gone fails without that.
-            with contextlib.suppress(RuntimeError):
-                receive = self._group.recv([torch.empty(1)], peer, _UNUSED_TAG)
-                receive.wait(timedelta(milliseconds=1))
 
 
 def _tensor(buffer: Buffer) -> torch.Tensor:

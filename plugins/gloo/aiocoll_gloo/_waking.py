@@ -1,91 +1,102 @@
-"""Wakes the threads that still wait for Gloo once its connections have closed.
+"""Ends the transfers of a group that closes, and wakes the threads that wait for them.
 
-Gloo then fails the transfers that have not begun, but forgets one that is half way. Its C++ and
-torch's have methods that end such a wait, which Python lacks. What is not recognised is left alone.
+Gloo's tcp transport fails the transfers that have not begun, but forgets one that is half way, and
+its uv transport fails none. Its C++ and torch's have methods that end them, which Python lacks.
 """
 
 import ctypes
+from collections.abc import Iterable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
+from threading import get_native_id
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ._objects import WORD, address_of, library, members, read, table
+
+UNUSED_TAG = 2**31 - 1
+
 _WORKS = ("4c10d16ProcessGroupGloo8SendWork", "4c10d16ProcessGroupGloo8RecvWork")
-# Its first words are its virtual table, its memory, a size and its group's context.
-_BUFFER = "4gloo9transport3tcp13UnboundBuffer"
-_FAIL_BUFFER = f"_ZN{_BUFFER}15signalExceptionENSt15__exception_ptr13exception_ptrE"
-_WORD = ctypes.sizeof(ctypes.c_void_p)
-_UNREADABLE = OSError, OverflowError, TypeError, ValueError, IndexError
+_ABORTS = {table(name): getattr(library, f"_ZN{name}5abortEv", None) for name in _WORKS}
+# A buffer's first words are its virtual table, its memory, a size and its group's context.
+_TCP_BUFFER, _UV_BUFFER = "4gloo9transport3tcp13UnboundBuffer", "4gloo9transport2uv13UnboundBuffer"
+_FAIL_BUFFER = f"_ZN{_TCP_BUFFER}15signalExceptionENSt15__exception_ptr13exception_ptrE"
+_REPLACE_UV_PAIR = "_ZN4gloo9transport2uv7Context10createPairEi"
+_THREADS = Path("/proc/self/task")
 
 
-def _table(name: str) -> int:
-    """What the objects of a class have as their first word."""
-    return ctypes.addressof(ctypes.c_char.in_dll(_library, f"_ZTVN{name}E")) + 2 * _WORD
+class Waker:
+    """Raises if it could not end a group's messages."""
+
+    def __init__(self, group: Any) -> None:
+        target = torch.empty(1)
+        receive = group.recv_anysource([target], UNUSED_TAG)  # No other rank hears of it.
+        self._tcp, self._uv = (_context(receive, target, b) for b in (_TCP_BUFFER, _UV_BUFFER))
+        known = None not in _ABORTS and all(_ABORTS.values()) and _abort_of(receive)
+        if not (known and (self._tcp or (self._uv and hasattr(library, _REPLACE_UV_PAIR)))):
+            raise RuntimeError(
+                f"this build of torch {torch.__version__} gives no way to end a transfer whose "
+                "peer is lost. Choose another backend"
+            )
+
+    @property
+    def can_wake_collectives(self) -> bool:
+        with suppress(OSError):
+            visible = (_THREADS / str(get_native_id()) / "syscall").read_text().split()[1:]
+            return bool(visible and self._tcp) and hasattr(library, _FAIL_BUFFER)
+        return False
+
+    def sever(self, group: Any, peers: Iterable[int]) -> None:
+        """Close every connection, which Gloo's abort does not."""
+        for peer in peers:
+            if self._uv:  # Only a pair's destructor lets go of the buffers that it is moving.
+                library[_REPLACE_UV_PAIR](ctypes.c_void_p(self._uv), peer)
+                continue
+            # A receive that times out closes them all. One from a peer that has gone just fails.
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def wake_message(self, work: dist.Work) -> None:
+        """Make ``work.wait()`` return False, now or later."""
+        _abort_of(work)(ctypes.c_void_p(address_of(work)))
+
+    def wake_collectives(self) -> None:
+        """Fail the collectives that the group's threads sleep in.
+
+        Their buffers are private, but such a thread sleeps on a word near the start of one.
+        """
+        for thread in _THREADS.glob("*") if self._tcp else ():
+            with suppress(OSError, ValueError, IndexError, AttributeError):
+                if (thread / "comm").read_text() != "pt_gloo_runloop\n":
+                    continue
+                start = (int((thread / "syscall").read_text().split()[1], 16) // WORD - 24) * WORD
+                words = read(max(start, 0), 24)
+                at = words.index(table(_TCP_BUFFER) or -1)
+                if words[at + 3] == self._tcp:
+                    library[_FAIL_BUFFER](ctypes.c_void_p(start + at * WORD), _new_exception())
 
 
-_aborts: dict[int | None, Any] = {}
-with suppress(StopIteration, OSError, ValueError, AttributeError):
-    _library = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))))
-    _aborts = {_table(name): _library[f"_ZN{name}5abortEv"] for name in _WORKS}
+def _abort_of(work: dist.Work) -> Any:
+    address = address_of(work)
+    return _ABORTS.get(ctypes.c_void_p.from_address(address).value) if address else None
 
 
-def _address(work: dist.Work) -> int:
-    """That of a message's C++ object, or else 0."""
-    # pybind11 puts the object's address after the header, and then the smart pointer to it.
-    address, holder = (ctypes.c_void_p * 2).from_address(id(work) + object.__basicsize__)
-    if address and address == holder and ctypes.c_void_p.from_address(address).value in _aborts:
-        return address
-    return 0
-
-
-def _read(address: int, words: int) -> list[int]:
-    """Through the kernel, so that a wrong address raises."""
-    with open("/proc/self/mem", "rb", buffering=0) as memory:
-        memory.seek(address)
-        return memoryview(memory.read(words * _WORD)).cast("P").tolist()
-
-
-def wake_message(work: dist.Work) -> None:
-    """Make ``work.wait()`` return False, now or later."""
-    if address := _address(work):
-        _aborts[ctypes.c_void_p.from_address(address).value](ctypes.c_void_p(address))
-
-
-def context_of(receive: dist.Work, target: int) -> int:
-    """The address of the Gloo context that receives into the memory at ``target``, or else 0."""
-    with suppress(*_UNREADABLE):
-        for pointer in _read(_address(receive), 64):
-            with suppress(*_UNREADABLE):
-                table, memory, _, context = _read(pointer, 4)
-                if memory == target and table == _table(_BUFFER):
-                    return context
-    return 0
-
-
-def wake_collectives(context: int | None) -> None:
-    """Fail the collectives that Gloo's threads sleep in, if they are of that context.
-
-    Their buffers are private, but such a thread sleeps on a word near the start of one.
-    """
-    for thread in Path("/proc/self/task").glob("*") if context else ():
-        with suppress(*_UNREADABLE, AttributeError):
-            if (thread / "comm").read_text() == "pt_gloo_runloop\n":
-                start = (int((thread / "syscall").read_text().split()[1], 16) // _WORD - 24) * _WORD
-                words = _read(start, 24)
-                at = words.index(_table(_BUFFER))
-                if words[at + 3] == context:
-                    _library[_FAIL_BUFFER](ctypes.c_void_p(start + at * _WORD), _new_exception())
+def _context(receive: dist.Work, target: torch.Tensor, kind: str) -> int:
+    """The address of the Gloo context that receives into ``target``, or else 0."""
+    buffers = (read(buffer, 4) for buffer in members(address_of(receive), kind))
+    return next((context for _, memory, _, context in buffers if memory == target.data_ptr()), 0)
 
 
 def _new_exception() -> Any:
     """A ``std::exception_ptr`` to a ``std::runtime_error``, as an argument."""
-    allocate = _library["__cxa_allocate_exception"]
+    allocate = library["__cxa_allocate_exception"]
     allocate.restype = ctypes.c_void_p
-    error, pointer = ctypes.c_void_p(allocate(2 * _WORD)), ctypes.byref(ctypes.c_void_p())
-    _library["_ZNSt13runtime_errorC1EPKc"](error, b"Gloo was closed in mid-transfer")
-    kind, destructor = _library["_ZTISt13runtime_error"], _library["_ZNSt13runtime_errorD1Ev"]
-    _library["__cxa_init_primary_exception"](error, kind, destructor)
-    _library["_ZNSt15__exception_ptr13exception_ptrC1EPv"](pointer, error)
+    error, pointer = ctypes.c_void_p(allocate(2 * WORD)), ctypes.byref(ctypes.c_void_p())
+    library["_ZNSt13runtime_errorC1EPKc"](error, b"Gloo was closed in mid-transfer")
+    kind, destructor = library["_ZTISt13runtime_error"], library["_ZNSt13runtime_errorD1Ev"]
+    library["__cxa_init_primary_exception"](error, kind, destructor)
+    library["_ZNSt15__exception_ptr13exception_ptrC1EPv"](pointer, error)
     return pointer

@@ -1,0 +1,66 @@
+"""Finds Gloo's sockets, which it does not tell, and lets go of them in a forked child."""
+
+import contextlib
+import ctypes
+import os
+import stat
+from collections.abc import Iterable
+from socket import SO_ACCEPTCONN, SO_TYPE, SOCK_STREAM, SOL_SOCKET
+
+libc = ctypes.PyDLL(None)
+"""For calls that never block. Releasing the GIL for each would be slow beside a busy thread."""
+
+_SOCKADDR_SIZES = (16, 28)  # IPv4 and IPv6
+
+
+def find_listener(sockaddr: bytes) -> int:
+    for fd in _descriptors():
+        local, remote = _ends(fd)
+        bound = local and sockaddr.startswith(local) and not remote
+        if bound and _may_have(fd, SO_TYPE, SOCK_STREAM) and _may_have(fd, SO_ACCEPTCONN, 1):
+            return fd
+    raise RuntimeError("cannot find the socket that Gloo listens on")
+
+
+def find_connections(sockaddrs: Iterable[bytes]) -> dict[int, int]:
+    """The inodes, by descriptor, of this process's connections with an end at a rank's port."""
+    known, found = {each[:size] for each in sockaddrs for size in _SOCKADDR_SIZES}, {}
+    for fd in _descriptors():
+        local, remote = _ends(fd)
+        if remote and (local in known or remote in known):
+            with contextlib.suppress(OSError):
+                found[fd] = os.fstat(fd).st_ino
+    return found
+
+
+def _descriptors() -> Iterable[int]:
+    return map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self") else "/dev/fd"))
+
+
+def _ends(fd: int) -> list[bytes]:
+    """Its own and its peer's ``sockaddr``, each empty unless it is an IP address."""
+    # Unlike socket.socket, this neither owns the descriptor nor can change its blocking mode.
+    ends = []
+    for ask in libc.getsockname, libc.getpeername:
+        name, size = ctypes.create_string_buffer(128), ctypes.c_uint32(128)
+        known = ask(fd, name, ctypes.byref(size)) == 0 and size.value in _SOCKADDR_SIZES
+        ends.append(name.raw[: size.value] if known else b"")
+    return ends
+
+
+def _may_have(fd: int, option: int, wanted: int) -> bool:
+    """True also if the system cannot tell, as macOS cannot of ``SO_ACCEPTCONN``."""
+    value, size = ctypes.c_int(wanted), ctypes.c_uint32(4)
+    libc.getsockopt(fd, SOL_SOCKET, option, ctypes.byref(value), ctypes.byref(size))
+    return value.value == wanted
+
+
+def let_go(sockets: dict[int, int]) -> None:
+    """The numbers stay taken, so that nothing inherited can mistake a new file for its own."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd, inode in sockets.items():
+        with contextlib.suppress(OSError):
+            status = os.fstat(fd)
+            if stat.S_ISSOCK(status.st_mode) and status.st_ino == inode:
+                os.dup2(null, fd, inheritable=False)
+    os.close(null)
