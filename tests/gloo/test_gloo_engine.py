@@ -93,12 +93,13 @@ def test_torchs_default_group_is_left_alone(groups):
     assert not torch.distributed.is_initialized()
 
 
-def test_a_late_rank_outlasts_gloos_timeout_at_no_cost(monkeypatch):
+@pytest.mark.parametrize("dtype", ["float64", "float16"], ids=["by Gloo", "by messages"])
+def test_a_late_rank_outlasts_gloos_timeout_at_no_cost(monkeypatch, dtype):
     monkeypatch.setattr(_connecting, "_CONNECT_TIMEOUT", timedelta(seconds=1))
     with local_groups(2, backend="gloo") as (first, second):
         threads = threading.active_count()
         with held_back(GlooBackend, 1):
-            sums = [group.allreduce(np.ones(1)) for _ in range(50) for group in (first, second)]
+            sums = [g.allreduce(np.ones(1, dtype)) for _ in range(50) for g in (first, second)]
             before = time.process_time()
             time.sleep(1.5)
             assert time.process_time() - before < 0.15

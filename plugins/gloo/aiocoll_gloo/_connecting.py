@@ -4,7 +4,9 @@ Gloo gets a store of torch's own, filled beforehand. One written in Python would
 torch's C++, and an exit that ends a thread there releases the GIL of the thread that is exiting.
 """
 
+import ctypes
 import os
+import weakref
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -23,7 +25,11 @@ from ._sockets import find_connections, find_listener
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _PROBE_TIMEOUT = timedelta(seconds=1)
 # The core decides when to give up. Gloo has no "never", and counts nanoseconds in 63 bits.
-_NEVER = timedelta(days=36500)
+NEVER = timedelta(days=36500)
+
+# The uv transport never closes a device's event loop. So its devices are kept for later groups.
+_spare: dict[tuple[str, str], list[Any]] = {}
+os.register_at_fork(after_in_child=_spare.clear)
 
 
 def connect(context: Context) -> tuple[Any, dict[int, int]]:
@@ -31,7 +37,12 @@ def connect(context: Context) -> tuple[Any, dict[int, int]]:
 
     Data that is sent before every rank has returned is dropped, and TCP is slow to repeat it.
     """
-    device = _device(context.address)
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip()
+    spare = _spare.setdefault((interface, context.address), [])
+    try:
+        device = spare.pop()
+    except IndexError:
+        device = _device(interface, context.address)
     mine = _listener.with_secret(device, _address_of(device))
     listener = find_listener(mine.sockaddr)
     try:
@@ -41,7 +52,12 @@ def connect(context: Context) -> tuple[Any, dict[int, int]]:
         addresses = [msgpack.decode(part, type=Address) for part in parts]
         group = _connect_to(addresses, mine, device, context)
     finally:
-        _listener.close(listener)
+        if mine.layout != "uv":
+            _listener.close(listener)
+    if mine.layout == "uv":
+        # Its destructor joins a thread, which a forked child does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+        weakref.finalize(group, spare.append, device).atexit = False
     connections = find_connections(address.sockaddr for address in addresses)
     _listener.admit_all(connections)
     return group, connections
@@ -63,7 +79,7 @@ def _connect_to(addresses: list[Address], mine: Address, device: Any, context: C
         raise ConnectionError(*error.args) from error
     for key in keys:
         store.delete_key(key)
-    group.set_timeout(_NEVER)
+    group.set_timeout(NEVER)
     return group
 
 
@@ -89,9 +105,8 @@ def _group(store: dist.Store, rank: int, size: int, device: Any, timeout: timede
     return dist.ProcessGroupGloo(store, rank, size, options)
 
 
-def _device(address: str) -> "dist.ProcessGroupGloo.Device":
+def _device(interface: str, address: str) -> "dist.ProcessGroupGloo.Device":
     # Connecting lazily would need the store and the listener for as long as the group lives.
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip()
     if not interface:
         return dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=False)
     try:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from aiocoll.backend import DONE, Buffer, Call, Context, Outcome
 
-from ._connecting import connect
+from ._connecting import NEVER, connect
 from ._exiting import exit_held, open_engines
 from ._sockets import let_go
 from ._waking import UNUSED_TAG, Waker
@@ -43,7 +43,8 @@ class _Waiter(threading.Thread):
 
 def _wait(work: dist.Work) -> Outcome:
     try:
-        return DONE if work.wait() else ConnectionAbortedError("Gloo was closed in mid-message")
+        # Without one of its own, a message has the timeout that the group connected with.
+        return DONE if work.wait(NEVER) else ConnectionAbortedError("Gloo closed in mid-message")
     except Exception as error:
         return error.with_traceback(None)
 

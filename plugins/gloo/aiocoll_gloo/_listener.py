@@ -47,8 +47,8 @@ def admit_ranks(listener: int, address: Address) -> None:
 
     Accepted connections inherit the filter, and need `admit_all`.
     """
-    # With TLS, Gloo's own handshake follows the number.
-    if sys.platform != "linux" or os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") != "TCP":
+    # Only Linux has filters, and the tcp transport. With TLS, a handshake follows the number.
+    if address.layout == "uv" or os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") != "TCP":
         return
     upper = 4 if sys.byteorder == "little" else 0
     (secret,) = struct.unpack_from("!I", struct.pack("q", address.first), upper)
