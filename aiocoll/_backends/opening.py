@@ -157,8 +157,7 @@ async def open_backend(
             proving = (thread or own).submit(proof.run)
             await agree(proving, min(seconds, _PROOF_SECONDS), proof)
     except BaseException as error:
-        if on_gpu is not None:
-            context.interrupted.set()
+        context.interrupted.set()
         if proof is None:
             opening.add_done_callback(partial(_discard, discard))
         else:

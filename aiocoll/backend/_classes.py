@@ -37,9 +37,9 @@ class Context:
     gpu: Gpu | None = None
     """Set if it is opened for CUDA arrays. A plugin for both kinds is opened once for each."""
     interrupted: threading.Event = field(default_factory=threading.Event)
-    """Set when the group has ended or broken, so that waiting for other ranks is of no use.
+    """Set when the opening has failed or been given up, so that waiting for ranks is of no use.
 
-    So it is when a rank has failed to open. It is only ever set where there is a ``gpu``.
+    Where there is a ``gpu``, it is also set when the group has ended or broken.
     """
 
 

@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -123,6 +124,32 @@ def test_a_failed_opening_leaves_no_listener():
     with pytest.raises(TimeoutError) as caught, opened(2, fail):
         pass
     assert sockets_at(ports) == [], caught
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_no_rank_goes_on_waiting_for_one_that_failed_to_connect(monkeypatch, address):
+    """Of two ranks, the one with the greater port connects, and the other waits for it."""
+    try:
+        socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0]).close()
+    except OSError:
+        pytest.skip(f"this host lacks {address}")
+    connect_to, device = _connecting._connect_to, _connecting._device
+
+    def fail_to_connect(addresses, mine, options, context):
+        ports.append(int.from_bytes(mine.sockaddr[2:4]))
+        if mine == max(addresses, key=lambda each: struct.unpack_from("H", each.sockaddr, 2)):
+            raise RuntimeError("this rank fails")
+        return connect_to(addresses, mine, options, context)
+
+    ports = []
+    monkeypatch.setattr(_connecting, "_device", lambda *_: device("", address))
+    monkeypatch.setattr(_connecting, "_connect_to", fail_to_connect)
+    with pytest.raises(aiocoll.BackendError, match="this rank fails"):
+        local_groups(2, backend="gloo").wait()
+    deadline = time.monotonic() + 60
+    while sockets_at(ports) or "aiocoll-open" in [each.name for each in threading.enumerate()]:
+        assert time.monotonic() < deadline, "Gloo is still waiting"
+        time.sleep(0.05)
 
 
 def test_ranks_may_stand_for_sequence_numbers(monkeypatch):

@@ -25,12 +25,18 @@ class Address(Struct, frozen=True, array_like=True):
     first: int
     """The next sequence number of the rank's device."""
 
+    def number(self, rank: int, peer: int) -> bytes:
+        """What ``peer`` sends first when it connects to ``rank``, whose address this is."""
+        if self.layout == "uv":  # It has no number for itself.
+            return struct.pack("i", self.first + peer - (peer > rank))
+        return _NUMBER.pack(self.first + peer)
+
     def entries(self, rank: int, reader: int, size: int) -> dict[str, bytes]:
         """What ``rank`` would put in the store, as far as ``reader`` looks at it."""
-        if self.layout == "uv":  # It has no number for itself.
-            address = _UV_ADDRESS.pack(self.sockaddr, self.first + reader - (reader > rank))
+        if self.layout == "uv":
+            address = (self.sockaddr + self.number(rank, reader)).ljust(_UV_ADDRESS.size, b"\0")
             return {f"0/rank_{rank}": self.host, f"0/{rank}": address * (size - 1)}
-        numbers = _NUMBER.pack(self.first + reader) * size if self.layout == "tcp" else b""
+        numbers = self.number(rank, reader) * size if self.layout == "tcp" else b""
         return {f"0/{rank}": _tcp_head(self.host, self.sockaddr) + numbers}
 
 

@@ -20,7 +20,7 @@ from aiocoll.backend import Context
 from . import _listener
 from ._addresses import UNUSABLE, Address, parse
 from ._exiting import exit_held
-from ._sockets import find_connections, find_listener
+from ._sockets import find_connections
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _PROBE_TIMEOUT = timedelta(seconds=1)
@@ -39,31 +39,31 @@ def connect(context: Context) -> tuple[Any, dict[int, int]]:
     """
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip()
     spare = _spare.setdefault((interface, context.address), [])
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     try:
-        device = spare.pop()
+        options._devices = [spare.pop()]
     except IndexError:
-        device = _device(interface, context.address)
-    mine = _listener.with_secret(device, _address_of(device))
-    listener = find_listener(mine.sockaddr)
+        options._devices = [_device(interface, context.address)]
     try:
-        _listener.admit_ranks(listener, mine)
-        with exit_held(False):
-            parts = context.exchange(msgpack.encode(mine))
-        addresses = [msgpack.decode(part, type=Address) for part in parts]
-        group = _connect_to(addresses, mine, device, context)
-    finally:
-        if mine.layout != "uv":
-            _listener.close(listener)
+        mine = _listener.with_secret(options._devices[0], _address_of(options))
+        with _listener.for_ranks_only(mine):
+            with exit_held(False):
+                parts = context.exchange(msgpack.encode(mine))
+            addresses = [msgpack.decode(part, type=Address) for part in parts]
+            group = _connect_to(addresses, mine, options, context)
+    except BaseException:
+        options._devices = []  # Or its thread would live as long as the error's traceback.
+        raise
     if mine.layout == "uv":
         # Its destructor joins a thread, which a forked child does not have.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device := options._devices[0]))
         weakref.finalize(group, spare.append, device).atexit = False
     connections = find_connections(address.sockaddr for address in addresses)
     _listener.admit_all(connections)
     return group, connections
 
 
-def _connect_to(addresses: list[Address], mine: Address, device: Any, context: Context) -> Any:
+def _connect_to(addresses: list[Address], mine: Address, options: Any, context: Context) -> Any:
     store, keys = dist.HashStore(), []
     for rank, address in enumerate(addresses):
         if address.layout != mine.layout:
@@ -73,22 +73,28 @@ def _connect_to(addresses: list[Address], mine: Address, device: Any, context: C
         for key, value in address.entries(rank, context.rank, context.world_size).items():
             store.set(key, value)  # type: ignore[arg-type]
             keys.append(key)
+    options._timeout = _CONNECT_TIMEOUT
     try:
-        group = _group(store, context.rank, context.world_size, device, _CONNECT_TIMEOUT)
+        with _listener.released_if_interrupted(mine, context):
+            group = dist.ProcessGroupGloo(store, context.rank, context.world_size, options)
     except RuntimeError as error:
         raise ConnectionError(*error.args) from error
+    if context.interrupted.is_set():
+        del group
+        raise ConnectionAbortedError("the group was given up")
     for key in keys:
         store.delete_key(key)
     group.set_timeout(NEVER)
     return group
 
 
-def _address_of(device: Any) -> Address:
+def _address_of(options: Any) -> Address:
     """A device tells its address only to a store. So begin a group that cannot connect."""
     store = dist.HashStore()
     store.set("0/1", UNUSABLE)  # type: ignore[arg-type]
+    options._timeout = _PROBE_TIMEOUT
     with suppress(RuntimeError):
-        _group(store, 0, 2, device, _PROBE_TIMEOUT)
+        dist.ProcessGroupGloo(store, 0, 2, options)
     try:
         return parse(store.get("0/0") if store.check(["0/0"]) else b"")
     except ValueError as error:
@@ -96,13 +102,6 @@ def _address_of(device: Any) -> Address:
             f"cannot read Gloo's address in torch {torch.__version__}: {error}. Unset "
             "GLOO_DEVICE_TRANSPORT if it is set, or choose another backend"
         ) from None
-
-
-def _group(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [device]
-    options._timeout = timeout
-    return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 def _device(interface: str, address: str) -> "dist.ProcessGroupGloo.Device":

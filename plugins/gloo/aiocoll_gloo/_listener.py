@@ -12,17 +12,21 @@ import socket
 import struct
 import sys
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from msgspec.structs import replace
 
+from aiocoll.backend import Context
+
 from ._addresses import Address
 from ._objects import MOST_WORDS, WORD, address_of, members, read
-from ._sockets import libc
+from ._sockets import find_listener, has_descriptors_for, libc, send_to
 
 _SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
+_LOOK_SECONDS, _SPARE_DESCRIPTORS = 0.1, 64
 _LISTENER = "4gloo9transport3tcp8Listener"
 
 
@@ -42,14 +46,51 @@ def with_secret(device: Any, address: Address) -> Address:
     return address
 
 
-def admit_ranks(listener: int, address: Address) -> None:
-    """Drop all but handshakes and the ranks' numbers, so that no stranger gets to be accepted.
-
-    Accepted connections inherit the filter, and need `admit_all`.
-    """
-    # Only Linux has filters, and the tcp transport. With TLS, a handshake follows the number.
-    if address.layout == "uv" or os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") != "TCP":
+@contextmanager
+def for_ranks_only(address: Address) -> Iterator[None]:
+    """Accept no stranger in the block, and nobody after it. The connections need `admit_all`."""
+    if address.layout == "uv":  # Its systems have no filters, and its listener is used again.
+        yield
         return
+    listener = find_listener(address.sockaddr)
+    if os.environ.get("GLOO_DEVICE_TRANSPORT") != "TCP_TLS":  # That has a handshake of its own.
+        _filter(listener, address)
+    try:
+        yield
+    finally:
+        _close(listener)
+
+
+def admit_all(connections: Iterable[int]) -> None:
+    """Take off the filter that accepted connections inherit."""
+    for fd in connections if sys.platform == "linux" else ():
+        libc.setsockopt(fd, socket.SOL_SOCKET, _SO_DETACH_FILTER, bytes(4), 4)
+
+
+@contextmanager
+def released_if_interrupted(address: Address, context: Context) -> Iterator[None]:
+    """Gloo waits for minutes for a dead rank to connect. So connect in each rank's place."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not context.interrupted.is_set():
+            if ended.wait(_LOOK_SECONDS):
+                return
+        # Gloo keeps a descriptor for each, also for the ranks that it does not wait for.
+        if has_descriptors_for(context.world_size + _SPARE_DESCRIPTORS):
+            for peer in range(context.world_size):
+                if peer != context.rank and not ended.is_set():
+                    send_to(address.sockaddr, address.number(context.rank, peer))
+
+    threading.Thread(target=watch, name="aiocoll-gloo-open", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+def _filter(listener: int, address: Address) -> None:
+    """Drop all but SYNs and the ranks' numbers, so that no other connection gets established."""
     upper = 4 if sys.byteorder == "little" else 0
     (secret,) = struct.unpack_from("!I", struct.pack("q", address.first), upper)
     program = [  # Classic BPF over a TCP segment: operation, skip if true, skip if false, operand.
@@ -70,12 +111,7 @@ def admit_ranks(listener: int, address: Address) -> None:
     libc.setsockopt(listener, socket.SOL_SOCKET, _SO_ATTACH_FILTER, value, len(value))
 
 
-def admit_all(connections: Iterable[int]) -> None:
-    for fd in connections if sys.platform == "linux" else ():
-        libc.setsockopt(fd, socket.SOL_SOCKET, _SO_DETACH_FILTER, bytes(4), 4)
-
-
-def close(listener: int) -> None:
+def _close(listener: int) -> None:
     """Gloo aborts if an ``accept`` fails, so the descriptor becomes a listener with no name."""
     # Not under TMPDIR, which may be too long for a socket. A listener that stays keeps its filter.
     with (

@@ -3,21 +3,24 @@
 import contextlib
 import ctypes
 import os
+import resource
+import socket
 import stat
+import sys
 from collections.abc import Iterable
-from socket import SO_ACCEPTCONN, SO_TYPE, SOCK_STREAM, SOL_SOCKET
 
 libc = ctypes.PyDLL(None)
 """For calls that never block. Releasing the GIL for each would be slow beside a busy thread."""
 
 _SOCKADDR_SIZES = (16, 28)  # IPv4 and IPv6
+_OF_A_LISTENER = (socket.SO_TYPE, socket.SOCK_STREAM), (socket.SO_ACCEPTCONN, 1)
 
 
 def find_listener(sockaddr: bytes) -> int:
     for fd in _descriptors():
         local, remote = _ends(fd)
         bound = local and sockaddr.startswith(local) and not remote
-        if bound and _may_have(fd, SO_TYPE, SOCK_STREAM) and _may_have(fd, SO_ACCEPTCONN, 1):
+        if bound and all(_may_have(fd, *each) for each in _OF_A_LISTENER):
             return fd
     raise RuntimeError("cannot find the socket that Gloo listens on")
 
@@ -31,6 +34,25 @@ def find_connections(sockaddrs: Iterable[bytes]) -> dict[int, int]:
             with contextlib.suppress(OSError):
                 found[fd] = os.fstat(fd).st_ino
     return found
+
+
+def has_descriptors_for(count: int) -> bool:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    with contextlib.suppress(OSError):
+        return limit == resource.RLIM_INFINITY or len(list(_descriptors())) + count < limit
+    return False
+
+
+def send_to(sockaddr: bytes, data: bytes) -> None:
+    """Connect to a port of this host, send, and close. Nobody may be listening any more."""
+    port = int.from_bytes(sockaddr[2:4])
+    if socket.AF_INET in sockaddr[:2]:  # Some systems give the family one byte, and others two.
+        host = socket.inet_ntop(socket.AF_INET, sockaddr[4:8])
+    else:
+        scope = int.from_bytes(sockaddr[24:28], sys.byteorder)
+        host = socket.inet_ntop(socket.AF_INET6, sockaddr[8:24]) + (f"%{scope}" if scope else "")
+    with contextlib.suppress(OSError), socket.create_connection((host, port), 1) as connection:
+        connection.sendall(data)
 
 
 def _descriptors() -> Iterable[int]:
@@ -51,7 +73,7 @@ def _ends(fd: int) -> list[bytes]:
 def _may_have(fd: int, option: int, wanted: int) -> bool:
     """True also if the system cannot tell, as macOS cannot of ``SO_ACCEPTCONN``."""
     value, size = ctypes.c_int(wanted), ctypes.c_uint32(4)
-    libc.getsockopt(fd, SOL_SOCKET, option, ctypes.byref(value), ctypes.byref(size))
+    libc.getsockopt(fd, socket.SOL_SOCKET, option, ctypes.byref(value), ctypes.byref(size))
     return value.value == wanted
 
 
