@@ -141,13 +141,18 @@ def test_no_rank_goes_on_waiting_for_one_that_failed_to_connect(monkeypatch, add
             raise RuntimeError("this rank fails")
         return connect_to(addresses, mine, options, context)
 
-    ports = []
+    def is_waiting():
+        kept = sum(map(len, spare.values()))  # The uv transport's devices are used again.
+        return kept < 2 if kept else sockets_at(ports)
+
+    ports, spare = [], {}
+    monkeypatch.setattr(_connecting, "_spare", spare)
     monkeypatch.setattr(_connecting, "_device", lambda *_: device("", address))
     monkeypatch.setattr(_connecting, "_connect_to", fail_to_connect)
     with pytest.raises(aiocoll.BackendError, match="this rank fails"):
         local_groups(2, backend="gloo").wait()
     deadline = time.monotonic() + 60
-    while sockets_at(ports) or "aiocoll-open" in [each.name for each in threading.enumerate()]:
+    while is_waiting():
         assert time.monotonic() < deadline, "Gloo is still waiting"
         time.sleep(0.05)
 

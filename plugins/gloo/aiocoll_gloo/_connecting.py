@@ -44,8 +44,13 @@ def connect(context: Context) -> tuple[Any, dict[int, int]]:
         options._devices = [spare.pop()]
     except IndexError:
         options._devices = [_device(interface, context.address)]
+    kept = []
     try:
         mine = _listener.with_secret(options._devices[0], _address_of(options))
+        if mine.layout == "uv":
+            kept = options._devices
+            # Its destructor joins a thread, which a forked child does not have.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept[0]))
         with _listener.for_ranks_only(mine):
             with exit_held(False):
                 parts = context.exchange(msgpack.encode(mine))
@@ -53,11 +58,9 @@ def connect(context: Context) -> tuple[Any, dict[int, int]]:
             group = _connect_to(addresses, mine, options, context)
     except BaseException:
         options._devices = []  # Or its thread would live as long as the error's traceback.
+        spare.extend(kept)
         raise
-    if mine.layout == "uv":
-        # Its destructor joins a thread, which a forked child does not have.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device := options._devices[0]))
-        weakref.finalize(group, spare.append, device).atexit = False
+    weakref.finalize(group, spare.extend, kept).atexit = False
     connections = find_connections(address.sockaddr for address in addresses)
     _listener.admit_all(connections)
     return group, connections
