@@ -24,6 +24,8 @@ _HUB_SILENCE = 2.4
 class Stalled(msgspec.Struct, array_like=True, tag=3):
     """To the hub, and on to all: a slice stands still. Only a sender may be able to see why."""
 
+    round_trip: float
+
 
 class Unreachable(msgspec.Struct, array_like=True, tag=4):
     """To the hub: the sender is cut off from this host."""
@@ -53,7 +55,10 @@ class Cuts:
         self._announce = announce
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._slices: set[int] = set()
-        self._told_of_stall = self._stopped = False
+        self._stopped = False
+        self._round_trips: list[
+            float
+        ] = []  # On the hub: of the stalled ranks, since the last tick.
         self._deaf: dict[Deaf, int] = {}  # With how many steps ago the hub confirmed it.
         paths.on_cut = self.report
 
@@ -62,8 +67,11 @@ class Cuts:
         if self._stopped or not self._paths.watched:
             return
         if self._slices & slices:
-            self._control.send_to_hub(_encode(Stalled()))
-        self._slices, self._told_of_stall = slices, False
+            self._control.send_to_hub(_encode(Stalled(self._paths.round_trip)))
+            self._paths.watch()
+        if self._round_trips:
+            self._tell_all(Stalled(max(self._round_trips)))
+        self._slices, self._round_trips = slices, []
         if self._hub_is_silent():
             self._start(self._call_witness)
 
@@ -91,9 +99,8 @@ class Cuts:
             self._start(self._confirm_cut, self._paths.host_of[rank], message.host)
         elif isinstance(message, Deaf):
             self._start(self._confirm_deaf, message)
-        elif not self._told_of_stall:
-            self._told_of_stall = True
-            self._tell_all(message)
+        elif not self._stopped:
+            self._round_trips.append(message.round_trip)
 
     def from_hub(self, message: Message) -> None:
         if self._stopped:
@@ -103,6 +110,7 @@ class Cuts:
             self._choose_end()
             self._start(self._forget_deaf)
         else:
+            self._paths.longest_round_trip = message.round_trip
             self._paths.watch()
 
     def witness(self, message: Deaf) -> bool:
@@ -142,7 +150,7 @@ class Cuts:
     async def _call_witness(self) -> None:
         paths, control = self._paths, self._control
         ends = paths.own_host, paths.host_of[control.hub]
-        witnesses = [rank for host, rank in paths.live_ranks().items() if host not in ends]
+        witnesses = [ranks[0] for host, ranks in paths.live_ranks().items() if host not in ends]
         for witness in itertools.cycle(witnesses if ends[0] != ends[1] else []):
             if not self._hub_is_silent():
                 return

@@ -212,6 +212,9 @@ class LogLink:
 
     def _leave(self, lost: tuple[int, ...]) -> None:
         self.cuts.stop(lost)
+        if self._blaming is not None:
+            self._blaming.cancel()
+            self._blaming = None  # Or it would keep the error, and with that perhaps arrays.
         self._send_last_frames()
         if lost:
             self.announce(lost)
@@ -246,7 +249,8 @@ class LogLink:
             self._loop.call_soon_threadsafe(self._start_blaming, error)
 
     def _start_blaming(self, error: Exception) -> None:
-        self._blaming = self._blaming or self._loop.create_task(self._blame_engine(error))
+        if self._blaming is None and not self._closed:
+            self._blaming = self._loop.create_task(self._blame_engine(error))
 
     async def _blame_engine(self, error: Exception) -> None:
         """The nearer an error is to a cause, the sooner it is told: the first word decides."""

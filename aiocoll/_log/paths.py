@@ -23,8 +23,10 @@ STEPS = 8  # In a heartbeat timeout.
 # A firewall may drop one connection and let probes by. But TCP also retries late after a short cut,
 # and on a crowded link, so it takes more to tell: this many steps of answers, and retries in vain.
 _ANSWERED_STEPS, _RETRIES = 12, 4
-# How many routes are probed at a time. Each takes up to a descriptor a step.
+# How many routes are probed at a time. Each takes up to eight descriptors.
 _MOST_ROUTES = 32
+# Where queues are that long, a probe gets this many round trips, in place of a heartbeat timeout.
+_ROUND_TRIPS = 3
 _FIRST_PAUSE_SECONDS = 0.001
 _IP_ADDRESS = re.compile(r"\d+(?:\.\d+){3}|(?<=\[)[\da-f:]+(?=\])")
 
@@ -32,7 +34,7 @@ _IP_ADDRESS = re.compile(r"\d+(?:\.\d+){3}|(?<=\[)[\da-f:]+(?=\])")
 class _Trial(Probes):
     """A route in doubt, and for how many steps in a row it has given answers, or none."""
 
-    answers = silences = 0
+    answers = silences = turn = 0
 
 
 class Paths:
@@ -43,6 +45,10 @@ class Paths:
         """Called at every step for as long as a host is found to be cut off."""
         self.offers: Sequence[bytes] = ()
         """Each rank's `offer`."""
+        self.round_trip = 0.0
+        """The longest of this rank's connections, in seconds, when it last looked."""
+        self.longest_round_trip = 0.0
+        """That of the whole group, since other ranks' data fills the same queues."""
         self.watched = heartbeat_timeout != math.inf and len(set(control.hosts)) > 1
         self._control = control
         self.step = heartbeat_timeout / STEPS
@@ -65,11 +71,14 @@ class Paths:
     def ranks_on(self, host: int) -> list[int]:
         return [rank for rank, each in enumerate(self.host_of) if each == host]
 
-    def live_ranks(self) -> dict[int, int]:
-        """One for each host that has any. Each rank takes another, to spread the probes."""
+    def live_ranks(self) -> dict[int, list[int]]:
+        """By host, from this rank on, so that not all ranks turn to the same one first."""
         control = self._control
-        ranks = itertools.chain(range(control.rank, control.size), range(control.rank))
-        return {self.host_of[rank]: rank for rank in ranks if rank not in control.gone}
+        live: dict[int, list[int]] = {}
+        for rank in itertools.chain(range(control.rank, control.size), range(control.rank)):
+            if rank not in control.gone:
+                live.setdefault(self.host_of[rank], []).append(rank)
+        return live
 
     def offer(self) -> bytes:
         """From one rank of each host, its further addresses: an engine may use any interface."""
@@ -133,8 +142,12 @@ class Paths:
             if counts[ip] == 1 and host != self.own_host and not network.is_loopback(ip)
         }
 
+    @property
+    def _least_wait(self) -> float:
+        return _ROUND_TRIPS * max(self.round_trip, self.longest_round_trip)
+
     def _control_routes(self) -> dict[Route, int]:
-        ips = (self._control.listens_at(rank).host for rank in self.live_ranks().values())
+        ips = (self._control.listens_at(ranks[0]).host for ranks in self.live_ranks().values())
         return {Route("", ip): self._owners[ip] for ip in ips if ip in self._owners}
 
     def _connections(self) -> dict[int, tcp.Connection]:
@@ -146,10 +159,12 @@ class Paths:
         """Send each route one more probe, or give it up if its host has no live rank."""
         live = self.live_ranks()
         for route, trial in list(trials.items()):
-            if (rank := live.get(self._owners[route.target])) is None:
+            if (ranks := live.get(self._owners[route.target])) is None:
                 trials.pop(route).close()
             else:
-                address = self._control.listens_at(rank)
+                # Each in turn, since one may have died unknown to this rank, and would refuse.
+                trial.turn += 1
+                address = self._control.listens_at(ranks[trial.turn % len(ranks)])
                 trial.send(address.port, listens=address.host == route.target)
 
     async def _silent(
@@ -170,7 +185,7 @@ class Paths:
                     for route, trial in list(batch.items()):
                         if trial.answered():
                             del batch[route]
-                        elif waited >= steps(route) * self.step:
+                        elif waited >= max(steps(route) * self.step, self._least_wait):
                             silent.append(route)
                             del batch[route]
         return silent
@@ -183,6 +198,7 @@ class Paths:
             while self._steps_left:
                 self._steps_left -= 1
                 now = self._connections()
+                self.round_trip = max((each.round_trip for each in now.values()), default=0.0)
                 moved = {fd for fd in now if fd in before and before[fd].carried != now[fd].carried}
                 stuck = [each for fd, each in now.items() if each.waits and fd not in moved]
                 self._judge(trials, {now[fd].route for fd in moved}, stuck)
@@ -204,14 +220,12 @@ class Paths:
                 trial.answers, trial.silences = trial.answers + 1, 0
             else:
                 trial.answers, trial.silences = 0, trial.silences + 1
-            if trial.silences >= STEPS:
+            if trial.silences >= max(STEPS, self._least_wait / self.step):
                 self._used.add(route)
                 self.on_cut(host)
             elif trial.answers >= _ANSWERED_STEPS and route in dropped:
                 self._filtered.add(host)
                 self.on_cut(host)
-            if trial.silences % STEPS == 0:
-                trial.close()
 
     def _in_doubt(
         self,

@@ -15,14 +15,15 @@ from typing import NamedTuple
 
 from aiocoll._control.transport import network
 
-# Of Linux's tcp_info: state, retransmits, probes, unacked, last_ack_recv, bytes_acked,
-# bytes_received and notsent_bytes.
-_INFO = struct.Struct("=BxBB20xI28xI60xQQ8xI")
+# Of Linux's tcp_info: state, retransmits, probes, unacked, last_ack_recv, rtt, rttvar,
+# bytes_acked, bytes_received and notsent_bytes.
+_INFO = struct.Struct("=BxBB20xI28xI8xII44xQQ8xI")
 _SYN_SENT, _CLOSE = 2, 7
 _SO_PEERNAME = 28
 _NAME_BYTES = (28, 16)  # Of sockaddr_in6 and sockaddr_in. SO_PEERNAME refuses a longer buffer.
 # These say that this process could not try, and nothing about the path.
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EADDRINUSE)
+_MOST_ATTEMPTS = 8
 
 _probing: set[int] = set()
 
@@ -45,6 +46,8 @@ class Connection(NamedTuple):
     """How often in a row it has sent again, with no answer."""
     silence: float
     """Seconds since the last acknowledgement."""
+    round_trip: float
+    """Seconds that an answer may take, by those so far."""
 
     @property
     def opening(self) -> bool:
@@ -97,12 +100,20 @@ def _connection(fd: int) -> Connection | None:
     here = _read("getsockname", max(_NAME_BYTES), fd)
     # getpeername would not tell of a connection that is opening or has failed.
     there = _read("getsockopt", len(here), fd, socket.SOL_SOCKET, _SO_PEERNAME)
-    state, retransmits, probes, unacked, silence, acked, received, unsent = _INFO.unpack(info)
+    state, retransmits, probes, unacked, silence, rtt, spread, *counts = _INFO.unpack(info)
+    acked, received, unsent = counts
     # Sandboxes such as gVisor leave the counts at zero.
     if len(there) not in _NAME_BYTES or not (acked or received or unacked):
         return None
-    route, retries = Route(_ip(here), _ip(there)), max(retransmits, probes)
-    return Connection(route, state, acked + received, unacked + unsent > 0, retries, silence / 1000)
+    return Connection(
+        Route(_ip(here), _ip(there)),
+        state,
+        carried=acked + received,
+        waits=unacked + unsent > 0,
+        retries=max(retransmits, probes),
+        silence=silence / 1e3,
+        round_trip=(rtt + 4 * spread) / 1e6 if rtt else 0.0,
+    )
 
 
 def _ip(name: bytes) -> str:
@@ -114,8 +125,8 @@ def _ip(name: bytes) -> str:
 class Probes:
     """Attempts to connect over one route. The other host's kernel answers, so no GIL is needed.
 
-    An answer shows that the route works in both directions. Attempts stay open until one comes,
-    since the queue of a slow link may hold them for long.
+    An answer shows that the route works in both directions. The first attempts stay open until
+    one comes, since the queue of a slow link may hold them for long.
     """
 
     def __init__(self, route: Route) -> None:
@@ -128,6 +139,8 @@ class Probes:
         """If something ``listens`` at the port, a refusal is a firewall's, and no answer."""
         source, target = self._route
         self._answers = {0} if listens else {0, errno.ECONNREFUSED}
+        if len(self._open) == _MOST_ATTEMPTS:
+            self._end(next(reversed(self._open)))
         try:
             with contextlib.ExitStack() as undo:
                 family = socket.AF_INET6 if ":" in target else socket.AF_INET

@@ -106,7 +106,7 @@ class Links:
 
     def hub_silence(self) -> float:
         dialer = self._dialers.get(self.state.hub)
-        return dialer.silence.by_the_clock() if dialer else 0.0
+        return dialer.silence.by_the_clock() if dialer and self.state.connected else 0.0
 
     def drain(self) -> None:
         """Handle now whatever has arrived."""

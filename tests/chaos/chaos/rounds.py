@@ -172,8 +172,12 @@ class Game:
         smaller = min(here, there, key=lambda ranks: (len(ranks), -ranks[0]))
         if plan.fault == "cut host" or self.hosts == 2:
             choices = [here]
+            # Through a one-way cut, the hub's last word may still reach the far side.
+            heard = (
+                set(others(here) if 0 in here else here) if plan.fault == "cut one way" else set()
+            )
             due = [
-                names_only(each, others(here) if r in here else set(here))
+                names_only(each, heard | (others(here) if r in here else set(here)))
                 for r, each in enumerate(losses)
             ]
         elif 0 in here + there and not all(named):  # No witness came in time, so the hub stays.
