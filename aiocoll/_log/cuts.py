@@ -24,7 +24,7 @@ _HUB_SILENCE = 2.4
 class Stalled(msgspec.Struct, array_like=True, tag=3):
     """To the hub, and on to all: a slice stands still. Only a sender may be able to see why."""
 
-    round_trip: float
+    allowance: float
 
 
 class Unreachable(msgspec.Struct, array_like=True, tag=4):
@@ -56,9 +56,7 @@ class Cuts:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._slices: set[int] = set()
         self._stopped = False
-        self._round_trips: list[
-            float
-        ] = []  # On the hub: of the stalled ranks, since the last tick.
+        self._allowances: list[float] = []  # On the hub: of the stalled ranks, since the last tick.
         self._deaf: dict[Deaf, int] = {}  # With how many steps ago the hub confirmed it.
         paths.on_cut = self.report
 
@@ -67,11 +65,11 @@ class Cuts:
         if self._stopped or not self._paths.watched:
             return
         if self._slices & slices:
-            self._control.send_to_hub(_encode(Stalled(self._paths.round_trip)))
+            self._control.send_to_hub(_encode(Stalled(self._paths.own_allowance)))
             self._paths.watch()
-        if self._round_trips:
-            self._tell_all(Stalled(max(self._round_trips)))
-        self._slices, self._round_trips = slices, []
+        if self._allowances:
+            self._tell_all(Stalled(max(self._allowances)))
+        self._slices, self._allowances = slices, []
         if self._hub_is_silent():
             self._start(self._call_witness)
 
@@ -100,7 +98,7 @@ class Cuts:
         elif isinstance(message, Deaf):
             self._start(self._confirm_deaf, message)
         elif not self._stopped:
-            self._round_trips.append(message.round_trip)
+            self._allowances.append(message.allowance)
 
     def from_hub(self, message: Message) -> None:
         if self._stopped:
@@ -110,7 +108,7 @@ class Cuts:
             self._choose_end()
             self._start(self._forget_deaf)
         else:
-            self._paths.longest_round_trip = message.round_trip
+            self._paths.shared_allowance = message.allowance
             self._paths.watch()
 
     def witness(self, message: Deaf) -> bool:

@@ -286,7 +286,7 @@ class LogLink:
             # A match with a rank that has closed can arrive after the news of that.
             stands = count == before and (peer is None or count)
             self._watched[peer] = count, still + period if stands else 0.0
-            if stands and still >= _PATIENCE * self._heartbeat_timeout:
+            if stands and still >= _PATIENCE * max(self._heartbeat_timeout, self.paths.allowance):
                 self.announce(self._link_to(control.hub) if peer is None else [peer])
 
     def _link_to(self, rank: int) -> Sequence[int]:

@@ -25,8 +25,6 @@ STEPS = 8  # In a heartbeat timeout.
 _ANSWERED_STEPS, _RETRIES = 12, 4
 # How many routes are probed at a time. Each takes up to eight descriptors.
 _MOST_ROUTES = 32
-# Where queues are that long, a probe gets this many round trips, in place of a heartbeat timeout.
-_ROUND_TRIPS = 3
 _FIRST_PAUSE_SECONDS = 0.001
 _IP_ADDRESS = re.compile(r"\d+(?:\.\d+){3}|(?<=\[)[\da-f:]+(?=\])")
 
@@ -45,10 +43,10 @@ class Paths:
         """Called at every step for as long as a host is found to be cut off."""
         self.offers: Sequence[bytes] = ()
         """Each rank's `offer`."""
-        self.round_trip = 0.0
-        """The longest of this rank's connections, in seconds, when it last looked."""
-        self.longest_round_trip = 0.0
-        """That of the whole group, since other ranks' data fills the same queues."""
+        self.own_allowance = 0.0
+        """The longest that queues may hold an answer up, by this rank's connections."""
+        self.shared_allowance = 0.0
+        """The same by all ranks' connections, whose data fills the same queues."""
         self.watched = heartbeat_timeout != math.inf and len(set(control.hosts)) > 1
         self._control = control
         self.step = heartbeat_timeout / STEPS
@@ -67,6 +65,10 @@ class Paths:
     @property
     def own_host(self) -> int:
         return self.host_of[self._control.rank]
+
+    @property
+    def allowance(self) -> float:
+        return max(self.own_allowance, self.shared_allowance)
 
     def ranks_on(self, host: int) -> list[int]:
         return [rank for rank, each in enumerate(self.host_of) if each == host]
@@ -142,10 +144,6 @@ class Paths:
             if counts[ip] == 1 and host != self.own_host and not network.is_loopback(ip)
         }
 
-    @property
-    def _least_wait(self) -> float:
-        return _ROUND_TRIPS * max(self.round_trip, self.longest_round_trip)
-
     def _control_routes(self) -> dict[Route, int]:
         ips = (self._control.listens_at(ranks[0]).host for ranks in self.live_ranks().values())
         return {Route("", ip): self._owners[ip] for ip in ips if ip in self._owners}
@@ -185,7 +183,7 @@ class Paths:
                     for route, trial in list(batch.items()):
                         if trial.answered():
                             del batch[route]
-                        elif waited >= max(steps(route) * self.step, self._least_wait):
+                        elif waited >= max(steps(route) * self.step, self.allowance):
                             silent.append(route)
                             del batch[route]
         return silent
@@ -198,7 +196,7 @@ class Paths:
             while self._steps_left:
                 self._steps_left -= 1
                 now = self._connections()
-                self.round_trip = max((each.round_trip for each in now.values()), default=0.0)
+                self.own_allowance = max((each.allowance for each in now.values()), default=0.0)
                 moved = {fd for fd in now if fd in before and before[fd].carried != now[fd].carried}
                 stuck = [each for fd, each in now.items() if each.waits and fd not in moved]
                 self._judge(trials, {now[fd].route for fd in moved}, stuck)
@@ -220,7 +218,7 @@ class Paths:
                 trial.answers, trial.silences = trial.answers + 1, 0
             else:
                 trial.answers, trial.silences = 0, trial.silences + 1
-            if trial.silences >= max(STEPS, self._least_wait / self.step):
+            if trial.silences >= max(STEPS, self.allowance / self.step):
                 self._used.add(route)
                 self.on_cut(host)
             elif trial.answers >= _ANSWERED_STEPS and route in dropped:

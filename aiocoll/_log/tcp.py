@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aiocoll._control.transport import network
+from aiocoll._control.transport.silence import queue_allowance
 
 # Of Linux's tcp_info: state, retransmits, probes, unacked, last_ack_recv, rtt, rttvar,
 # bytes_acked, bytes_received and notsent_bytes.
@@ -46,8 +47,8 @@ class Connection(NamedTuple):
     """How often in a row it has sent again, with no answer."""
     silence: float
     """Seconds since the last acknowledgement."""
-    round_trip: float
-    """Seconds that an answer may take, by those so far."""
+    allowance: float
+    """Seconds that an answer may take because of queues."""
 
     @property
     def opening(self) -> bool:
@@ -112,7 +113,7 @@ def _connection(fd: int) -> Connection | None:
         waits=unacked + unsent > 0,
         retries=max(retransmits, probes),
         silence=silence / 1e3,
-        round_trip=(rtt + 4 * spread) / 1e6 if rtt else 0.0,
+        allowance=queue_allowance(rtt, spread),
     )
 
 

@@ -1,5 +1,6 @@
 """Paths that fail between live ranks, and what must not be taken for that."""
 
+import asyncio
 import ctypes
 import gc
 import os
@@ -18,7 +19,9 @@ from hosts import Hosts
 
 import aiocoll
 from aiocoll._control.membership.vote import Proposal, choose_dropped
+from aiocoll._control.transport.address import Address
 from aiocoll._log import tcp
+from aiocoll._log.paths import Paths
 from aiocoll.testing import Ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -214,6 +217,45 @@ def test_a_slow_link_a_pause_of_all_and_a_held_gil_are_no_cut(hosts, start):
             time.sleep(seconds)
         job.tell("resumed")
         assert job.results()[1]  # The sender did have doubts.
+
+
+@pytest.mark.parametrize(
+    ("answered", "retries", "allowance", "moves", "due"),
+    [
+        pytest.param(False, 1, 0, False, 8, id="cut"),
+        pytest.param(False, 1, 2.5, False, 20, id="cut behind a long queue"),
+        pytest.param(False, 1, 0, True, None, id="slow"),
+        pytest.param(True, 1, 0, False, None, id="late receiver"),
+        pytest.param(True, 4, 0, False, 12, id="firewall"),
+    ],
+)
+def test_the_step_at_which_a_route_counts_as_cut(answered, retries, allowance, moves, due):
+    addresses = [Address("tcp", f"10.213.0.{host + 1}", 1) for host in range(2)]
+    control = mock.Mock(rank=0, size=2, hosts=[b"0", b"1"], gone=())
+    control.listens_at = addresses.__getitem__
+    paths, steps, cuts = Paths(control, heartbeat_timeout=1), [], []
+    paths.on_cut = lambda host: cuts.append((host, len(steps)))
+
+    def connections():
+        route, carried = tcp.Route(addresses[0].host, addresses[1].host), moves * len(steps)
+        return {3: tcp.Connection(route, 1, carried, True, retries, 100, allowance)}
+
+    async def take_a_step(seconds):
+        steps.append(seconds)
+        if len(steps) < 30:
+            paths.watch()
+
+    async def watch():
+        paths.watch()
+        await paths._watching
+
+    with (
+        mock.patch.multiple(tcp.Probes, send=mock.DEFAULT, answered=lambda _: answered),
+        mock.patch.object(tcp, "connections", connections),
+        mock.patch("aiocoll._log.paths.asyncio.sleep", take_a_step),
+    ):
+        asyncio.run(watch())
+    assert cuts[:1] == ([(1, due)] if due else [])
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,22 @@ either. So where the kernel says when a connection last received data, that take
 
 import contextlib
 import functools
+import math
 import socket
 import struct
 import sys
 from collections.abc import Callable
 
-_LAST_DATA_RECEIVED = struct.Struct("=52xI")  # In Linux's tcp_info: how many milliseconds ago.
+# Of Linux's tcp_info: last_data_recv in milliseconds, and rtt and rttvar in microseconds.
+_INFO = struct.Struct("=52xI12xII")
+# A round trip that is longer has been in a queue, as on a slow link that is full of large arrays.
+_QUEUED_SECONDS = 0.25
+_ROUND_TRIPS = 3
+
+
+def queue_allowance(rtt: int, rttvar: int) -> float:
+    """How many seconds an answer may take on a connection that has to queue. Otherwise zero."""
+    return _ROUND_TRIPS * (rtt + 4 * rttvar) / 1e6 if rtt >= _QUEUED_SECONDS * 1e6 else 0.0
 
 
 @functools.cache
@@ -23,15 +33,17 @@ def is_measurable() -> bool:
         return _since_data(fresh.fileno()) > 0  # Sandboxes such as gVisor leave the field at zero.
 
 
-def _since_data(fd: int) -> float:
+def _since_data(fd: int, limit: float = math.inf) -> float:
+    """Less the time by which queues call for a longer ``limit``."""
     with contextlib.suppress(OSError, struct.error):  # libzmq may have closed it.
         # The flag keeps Python from changing the descriptor's mode.
         sock = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
         try:
-            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
         finally:
             sock.detach()
-        return float(_LAST_DATA_RECEIVED.unpack(info)[0]) / 1000
+        since, rtt, rttvar = _INFO.unpack(info)
+        return max(float(since) / 1000 - max(queue_allowance(rtt, rttvar) - limit, 0), 0)
     return 0.0
 
 
@@ -53,7 +65,7 @@ class SilenceMeter:
         """Count ``step`` seconds of running. End what has reached ``limit``, and say if any has."""
         ended = False
         for fd, before in list(self.seconds.items()):
-            self.seconds[fd] = min(before + step, _since_data(fd))
+            self.seconds[fd] = min(before + step, _since_data(fd, limit))
             if self.seconds[fd] >= limit:
                 ended |= self._end(fd)
         return ended
