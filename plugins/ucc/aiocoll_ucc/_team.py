@@ -90,12 +90,22 @@ class Team:
             (kind, peer) for kind in ("send", "recv") for peer in peers
         }
         self._connected = time.monotonic()
+        self._own_ips = [ip for ip, _ in own]
+        self._tried: set[tuple[str, int | None]] = set()
+
+    def _admit_self(self, call: Call) -> None:
+        """An algorithm may send to its own rank, for which UCX connects to its own port."""
+        if call.kind not in ("send", "recv") and (case := _case_of(call)) not in self._tried:
+            if not self._unmet:
+                self._listeners.admit(self._own_ips)
+            self._tried.add(case)
+            self._unmet.add(case)
 
     def note_success(self, call: Call) -> None:
         """UCX connects on first use. Once messages have gone every way, nobody more is let in."""
         if self._unmet:
             self._connected = time.monotonic()
-            self._unmet.discard((call.kind, call.peer))
+            self._unmet.discard(_case_of(call))
             if not self._unmet:
                 self._listeners.admit(())
 
@@ -178,6 +188,7 @@ class Team:
 
     def post(self, call: Call) -> Any:
         """Begin a call, and return its request."""
+        self._admit_self(call)
         request = ffi.new("ucc_coll_req_t **")
         check, action = self._library.check, f"start a {call.kind}"
         check(self._c.ucc_collective_init(self._describe(call), request, self._team[0]), action)
@@ -237,6 +248,13 @@ class Team:
             self._c.ucc_team_destroy(self._team[0])
             if replaced:
                 self._c.ucc_context_destroy(self._context[0])
+
+
+def _case_of(call: Call) -> tuple[str, int | None]:
+    """Equal for calls that use the same connections. A collective's algorithm goes by its size."""
+    if call.kind in ("send", "recv"):
+        return call.kind, call.peer
+    return call.kind, sum(each.nbytes for each in (*call.inputs, *call.outputs)).bit_length()
 
 
 def _memory(buffer: Buffer) -> tuple[int, int, int, int]:
