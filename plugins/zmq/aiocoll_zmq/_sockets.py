@@ -69,11 +69,15 @@ class Sockets:
             # libzmq aborts if it finds none for a new context's threads.
             check_descriptors(listener, _OWN_DESCRIPTORS)
             # A context of its own, since only ending one shows that libzmq has let go of the data.
-            owner: zmq.Context[Socket] = zmq.Context()
+            owner: zmq.Context[Socket] = zmq.Context(io_threads=2)
             undo.callback(owner.term)
             self.inbound = undo.enter_context(_router(owner, secret_key))
             self.outbound = undo.enter_context(_router(owner, secret_key))
             self.monitor = undo.enter_context(owner.socket(zmq.PAIR))
+
+            # One thread encrypts while the other decrypts.
+            self.inbound.set(zmq.AFFINITY, 0b01)
+            self.outbound.set(zmq.AFFINITY, 0b10)
 
             self.outbound.set(zmq.CURVE_PUBLICKEY, public_key)
             self.outbound.set(zmq.ROUTING_ID, name)
