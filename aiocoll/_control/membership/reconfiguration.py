@@ -210,7 +210,7 @@ class Reconfiguration:
                 [*here, *host],
             )
         if decision.refusal == "too few":
-            least = max(each.min_size for each in members.values())
+            least = decision.quorum
             without = f", without {name_ranks(gone)}" if gone else ""
             if decision.dropped:
                 across = set().union(*decision.dropped.values())

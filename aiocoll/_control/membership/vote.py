@@ -63,6 +63,8 @@ class Decision:
     refusal: _Refusal | None = None
     dropped: dict[int, list[int]] = field(default_factory=dict)
     """The live ranks that were left out, each with those that it is cut off from."""
+    quorum: int = 0
+    """How many members it takes, if there are too few."""
 
 
 def choose_dropped(proposals: dict[int, Proposal]) -> dict[int, list[int]]:
@@ -187,12 +189,12 @@ class Regroup:
         if objection:
             # A rank that shrinks waits for those that tried to grow to come round.
             patient = objection == "counts differ" and self._proposal and not self._proposal.count
-            return None if patient else Decision(members, intake, objection, dropped)
+            return None if patient else Decision(members, intake, objection, dropped, quorum)
         voters = {rank: each for rank, each in members.items() if votes[rank] == ballot}
         if count and len(voters) < len(members):
             return Decision(voters, intake, "lost")
         if len(voters) < quorum:
-            return Decision(voters, intake, "too few", dropped)
+            return Decision(voters, intake, "too few", dropped, quorum)
         if intake.error:
             return Decision(members, intake, "no joiners")
         if len(intake.joiners) != count:
