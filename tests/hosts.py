@@ -129,12 +129,12 @@ class Hosts:
         _ip(*neighbours, "replace", *entry, *_NOBODY)
         self._mends.append((*neighbours, "delete", *entry))
 
-    def drop_port(self, source, port):
-        """Lose what a host sends to one TCP port, as a firewall would."""
+    def drop_port(self, source, target, port):
+        """Lose what a host sends to one TCP port of another, as a firewall would."""
         here, gateway = ("-n", self._names[source]), ("10.213.0.254", "dev", "eth0")
         _ip(*here, "neighbour", "replace", *gateway, *_NOBODY)
         _ip(*here, "route", "replace", "default", "via", *gateway, "table", "9")
-        rule = ("ipproto", "tcp", "dport", str(port), "table", "9")
+        rule = ("to", self.ips[target], "ipproto", "tcp", "dport", str(port), "table", "9")
         try:
             _ip(*here, "rule", "add", *rule)
         except RuntimeError as error:

@@ -263,8 +263,8 @@ class LogLink:
             if host is not None and not self._closed and not self._control.gone:
                 _log.warning("group %r, rank %d: %s", self._control.name, self._control.rank, text)
                 self.cuts.report(host)
-            # The slice stands still meanwhile, so the ranks look for a cut by themselves.
-            search = _PATIENCE * self._heartbeat_timeout if host is None else 0
+            # Time for the hub to confirm a report, or for all to look, as the slice stands still.
+            search = 0 if self._control.gone else _PATIENCE * self._heartbeat_timeout
             await asyncio.sleep(2 * pause + search)
         if not self._closed and self._break is None:
             self.log.blamed_errors.append(error)

@@ -25,6 +25,7 @@ _NAME_BYTES = (28, 16)  # Of sockaddr_in6 and sockaddr_in. SO_PEERNAME refuses a
 # These say that this process could not try, and nothing about the path.
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EADDRINUSE)
 _MOST_ATTEMPTS = 8
+_LOWEST_PICKED_BY_DEFAULT = 32768
 
 _probing: set[int] = set()
 
@@ -71,8 +72,20 @@ def own_addresses() -> list[str]:
 
 
 def connections() -> dict[int, Connection]:
-    """This process's TCP connections, but for probes, by descriptor. Only Linux tells."""
-    return {fd: each for fd in _descriptors() if (each := _connection(fd)) is not None}
+    """This process's TCP connections that may be an engine's, by descriptor. Only Linux tells.
+
+    The system picks both ports of those. One with a lower port is to or from some other service,
+    whose troubles say nothing about the group.
+    """
+    lowest = _lowest_picked_port()
+    return {fd: each for fd in _descriptors() if (each := _connection(fd, lowest)) is not None}
+
+
+def _lowest_picked_port() -> int:
+    with contextlib.suppress(OSError):
+        here = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+        return min(here, _LOWEST_PICKED_BY_DEFAULT)  # Another host may have the default.
+    return 0
 
 
 def _descriptors() -> Iterator[int]:
@@ -94,7 +107,7 @@ def _read(call: str, size: int, *arguments: int) -> bytes:
     return b"" if failed else value.raw[: length.value]
 
 
-def _connection(fd: int) -> Connection | None:
+def _connection(fd: int, lowest_port: int) -> Connection | None:
     info = _read("getsockopt", _INFO.size, fd, socket.IPPROTO_TCP, socket.TCP_INFO)
     if len(info) < _INFO.size:
         return None
@@ -105,6 +118,8 @@ def _connection(fd: int) -> Connection | None:
     acked, received, unsent = counts
     # Sandboxes such as gVisor leave the counts at zero.
     if len(there) not in _NAME_BYTES or not (acked or received or unacked):
+        return None
+    if min(int.from_bytes(name[2:4]) for name in (here, there)) < lowest_port:
         return None
     return Connection(
         Route(_ip(here), _ip(there)),

@@ -1,6 +1,7 @@
 """Paths that fail between live ranks, and what must not be taken for that."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 import os
@@ -27,6 +28,7 @@ from aiocoll.testing import Ranks
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HEARTBEAT = 1
 PATIENCE = 60
+SERVICE_PORT = 7000
 COUNT = 2**16  # Too many elements to travel in the log.
 
 
@@ -150,7 +152,7 @@ def send_and_go_idle():
 
 def test_a_firewall_that_drops_only_the_engines_connection_is_named(hosts, start):
     with start(send_and_go_idle, [0, 1, 2]) as job:
-        hosts.drop_port(1, job.expect("joined")[1])
+        hosts.drop_port(1, 2, job.expect("joined")[1])
         job.tell("cut")
         losses, successors = zip(*job.results(), strict=True)
     assert_cut(losses, [1], [2])
@@ -158,11 +160,13 @@ def test_a_firewall_that_drops_only_the_engines_connection_is_named(hosts, start
 
 
 def reset_a_connection():
-    group = join("socket")
+    group = join("socket", PATIENCE)  # Nothing waits for the timeout.
     if group.rank == 1:
         nowhere = struct.pack("=H14x", socket.AF_UNSPEC)  # To connect there sends a reset.
         assert not ctypes.CDLL(None).connect(engine_socket(group, 2).fileno(), nowhere, 16)
     group.barrier().wait(PATIENCE)
+    if group.rank == 0:
+        ctypes.PyDLL(None).sleep(3)  # With the GIL, so the hub is slow to confirm the report.
     future = group.send(np.ones(COUNT), 1) if group.rank == 2 else group.recv(2)
     return loss(group, future), successor(group)
 
@@ -186,9 +190,24 @@ def test_a_cut_at_the_hubs_host_is_named_on_both_sides_and_the_smaller_goes(host
     assert "gave up on rank 0" in successors[0][0]
 
 
-def wait_for_a_slow_message():
-    group = join("socket")
-    with mock.patch.object(tcp.Probes, "send", autospec=True, side_effect=tcp.Probes.send) as probe:
+@contextlib.contextmanager
+def call_a_full_server(ip):
+    """Connections that have nothing to do with the group, and of which most never open."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(3):
+            caller = stack.enter_context(socket.socket())
+            caller.setblocking(False)
+            caller.connect_ex((ip, SERVICE_PORT))
+        yield
+
+
+def wait_for_a_slow_message(service):
+    with (
+        socket.create_server(("", SERVICE_PORT), backlog=0),
+        aiocoll.join(backend="socket", heartbeat_timeout=HEARTBEAT) as group,
+        call_a_full_server(service) if group.rank == 0 else contextlib.nullcontext(),
+        mock.patch.object(tcp.Probes, "send", autospec=True, side_effect=tcp.Probes.send) as probe,
+    ):
         Ranks.report("joined")
         Ranks.hear("capped")
         sent = np.arange(2**20, dtype="f4")
@@ -201,12 +220,11 @@ def wait_for_a_slow_message():
             ctypes.PyDLL(None).sleep(2)  # With the GIL, which its engine needs.
             assert np.array_equal(receiving.wait(PATIENCE), sent)
         group.barrier().wait(PATIENCE)
-    group.close().wait(PATIENCE)
     return probe.called
 
 
-def test_a_slow_link_a_pause_of_all_and_a_held_gil_are_no_cut(hosts, start):
-    with start(wait_for_a_slow_message, [0, 1, 2]) as job:
+def test_a_slow_link_a_pause_a_held_gil_and_a_stuck_service_are_no_cut(hosts, start):
+    with start(wait_for_a_slow_message, [0, 1, 2], hosts.ips[2]) as job:
         job.expect("joined")
         hosts.cap("8mbit")
         job.tell("capped")
@@ -252,7 +270,7 @@ def test_the_step_at_which_a_route_counts_as_cut(answered, retries, allowance, m
     with (
         mock.patch.multiple(tcp.Probes, send=mock.DEFAULT, answered=lambda _: answered),
         mock.patch.object(tcp, "connections", connections),
-        mock.patch("aiocoll._log.paths.asyncio.sleep", take_a_step),
+        mock.patch("aiocoll._log.paths.asyncio", wraps=asyncio, sleep=take_a_step),
     ):
         asyncio.run(watch())
     assert cuts[:1] == ([(1, due)] if due else [])
