@@ -76,7 +76,9 @@ class Cuts:
     def stop(self, lost: Sequence[int]) -> None:
         """The log has closed, perhaps because of ``lost``."""
         self._stopped = True
-        self._control.give_way((), ())
+        if self._deaf:  # The choice holds until the control channel has had its time.
+            seconds = STEPS * self._paths.step
+            asyncio.get_running_loop().call_later(seconds, self._control.give_way, (), ())
         self._paths.stop(self.ends_of(Lost(tuple(lost))))
         for task in self._tasks.values():
             task.cancel()
