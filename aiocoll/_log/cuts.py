@@ -109,7 +109,7 @@ class Cuts:
             self._deaf[message] = 0
             self._choose_end()
             self._start(self._forget_deaf)
-        else:
+        elif isinstance(message, Stalled):
             self._paths.shared_allowance = message.allowance
             self._paths.watch()
 
