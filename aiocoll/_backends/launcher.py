@@ -92,7 +92,9 @@ class Launcher:
         while not self._closing:
             self._inbox.get()()
         self._inbox = queue.SimpleQueue()  # Plans that never ran must let go of their arrays.
-        self._lanes.clear()
+        for waiting in self._lanes.values():
+            while waiting:  # A plan and its calls refer to each other.
+                waiting.pop().stages.clear()
         try:
             self._engine.close()
         except Exception:

@@ -1,7 +1,10 @@
 """Every operation in two levels, among ranks of this process that take themselves to be apart."""
 
+import gc
 import os
 import threading
+import time
+import weakref
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -113,7 +116,7 @@ def test_an_average_of_halves_does_not_overflow_within_a_host(placed):
 
 
 @contextmanager
-def stuck_between_hosts(groups, leader):
+def stuck_between_hosts(groups, leader, make=np.ones):
     """Start a sum, whose part between the hosts that leader holds back until the block ends."""
     from socket_backend import SocketBackend
 
@@ -126,7 +129,7 @@ def stuck_between_hosts(groups, leader):
         start(engine, call)
 
     with mock.patch.object(SocketBackend, "start", start):
-        sums = [group.allreduce(np.ones(2**21)) for group in groups]
+        sums = [group.allreduce(make(2**21)) for group in groups]
         try:
             assert held.wait(PATIENCE)
             yield sums
@@ -150,6 +153,27 @@ def test_a_rank_that_aborts_in_mid_transfer_is_named(placed, victim):
         groups[victim].abort()
         failure(sums.pop(victim), aiocoll.GroupClosedError)
         assert [list(failure(each, aiocoll.PeerLostError).ranks) for each in sums] == [[victim]] * 3
+
+
+@pytest.mark.parametrize("hosts", ["010", "012"])
+def test_a_break_frees_the_arrays_without_the_garbage_collector(placed, request, hosts):
+    groups, arrays = placed(hosts), []
+
+    def make(count):
+        arrays.append(weakref.ref(array := np.ones(count)))
+        return array
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with stuck_between_hosts(groups, 1, make) as sums:
+        groups[2].abort()
+    results(group.close() for group in groups)
+    assert all(each.exception() for each in sums)
+    sums.clear()
+    end = time.monotonic() + PATIENCE
+    while any(array() is not None for array in arrays):
+        assert time.monotonic() < end
+        time.sleep(0.01)
 
 
 def test_without_shared_memory_the_engine_carries_all(placed, monkeypatch, caplog):
