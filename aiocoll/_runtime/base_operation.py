@@ -63,7 +63,10 @@ class BaseOperation(Future[T]):
             self._fail(error, expected=self._withdrawal == "withdrawn" or dispatcher.exiting)
 
         # The user may refill the arrays at once, so the engine must have stopped writing to them.
-        if dispatcher.log.closed and dispatcher.log.moving and not dispatcher.exiting:
+        # After a break, the thread that closes the log may not have come that far yet.
+        log = dispatcher.log
+        ended = log.closed or isinstance(outcome, Lost) or outcome in log.blamed_errors
+        if ended and log.moving and not dispatcher.exiting:
             dispatcher.link.engine_closed.add_done_callback(fail)
             self._ending = True
         else:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
 
 import numpy as np
@@ -155,6 +155,23 @@ def test_a_rank_that_aborts_in_mid_transfer_is_named(placed, victim):
         assert [list(failure(each, aiocoll.PeerLostError).ranks) for each in sums] == [[victim]] * 3
 
 
+def test_an_error_waits_for_the_engine_while_another_thread_breaks_the_group(placed):
+    groups = placed("011")
+    dispatcher = groups[1]._runtime.dispatcher
+    with stuck_between_hosts(groups, 1) as sums:
+        dispatcher.broken = True  # That thread has come only this far.
+        with mock.patch.object(dispatcher.link, "on_break"):
+            groups[2].abort()
+            with suppress(TimeoutError, aiocoll.PeerLostError):
+                sums[1].wait(0.3)
+            assert not sums[1].done()
+    dispatcher.break_group([2])
+    failure(sums[1], aiocoll.PeerLostError)
+    failure(sums[2], aiocoll.GroupClosedError)
+    with suppress(aiocoll.PeerLostError):
+        sums[0].wait(PATIENCE)
+
+
 @pytest.mark.parametrize("hosts", ["010", "012"])
 def test_a_break_frees_the_arrays_without_the_garbage_collector(placed, request, hosts):
     groups, arrays = placed(hosts), []
@@ -168,8 +185,10 @@ def test_a_break_frees_the_arrays_without_the_garbage_collector(placed, request,
     with stuck_between_hosts(groups, 1, make) as sums:
         groups[2].abort()
     results(group.close() for group in groups)
-    assert all(each.exception() for each in sums)
-    sums.clear()
+    for group in groups:
+        with suppress(aiocoll.CollectiveError):
+            sums.pop().wait(PATIENCE)
+        group._runtime.dispatcher.log.blamed_errors.clear()  # A traceback holds arrays too.
     end = time.monotonic() + PATIENCE
     while any(array() is not None for array in arrays):
         assert time.monotonic() < end
