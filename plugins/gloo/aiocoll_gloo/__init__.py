@@ -15,7 +15,7 @@ from ._exiting import exit_held
 
 __all__ = ["GlooBackend"]
 
-# Earlier ones cannot change a group's timeout. Later ones may lay out their C++ differently.
+# The plugin depends on torch's private bindings and on the layout of its C++.
 _OLDEST_TORCH, _NEWEST_TORCH = (2, 9), (2, 14)
 _SIGN_BLIND = ("sum", "prod", "and", "or", "xor")
 # Gloo rounds 16-bit floats at every hop, loses a NaN in min and max, adds bools up to 2, and has

@@ -67,7 +67,7 @@ def connect(context: Context) -> tuple[Any, dict[int, int]]:
 
 
 def _connect_to(addresses: list[Address], mine: Address, options: Any, context: Context) -> Any:
-    store, keys = dist.HashStore(), []
+    store, keys = dist.HashStore(), []  # type: ignore[attr-defined]
     for rank, address in enumerate(addresses):
         if address.layout != mine.layout:
             raise RuntimeError(
@@ -93,7 +93,7 @@ def _connect_to(addresses: list[Address], mine: Address, options: Any, context: 
 
 def _address_of(options: Any) -> Address:
     """A device tells its address only to a store. So begin a group that cannot connect."""
-    store = dist.HashStore()
+    store = dist.HashStore()  # type: ignore[attr-defined]
     store.set("0/1", UNUSABLE)  # type: ignore[arg-type]
     options._timeout = _PROBE_TIMEOUT
     with suppress(RuntimeError):
