@@ -214,7 +214,9 @@ def use_resources():
 @linux_only
 def test_it_takes_only_what_it_needs_and_leaves_nothing():
     # In a process of its own, where nothing else opens or frees anything.
-    ((connections, inherited, left),) = Ranks.run(use_resources, 1, timeout=100)
+    # glibc gives new threads further arenas, up to a limit, and each keeps some free memory.
+    env = {"MALLOC_ARENA_MAX": "1"}
+    ((connections, inherited, left),) = Ranks.run(use_resources, 1, env=env, timeout=100)
     assert (connections, inherited) == (2, 0)  # Both ends of one connection
     assert left[0] == 0 and left[1] <= 0 and left[2] < 16 * 2**10
 
