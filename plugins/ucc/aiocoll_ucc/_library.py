@@ -18,7 +18,7 @@ _AT_LOAD = {
     "UCC_CLS": "basic",
     "UCC_CL_BASIC_TLS": "ucp",
     # Pieces that stay in the cache, and need no scratch memory of the array's size.
-    "UCC_TL_UCP_ALLREDUCE_SRA_KN_PIPELINE": "thresh=512K:fragsize=512K:nfrags=2:pdepth=2:ordered",
+    "UCC_TL_UCP_ALLREDUCE_SRA_KN_PIPELINE": "thresh=1M:fragsize=1M:nfrags=2:pdepth=2:ordered",
 }
 
 _lock = threading.RLock()

@@ -37,6 +37,20 @@ def routes(context: Context) -> dict[str, str]:
     return chosen
 
 
+def tuning(context: Context) -> dict[str, str]:
+    """Defaults for large transfers over TCP."""
+    if len(set(context.hosts)) == 1:
+        return {}
+    # One system call for half of a piece of an allreduce, and not one for each 8 KiB.
+    chosen = {"UCX_TCP_TX_SEG_SIZE": "528K", "UCX_TCP_RX_SEG_SIZE": "528K"}
+    if any(name in os.environ for name in chosen):  # They must suit each other.
+        chosen = {}
+    if context.gpu is None and not rdma_devices():
+        # Calls have been matched, so asking whether the receiver is ready only costs time.
+        chosen["UCX_RNDV_THRESH"] = "1025K"
+    return chosen
+
+
 def _safe(transports: str) -> str:
     names = transports.removeprefix("^").split(",")
     if transports.startswith("^") or names == ["all"]:

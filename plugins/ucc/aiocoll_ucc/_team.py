@@ -62,7 +62,8 @@ class Team:
         self._requests: set[Any] = set()
         self._on_gpu = context.gpu is not None
         # A UCX that MPI has loaded would warn of our settings for transports that are not in use.
-        with _library.settings(_NEEDED | routes, _PREFERRED), _log.expecting(b"unused env"):
+        preferred = _PREFERRED | _network.tuning(context)
+        with _library.settings(_NEEDED | routes, preferred), _log.expecting(b"unused env"):
             self._create_context()
         _network.make_segments_private()
         try:
