@@ -18,7 +18,7 @@ def open_ranks(size, transports=None):
     """``transports`` gives each rank its own, and ranks with none in common cannot connect."""
     from aiocoll_ucc import _network
 
-    def routes(context):
+    def routes(context, ucx_version):
         chosen = transports[context.rank] if transports else "tcp"
         return {"UCX_NET_DEVICES": "lo", "UCX_TLS": f"self,{chosen}"}
 

@@ -14,8 +14,11 @@ from aiocoll.backend import Context
 from aiocoll.testing import Ranks, local_groups
 
 
-def place(hosts):
-    return Context(rank=0, world_size=2, hosts=hosts, address="127.0.0.1", exchange=None)
+def routes(hosts):
+    from aiocoll_ucc import _network
+
+    context = Context(rank=0, world_size=2, hosts=hosts, address="127.0.0.1", exchange=None)
+    return _network.routes(context, (1, 22))
 
 
 @pytest.mark.parametrize(
@@ -28,10 +31,8 @@ def place(hosts):
     ],
 )
 def test_transports_that_outlive_a_failed_call_are_never_used(given, used, monkeypatch):
-    from aiocoll_ucc import _network
-
     monkeypatch.setenv("UCX_TLS", given)
-    assert _network.routes(place([b"a", b"a"]))["UCX_TLS"] == used
+    assert routes([b"a", b"a"])["UCX_TLS"] == used
 
 
 def test_rdma_ports_that_are_active_and_can_be_opened_join_the_one_interface(tmp_path, monkeypatch):
@@ -46,10 +47,10 @@ def test_rdma_ports_that_are_active_and_can_be_opened_join_the_one_interface(tmp
         (folder / f"ports/{port}").mkdir(parents=True)
         (folder / f"ports/{port}/state").write_text(f"{state}\n")
     (tmp_path / "uverbs0").touch()
-    assert _network.routes(place([b"a", b"b"]))["UCX_NET_DEVICES"] == "lo,mlx5_0:2"
-    assert _network.routes(place([b"a", b"a"]))["UCX_NET_DEVICES"] == "lo"
+    assert routes([b"a", b"b"])["UCX_NET_DEVICES"] == "lo,mlx5_0:2"
+    assert routes([b"a", b"a"])["UCX_NET_DEVICES"] == "lo"
     monkeypatch.setenv("UCX_NET_DEVICES", "eth1")
-    assert "UCX_NET_DEVICES" not in _network.routes(place([b"a", b"b"]))
+    assert "UCX_NET_DEVICES" not in routes([b"a", b"b"])
 
 
 def test_only_the_owner_can_attach_the_shared_memory():

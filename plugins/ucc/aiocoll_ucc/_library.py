@@ -18,7 +18,7 @@ _AT_LOAD = {
     "UCC_CLS": "basic",
     "UCC_CL_BASIC_TLS": "ucp",
     # Pieces that stay in the cache, and need no scratch memory of the array's size.
-    "UCC_TL_UCP_ALLREDUCE_SRA_KN_PIPELINE": "thresh=1M:fragsize=1M:nfrags=2:pdepth=2:ordered",
+    "UCC_TL_UCP_ALLREDUCE_SRA_KN_PIPELINE": "thresh=1M:fragsize=512K:nfrags=2:pdepth=2:ordered",
 }
 
 _lock = threading.RLock()
@@ -92,7 +92,8 @@ class Library:
         # UCC has loaded its UCX by now.
         self.ucx: Any = ffi.dlopen("libucp.so.0", ffi.RTLD_NOW | ffi.RTLD_NOLOAD)
         self.ucx.ucp_get_version(numbers, numbers + 1, numbers + 2)
-        _finding.check_ucx_version(path, numbers[0], numbers[1])
+        self.ucx_version: tuple[int, int] = numbers[0], numbers[1]
+        _finding.check_ucx_version(path, *self.ucx_version)
         _log.install(self.c, self.ucx)
 
     def takes_cuda(self) -> bool:

@@ -18,17 +18,28 @@ _IFF_RUNNING = 0x40
 _RUNNING_SECONDS = 2
 _RDMA_PORTS, _RDMA_FILES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 _MOST_DEVICES = 64  # UCX aborts on a longer list.
-# With the first three, a peer can use an array after its call has failed. With posix, it opens our
-# memory as /proc/PID/fd/N, which is some other file by the time that a frozen peer wakes.
+# With the first three, a peer can write to an array after its call has failed. With posix, it
+# opens our memory as /proc/PID/fd/N, which is some other file by the time that a frozen peer wakes.
 _UNSAFE = ("cma", "knem", "xpmem", "posix")
+# But cma saves a copy, and can be held to reading. A peer that reads an array too late gets no
+# token from its owner, and so fails. Versions before 1.19 are not known to keep to the scheme.
+_READING_PEERS = {
+    "UCX_TLS": "^knem,xpmem,posix",
+    "UCX_PROTO_ENABLE": "y",
+    "UCX_RNDV_SCHEME": "get_zcopy",
+    "UCX_CMA_MEMORY_INVALIDATE": "y",
+}
 _IPC_SET = 1
 
 
-def routes(context: Context) -> dict[str, str]:
+def routes(context: Context, ucx_version: tuple[int, int]) -> dict[str, str]:
     """UCX's settings. Those that the user has made are kept, as far as is safe."""
     hosts = len(set(context.hosts))
     # Between hosts, the core itself moves the data that stays within one.
     chosen = {"UCX_TLS": _safe(os.environ.get("UCX_TLS", "all" if hosts == 1 else "^sm"))}
+    can_read = hosts == 1 and context.gpu is None and ucx_version >= (1, 19)
+    if can_read and not any(name in os.environ for name in _READING_PEERS):
+        chosen |= _READING_PEERS
     if "UCX_NET_DEVICES" not in os.environ:
         chosen["UCX_NET_DEVICES"] = ",".join(default_devices(context))
         chosen["UCX_TCP_BRIDGE_ENABLE"] = os.environ.get("UCX_TCP_BRIDGE_ENABLE", "y")
@@ -41,7 +52,7 @@ def tuning(context: Context) -> dict[str, str]:
     """Defaults for large transfers over TCP."""
     if len(set(context.hosts)) == 1:
         return {}
-    # One system call for half of a piece of an allreduce, and not one for each 8 KiB.
+    # One system call for each message of an allreduce, and not one for each 8 KiB.
     chosen = {"UCX_TCP_TX_SEG_SIZE": "528K", "UCX_TCP_RX_SEG_SIZE": "528K"}
     if any(name in os.environ for name in chosen):  # They must suit each other.
         chosen = {}

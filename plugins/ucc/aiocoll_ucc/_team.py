@@ -54,7 +54,7 @@ class Team:
                 )
         if context.gpu is not None:
             self._require_cuda(context)
-        routes = _network.routes(context)
+        routes = _network.routes(context, self._library.ucx_version)
         if devices := routes.get("UCX_NET_DEVICES"):
             _network.wait_until_running(devices.partition(",")[0])
         self._context = ffi.new("void **")

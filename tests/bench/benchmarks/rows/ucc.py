@@ -13,7 +13,7 @@ from benchmarks.report import Row, Target, size_name
 
 RANKS = 2
 LOG_STREAMS = 64
-MOST_TIME = {8: None, 2**16: None, 2**24: 1.2}
+SPEED = {8: None, 2**16: None, 2**24: 0.85}
 ENVIRONMENT = {
     "OMPI_MCA_coll_ucc_enable": "1",
     "OMPI_MCA_coll_ucc_priority": "100",
@@ -45,10 +45,10 @@ def require_mpi_over_ucc(bench: Bench, t: np.ndarray) -> None:
 
 async def measure(bench: Bench):
     async with bench.join("ucc") as group:
-        for size, most in MOST_TIME.items():
+        for size, speed in SPEED.items():
             data = Doubling.of_size(bench.group, size)
             require_mpi_over_ucc(bench, np.zeros_like(data.t))
             contenders = [awaited(group, data.t), on_mpi(bench, data.t, "Open MPI")]
             times = await bench.interleave(contenders, data.prepare, data.check, data.most_calls)
-            target = Target("vs Open MPI", at_least=1 / most) if most else None
+            target = Target("vs Open MPI", at_least=speed) if speed else None
             yield Row(size_name(size), compare(times), target)
