@@ -78,6 +78,8 @@ void ucp_worker_destroy(uintptr_t);
 unsigned ucp_worker_progress(uintptr_t);
 int8_t ucp_worker_get_address(uintptr_t, void **, size_t *);
 void ucp_worker_release_address(uintptr_t, void *);
+struct ucm_options { int log_level, enable_events; };
+extern struct ucm_options ucm_global_opts;
 void ucs_log_push_handler(void *);
 void ucs_log_pop_handler(void);
 

@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
-KNOWN_VERSIONS = ((1, 5), (1, 6), (1, 7), (1, 8), (1, 9), (1, 10))
-"""Those whose headers agree with our declarations."""
+KNOWN_VERSIONS = ((1, 6), (1, 7), (1, 8), (1, 9), (1, 10))
+"""Those whose headers agree with our declarations, but for 1.5, which crashes when a peer dies."""
 OLDEST_UCX = (1, 15)
 
 _NAME = "libucc.so.1"

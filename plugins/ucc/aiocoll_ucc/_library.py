@@ -94,6 +94,10 @@ class Library:
         self.ucx.ucp_get_version(numbers, numbers + 1, numbers + 2)
         self.ucx_version: tuple[int, int] = numbers[0], numbers[1]
         _finding.check_ucx_version(path, *self.ucx_version)
+        if self.ucx_version < (1, 22):
+            # Without them it has no registration cache, and crashes when a large send fails.
+            ucm = ffi.dlopen("libucm.so.0", ffi.RTLD_NOW | ffi.RTLD_NOLOAD)
+            ucm.ucm_global_opts.enable_events = 1
         _log.install(self.c, self.ucx)
 
     def takes_cuda(self) -> bool:

@@ -22,7 +22,7 @@ _MOST_DEVICES = 64  # UCX aborts on a longer list.
 # opens our memory as /proc/PID/fd/N, which is some other file by the time that a frozen peer wakes.
 _UNSAFE = ("cma", "knem", "xpmem", "posix")
 # But cma saves a copy, and can be held to reading. A peer that reads an array too late gets no
-# token from its owner, and so fails. Versions before 1.19 are not known to keep to the scheme.
+# token from its owner, and so fails. That has been seen to hold from UCX 1.22.
 _READING_PEERS = {
     "UCX_TLS": "^knem,xpmem,posix",
     "UCX_PROTO_ENABLE": "y",
@@ -37,7 +37,7 @@ def routes(context: Context, ucx_version: tuple[int, int]) -> dict[str, str]:
     hosts = len(set(context.hosts))
     # Between hosts, the core itself moves the data that stays within one.
     chosen = {"UCX_TLS": _safe(os.environ.get("UCX_TLS", "all" if hosts == 1 else "^sm"))}
-    can_read = hosts == 1 and context.gpu is None and ucx_version >= (1, 19)
+    can_read = hosts == 1 and context.gpu is None and ucx_version >= (1, 22)
     if can_read and not any(name in os.environ for name in _READING_PEERS):
         chosen |= _READING_PEERS
     if "UCX_NET_DEVICES" not in os.environ:

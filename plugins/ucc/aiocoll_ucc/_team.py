@@ -1,6 +1,7 @@
 """One rank's UCC context and team, and the requests that calls become."""
 
 import json
+import os
 import time
 from typing import Any
 
@@ -61,9 +62,11 @@ class Team:
         self._team = ffi.new("void **")
         self._requests: set[Any] = set()
         self._on_gpu = context.gpu is not None
-        # A UCX that MPI has loaded would warn of our settings for transports that are not in use.
+        # UCX warns of our settings for transports that are not in use, or that its build lacks.
+        ours = not {"UCX_TLS", "UCX_NET_DEVICES"} & os.environ.keys()
+        expected = (b"unused env", b"not available") if ours else (b"unused env",)
         preferred = _PREFERRED | _network.tuning(context)
-        with _library.settings(_NEEDED | routes, preferred), _log.expecting(b"unused env"):
+        with _library.settings(_NEEDED | routes, preferred), _log.expecting(*expected):
             self._create_context()
         _network.make_segments_private()
         try:
