@@ -5,11 +5,11 @@ its uv transport fails none. Its C++ and torch's have methods that end them, whi
 """
 
 import ctypes
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from threading import get_native_id
 from typing import Any
 
 import torch
@@ -45,7 +45,8 @@ class Waker:
     @property
     def can_wake_collectives(self) -> bool:
         with suppress(OSError):
-            visible = (_THREADS / str(get_native_id()) / "syscall").read_text().split()[1:]
+            thread = _THREADS / str(threading.get_native_id())
+            visible = (thread / "syscall").read_text().split()[1:]
             return bool(visible and self._tcp) and hasattr(library, _FAIL_BUFFER)
         return False
 
@@ -68,15 +69,24 @@ class Waker:
 
         Their buffers are private, but such a thread sleeps on a word near the start of one.
         """
-        for thread in _THREADS.glob("*") if self._tcp else ():
+        for thread in _workers() if self._tcp else ():
             with suppress(OSError, ValueError, IndexError, AttributeError):
-                if (thread / "comm").read_text() != "pt_gloo_runloop\n":
-                    continue
                 start = (int((thread / "syscall").read_text().split()[1], 16) // WORD - 24) * WORD
-                words = read(max(start, 0), 24)
+                words = read(start, 24) if start > 0 else []
                 at = words.index(table(_TCP_BUFFER) or -1)
                 if words[at + 3] == self._tcp:
                     library[_FAIL_BUFFER](ctypes.c_void_p(start + at * WORD), _new_exception())
+
+
+def _workers() -> list[Path]:
+    """The threads that may run Gloo's collectives. torch 2.9 does not name them."""
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    native, named = [each for each in _THREADS.glob("*") if each.name not in pythons], []
+    for thread in native:
+        with suppress(OSError):
+            if (thread / "comm").read_bytes() == b"pt_gloo_runloop\n":
+                named.append(thread)
+    return named or native
 
 
 def _abort_of(work: dist.Work) -> Any:
