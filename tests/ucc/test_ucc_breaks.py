@@ -125,3 +125,23 @@ def meet_peers_that_have_gone():
 
 def test_a_first_message_from_a_peer_that_has_gone_does_not_crash():
     assert Ranks.run(meet_peers_that_have_gone, 1, timeout=120) == [[RuntimeError] * 3]
+
+
+def close_in_mid_read():
+    backends, outcomes = open_backends(2), queue.SimpleQueue()
+    calls = [call_for("send", rank, 2, 2**22)[0] for rank in range(2)]
+    target, team = calls[1].outputs[0].array, backends[1]._progress._team
+    team.poll = lambda poll=team.poll: target[0] or poll()
+    calls[0].finish, calls[1].finish = lambda error=None: None, outcomes.put
+    for backend, call in zip(backends, calls, strict=True):
+        backend.start(call)
+    while not target[0]:
+        time.sleep(0.001)
+    backends[1].close()
+    backends[0].close()
+    return type(outcomes.get_nowait())
+
+
+def test_closing_in_the_middle_of_reading_a_peers_array_does_not_crash():
+    env = {"UCC_TL_UCP_NPOLLS": "1"}  # Or one poll would read all of it.
+    assert Ranks.run(close_in_mid_read, 1, env=env, timeout=120) == [RuntimeError]

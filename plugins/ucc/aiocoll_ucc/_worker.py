@@ -44,6 +44,9 @@ class Worker:
         For that, it needs a worker to destroy, and is left a new one that has no endpoints.
         """
         record, spare = self._record, ffi.new("uintptr_t *")
+        # UCX aborts if a read of a peer's memory is half done. Finishing one needs no peer.
+        while self._ucx.ucp_worker_progress(record.ucp_worker):
+            pass
         self._ucx.ucp_worker_destroy(record.ucp_worker)
         record.ep_hash.n_buckets = 0
         no_params = ffi.new("uint64_t[64]")
