@@ -116,3 +116,18 @@ def test_a_stranger_cannot_connect(meet_all, host, ipv6):
             assert job.results([2]) == [[False, False]]
             job.tell("go on")
             assert job.results([0, 1]) == [2, 2]
+
+
+def alltoalls_of_nearly_one_size():
+    with local_groups(2, backend="ucc") as groups:
+        return [
+            each.wait().sum()
+            for count in (32, 40)
+            for each in [group.alltoall(np.ones((2, count), "int32")) for group in groups]
+        ]
+
+
+def test_a_rank_is_let_in_at_its_own_port_whatever_came_before():
+    """Left to itself, UCC would send to its own rank only for the second size."""
+    env = {"UCX_TLS": "tcp,self", "AIOCOLL_BYPASS": "0"}
+    assert Ranks.run(alltoalls_of_nearly_one_size, 1, env=env, timeout=120) == [[64, 64, 80, 80]]

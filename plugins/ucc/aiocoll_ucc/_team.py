@@ -15,8 +15,10 @@ from ._worker import Worker
 
 _NEEDED = {
     # The default for small arrays sums in a different order on each rank. In this one, a single
-    # rank works out each element.
-    "UCC_TL_UCP_TUNE": "allreduce:0-inf:@sra_knomial#reduce:0-inf:@knomial",
+    # rank works out each element. And `_admit_self` needs every alltoall to connect alike.
+    "UCC_TL_UCP_TUNE": (
+        "allreduce:0-inf:@sra_knomial#reduce:0-inf:@knomial#alltoall:0-inf:@pairwise"
+    ),
     # Otherwise only one poll in a thousand reaches UCX when no request is running.
     "UCC_THROTTLE_PROGRESS": "0",
     # `Worker` knows of one.
