@@ -1,6 +1,7 @@
 """The ways that UCX is allowed, and who can reach its ports and its memory."""
 
 import os
+import re
 import socket
 from pathlib import Path
 
@@ -72,6 +73,20 @@ def test_groups_that_close_together_share_one_listing_of_the_sockets(monkeypatch
     assert len(listings) <= 1
 
 
+def test_random_bytes_in_a_workers_address_do_not_hide_its_port(monkeypatch):
+    from aiocoll_ucc._worker import Worker
+
+    def misleading(worker, address=Worker.address):
+        """Two bytes of an identifier look like the start of an IPv6 address."""
+        return re.sub(rb"(?s)..(?=.{16}\xcf\x19)", b"\x00\x0a", address(worker), count=1)
+
+    monkeypatch.setattr(Worker, "address", misleading)
+    backends = open_backends(2)
+    for backend in backends:
+        backend.close()
+    assert [ip for ip, _ in backends[0]._progress._team._ends] == ["127.0.0.1"] * 2
+
+
 def gets_in(address):
     try:
         with socket.create_connection(address, 0.3) as connection:
@@ -87,14 +102,14 @@ def be_a_rank_or_a_stranger(meet_all):
 
     if (rank := int(os.environ["AIOCOLL_RANK"])) == 2:
         return [gets_in(tuple(address)) for address in Ranks.hear("ports")]
-    found, listening_addresses = [], _sockets.listening_addresses
-    _sockets.listening_addresses = lambda data: found.extend(listening_addresses(data)) or found
+    made, make = [], _sockets.Listeners
+    _sockets.Listeners = lambda data: made.append(make(data)) or made[-1]
     if not meet_all:
         from aiocoll_ucc._team import Team
 
         Team.note_success = lambda team, call: None
     with aiocoll.join(rank=rank, world_size=2, backend="ucc") as group:
-        Ranks.report("ports", found)
+        Ranks.report("ports", made[0].addresses)
         Ranks.hear("go on")
         return group.allreduce(np.ones(2**18)).wait().min()
 

@@ -9,7 +9,7 @@ import struct
 import termios
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from ._abi import ffi, libc
@@ -17,10 +17,11 @@ from ._abi import ffi, libc
 Address: TypeAlias = tuple[str, int]
 
 # In a worker's address: a device, which is an IP address or a mark for loopback; the checksum of
-# "tcp"; attributes, in one of two formats; and a port.
+# "tcp"; attributes, in one of two formats; and a port. Random bytes come before it and may look
+# like its start, so matches must be able to overlap.
 _LISTENER = re.compile(
-    rb"(?:\x00\x02(.{4})|\x00\x0a(.{16})|\x01([\x02\x0a]).{8,16})"
-    rb"\xcf\x19(?:.{16}|.{8})[\x02\x82](..)",
+    rb"(?=(?:\x00\x02(.{4})|\x00\x0a(.{16})|\x01([\x02\x0a]).{8,16})"
+    rb"\xcf\x19(?:.{16}|.{8})[\x02\x82](..))",
     re.DOTALL,
 )
 _LOOPBACK = {b"\x02": "127.0.0.1", b"\x0a": "::1"}
@@ -33,11 +34,11 @@ _LAST_WORD_OF_SOURCE = {4: _IP_HEADER + 12, 6: _IP_HEADER + 20}
 _ADMIT, _DROP = (_RETURN, 0, 0, 2**32 - 1), (_RETURN, 0, 0, 0)
 
 
-def listening_addresses(worker_address: bytes) -> list[Address]:
-    return [
+def _possible_listeners(worker_address: bytes) -> set[Address]:
+    return {
         (_LOOPBACK.get(loopback) or str(ipaddress.ip_address(v4 or v6)), int.from_bytes(port))
         for v4, v6, loopback, port in _LISTENER.findall(worker_address)
-    ]
+    }
 
 
 class Listeners:
@@ -48,7 +49,8 @@ class Listeners:
     rule under which it was accepted.
     """
 
-    def __init__(self, addresses: Collection[Address]) -> None:
+    def __init__(self, worker_address: bytes) -> None:
+        addresses = _possible_listeners(worker_address)
         self._fds: dict[Address, int] = {}
         for fd in reversed(_open_fds()):
             if len(self._fds) == len(addresses):
@@ -56,6 +58,7 @@ class Listeners:
             local = _address(libc.getsockname, fd)
             if local and local in addresses and _address(libc.getpeername, fd) is None:
                 self._fds[local] = fd
+        self.addresses = list(self._fds)
         self.admit(())
 
     def admit(self, ips: Iterable[str]) -> None:

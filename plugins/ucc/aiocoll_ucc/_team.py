@@ -86,8 +86,8 @@ class Team:
             raise
 
     def _admit_peers(self, context: Context) -> None:
-        own = _sockets.listening_addresses(self._worker.address())
-        self._listeners = _sockets.Listeners(own)
+        self._listeners = _sockets.Listeners(self._worker.address())
+        own = self._listeners.addresses
         cards = [*map(json.loads, context.exchange(json.dumps([context.address, own]).encode()))]
         self._ends = frozenset((ip, port) for _, ends in cards for ip, port in ends)
         self._listeners.admit([ip for ip, _ in (*cards, *self._ends)])
