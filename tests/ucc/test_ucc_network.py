@@ -73,12 +73,14 @@ def test_groups_that_close_together_share_one_listing_of_the_sockets(monkeypatch
     assert len(listings) <= 1
 
 
-def test_random_bytes_in_a_workers_address_do_not_hide_its_port(monkeypatch):
+@pytest.mark.parametrize("flags", [b"\x00", b"\x02"], ids=["plain", "as in UCX 1.20"])
+def test_random_bytes_in_a_workers_address_do_not_hide_its_port(monkeypatch, flags):
     from aiocoll_ucc._worker import Worker
 
     def misleading(worker, address=Worker.address):
-        """Two bytes of an identifier look like the start of an IPv6 address."""
-        return re.sub(rb"(?s)..(?=.{16}\xcf\x19)", b"\x00\x0a", address(worker), count=1)
+        """Give the device as an IPv4 address, after bytes that look like the mark for ``::1``."""
+        device = b"\x01\x0a...." + flags + b"\x02" + socket.inet_aton("127.0.0.1")
+        return re.sub(rb"(?s)[\x01\x03]\x02.{8,16}(?=\xcf\x19)", device, address(worker))
 
     monkeypatch.setattr(Worker, "address", misleading)
     backends = open_backends(2)

@@ -18,9 +18,9 @@ Address: TypeAlias = tuple[str, int]
 
 # In a worker's address: a device, which is an IP address or a mark for loopback; the checksum of
 # "tcp"; attributes, in one of two formats; and a port. Random bytes come before it and may look
-# like its start, so matches must be able to overlap.
+# like its start, so matches must be able to overlap. UCX 1.20 sets one more flag in the first byte.
 _LISTENER = re.compile(
-    rb"(?=(?:\x00\x02(.{4})|\x00\x0a(.{16})|\x01([\x02\x0a]).{8,16})"
+    rb"(?=(?:[\x00\x02](?:\x02(.{4})|\x0a(.{16}))|[\x01\x03]([\x02\x0a]).{8,16})"
     rb"\xcf\x19(?:.{16}|.{8})[\x02\x82](..))",
     re.DOTALL,
 )
