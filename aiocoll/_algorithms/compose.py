@@ -224,7 +224,8 @@ class Composer:
         yield Last(step) if op == call.op and len(pack) <= 1 else step
         if op != call.op:
             self._memory.divide(targets[0].array, self._size)
-        unpack(targets[0], pack, self._memory)
+        if pack:
+            unpack(targets[0], pack, self._memory)
 
     def _move(self, kind: str, source: Array, target: Array, root: int | None) -> list[Call]:
         """With a root, ``target`` is used there only."""

@@ -153,16 +153,16 @@ def test_gloo_over_ipv6(hosts):
         assert job.results() == [("gloo", 2)] * 2
 
 
-def where_gloo_listens():
+def ends_of_connections():
     with aiocoll.join(backend="gloo") as group:
         rows = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()]
         group.barrier().wait(40)
-    listening = [int(row[1].split(":")[0], 16) for row in rows if row[3] == "0A"]
-    return [socket.inet_ntoa(each.to_bytes(4, sys.byteorder)) for each in listening]
+    connected = [int(row[1].split(":")[0], 16) for row in rows if row[3] == "01"]
+    return [socket.inet_ntoa(each.to_bytes(4, sys.byteorder)) for each in connected]
 
 
 def test_gloo_socket_ifname_overrides_the_route_to_the_rendezvous(hosts):
     require("gloo")
     env = settings(hosts, AIOCOLL_ADDRESS=f"127.0.0.1:{PORT}", GLOO_SOCKET_IFNAME="eth0")
-    with hosts.ranks(where_gloo_listens, [0, 0], env=env) as job:
+    with hosts.ranks(ends_of_connections, [0, 0], env=env) as job:
         assert job.results()[0].count(hosts.ips[0]) == 2

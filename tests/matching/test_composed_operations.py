@@ -216,7 +216,7 @@ def test_a_message_passes_a_collective_that_waits():
 
 
 def test_a_lone_rank_needs_no_plugin(monkeypatch):
-    monkeypatch.setattr(discovery, "choose", lambda *arguments: "solo")
+    monkeypatch.setattr(discovery, "choose", lambda *arguments, **options: "solo")
     with local_groups(1) as groups:
         assert groups[0].backends == {"cpu": "solo"}
         check_reductions(groups, "float16", "avg", 9)
