@@ -10,6 +10,7 @@ from benchmarks.report import Row, Target
 
 # Its one rank starts jobs of its own.
 RANKS = 1
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "eth0"}
 PLACEMENTS = "00001111", "001011"
 NAMES = {"zmq": "zmq", "gloo": "Gloo", "ucc": "UCC"}
 

@@ -20,8 +20,8 @@ TORCH = "torch Gloo"
 CALLS = {
     "allreduce": ("all_reduce", lambda rows, row: (rows,)),
     "broadcast": ("broadcast", lambda rows, row: (rows, 0)),
-    "allgather": ("all_gather_into_tensor", lambda rows, row: (rows, row)),
-    "reduce_scatter": ("reduce_scatter_tensor", lambda rows, row: (row, rows)),
+    "allgather": ("all_gather_single", lambda rows, row: (rows, row)),
+    "reduce_scatter": ("reduce_scatter_single", lambda rows, row: (row, rows)),
 }
 SUM = RANKS * (RANKS + 1) // 2
 EXPECTED = {"broadcast": 1, "allgather": np.arange(1, RANKS + 1)[:, None]}
