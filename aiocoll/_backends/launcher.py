@@ -1,5 +1,7 @@
 """`Launcher`: the thread that has an engine move the slices of large calls, in their order."""
 
+import contextlib
+import ctypes
 import logging
 import queue
 import threading
@@ -77,14 +79,15 @@ class Launcher:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lanes: dict[Lane, deque[_Slice]] = {lane: deque() for lane in Lane}
         self._room = _WINDOW
-        self._halted = self._closing = False
+        self._halted = self._closing = self._in_mid_transfer = False
         self.closed = run_last(engine, self._run, "aiocoll-launcher")
 
     def launch(self, stages: Stages, finish: Callable[[Outcome], None]) -> None:
         self._soon(partial(self._enqueue, _Slice(stages, finish)))
 
-    def close(self) -> None:
+    def close(self, *, in_mid_transfer: bool = False) -> None:
         if not self._closing:
+            self._in_mid_transfer = in_mid_transfer
             self._halted = self._closing = True
             self._inbox.put(lambda: None)  # Only to wake the thread.
 
@@ -99,6 +102,10 @@ class Launcher:
             self._engine.close()
         except Exception:
             _log.exception("backend %s failed to close", type(self._engine).__name__)
+        if self._in_mid_transfer:
+            # glibc keeps the engine's freed buffers in arenas that the next one may not get.
+            with contextlib.suppress(AttributeError):
+                ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
     def _soon(self, job: Callable[[], None]) -> None:
         if not self._halted:

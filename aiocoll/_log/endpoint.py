@@ -103,7 +103,7 @@ class Log:
         if self._host is not None:
             self._host.close()
         for launcher in self.launchers():
-            launcher.close()
+            launcher.close(in_mid_transfer=bool(self.moving))
 
     def launchers(self) -> list[Launcher]:
         return list(self._launchers.values())
