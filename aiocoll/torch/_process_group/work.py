@@ -134,6 +134,32 @@ class Outstanding:
             self._sweep_at = 1
 
 
+class Issuer:
+    """Makes the handles on one group's calls, and keeps track of them."""
+
+    def __init__(self, group: aiocoll.Group, timeout: timedelta) -> None:
+        self._group = group
+        self._timeout = timeout.total_seconds()
+        self._outstanding = Outstanding()
+        self._batch: list[Any] | None = None
+
+    def _issue(
+        self,
+        future: Any,
+        outputs: list[torch.Tensor],
+        message: str | None = None,
+        covers: Sequence[Any] = (),
+    ) -> Work:
+        """``covers`` are the earlier calls whose outcomes this one's includes."""
+        if self._batch is not None:
+            self._batch.append(future)
+        seen = functools.partial(self._outstanding.forget, (future, *covers))
+        if message is None:
+            self._outstanding.add(future)
+            return Work(future, outputs, seen)
+        return Work(future, outputs, seen, f"group {self._group.name!r}: {message}", self._timeout)
+
+
 def barrier_after(
     barrier: aiocoll.Future[None], earlier: Sequence[aiocoll.Future[Any]]
 ) -> aiocoll.Future[None]:
