@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from aiocoll._api.group import Group
-from aiocoll._api.joining import join_at
+from aiocoll._api.joining import HEARTBEAT, join_at
 from aiocoll._api.pending_join import Join
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
@@ -26,7 +26,13 @@ __all__ = [
 
 
 def join_through_store(
-    store: Any, name: str, *, rank: int, world_size: int, join_timeout: float = 300
+    store: Any,
+    name: str,
+    *,
+    rank: int,
+    world_size: int,
+    join_timeout: float = 300,
+    heartbeat_timeout: float = HEARTBEAT,
 ) -> Join[Group]:
     """Start joining a group whose ranks share a ``torch.distributed`` store.
 
@@ -36,4 +42,4 @@ def join_through_store(
     advice = "Every rank must make the same groups, in the same order"
     shared = SharedStore(lambda _: store, "aiocoll", os.environ.get("MASTER_ADDR", ""), advice)
     place = replace(discover(rank, world_size, shared), token=None, advice="")
-    return join_at(name, place, join_timeout)
+    return join_at(name, place, join_timeout, heartbeat_timeout)

@@ -17,7 +17,7 @@ from aiocoll._launch.environment import Placement, discover, discover_address, m
 from aiocoll._runtime.lifecycle import GroupRuntime, Settings
 from aiocoll._runtime.stalls import stall_seconds
 
-_HEARTBEAT = 10
+HEARTBEAT = 10
 
 
 def join(
@@ -32,7 +32,7 @@ def join(
     check: bool = True,
     op_timeout: float | None = None,
     join_timeout: float = 300,
-    heartbeat_timeout: float = _HEARTBEAT,
+    heartbeat_timeout: float = HEARTBEAT,
 ) -> Join[Group]:
     """Start joining a group. What is not given comes from torch.distributed or the launcher; with
     neither, the group has this one rank.
@@ -45,9 +45,12 @@ def join(
     return _start(name, place, settings)
 
 
-def join_at(name: str, place: Placement, join_timeout: float) -> Join[Group]:
+def join_at(
+    name: str, place: Placement, join_timeout: float, heartbeat_timeout: float
+) -> Join[Group]:
     """`join` with its default options, for a caller that knows its place already."""
-    return _start(name, place, _settings(place, AUTO, None, True, None, join_timeout, _HEARTBEAT))
+    settings = _settings(place, AUTO, None, True, None, join_timeout, heartbeat_timeout)
+    return _start(name, place, settings)
 
 
 def _start(name: str, place: Placement, settings: Settings, running: bool = False) -> Join[Group]:
@@ -75,7 +78,7 @@ def join_running(
     check: bool = True,
     op_timeout: float | None = None,
     join_timeout: float = 300,
-    heartbeat_timeout: float = _HEARTBEAT,
+    heartbeat_timeout: float = HEARTBEAT,
 ) -> Join[Group]:
     """Wait at a group's rendezvous until its ranks call `Group.grow`. Arguments as in `join`."""
     check_name(name)

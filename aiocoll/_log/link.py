@@ -33,6 +33,8 @@ _ASK_SECONDS = 2.0
 _PATIENCE = 1.5
 # An engine often fails because a peer has died. The control channel gets this long to name it.
 _BLAME_SECONDS = 0.5
+# An engine that has failed stays so. Only the naming of the cause is worth waiting for.
+_LONGEST_SEARCH_SECONDS = 15.0
 _RELEASE_SECONDS = 1.0
 _UNHEARD = b"\xff"
 # Engines give the system's reason only as text. A connection that the peer closed did not fail.
@@ -265,7 +267,7 @@ class LogLink:
                 self.cuts.report(host)
             # Time for the hub to confirm a report, or for all to look, as the slice stands still.
             search = 0 if self._control.gone else _PATIENCE * self._heartbeat_timeout
-            await asyncio.sleep(2 * pause + search)
+            await asyncio.sleep(2 * pause + min(search, _LONGEST_SEARCH_SECONDS))
         if not self._closed and self._break is None:
             self.log.blamed_errors.append(error)
             self.announce([self._control.rank])

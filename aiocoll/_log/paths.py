@@ -179,7 +179,7 @@ class Paths:
                         self._probe(batch)
                         due = min(8 * waited + pause, waited + self.step)
                     await asyncio.sleep(pause)
-                    waited, pause = waited + pause, min(2 * pause, self.step / 4)
+                    waited, pause = waited + pause, min(2 * pause, self.step / 4, ANSWER_SECONDS)
                     for route, trial in list(batch.items()):
                         if trial.answered():
                             del batch[route]

@@ -26,6 +26,8 @@ _CURVE_OVERHEAD = 33  # Bytes that encryption adds to a message.
 # So the limit is low, and a longer message goes as several frames.
 _FRAME_BYTES = 2**16
 _LINGER_MS = 500
+# Between heartbeats, which also keep a NAT's entry alive and draw a reset from a restarted host.
+_LONGEST_INTERVAL_SECONDS = 2.0
 _MAX_SOCKETS = 65535
 _NEVER_MS = 2**30
 # For a caller that never falls silent, yet never ends its handshake.
@@ -196,7 +198,7 @@ class _Channel:
         handshake = max(timeout, _METERED_HANDSHAKE_SECONDS) if options.metered else timeout
         sock.set(zmq.HANDSHAKE_IVL, _milliseconds(handshake))
         if timeout != math.inf:
-            sock.set(zmq.HEARTBEAT_IVL, _milliseconds(timeout / 5))
+            sock.set(zmq.HEARTBEAT_IVL, _milliseconds(min(timeout / 5, _LONGEST_INTERVAL_SECONDS)))
             sock.set(zmq.HEARTBEAT_TIMEOUT, 0 if options.metered else _milliseconds(timeout))
         self._messages = _Reader(sock, self._read_message)
         self._events = _Reader(self._monitor, self._read_event)

@@ -98,6 +98,8 @@ def _create(options: Any, _backend_options: object) -> ProcessGroup:
         rank=options.group_rank,
         world_size=options.group_size,
         join_timeout=options.timeout.total_seconds(),
+        # Not below aiocoll's default, or a short timeout would let load break the group.
+        heartbeat_timeout=max(options.timeout.total_seconds(), 10),
     ).wait()
     return ProcessGroup(group, options.store, options.timeout)
 
