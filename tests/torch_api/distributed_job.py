@@ -118,7 +118,7 @@ def bad_arguments(group):
     return [
         failure(lambda: dist.all_gather_single(torch.ones(2), t)),
         failure(lambda: dist.all_to_all_single(t, t, [1, 1], [1, 1, 1])),
-        failure(lambda: dist.all_reduce(t.long(), dist.ReduceOp.AVG)),
+        failure(lambda: dist.all_reduce(t, dist.ReduceOp.BAND)),
     ]
 
 

@@ -89,10 +89,10 @@ def test_a_timeout_names_who_is_missing(ranks):
 
 
 def test_bad_arguments_are_explained(ranks):
-    size, splits, average = ranks[0]["bad_arguments"]
-    assert_failed(size, "ValueError", "float32[2]", "float32[3,3]")
+    size, splits, bitwise = ranks[0]["bad_arguments"]
+    assert_failed(size, "ValueError", "8 bytes", "36 bytes")
     assert_failed(splits, "ValueError", "[1, 1]", "3 ranks")
-    assert "avg" in average[1]
+    assert_failed(bitwise, "ValueError", "'and'", "float32")
 
 
 def test_it_can_be_destroyed_and_made_again_on_the_same_store(ranks):

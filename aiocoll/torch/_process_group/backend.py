@@ -88,7 +88,7 @@ class ProcessGroup(Calls, _Base):  # type: ignore[misc]
 
     def _end_coalescing(self, device: torch.device) -> Work:
         futures, self._batch = self._batch or [], None
-        return self._work(futures, [], message="a batch", covers=futures)
+        return self._work(futures, [], self._timeout, message="a batch", covers=futures)
 
 
 def _create(options: Any, _backend_options: object) -> ProcessGroup:
@@ -101,7 +101,9 @@ def _create(options: Any, _backend_options: object) -> ProcessGroup:
         # Not below aiocoll's default, or a short timeout would let load break the group.
         heartbeat_timeout=max(options.timeout.total_seconds(), 10),
     ).wait()
-    return ProcessGroup(group, options.store, options.timeout)
+    made = ProcessGroup(group, options.store, options.timeout)
+    made.global_ranks = options.global_ranks_in_group
+    return made
 
 
 dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])

@@ -1,8 +1,9 @@
 """Each collective and message of torch.distributed, as aiocoll operations."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -10,121 +11,202 @@ from torch.autograd.graph import increment_version
 
 import aiocoll
 from aiocoll.lowlevel import derive
-from aiocoll.torch._process_group.operands import Operands, plain, reduction
+from aiocoll.torch._process_group.errors import translate
+from aiocoll.torch._process_group.exchanges import Exchanges
+from aiocoll.torch._process_group.operands import (
+    Operands,
+    as_bytes,
+    as_numbers,
+    combine,
+    flat,
+    plain,
+    reduction,
+    require_alike,
+)
 from aiocoll.torch._process_group.work import Issuer, Work, barrier_after
+
+_NO_TIME = timedelta(0)
+
+Call = TypeVar("Call", bound=Callable[..., Work])
+
+
+def _translating(call: Call) -> Call:
+    """For the errors that a call raises at once. `Work` translates the later ones."""
+
+    @functools.wraps(call)
+    def translating(self: "Calls", *arguments: Any, **options: Any) -> Work:
+        try:
+            return call(self, *arguments, **options)
+        except (aiocoll.CollectiveError, ValueError, TypeError) as error:
+            raise translate(error, self.global_ranks, self._timeout) from error.__cause__
+
+    return cast(Call, translating)
 
 
 class Calls(Issuer):
-    """The calls of c10d's ``Backend``, with its names and arguments. Each gives a `Work`."""
+    """The calls of c10d's ``Backend``, with its names and arguments. Each gives a `Work`.
 
+    torch wraps most tensors in a list, from the days of several GPUs to a process. Where Gloo still
+    takes more than one, so does this.
+    """
+
+    @_translating
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        tensor = _only(tensors)
-        op, factor = reduction(opts)
-        if tensor.is_sparse:
-            return self._allreduce_sparse(tensor, op, factor)
-        target = plain(tensor) if factor is None else plain(tensor).mul_(factor)
-        return self._work([self._group.allreduce(target, op, timeout=self._timeout)], [tensor])
+        tensors, operands, seconds = _listed(tensors), Operands(), self._seconds(opts)
+        if tensors and tensors[0].is_sparse:
+            return self._allreduce_sparse(tensors, opts)
+        if len(tensors) == 1:
+            total = operands.output(tensors[0], read=True)
+        else:
+            total = combine(tensors, reduction(opts)[0])
+            for tensor in tensors:
+                operands.spread(total, [tensor])
+        future = self._allreduce(total, opts, operands, seconds, len(tensors))
+        return self._work([future], tensors, seconds, operands)
 
+    @_translating
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        op, factor = reduction(opts)
-        targets = [plain(t) if factor is None else plain(t).mul_(factor) for t in tensors]
-        return self._work([self._group.allreduce(targets, op, timeout=self._timeout)], tensors)
+        operands, seconds, futures = Operands(), self._seconds(opts), []
+        for dtype in dict.fromkeys(each.dtype for each in tensors):
+            alike = [each for each in tensors if each.dtype == dtype]
+            if len(alike) == 1:
+                total = operands.output(alike[0], read=True)
+            else:  # As over Gloo, the ranks may divide the same elements differently.
+                total = operands.spread(torch.cat([flat(each) for each in alike]), alike)
+            futures.append(self._allreduce(total, opts, operands, seconds))
+        return self._work(futures, tensors, seconds, operands)
 
+    @_translating
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
-        tensor = _only(tensors)
-        future = self._group.broadcast(plain(tensor), _root(opts), timeout=self._timeout)
-        return self._work([future], [tensor])
+        tensors, operands, seconds = _listed(tensors), Operands(), self._seconds(opts)
+        root, others = _root(opts), list(tensors)
+        if len(tensors) != 1:
+            require_alike(tensors)
+        tensor = others.pop(getattr(opts, "rootTensor", 0))
+        data = flat(tensor) if root == self._group.rank else operands.output(tensor)
+        for other in others:
+            operands.spread(data, [other])
+        future = self._group.broadcast(data.view(torch.uint8), root, timeout=seconds)
+        return self._work([future], tensors, seconds, operands)
 
+    @_translating
     def reduce(self, tensors: Any, opts: Any = 0, op: Any = None) -> Work:
-        tensor, root = _only(tensors), _root(opts)
-        name, factor = reduction(op if isinstance(opts, int) else opts)
-        target = plain(tensor)
-        if factor is not None:
-            target = target.mul_(factor) if root == self._group.rank else target * factor
-        future = self._group.reduce(target, root, op=name, timeout=self._timeout)
-        return self._work([future], [tensor])
+        tensor, operands, seconds = _only(tensors), Operands(), self._seconds(opts)
+        asked = op if isinstance(opts, int) else opts
+        future = self._reduce(tensor, _root(opts), asked, operands, seconds)
+        return self._work([future], [tensor], seconds, operands)
 
+    @_translating
     def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
-        outputs = outputs if isinstance(tensors, Tensor) else _only(outputs)
-        operands = Operands()
-        return self._work([self._allgather(outputs, _only(tensors), operands)], outputs, operands)
+        lists = [outputs] if isinstance(tensors, Tensor) else outputs
+        tensors, operands, seconds = _listed(tensors), Operands(), self._seconds(opts)
+        if len(tensors) == 1:
+            future = self._allgather(_only(lists), tensors[0], operands, seconds)
+        elif len(lists) == len(tensors) and all(self._suit(each, tensors) for each in lists):
+            future = self._allgather_joined(lists, tensors, operands, seconds)
+        else:
+            raise ValueError("each input needs a list with an output like it for every input")
+        return self._gathered([future], [t for each in lists for t in each], seconds, operands)
 
+    @_translating
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None
     ) -> Work:
-        operands = Operands()
-        pairs = zip(zip(*outputs, strict=True), tensors, strict=True)
-        futures = [self._allgather(column, tensor, operands) for column, tensor in pairs]
-        return self._work(futures, [each for row in outputs for each in row], operands)
+        operands, seconds = Operands(), self._seconds(opts)
+        in_order = [each for row in outputs for each in row]
+        if self._suit(in_order, tensors):
+            futures = [self._allgather_joined([in_order], tensors, operands, seconds)]
+        else:
+            pairs = zip(zip(*outputs, strict=True), tensors, strict=True)
+            futures = [self._allgather(column, each, operands, seconds) for column, each in pairs]
+        return self._gathered(futures, in_order, seconds, operands)
 
+    @_translating
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor])
+        operands, seconds = Operands(), self._seconds(opts)
+        data, out = as_bytes([flat(tensor), operands.output(output)])
+        future = self._group.allgather(data, out=out, concat=True, timeout=seconds)
+        return self._gathered([future], [output], seconds, operands)
 
+    @_translating
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
     ) -> Work:
-        operands, futures = Operands(), []
-        for output, tensor in zip(outputs, tensors, strict=True):
-            out = operands.output(output, (self._group.world_size, *tensor.shape))
-            futures.append(self._group.allgather(plain(tensor), out=out, timeout=self._timeout))
-        increment_version(outputs)  # Gloo does so in allgathers and reduce-scatters, and no others.
-        return self._work(futures, outputs, operands)
+        if len(outputs) == len(tensors) == 1:
+            return self.all_gather_single(outputs[0], tensors[0], opts)
+        operands, seconds, count = Operands(), self._seconds(opts), self._group.world_size
+        columns = [each.tensor_split(count) for each in operands.outputs(outputs)]
+        in_order = [each for row in zip(*columns, strict=True) for each in row]
+        if not self._suit(in_order, tensors):
+            raise ValueError(f"each output must have its input's dtype, and {count} times its size")
+        future = self._allgather_joined([in_order], tensors, operands, seconds)
+        return self._gathered([future], outputs, seconds, operands)
 
+    @_translating
     def gather(self, outputs: list[list[Tensor]], tensors: Any, opts: Any = 0) -> Work:
-        tensor, operands = _only(tensors), Operands()
+        operands, seconds = Operands(), self._seconds(opts)
         given: Any = outputs if isinstance(tensors, Tensor) or not outputs else _only(outputs)
-        out = [operands.output(each, tensor.shape) for each in given]
-        future = self._group.gather(plain(tensor), _root(opts), out=out, timeout=self._timeout)
-        return self._work([future], given, operands)
+        data, *out = as_bytes([flat(_only(tensors)), *operands.outputs(given)])
+        future = self._group.gather(data, _root(opts), out=out, timeout=seconds)
+        return self._work([future], given, seconds, operands)
 
+    @_translating
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = 0) -> Work:
+        operands, seconds, root = Operands(), self._seconds(opts), _root(opts)
+        data = flat(tensor)
+        data, out = as_bytes([data, operands.output(output) if root == self._group.rank else data])
+        future = self._group.gather(data, root, out=out, concat=True, timeout=seconds)
+        return self._work([future], [output], seconds, operands)
+
+    @_translating
     def scatter(self, outputs: Any, tensors: list[list[Tensor]], opts: Any = 0) -> Work:
-        output, operands = _only(outputs), Operands()
+        output, operands, seconds = _only(outputs), Operands(), self._seconds(opts)
         given: Any = tensors if isinstance(outputs, Tensor) or not tensors else _only(tensors)
-        parts, out = [plain(each).reshape(-1) for each in given], operands.flat(output)
-        future = self._group.scatter(parts, _root(opts), out=out, timeout=self._timeout)
-        return self._work([future], [output], operands)
+        out, *parts = as_bytes([operands.output(output), *map(flat, given)])
+        future = self._group.scatter(parts, _root(opts), out=out, timeout=seconds)
+        return self._work([future], [output], seconds, operands)
 
+    @_translating
     def reduce_scatter(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
-        output = _only(outputs)
-        parts = [plain(t) for t in (tensors if isinstance(outputs, Tensor) else _only(tensors))]
-        if len(parts) != self._group.world_size or len({part.numel() for part in parts}) == 1:
-            whole = torch.cat([part.reshape(-1) for part in parts])
-            return self.reduce_scatter_single(output, whole, opts)
-        op, factor = reduction(opts)
-        parts = [part if factor is None else part * factor for part in parts]
-        own = parts[self._group.rank]
-        operands = Operands()
-        target = operands.output(output, own.shape)
-        if target.shape != own.shape:
+        output, rank = _only(outputs), self._group.rank
+        parts = [flat(t) for t in (tensors if isinstance(outputs, Tensor) else _only(tensors))]
+        if len(parts) != self._group.world_size:
+            raise ValueError(f"got {len(parts)} inputs for {self._group.world_size} ranks")
+        if len({(part.dtype, part.numel()) for part in parts}) == 1:
+            return self.reduce_scatter_single(output, torch.cat(parts), opts)
+        if (output.dtype, output.numel()) != (parts[rank].dtype, parts[rank].numel()):
             raise ValueError(
-                f"the output has {output.numel()} elements, but this rank's input has {own.numel()}"
+                f"the output has {output.numel()} elements of {output.dtype}, but this rank's "
+                f"input has {parts[rank].numel()} of {parts[rank].dtype}"
             )
-        parts[self._group.rank] = target.copy_(own)
-        futures = [
-            self._group.reduce(part, root, op=op, timeout=self._timeout)
-            for root, part in enumerate(parts)
-        ]
-        return self._work(futures, [output], operands)
+        operands, seconds = Operands(), self._seconds(opts)
+        parts[rank] = operands.spread(parts[rank].clone(), [output])
+        futures = [self._reduce(t, root, opts, operands, seconds) for root, t in enumerate(parts)]
+        return self._work(futures, [output], seconds, operands)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
+    @_translating
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
     ) -> Work:
-        op, factor = reduction(opts)
-        operands, futures = Operands(), []
+        asked, factor = reduction(opts)
+        operands, seconds, futures = Operands(), self._seconds(opts), []
         for output, tensor in zip(outputs, tensors, strict=True):
-            whole = (plain(tensor) if factor is None else plain(tensor) * factor).reshape(-1)
-            out = operands.flat(output)
-            futures.append(self._group.reduce_scatter(whole, op, out=out, timeout=self._timeout))
-        increment_version(outputs)
-        return self._work(futures, outputs, operands)
+            whole, out = flat(tensor), operands.output(output)
+            op = operands.average(out, self._group.world_size) if asked == "avg" else asked
+            whole, out = as_numbers(_scaled(whole, factor), op), as_numbers(out, op)
+            futures.append(self._group.reduce_scatter(whole, op, out=out, timeout=seconds))
+        return self._gathered(futures, outputs, seconds, operands)
 
+    @_translating
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
-        operands = Operands()
-        return self._work([self._exchange(outputs, tensors, operands)], outputs, operands)
+        operands, seconds = Operands(), self._seconds(opts)
+        future = self._exchange(outputs, tensors, operands, seconds)
+        return self._work([future], outputs, seconds, operands)
 
+    @_translating
     def all_to_all_single(
         self,
         output: Tensor,
@@ -133,64 +215,141 @@ class Calls(Issuer):
         input_splits: list[int] | None,
         opts: Any = None,
     ) -> Work:
-        operands = Operands()
+        operands, seconds = Operands(), self._seconds(opts)
         if output_splits or input_splits:
             outputs, parts = self._split(output, output_splits), self._split(tensor, input_splits)
-            future = self._exchange(outputs, parts, operands)
+            future = self._exchange(outputs, parts, operands, seconds)
         else:
-            out = operands.output(output, tensor.shape)
-            future = self._group.alltoall(plain(tensor), out=out, timeout=self._timeout)
-        return self._work([future], [output], operands)
+            data, out = flat(tensor), operands.output(output)
+            if not data.numel() % self._group.world_size:  # Its bytes might divide even so.
+                data, out = as_bytes([data, out])
+            future = self._exchanges.start(data, out, seconds, not getattr(opts, "asyncOp", True))
+        return self._work([future], [output], seconds, operands)
 
+    @_translating
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
-        asked = timeout or (opts if isinstance(opts, timedelta) else getattr(opts, "timeout", None))
-        seconds = asked.total_seconds() if asked and asked > timedelta(0) else self._timeout
+        seconds = self._seconds(timeout or opts)
         # As over Gloo, it ends after the collectives before it, but not after messages.
         barrier, earlier = self._group.barrier(timeout=seconds), self._outstanding.futures()
-        return self._work([barrier_after(barrier, earlier)], [], covers=earlier)
+        return self._work([barrier_after(barrier, earlier)], [], seconds, covers=earlier)
 
-    # As over Gloo, a message is only its elements, and its time starts to run out in wait().
+    # As over Gloo, a message is only its bytes, and its time starts to run out in wait().
 
+    @_translating
     def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
-        future = self._group.send(plain(_only(tensors)).reshape(-1), dst, tag=tag)
-        return self._work([future], tensors, message=f"send to rank {dst} with tag {tag}")
+        future = self._group.send(flat(_only(tensors)).view(torch.uint8), dst, tag=tag)
+        label = f"send to rank {dst} with tag {tag}"
+        return self._work([future], tensors, self._timeout, message=label)
 
+    @_translating
     def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> Work:
-        operands = Operands()
-        future = self._group.recv(src, tag=tag, out=operands.flat(_only(tensors)))
-        sender = "any rank" if src is None else f"rank {src}"
-        return self._work([future], tensors, operands, f"recv from {sender} with tag {tag}")
+        tensor, operands = _only(tensors), Operands()
+        label = f"recv from {'any rank' if src is None else f'rank {src}'} with tag {tag}"
+        room = operands.output(tensor, read=True).view(torch.uint8)
+        if tensor.is_cuda:  # Gloo has no such messages, and NCCL's fill their buffers.
+            future = self._group.recv(src, tag=tag, out=room)
+        else:  # It may be shorter than the buffer, which `out` would refuse.
+            future = self._group.recv(src, tag=tag, like=room)
+            operands.steps += (functools.partial(self._deliver, future, room, label),)
+        return self._work([future], tensors, self._timeout, operands, label)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
+
+    @functools.cached_property
+    def _exchanges(self) -> Exchanges:
+        return Exchanges(self._group)
+
+    def _seconds(self, opts: Any) -> float:
+        """The call's own timeout, or else the group's."""
+        asked = getattr(opts, "timeout", opts)
+        if isinstance(asked, timedelta) and asked > _NO_TIME:
+            return asked.total_seconds()
+        return self._timeout
 
     def _work(
         self,
         futures: Sequence[Any],
         outputs: list[Tensor],
+        seconds: float,
         operands: Operands | None = None,
         message: str | None = None,
         covers: Sequence[Any] = (),
     ) -> Work:
-        if operands is not None and operands.staged:
-            future = derive(futures, operands.store)
+        if operands is not None and operands.steps:
+            gpu = outputs[0].device if outputs[0].is_cuda else None
+            future = derive(futures, functools.partial(operands.finish, gpu))
+            if gpu is None:  # As over Gloo, the result arrives even if nobody waits for it.
+                future.add_done_callback(lambda done: done.exception())
         else:
             future = futures[0] if len(futures) == 1 else derive(futures, lambda _: None)
-        return self._issue(future, outputs, message, covers)
+        return self._issue(future, outputs, message, covers, seconds)
 
-    def _allgather(self, outputs: Sequence[Tensor], tensor: Tensor, operands: Operands) -> Any:
-        increment_version(outputs)
+    def _gathered(
+        self, futures: Sequence[Any], outputs: list[Tensor], seconds: float, operands: Operands
+    ) -> Work:
+        increment_version(outputs)  # Gloo does so in allgathers and reduce-scatters, and no others.
+        return self._work(futures, outputs, seconds, operands)
+
+    def _allreduce(
+        self, total: Tensor, opts: Any, operands: Operands, seconds: float, combined: int = 1
+    ) -> Any:
+        """``total`` is flat, and already the reduction of ``combined`` tensors."""
+        op, factor = reduction(opts)
+        if factor is not None:
+            total.mul_(factor)
+        if op == "avg":
+            op = operands.average(total, combined * self._group.world_size)
+            if op == "avg" and combined > 1:
+                total.div_(combined)
+        return self._group.allreduce(as_numbers(total, op), op, timeout=seconds)
+
+    def _reduce(
+        self, tensor: Tensor, root: int, opts: Any, operands: Operands, seconds: float
+    ) -> Any:
+        op, factor = reduction(opts)
+        if root == self._group.rank:
+            total = operands.output(tensor, read=True)
+            if factor is not None:
+                total.mul_(factor)
+        else:
+            total, operands = _scaled(flat(tensor), factor), Operands()  # Nothing is written here.
+        if op == "avg":
+            op = operands.average(total, self._group.world_size)
+        return self._group.reduce(as_numbers(total, op), root, op=op, timeout=seconds)
+
+    def _allgather(
+        self, outputs: Sequence[Tensor], tensor: Tensor, operands: Operands, seconds: float
+    ) -> Any:
         if len({each.numel() for each in outputs}) > 1:
-            return self._exchange(outputs, [tensor] * self._group.world_size, operands)
-        out = [operands.output(each, tensor.shape) for each in outputs]
-        return self._group.allgather(plain(tensor), out=out, timeout=self._timeout)
+            return self._exchange(outputs, [tensor] * self._group.world_size, operands, seconds)
+        data, *out = as_bytes([flat(tensor), *operands.outputs(outputs)])
+        return self._group.allgather(data, out=out, timeout=seconds)
+
+    def _allgather_joined(
+        self, lists: list[list[Tensor]], tensors: list[Tensor], operands: Operands, seconds: float
+    ) -> Any:
+        """One allgather of all ``tensors``, as over Gloo, into each of the ``lists``."""
+        data = torch.cat([flat(each).view(torch.uint8) for each in tensors])
+        out = data.new_empty(self._group.world_size * len(data))
+        for outputs in lists:
+            operands.spread(out, outputs)
+        return self._group.allgather(data, out=out, concat=True, timeout=seconds)
+
+    def _suit(self, outputs: list[Tensor], tensors: list[Tensor]) -> bool:
+        """Whether ``outputs`` can take tensors like these from one rank after another."""
+        wanted = [(each.dtype, each.numel()) for each in tensors] * self._group.world_size
+        return bool(wanted) and wanted == [(each.dtype, each.numel()) for each in outputs]
 
     def _exchange(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], operands: Operands
+        self,
+        outputs: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        operands: Operands,
+        seconds: float,
     ) -> Any:
-        parts = [plain(each).reshape(-1) for each in tensors]
-        out = [operands.flat(each) for each in outputs]
-        return self._group.alltoall(parts, out=out, timeout=self._timeout)
+        both = as_bytes([*map(flat, tensors), *operands.outputs(outputs)])
+        return self._exchanges.start(both[: len(tensors)], both[len(tensors) :], seconds)
 
     def _split(self, tensor: Tensor, sizes: list[int] | None) -> Sequence[Tensor]:
         count = self._group.world_size
@@ -202,10 +361,21 @@ class Calls(Issuer):
             )
         return plain(tensor).split_with_sizes(sizes)
 
-    def _allreduce_sparse(self, tensor: Tensor, op: str, factor: object) -> Work:
-        if op != "sum" or factor is not None:
+    def _deliver(self, received: Any, room: Tensor, label: str) -> None:
+        message = received.result()
+        if (size := message.numel()) > room.numel():
+            source, rank = received.source, self._group.rank
+            raise aiocoll.MismatchError(
+                f"group {self._group.name!r}: {label} has room for {room.numel()} bytes, but rank "
+                f"{source} sent {size}. The message is lost",
+                {source: f"send({size} bytes)", rank: f"recv({room.numel()} bytes)"},
+            )
+        (room if size == room.numel() else room[:size]).copy_(message)
+
+    def _allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
+        if reduction(opts) != ("sum", None):
             raise ValueError("sparse tensors can only be reduced with ReduceOp.SUM")
-        own = tensor.detach().coalesce()
+        own = functools.reduce(torch.add, [each.detach() for each in tensors]).coalesce()
         form = f"{own.dtype}{list(own.shape)} with {own.sparse_dim()} sparse dimensions"
 
         def add_up(results: list[Any]) -> None:
@@ -216,23 +386,30 @@ class Calls(Issuer):
                 raise aiocoll.MismatchError(f"in group {self._group.name!r}, {listed}", calls)
             total = torch.sparse_coo_tensor(
                 torch.cat(indices, 1), torch.cat(values), own.shape, check_invariants=True
-            )
+            ).coalesce()
             with torch.no_grad():
-                tensor.copy_(total.coalesce())
+                for tensor in tensors:
+                    tensor.copy_(total)
 
         parts = (form, own.indices(), own.values())
-        gathered = self._group.allgather_object(parts, like=parts[2], timeout=self._timeout)
-        return self._work([derive([gathered], add_up)], [tensor])
+        seconds = self._seconds(opts)
+        gathered = self._group.allgather_object(parts, like=parts[2], timeout=seconds)
+        return self._work([derive([gathered], add_up)], tensors, seconds)
+
+
+def _listed(tensors: Any) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def _only(tensors: Any) -> Any:
-    """torch wraps most arguments in a list, from the days of several GPUs to a process."""
-    if isinstance(tensors, Tensor):
-        return tensors
-    if len(tensors) != 1:
-        raise ValueError(f"the aiocoll backend takes one tensor for each rank, not {len(tensors)}")
+    if len(tensors := _listed(tensors)) != 1:
+        raise ValueError(f"this call takes one tensor for each rank, not {len(tensors)}")
     return tensors[0]
 
 
 def _root(opts: Any) -> int:
     return opts if isinstance(opts, int) else int(opts.rootRank)
+
+
+def _scaled(tensor: Tensor, factor: Any) -> Tensor:
+    return tensor if factor is None else tensor * factor

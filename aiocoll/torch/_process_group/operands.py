@@ -1,7 +1,12 @@
-"""Turns the arguments of a torch.distributed call into those of an aiocoll operation."""
+"""Turns the arguments of a torch.distributed call into those of an aiocoll operation.
 
-import math
-from collections.abc import Sequence
+aiocoll compares the ranks' shapes and dtypes, and Gloo does not. So a reduction is given each
+tensor's elements in one dimension, and any other operation its bytes.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +24,17 @@ _OPS = {
     _KINDS.BOR.value: "or",
     _KINDS.BXOR.value: "xor",
 }
+_PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+}
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def reduction(opts: Any) -> tuple[str, Any]:
@@ -41,28 +57,110 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.data  # Unlike detach(), it has a version counter of its own.
 
 
+def flat(tensor: Tensor) -> Tensor:
+    """Its elements in one dimension, for reading."""
+    tensor = plain(tensor)
+    return _flat_view(tensor) if _is_dense(tensor) else _flat_copy(tensor)
+
+
+def as_bytes(tensors: list[Tensor]) -> list[Tensor]:
+    """Flat tensors as bytes. Those of several dtypes stay as they are, for aiocoll to compare."""
+    if any(each.dtype != tensors[0].dtype for each in tensors):
+        return tensors
+    return [each.view(torch.uint8) for each in tensors]
+
+
+def as_numbers(tensor: Tensor, op: str) -> Tensor:
+    """A flat tensor in the dtype that Gloo would reduce, where the result is the same."""
+    dtype = tensor.dtype
+    if dtype.is_complex and op in ("sum", "avg"):
+        return torch.view_as_real(tensor).view(-1)
+    return tensor.view(torch.uint8) if dtype is torch.bool and op != "sum" else tensor
+
+
+def combine(tensors: Sequence[Tensor], op: str) -> Tensor:
+    """Reduce several tensors of this rank into a new one."""
+    require_alike(tensors)
+    return functools.reduce(_PAIRWISE[op], map(flat, tensors))
+
+
+def require_alike(tensors: Sequence[Tensor]) -> None:
+    if len(forms := {f"{each.dtype}{list(each.shape)}" for each in tensors}) != 1:
+        raise ValueError(f"a rank's tensors must have one dtype and shape, not {sorted(forms)}")
+
+
 class Operands:
-    """One call's outputs, in the shapes that aiocoll expects: torch asks only for their sizes."""
+    """One call's flat outputs, and the steps that are left to do when its operations have ended.
 
-    def __init__(self) -> None:
-        self.staged: list[tuple[Tensor, Tensor]] = []
+    A later step produces what an earlier one reads, so they run from last to first.
+    """
 
-    def output(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        """One of the wrong size comes back as it is, so that aiocoll refuses it on every rank."""
+    steps: tuple[Callable[[], object], ...] = ()
+
+    def output(self, tensor: Tensor, *, read: bool = False) -> Tensor:
+        """The tensor's own memory if that will do. With ``read`` it holds the tensor's values."""
         tensor = plain(tensor)
-        if tensor.shape == shape or tensor.numel() != math.prod(shape):
-            return tensor
-        if tensor.is_contiguous():
-            return tensor.view(shape)
-        self.staged.append((tensor, tensor.new_empty(shape)))
-        return self.staged[-1][1]
+        if _is_dense(tensor):
+            return _flat_view(tensor)
+        scratch = _flat_copy(tensor) if read else tensor.new_empty(tensor.numel())
+        return self.spread(scratch, [tensor])
 
-    def flat(self, tensor: Tensor) -> Tensor:
-        return self.output(tensor, (tensor.numel(),))
+    def outputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """As over Gloo, they may share memory, and then the last one counts."""
+        tensors = [plain(each) for each in tensors]
+        if all(map(_is_dense, tensors)) and not _overlap(tensors):
+            return list(map(_flat_view, tensors))
+        scratches = [each.new_empty(each.numel()) for each in tensors]
+        for scratch, tensor in reversed(list(zip(scratches, tensors, strict=True))):
+            self.spread(scratch, [tensor])
+        return scratches
 
-    def store(self, _results: object) -> None:
+    def spread(self, source: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        """Have the bytes of the flat ``source`` copied into one tensor after another."""
+        self.steps += (functools.partial(_spread, source, [plain(each) for each in tensors]),)
+        return source
+
+    def average(self, total: Tensor, count: int) -> str:
+        """The op that leaves a mean in ``total``. That of integers rounds towards zero."""
+        if total.dtype in _INTEGERS:
+            self.steps += (functools.partial(total.div_, count, rounding_mode="trunc"),)
+            return "sum"
+        return "sum" if total.dtype is torch.bool else "avg"
+
+    def finish(self, on_cuda: torch.device | None, _results: object) -> None:
         with torch.inference_mode():  # A tensor that was made in it can be written in no other.
-            for tensor, scratch in self.staged:
-                tensor.copy_(scratch.view(tensor.shape))
-                if tensor.is_cuda:  # The thread that reads it may be on another stream.
-                    torch.cuda.current_stream(tensor.device).synchronize()
+            for step in reversed(self.steps):
+                step()
+        if on_cuda is not None:  # The thread that reads them may be on another stream.
+            torch.cuda.current_stream(on_cuda).synchronize()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its memory holds just its values, in their order."""
+    if tensor.layout is not torch.strided:
+        raise ValueError(f"only all_reduce takes sparse tensors, in COO form: got {tensor.layout}")
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _flat_view(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of under two elements may have any stride, and then has no view as bytes.
+    return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _flat_copy(tensor: Tensor) -> Tensor:
+    return _flat_view(tensor.new_empty(tensor.shape).copy_(tensor))
+
+
+def _overlap(tensors: Sequence[Tensor]) -> bool:
+    spans = sorted((each.data_ptr(), each.nbytes) for each in tensors if each.nbytes)
+    return any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans))
+
+
+def _spread(source: Tensor, tensors: Sequence[Tensor]) -> None:
+    parts = source.view(torch.uint8).split_with_sizes([each.nbytes for each in tensors])
+    for tensor, part in zip(tensors, parts, strict=True):
+        if _is_dense(tensor):
+            _flat_view(tensor).view(torch.uint8).copy_(part)
+        else:
+            aligned = part.clone() if part.storage_offset() % tensor.itemsize else part
+            tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import aiocoll
 from aiocoll.lowlevel import Promise, derive
+from aiocoll.torch._process_group.errors import translate
 
 _c10d: Any = torch._C._distributed_c10d
 
@@ -25,6 +26,9 @@ class Work(dist.Work):
     ``seen`` is called when the caller has been given the outcome. ``message_timeout`` is how many
     seconds `wait` gives a message, which has no deadline itself.
     """
+
+    terms: tuple[Sequence[int], float] = (), 0
+    """What `translate` needs for an error: the group's global ranks, and the call's timeout."""
 
     def __init__(
         self,
@@ -44,6 +48,10 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
             self._wait(timeout)
+        except aiocoll.CollectiveError as error:
+            ranks, seconds = self.terms
+            seconds = timeout.total_seconds() if timeout and not self._future.done() else seconds
+            raise translate(error, ranks, seconds) from error.__cause__
         finally:
             self._seen()
         return True
@@ -75,10 +83,12 @@ class Work(dist.Work):
         if not self._future.done():
             return None
         self._seen()
-        return self._future.exception()
+        error = self._future.exception()
+        return None if error is None else translate(error, *self.terms)
 
     def result(self) -> list[torch.Tensor]:
-        self._seen()
+        if (error := self.exception()) is not None:
+            raise error
         self._future.result()
         return self._outputs
 
@@ -137,6 +147,9 @@ class Outstanding:
 class Issuer:
     """Makes the handles on one group's calls, and keeps track of them."""
 
+    global_ranks: Sequence[int] = ()
+    """Empty for the default group."""
+
     def __init__(self, group: aiocoll.Group, timeout: timedelta) -> None:
         self._group = group
         self._timeout = timeout.total_seconds()
@@ -149,6 +162,7 @@ class Issuer:
         outputs: list[torch.Tensor],
         message: str | None = None,
         covers: Sequence[Any] = (),
+        seconds: float | None = None,
     ) -> Work:
         """``covers`` are the earlier calls whose outcomes this one's includes."""
         if self._batch is not None:
@@ -156,8 +170,12 @@ class Issuer:
         seen = functools.partial(self._outstanding.forget, (future, *covers))
         if message is None:
             self._outstanding.add(future)
-            return Work(future, outputs, seen)
-        return Work(future, outputs, seen, f"group {self._group.name!r}: {message}", self._timeout)
+            work = Work(future, outputs, seen)
+        else:
+            label = f"group {self._group.name!r}: {message}"
+            work = Work(future, outputs, seen, label, self._timeout)
+        work.terms = self.global_ranks, seconds or self._timeout
+        return work
 
 
 def barrier_after(
