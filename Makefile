@@ -8,7 +8,7 @@ JOBS ?= 3
 # The install is editable, so only these call for another. The folder stands for a deleted file.
 BUILD_INPUTS := pyproject.toml $(shell find native)
 
-.PHONY: demo test test-gpu lint bench chaos sanitize dev clean
+.PHONY: demo test test-frameworks test-gpu lint bench chaos sanitize dev clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/aiocoll run -n 2 examples/train_digits.py
@@ -16,6 +16,9 @@ demo: .venv-demo/.installed
 test: dev $(if $(CONDA),.conda/.installed)
 	@PYTHONPATH=tests .venv/bin/python -m components
 	.venv/bin/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-frameworks: dev .venv/frameworks/.installed
+	.venv/bin/python -m pytest tests/frameworks $(ARGS)
 
 # It installs nothing: PYTHON must have the dependencies, and CuPy or a CUDA build of torch.
 test-gpu:
@@ -61,10 +64,12 @@ clean:
 	.venv/bin/python -m pip install --quiet --no-deps --editable plugins/mpi
 	@touch $@
 
-# Off the path, so that the tests run the same with it and without it.
-.venv/peers/.installed: tests/bench/requirements.txt | .venv/.requirements
+# Off the path, so that the tests run the same with them and without them.
+.venv/peers/.installed: tests/bench/requirements.txt
+.venv/frameworks/.installed: tests/frameworks/requirements.txt
+.venv/peers/.installed .venv/frameworks/.installed: | .venv/.requirements
 	rm -rf $(@D)
-	.venv/bin/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
+	.venv/bin/python -m pip install --quiet --no-deps --target $(@D) --requirement $^
 	@touch $@
 
 .conda/.installed:

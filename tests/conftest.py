@@ -16,6 +16,7 @@ if UCC_LIBRARY.exists():
     os.environ.setdefault("AIOCOLL_UCC_LIBRARY", str(UCC_LIBRARY))
 
 pytest_plugins = ["pytester"]
+collect_ignore = ["frameworks"]  # `make test-frameworks` names the folder, which overrides this.
 
 _LAUNCHER_VARIABLES = {
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
