@@ -25,6 +25,10 @@ def decode_some(
 def pin(storages: Sequence[object], /) -> object:
     """Keep torch storages from being resized, for as long as the result lives."""
 
+def work_queue() -> object: ...
+def await_work(queue: object, /) -> int:
+    """Block until an endpoint has posted its number there."""
+
 class FastFuture:
     def __await__(self) -> Generator[Any, None, Any]: ...
 
@@ -48,6 +52,10 @@ class Endpoint:
         done: object,
         describe: Callable[..., object],
         abridge: Callable[[str, int], str],
+        work: object = None,
+        number: int = 0,
+        threads: object = None,
+        places: Sequence[int] = (),
     ) -> Endpoint: ...
     def submit(self, call: object, holder: object, /) -> int:
         """Give the call's handle, and set it as ``holder._handle`` before anything can end it."""
@@ -71,7 +79,9 @@ class Endpoint:
     def withdraw(self, handle: object, reason: str, /) -> None: ...
     def refuse(self, kind: str, key: bytes, peer: int | None, reason: str, why: str, /) -> None: ...
     def ban(self, key: bytes, /) -> None: ...
-    def await_work(self) -> bool: ...
+    def end_turn(self) -> bool: ...
+    def threads(self) -> object:
+        """For the endpoints of subgroups, with their ranks here as ``places``."""
     def take_finished(self) -> tuple[Any, Any] | None: ...
     def take_slice(
         self,

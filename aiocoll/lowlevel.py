@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from aiocoll._api.group import Group
-from aiocoll._api.joining import HEARTBEAT, join_at
+from aiocoll._api.joining import HEARTBEAT, join_at, join_subgroup
 from aiocoll._api.pending_join import Join
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
@@ -19,6 +19,7 @@ __all__ = [
     "Promise",
     "derive",
     "exclude_from_compile",
+    "join_subgroup",
     "join_through_store",
     "reserve_address",
     "socket_scope",

@@ -2,7 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from time import monotonic
 
 from aiocoll._api.group import Group
 from aiocoll._api.pending_join import Join
@@ -12,7 +15,7 @@ from aiocoll._control import JoinSpec, join_running_channel
 from aiocoll._control.deadline import until, with_grace
 from aiocoll._core.errors import BackendUnavailableError, RendezvousError
 from aiocoll._core.threads import run_alone
-from aiocoll._core.validation import check_name, check_seconds
+from aiocoll._core.validation import check_name, check_seconds, integer
 from aiocoll._launch.environment import Placement, discover, discover_address, meet
 from aiocoll._runtime.lifecycle import GroupRuntime, Settings
 from aiocoll._runtime.stalls import stall_seconds
@@ -51,6 +54,39 @@ def join_at(
     """`join` with its default options, for a caller that knows its place already."""
     settings = _settings(place, AUTO, None, True, None, join_timeout, heartbeat_timeout)
     return _start(name, place, settings)
+
+
+def join_subgroup(
+    parent: Group,
+    name: str,
+    ranks: Sequence[int],
+    *,
+    join_timeout: float = 300,
+    heartbeat_timeout: float = HEARTBEAT,
+) -> Join[Group]:
+    """Start joining a group of these ranks of ``parent``, numbered in the order given.
+
+    Unlike `Group.split`, only they call, and the other ranks may be busy or even dead. It has the
+    parent's other settings, and shares its connections and threads.
+    """
+    check_name(name)
+    members = [integer(rank, "a rank") for rank in ranks]
+    if parent.rank not in members or len({*members} & {*range(parent.world_size)}) < len(members):
+        raise ValueError(
+            f"ranks must be distinct, from 0 to {parent.world_size - 1}, and include this one, "
+            f"{parent.rank}. They are {reprlib.repr(members)}"
+        )
+    settings = replace(
+        parent._runtime.settings,
+        join_timeout=check_seconds(join_timeout, "join_timeout"),
+        heartbeat_timeout=_check_heartbeat(heartbeat_timeout),
+    )
+    deadline = monotonic() + settings.join_timeout
+
+    async def form() -> Group:
+        return Group(await parent._runtime.subgroup(members, name, settings, deadline), members)
+
+    return Join(form)
 
 
 def _start(name: str, place: Placement, settings: Settings, running: bool = False) -> Join[Group]:
@@ -101,7 +137,7 @@ def _settings(
     if wanted == AUTO and for_cuda in (None, AUTO):
         wanted, for_cuda = place.backend or AUTO, None
     trace_folder = os.environ.get("AIOCOLL_TRACE", "").strip()
-    settings = Settings(
+    return Settings(
         backend=wanted,
         cuda_backend=for_cuda,
         on_gpu=on_gpu,
@@ -109,13 +145,16 @@ def _settings(
         check=bool(check),
         op_timeout=check_seconds(op_timeout, "op_timeout"),
         join_timeout=check_seconds(join_timeout, "join_timeout"),
-        heartbeat_timeout=check_seconds(heartbeat_timeout, "heartbeat_timeout"),
+        heartbeat_timeout=_check_heartbeat(heartbeat_timeout),
         stall_seconds=stall_seconds(),
         trace_folder=os.path.abspath(os.path.expanduser(trace_folder)) if trace_folder else None,
     )
-    if not settings.heartbeat_timeout:
+
+
+def _check_heartbeat(timeout: float) -> float:
+    if not (seconds := check_seconds(timeout, "heartbeat_timeout")):
         raise ValueError("heartbeat_timeout must be above zero; math.inf turns it off")
-    return settings
+    return seconds
 
 
 async def _offer(spec: JoinSpec, settings: Settings) -> bytes:

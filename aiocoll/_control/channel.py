@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import logging
-import operator
 import socket
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-import msgspec
-
+from aiocoll._control import subgroups
 from aiocoll._control.deadline import ANSWER_SECONDS, to_the_end, until, with_grace
+from aiocoll._control.listener import ControlListener
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS, ROLL_CALL
 from aiocoll._control.membership.links import Lineage, Links
 from aiocoll._control.membership.reconfiguration import Reconfiguration
@@ -21,7 +20,8 @@ from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
-from aiocoll._control.transport.sockets import Listener, Options
+from aiocoll._control.transport.connections import Connections
+from aiocoll._control.transport.sockets import Listener
 from aiocoll._core import reactor
 from aiocoll._core.errors import (
     CollectiveError,
@@ -40,47 +40,6 @@ _SEARCH_INTERVAL = 0.1
 # A hub that closes waits for its spokes to close: a step for every so many ranks after the last one
 # did, and a longest time in all. In a small group, a change of hub costs less than the wait.
 _LINGER_STEP, _RANKS_PER_STEP, _LONGEST_LINGER = 0.005, 32, 0.75
-_SPLIT_TAG = "aiocoll.split"
-
-
-class ControlListener(Protocol):
-    """Receives a channel's events: on the reactor, in order, never from inside a send."""
-
-    def peer_closed(self, rank: int) -> None:
-        """A rank closed cleanly. What it sent to the hub came first."""
-
-    def peers_lost(self, ranks: Sequence[int]) -> None:
-        """Ranks died, aborted, or were silent for the heartbeat timeout."""
-
-    def evicted(self) -> None:
-        """The others gave this rank up. Nothing follows."""
-
-    def hub_changed(self, hub: int) -> None:
-        """Follows the old hub's departure. Nothing sent before this call reaches the new hub."""
-
-    def from_rank(self, rank: int, data: bytes) -> None:
-        """On the hub: a rank called ``send_to_hub``."""
-
-    def from_hub(self, data: bytes) -> None:
-        """The hub called ``send_from_hub``."""
-
-    def asked(self, data: bytes) -> bool:
-        """Another rank called ``ask``."""
-
-    def report(self) -> list[tuple[str, float, list[int]]]:
-        """For ``aiocoll status``: operations, how long each has waited, and for which ranks."""
-
-
-class _Choice(msgspec.Struct, array_like=True, gc=False):
-    """A rank's part in a split. Numbers travel as text, which holds any size."""
-
-    color: str | None
-    order: str
-    port: int
-    id: str
-
-
-_choices = msgspec.msgpack.Decoder(_Choice)
 
 
 class ControlChannel:
@@ -91,10 +50,10 @@ class ControlChannel:
         name: str,
         rank: int,
         roster: msg.Roster,
-        options: Options,
-        listener: Listener | None = None,
+        connections: Connections,
         rendezvous: RendezvousClient | None = None,
         lineage: Lineage | None = None,
+        origin: msg.Origin | None = None,
     ) -> None:
         self.name = name
         self.rank = rank
@@ -105,7 +64,8 @@ class ControlChannel:
         self.ips: Sequence[str] = tuple(ip.decode() for ip in roster.ips.values)  # Each once.
         self.local_address = roster.ips.of(rank).decode()
         self.hub = 0
-        self._options = options
+        self._connections = connections
+        self._options, listener = connections.options, connections.listener
         self._rendezvous = rendezvous
         # Where this rank listens, which may be a wildcard. A group of one need not listen.
         self._bound = None if listener is None else listener.address.host
@@ -124,7 +84,7 @@ class ControlChannel:
         self._lingering = False
         self._closing: asyncio.Task[None] | None = None
         self._links = Links(
-            rank, roster, options, listener, self._emit, self._on_input, self._report, self._asked
+            rank, roster, origin, connections, self._emit, self._on_input, self._report, self._asked
         )
         self._state = self._links.state
         self._reconfiguration = Reconfiguration(
@@ -248,27 +208,30 @@ class ControlChannel:
     ) -> "tuple[ControlChannel, list[int]] | None":
         """Form a group of the ranks with this colour; also return each one's rank in this group."""
         self._check_open()
-        label = None
-        if color is not None:
-            label = ascii(str(color) if isinstance(color, str) else operator.index(color))
-        position = str(self.rank if order is None else operator.index(order))
-        ip = None if label is None or self.size == 1 else self._bound or self.local_address
-        async with self._new_listener(ip) as listener:
-            port = listener.address.port if listener else 0
-            choice = _Choice(label, position, port, msg.new_id())
+        choice = subgroups.encode_choice(color, self.rank if order is None else order)
+        with self._links.subgroups.next_of(subgroups.SPLIT) as identify:
             async with self.within(with_grace(deadline), "splitting"):
-                parts = await self.exchange(_SPLIT_TAG, msgspec.msgpack.encode(choice))
-            if label is None:
+                choices = await self.exchange(subgroups.SPLIT, choice)
+            if color is None:
                 return None
-            choices = list(map(_choices.decode, parts))
-            parents = [rank for rank, choice in enumerate(choices) if choice.color == label]
-            parents.sort(key=lambda rank: int(choices[rank].order))
-            ports = (choices[rank].port for rank in parents)
-            roster = self._roster.select(choices[parents[0]].id, parents, ports)
-            rendezvous = self._rendezvous and self._rendezvous.branch(color)
-            rank, used = parents.index(self.rank), listener if len(parents) > 1 else None
-            channel = ControlChannel(self.name, rank, roster, self._options, used, rendezvous)
-        return await channel.once_connected(deadline), parents
+            members = subgroups.members_with(self.rank, choices)
+            channel = self._among(members, f"{self.name}/{color}", identify(members))
+        return await channel.once_connected(deadline), members
+
+    def subgroup(
+        self, members: Sequence[int], name: str, heartbeat_timeout: float
+    ) -> "ControlChannel":
+        """Begin a group of these ranks, in this order. Only they call, all with this name."""
+        self._connections.allow_silence(heartbeat_timeout)
+        with self._links.subgroups.next_of(subgroups.digest(name, list(members))) as identify:
+            return self._among(members, name, identify(members))
+
+    def _among(self, members: Sequence[int], name: str, identity: msg.Identity) -> "ControlChannel":
+        self._check_open()
+        group_id, origin = identity
+        rank, roster = members.index(self.rank), self._roster.select(group_id, members)
+        rendezvous = self._rendezvous and self._rendezvous.branch(name)
+        return ControlChannel(name, rank, roster, self._connections, rendezvous, None, origin)
 
     async def shrink(
         self, min_size: int | None, deadline: float, cut_off: Iterable[int] = ()
@@ -308,7 +271,7 @@ class ControlChannel:
 
     async def _close(self, clean: bool) -> None:
         # What has arrived may complete something that the others are owed.
-        self._links.drain()
+        self._connections.drain()
         self._deliver()
         # In an exchange, a shrink or a grow, the others need to know at once.
         idle = not self._exchanges and self._reconfiguration.is_idle
@@ -363,9 +326,8 @@ class ControlChannel:
             self._check_open()
             rank = parents.index(self.rank)
             rendezvous = self._rendezvous and self._rendezvous.successor()
-            channel = ControlChannel(
-                self.name, rank, roster, self._options, listener, rendezvous, self._lineage
-            )
+            own = Connections(self._options, listener)
+            channel = ControlChannel(self.name, rank, roster, own, rendezvous, self._lineage)
             channel._members = len(parents)
         return await channel.once_connected(deadline), parents
 

@@ -14,6 +14,7 @@ from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
+from aiocoll._control.transport.connections import Connections
 from aiocoll._control.transport.keys import derive, from_secret, new_secret
 from aiocoll._control.transport.silence import is_measurable
 from aiocoll._control.transport.sockets import Listener, Options
@@ -64,7 +65,8 @@ async def join_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
     if spec.address is not None and (spec.address.path or spec.address.port):
         rendezvous = RendezvousClient(spec.name, Locator(spec.address, options.keys), hosting=True)
     roster = msg.Roster.pack(msg.new_id(), [member])
-    return ControlChannel(spec.name, 0, roster, replace(options, keys=own), None, rendezvous)
+    connections = Connections(replace(options, keys=own), None)
+    return ControlChannel(spec.name, 0, roster, connections, rendezvous)
 
 
 async def join_running_channel(
@@ -115,9 +117,8 @@ class _Joiner:
             roster = await self._get_roster()
             await self._attempts.aclose()
             check_reachable(roster)
-            channel = ControlChannel(
-                spec.name, self._rank, roster, self._options, self._listener, self._client
-            )
+            connections = Connections(self._options, self._listener)
+            channel = ControlChannel(spec.name, self._rank, roster, connections, self._client)
         except (Exception, asyncio.CancelledError):
             await to_the_end(self._abandon())
             raise

@@ -1,9 +1,8 @@
 """`Log`: where a rank submits its calls, to be matched with those of the other ranks."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -16,10 +15,14 @@ from aiocoll._arrays.fusion import abridge
 from aiocoll._backends.launcher import Launcher
 from aiocoll._core import limits, outcomes
 from aiocoll._core.outcomes import DONE, Outcome
+from aiocoll._log.collector import Collector
 from aiocoll._log.host import Host, NeighbourLeftError
 from aiocoll._log.messenger import Messenger
 from aiocoll._log.shared_memory import SharedMemory
 from aiocoll.backend import Backend, Buffer, Call
+
+# How much a collector takes from one log before it looks at the others.
+_TURN = range(64)
 
 
 class Ticket(Protocol):
@@ -38,6 +41,20 @@ class Waiting(Struct, frozen=True, eq=False):
     ranks: tuple[int, ...]
 
 
+class Threads(NamedTuple):
+    """The threads that a rank of a group has, which the group hands on to its subgroups."""
+
+    collector: Collector
+    # The progress thread of a log in shared memory, and each rank's place in that log.
+    progress: object = None
+    places: Mapping[int, int] = {}
+
+    def among(self, ranks: Sequence[int]) -> "Threads":
+        """For a group of these ranks."""
+        places = {new: self.places[old] for new, old in enumerate(ranks) if old in self.places}
+        return self._replace(places=places)
+
+
 class Log:
     """One rank's native endpoint, and the threads that call Python on its behalf. For any thread.
 
@@ -53,6 +70,7 @@ class Log:
         size: int,
         memory: SharedMemory | None,
         engine: Backend | None,
+        threads: Threads,
         *,
         bypass: bool = True,
         host: Host | None = None,
@@ -64,6 +82,7 @@ class Log:
         self.blamed_errors: list[Exception] = []
         """The engine's error, if it is why the group broke and not a result of that."""
         array_route = "cells" if engine is None or (memory and size == 1) else "engine"
+        number, inherits = threads.collector.new_number(), len(threads.places) == size
         self.native = _native.Endpoint(
             memory.fd if memory else -1,
             rank,
@@ -79,7 +98,16 @@ class Log:
             done=DONE,
             describe=partial(_describe, self.blamed_errors),
             abridge=abridge,
+            work=threads.collector.queue,
+            number=number,
+            threads=threads.progress if inherits else None,
+            places=list(threads.places.values()),
         )
+        if memory is not None:
+            places = {each: each for each in range(size)}
+            threads = Threads(threads.collector, self.native.threads(), places)
+        self.threads: Threads | None = threads
+        """For subgroups. It keeps shared memory mapped, so it is dropped when the group ends."""
         # By whether they are for data that must be encrypted.
         self._launchers: dict[bool, Launcher] = {}
         self._planners: dict[bool, Composer | TwoLevels] = {}
@@ -88,7 +116,7 @@ class Log:
         self.moving: set[int] = set()
         """The slices that an engine has been given, and has not finished with success."""
         self.closed = False
-        threading.Thread(target=self._collect, name="aiocoll-collector", daemon=True).start()
+        threads.collector.add(number, self._take_turn)
 
     def waiting(self) -> list[Waiting]:
         return [Waiting(*entry) for entry in self.native.waiting()]
@@ -118,11 +146,11 @@ class Log:
             self._planners[encrypted] = TwoLevels(host.place, type(engine), router.collectives)
             self._launchers[encrypted] = Launcher(engine, router)
 
-    def _collect(self) -> None:
-        # The progress thread never takes the GIL; this one does, on its behalf.
-        while self.native.await_work():
-            while self._launch_one() or self._report_one():
-                pass
+    def _take_turn(self) -> bool:
+        for _ in _TURN:
+            if not (self._launch_one() or self._report_one()):
+                break
+        return self.native.end_turn()
 
     # Functions of their own, so that the sleeping collector holds on to no arrays.
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import count
 
 from aiocoll._algorithms.compose import COLLECTIVES
 from aiocoll._algorithms.placement import Placement
@@ -14,7 +15,7 @@ from aiocoll._backends.opening import open_backend
 from aiocoll._backends.proof import Proof
 from aiocoll._control import ControlChannel
 from aiocoll._core.errors import BackendError
-from aiocoll._log.endpoint import Log
+from aiocoll._log.endpoint import Log, Threads
 from aiocoll._log.host import Host
 from aiocoll._log.shared_memory import SharedMemory
 from aiocoll.backend import Backend, Context
@@ -23,12 +24,17 @@ _log = logging.getLogger("aiocoll")
 
 
 async def open_host(
-    control: ControlChannel, name: str, engine: Backend, deadline: float, undo: ExitStack
-) -> Host | None:
+    control: ControlChannel,
+    name: str,
+    engine: Backend,
+    threads: Threads,
+    deadline: float,
+    undo: ExitStack,
+) -> tuple[Host | None, Threads]:
     """None if there is only one level. ``engine`` works, so what fails here only costs speed."""
     place = Placement(control.rank, control.hosts)
     if not place.has_two_levels:
-        return None
+        return None, threads
 
     def share(context: Context) -> SharedMemory:
         return SharedMemory(_among(place.neighbours, context, context.exchange))
@@ -39,12 +45,16 @@ async def open_host(
         )
     except BackendError as error:
         _log.warning("%s. Rank %d uses %r within its host too", error, control.rank, name)
-        return None
+        return None, threads
     with closing(memory):
         endpoint, size = None, len(place.neighbours)
         if size > 1:
-            endpoint = Log(place.neighbours.index(control.rank), size, memory, None).native
-            undo.callback(endpoint.close, ())
+            own = place.neighbours.index(control.rank)
+            log = Log(own, size, memory, None, threads.among(place.neighbours))
+            undo.callback((endpoint := log.native).close, ())
+            assert log.threads is not None
+            threads = log.threads._replace(places=dict(zip(place.neighbours, count())))
+            log.threads = None  # The group's log keeps them.
     leaders = None
     if COLLECTIVES.intersection(engine.operations):
         thread = EngineThread.of(engine)
@@ -64,7 +74,7 @@ async def open_host(
         else:
             leaders = opened[0]
             undo.callback(thread.submit, leaders.close)
-    return Host(place, endpoint, leaders)
+    return Host(place, endpoint, leaders), threads
 
 
 def _among(

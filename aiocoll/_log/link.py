@@ -136,6 +136,7 @@ class LogLink:
             self._timer.cancel()
         self.cuts.stop(())
         self._replace_socket(None)
+        self.log.threads = None
 
     # The control channel's events.
 

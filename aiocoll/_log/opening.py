@@ -7,7 +7,7 @@ from aiocoll._backends.engine_thread import run_last
 from aiocoll._backends.opening import OpenOnGpu, context_of, open_backend, open_best_backend
 from aiocoll._control import ControlChannel
 from aiocoll._core.errors import BackendError
-from aiocoll._log.endpoint import Log
+from aiocoll._log.endpoint import Log, Threads
 from aiocoll._log.host_opening import open_host
 from aiocoll._log.link import LogLink
 from aiocoll._log.shared_memory import SharedMemory
@@ -19,6 +19,7 @@ async def open_log(
     group: str,
     deadline: float,
     heartbeat_timeout: float,
+    threads: Threads,
     open_on_gpu: OpenOnGpu | None,
 ) -> tuple[LogLink, str, StreamBackend | None]:
     """The log, the backend's name, and that backend if host arrays have to go by way of the GPU."""
@@ -45,8 +46,8 @@ async def open_log(
         bypass = all(offer.bypass for offer in discovery.distinct(control.offers).values())
         host = None
         if isinstance(backend, Backend) and discovery.all_share_memory(control.offers):
-            host = await open_host(control, name, backend, deadline, undo)
-        log = Log(control.rank, control.size, memory, engine, bypass=bypass, host=host)
+            host, threads = await open_host(control, name, backend, threads, deadline, undo)
+        log = Log(control.rank, control.size, memory, engine, threads, bypass=bypass, host=host)
         undo.pop_all()
     link = LogLink(log, control, heartbeat_timeout)
     try:

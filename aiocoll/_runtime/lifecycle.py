@@ -19,6 +19,8 @@ from aiocoll._core.errors import CollectiveError, RendezvousError
 from aiocoll._core.future import Future, Promise, all_settled
 from aiocoll._core.threads import run_alone, run_soon
 from aiocoll._log.abort_notices import MARK
+from aiocoll._log.collector import Collector
+from aiocoll._log.endpoint import Threads
 from aiocoll._log.link import LogLink
 from aiocoll._log.opening import open_log
 from aiocoll._ops.steps import RankInfo
@@ -110,24 +112,35 @@ class GroupRuntime:
 
     @classmethod
     async def open(
-        cls, control: ControlChannel, name: str, settings: Settings, deadline: float
+        cls,
+        control: ControlChannel,
+        name: str,
+        settings: Settings,
+        deadline: float,
+        threads: Threads | None = None,
     ) -> "GroupRuntime":
         """Takes over the control channel, and closes it on failure."""
         try:
-            return await cls.open_on(control, name, settings, deadline)
+            return await cls.open_on(control, name, settings, deadline, threads)
         except BaseException:
             await control.close()
             raise
 
     @classmethod
     async def open_on(
-        cls, control: ControlChannel, name: str, settings: Settings, deadline: float
+        cls,
+        control: ControlChannel,
+        name: str,
+        settings: Settings,
+        deadline: float,
+        threads: Threads | None = None,
     ) -> "GroupRuntime":
         """Leaves the control channel open on failure."""
         deadline = with_grace(deadline)
         local_rank = control.hosts[: control.rank].count(control.hosts[control.rank])
         gpu = Binding(local_rank, settings.ordinal)
-        open_its_log = partial(open_log, control, name, deadline, settings.heartbeat_timeout)
+        timeout, threads = settings.heartbeat_timeout, threads or Threads(Collector())
+        open_its_log = partial(open_log, control, name, deadline, timeout, threads)
         async with control.within(deadline + _REPORT_SECONDS, "opening its backend"):
             if settings.on_gpu:
                 opening = run_alone(partial(_context_on, gpu), "aiocoll-open")
@@ -185,14 +198,26 @@ class GroupRuntime:
             ) from None
         try:
             agreed.result()
+            threads = self._link.log.threads
             formed = await self.control.split(color, order, deadline)
         finally:
             answered._succeed(None)
         if formed is None:
             return None
-        control, parents = formed
-        name = f"{self.dispatcher.name}/{color}"
-        return await GroupRuntime.open(control, name, self.settings, deadline), parents
+        control, members = formed
+        assert threads is not None  # Or the channel would have been closed.
+        theirs = threads.among(members)
+        return await self.open(control, control.name, self.settings, deadline, theirs), members
+
+    async def subgroup(
+        self, members: Sequence[int], name: str, settings: Settings, deadline: float
+    ) -> "GroupRuntime":
+        """Form a group of these ranks, which alone take part. The others may even be dead."""
+        control = self.control.subgroup(members, name, settings.heartbeat_timeout)
+        assert self._link.log.threads is not None
+        threads = self._link.log.threads.among(members)
+        await control.once_connected(deadline)
+        return await self.open(control, name, settings, deadline, threads)
 
     def wait_joiners(self, timeout: float) -> Future[int]:
         counted: Promise[int] = Promise()

@@ -24,7 +24,7 @@ std::unique_ptr<Log> make_log(char* memory, int rank, int size, const Options& o
                               Listener& listener) {
   if (!memory) return std::make_unique<NetworkLog>(rank, size, options.key_memory_ns, listener);
   return std::make_unique<SharedLog>(memory, rank, size, options.salt, options.key_memory_ns,
-                                     options.crowded, listener);
+                                     options.crowded, options.progress.bells, listener);
 }
 
 // The longest payload of any rank, if the call matches and is one whose sizes all ranks know.
@@ -40,11 +40,23 @@ Endpoint::Endpoint(char* memory, int rank, int size, const Options& options)
       size_(size),
       bypass_(options.bypass),
       neighbours_(options.neighbours),
+      work_(options.work),
+      number_(options.number),
       log_(make_log(memory, rank, size, options, *this)),
       shared_(memory ? static_cast<SharedLog*>(log_.get()) : nullptr),
       waited_ns_(size),
       slicer_(size),
-      thread_([this] { run(); }) {}
+      progress_(options.progress) {
+  if (!shared_) {
+    thread_ = std::thread([this] { run(); });
+    return;
+  }
+  if (!progress_.thread) {
+    for (int r = 0; r < size; ++r) progress_.bells.push_back(&shared_->segment.bell(r));
+    progress_.thread = std::make_shared<ProgressThread>(*progress_.bells[rank], options.mapping);
+  }
+  progress_.thread->add(*this);
+}
 
 Endpoint::~Endpoint() { close({}); }
 
@@ -138,11 +150,17 @@ void Endpoint::ban(std::string_view key) {
   append(record, key);
 }
 
-bool Endpoint::await_work() {
+void Endpoint::post_work() {
+  if (work_ && !std::exchange(posted_, true)) work_->post(number_);
+}
+
+bool Endpoint::end_turn() {
   Lock lock(control_);
-  auto any = [&] { return finished_.size() || launched_.count(next_to_take_); };
-  collectable_.wait(lock, [&] { return any() || closed_; });
-  return any();
+  const bool any = finished_.size() || launched_.count(next_to_take_);
+  if (closed_ && !any) return false;  // It stays marked as posted, so nothing follows.
+  posted_ = false;
+  if (any) post_work();
+  return true;
 }
 
 Op* Endpoint::take_finished() {
@@ -202,10 +220,10 @@ Counters Endpoint::counters() {
 
 void Endpoint::close(std::vector<int> lost) {
   Lock lock(control_);
-  if (std::exchange(closing_, true)) return collectable_.wait(lock, [&] { return closed_; });
+  if (std::exchange(closing_, true)) return has_closed_.wait(lock, [&] { return closed_; });
   log_->wake();
   lock.unlock();
-  thread_.join();
+  shared_ ? progress_.thread->remove(*this) : thread_.join();
   lock.lock();
   // Callers inside poll() use the shared memory without the lock.
   while (spinners_) {
@@ -217,8 +235,10 @@ void Endpoint::close(std::vector<int> lost) {
   const Code code = lost.empty() ? Code::Aborted : Code::Lost;
   shut_down(code, std::move(lost));
   if (!shared_) static_cast<NetworkLog&>(*log_).close_pipe();
+  progress_ = {};
   closed_ = true;
-  collectable_.notify_all();
+  has_closed_.notify_all();
+  post_work();
 }
 
 void Endpoint::matched(const Match& match) {
@@ -273,7 +293,7 @@ void Endpoint::finish(Op* op) {
     OpList::release(op);
   } else if (op->attended) {
     finished_.adopt(op);
-    if (finished_.size() == 1) collectable_.notify_all();
+    post_work();
   }
 }
 

@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <thread>
 
+#include "endpoint/threads.hpp"
 #include "log/network_log.hpp"
 #include "log/shared_log.hpp"
 #include "transfer/slices.hpp"
@@ -23,6 +24,12 @@ struct Options {
   bool bypass = true;    // small calls skip the backend
   // In order: the ranks of this host, if the backend's slices go through shared memory among them.
   std::vector<int> neighbours;
+  // Where the endpoint posts `number` when it has work for a collector.
+  std::shared_ptr<WorkQueue> work;
+  uint64_t number = 0;
+  // With shared memory: the parent's thread. Without that, what keeps the memory for a new one.
+  Progress progress;
+  std::shared_ptr<void> mapping;
 };
 
 struct Waiting {
@@ -38,7 +45,7 @@ struct Counters {
   uint64_t moves;                   // changes whenever the data of a transfer moves
 };
 
-class Endpoint final : Listener {
+class Endpoint final : Listener, ProgressThread::Visited {
  public:
   enum Mode { Peek, Spin, Watch };
 
@@ -69,8 +76,9 @@ class Endpoint final : Listener {
   void refuse(Kind kind, std::string_view key, int peer, Reason reason, std::string_view why);
   void ban(std::string_view key);
 
-  // Blocks until an operation or a slice can be taken. False once none ever will be again.
-  bool await_work();
+  // A collector that was posted this endpoint's number calls this when it has taken its fill, and
+  // is posted the number again when there is more. False once there never will be.
+  bool end_turn();
   Op* take_finished();
 
   // Calls take(number, slice), under the lock, with the next slice that is a backend's to move.
@@ -100,6 +108,9 @@ class Endpoint final : Listener {
     if (!shared_) use(static_cast<NetworkLog&>(*log_));
   }
 
+  // For subgroups on this host. Before close().
+  Progress threads() const { return progress_; }
+
   // Ends every operation and stops touching the shared memory. With `lost`, the group is broken.
   void close(std::vector<int> lost);
 
@@ -117,7 +128,7 @@ class Endpoint final : Listener {
   // The largest transfer that a caller drives.
   static constexpr size_t kCallerBytes = 8 * MiB;
 
-  // All but run() are called under the control lock.
+  // All but run() and visit() are called under the control lock.
   void matched(const Match& match) override;
   void paired(const Match& match, std::string_view signature, std::string_view payload) override;
   void failed(Op* op, const Failure& failure) override;
@@ -129,6 +140,7 @@ class Endpoint final : Listener {
   Record header(Record::Type type, Kind kind, std::string_view key, int peer) const;
   void append(Record header, std::string_view key, std::string_view text = {}, Op* op = nullptr);
   void finish(Op* op);
+  void post_work();
   void attend(Op* op);
   void listen();
   void shut_down(Code code, std::vector<int> ranks);
@@ -144,14 +156,19 @@ class Endpoint final : Listener {
   void spin(Op* op, Lock& lock, uint64_t start);
   bool drive(Lock& lock, uint64_t patience_ns, uint64_t deadline_ns);
   void attend_unhurried(bool callers_busy, uint64_t now);
+  Rest advance(Lock& lock);
   void run();
+  Rest visit() override;
 
   const int rank_, size_;
   const bool bypass_;
   const std::vector<int> neighbours_;
 
   std::mutex control_;
-  std::condition_variable collectable_;
+  std::condition_variable has_closed_;
+  const std::shared_ptr<WorkQueue> work_;
+  const uint64_t number_;
+  bool posted_ = false;
   const std::unique_ptr<Log> log_;
   SharedLog* const shared_;
   OpList fresh_, attended_, finished_;
@@ -161,6 +178,7 @@ class Endpoint final : Listener {
   Code ended_ = Code::Done;
   Pace pace_ = Pace::Still;
   uint64_t serial_ = 0, last_hurried_ = 0, handed_back_ = 0, spin_again_ns_ = 0, orders_ = 0;
+  uint64_t ticked_at_ = 0, serial_at_tick_ = 0, handed_back_at_tick_ = 0;
   int spinners_ = 0;
 
   Slicer slicer_;
@@ -175,7 +193,8 @@ class Endpoint final : Listener {
 
   bool closing_ = false, closed_ = false;
   std::thread::id thread_id_;
-  std::thread thread_;
+  Progress progress_;   // with shared memory
+  std::thread thread_;  // without
 };
 
 }  // namespace aiocoll

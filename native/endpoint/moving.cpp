@@ -40,7 +40,7 @@ void Endpoint::continued(std::string_view key, int sender, int receiver, uint64_
 void Endpoint::enqueue(Slice slice) {
   if (slice.match.flags & Record::kExternal) {
     launched_.emplace(next_number_++, std::move(slice));
-    return collectable_.notify_all();
+    return post_work();
   }
   queued_.emplace_back(std::move(slice), shared_->segment, rank_);
   if (attended_transfers_ && queued_.size() == 1) log_->wake();

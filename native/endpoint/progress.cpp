@@ -96,37 +96,48 @@ void Endpoint::attend_unhurried(bool callers_busy, uint64_t now) {
   }
 }
 
+// One round of the progress thread's work.
+Rest Endpoint::advance(Lock& lock) {
+  thread_id_ = std::this_thread::get_id();
+  auto period = [&] { return pace_ == Pace::Quick ? kTickNs : kSlowTickNs; };
+  const uint64_t now = now_ns();
+  if (pace_ != Pace::Still && now >= ticked_at_ + period()) {
+    while (fresh_.size() && fresh_.front()->serial <= serial_at_tick_) attend(fresh_.front());
+    const bool busy = serial_ != serial_at_tick_ || handed_back_ != handed_back_at_tick_;
+    pace_ = last_hurried_ > serial_at_tick_ ? Pace::Quick : busy ? Pace::Slow : Pace::Still;
+    attend_unhurried(busy, now);
+    serial_at_tick_ = serial_;
+    handed_back_at_tick_ = handed_back_;
+    ticked_at_ = now;
+  }
+  log_->read();
+  if (has_transfer_to_drive() && !driving_) {
+    if (drive(lock, kThreadSpinNs, now + kTickNs)) return std::nullopt;
+    if (has_transfer_to_drive() && !driving_) {
+      shared_->me.interests.fetch_or(kData);
+      full_fence();
+      if (drive(lock, 0, 0)) return std::nullopt;
+    }
+  }
+  if (attended_.size()) listen();
+  return pace_ == Pace::Still ? 0 : period();
+}
+
+// A log between hosts has a thread of its own, which sleeps on its socket.
 void Endpoint::run() {
   become_background_thread("aiocoll-native");
-  Lock lock(control_);
-  thread_id_ = std::this_thread::get_id();
-  uint64_t ticked_at = 0, serial_at_tick = 0, handed_back_at_tick = 0;
-  auto period = [&] { return pace_ == Pace::Quick ? kTickNs : kSlowTickNs; };
-  while (!closing_) {
-    const uint32_t wakes = log_->wakes();
-    const uint64_t now = now_ns();
-    if (pace_ != Pace::Still && now >= ticked_at + period()) {
-      while (fresh_.size() && fresh_.front()->serial <= serial_at_tick) attend(fresh_.front());
-      const bool busy = serial_ != serial_at_tick || handed_back_ != handed_back_at_tick;
-      pace_ = last_hurried_ > serial_at_tick ? Pace::Quick : busy ? Pace::Slow : Pace::Still;
-      attend_unhurried(busy, now);
-      serial_at_tick = serial_;
-      handed_back_at_tick = handed_back_;
-      ticked_at = now;
-    }
-    log_->read();
-    if (has_transfer_to_drive() && !driving_) {
-      if (drive(lock, kThreadSpinNs, now + kTickNs)) continue;
-      if (has_transfer_to_drive() && !driving_) {
-        shared_->me.interests.fetch_or(kData);
-        full_fence();
-        if (drive(lock, 0, 0)) continue;
-      }
-    }
-    if (attended_.size()) listen();
-    if (closing_) break;
-    log_->sleep(lock, wakes, pace_ == Pace::Still ? 0 : period());
+  for (Lock lock(control_); !closing_;) {
+    const Rest rest = advance(lock);
+    if (rest && !closing_) static_cast<NetworkLog&>(*log_).sleep(lock, *rest);
   }
+}
+
+Rest Endpoint::visit() {
+  Lock lock(control_);
+  if (closing_) return 0;
+  shared_->begin_visit();
+  const Rest rest = advance(lock);
+  return rest ? shared_->end_visit(*rest) : rest;
 }
 
 }  // namespace aiocoll

@@ -60,10 +60,7 @@ class Log {
   virtual void await_news(Lock& lock, uint64_t idle_ns) = 0;
   // Whether the next verdict is to wake the progress thread. Not while a caller spins.
   virtual void listen(bool wanted) = 0;
-
-  // The progress thread sleeps unless it has been woken since it read `wakes()`.
-  virtual uint32_t wakes() const = 0;
-  virtual void sleep(Lock& lock, uint32_t seen, uint64_t timeout_ns) = 0;
+  // Wakes the progress thread, or else ends its next sleep at once.
   virtual void wake() = 0;
 };
 

@@ -250,7 +250,7 @@ void NetworkLog::listen(bool wanted) {
   if (wanted && !watching_) wake();
 }
 
-void NetworkLog::sleep(Lock& lock, uint32_t, uint64_t timeout_ns) {
+void NetworkLog::sleep(Lock& lock, uint64_t timeout_ns) {
   pollfd files[] = {{pipe_[0], POLLIN, 0}, {link_ ? link_->descriptor() : -1, POLLIN, 0}};
   const bool behind = cut_short_;
   watching_ = !std::exchange(caller_reads_, false);

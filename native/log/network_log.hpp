@@ -24,10 +24,9 @@ class NetworkLog final : public Log {
   uint64_t spin_ns() const override;
   void await_news(Lock& lock, uint64_t) override;
   void listen(bool wanted) override;
-  uint32_t wakes() const override { return 0; }  // The pipe stays readable instead.
-  void sleep(Lock& lock, uint32_t, uint64_t timeout_ns) override;
   void wake() override;
 
+  void sleep(Lock& lock, uint64_t timeout_ns);
   // Once no thread can sleep any more. Python may keep this object long after its group.
   void close_pipe();
   // Until it has a link, and after it has been given null, frames only wait.

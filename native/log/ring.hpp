@@ -89,7 +89,7 @@ class Ring {
       const uint64_t cursor = segment_.state(rank).log_cursor.load(std::memory_order_acquire);
       if (cursor >= tail) continue;
       slowest_ = std::min(slowest_, cursor);
-      if (tail - cursor > segment_.log_bytes() / 2) segment_.state(rank).ring();
+      if (tail - cursor > segment_.log_bytes() / 2) ring(segment_.bell(rank));
     }
     survey_at_ = tail + segment_.log_bytes() / 8;
   }

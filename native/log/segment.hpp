@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "platform/system.hpp"
 
@@ -15,6 +16,14 @@ enum Interest : uint32_t { kVerdicts = 1, kData = 2 };
 
 constexpr int kCells = 4;
 
+// What a progress thread sleeps on.
+using Bell = std::atomic<uint32_t>;
+
+inline void ring(Bell& bell) {
+  bell.fetch_add(1);
+  futex_wake(bell);
+}
+
 struct RankState {
   // Written once. While the rank's operations last, its process holds `proof` at `proof_at`.
   pid_t pid;
@@ -27,19 +36,8 @@ struct RankState {
   std::atomic<uintptr_t> lent[kCells];
   std::atomic<uint64_t> lent_stride;  // from one consumer's bytes to the next's
   alignas(kApart) std::atomic<uint64_t> consumed;
-  alignas(kApart) std::atomic<uint32_t> bell;
+  alignas(kApart) Bell bell;  // unused in a subgroup whose ranks have their parent's threads
   std::atomic<uint32_t> interests;
-
-  void ring() {
-    bell.fetch_add(1);
-    futex_wake(bell);
-  }
-
-  // The caller has published its news and fenced. The sleeper sets its interest, fences, and
-  // looks for news once more, so one of the two always sees the other.
-  void wake_for(uint32_t news) {
-    if ((interests.load(std::memory_order_relaxed) & news) && interests.exchange(0)) ring();
-  }
 };
 
 class Segment {
@@ -47,8 +45,10 @@ class Segment {
   static constexpr size_t kMaxRecord = 16 * KiB;
   static constexpr size_t kMaxLeaveRecord = 128;
 
-  Segment(char* base, int size)
+  // With no `bells`, the ranks' own are used.
+  Segment(char* base, int size, std::vector<Bell*> bells = {})
       : base_(base),
+        bells_(std::move(bells)),
         size_(size),
         log_bytes_(size <= 256 ? 512 * KiB : 8192 * KiB),
         cell_bytes_(std::max(256 * KiB, size * kApart)),
@@ -69,6 +69,15 @@ class Segment {
     return *reinterpret_cast<std::atomic<bool>*>(base_ + kApart);
   }
   RankState& state(int rank) const { return reinterpret_cast<RankState*>(base_ + kHead)[rank]; }
+  Bell& bell(int rank) const { return bells_.empty() ? state(rank).bell : *bells_[rank]; }
+  // The caller has published its news and fenced. The sleeper sets its interest, fences, and
+  // looks for news once more, so one of the two always sees the other.
+  void wake_for(int rank, uint32_t news) const {
+    std::atomic<uint32_t>& interests = state(rank).interests;
+    if ((interests.load(std::memory_order_relaxed) & news) && interests.exchange(0)) {
+      ring(bell(rank));
+    }
+  }
   char* log(uint64_t position) const { return base_ + log_at_ + (position & (log_bytes_ - 1)); }
   char* cell(int rank, uint64_t step) const {
     return base_ + cells_at_ + (rank * kCells + step % kCells) * cell_bytes_;
@@ -78,6 +87,7 @@ class Segment {
   static constexpr size_t kHead = 2 * kApart;
 
   char* base_;
+  std::vector<Bell*> bells_;
   int size_;
   size_t log_bytes_, cell_bytes_, log_at_, cells_at_;
 };

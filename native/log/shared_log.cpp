@@ -14,8 +14,8 @@ constexpr uint64_t kRetryNs = 1000 * us;
 }  // namespace
 
 SharedLog::SharedLog(char* memory, int rank, int size, uint64_t salt, uint64_t key_memory_ns,
-                     bool crowded, Listener& listener)
-    : segment(memory, size),
+                     bool crowded, std::vector<Bell*> bells, Listener& listener)
+    : segment(memory, size, std::move(bells)),
       me(segment.state(rank)),
       ring(segment, rank, salt),
       rank_(rank),
@@ -126,13 +126,9 @@ void SharedLog::listen(bool wanted) {
   }
 }
 
-void SharedLog::sleep(Lock& lock, uint32_t seen, uint64_t timeout_ns) {
+uint64_t SharedLog::end_visit(uint64_t timeout_ns) {
   retrying_ = !outbox_.empty();
-  if (retrying_) timeout_ns = kRetryNs;
-  lock.unlock();
-  futex_wait(me.bell, seen, timeout_ns);
-  lock.lock();
-  retrying_ = true;
+  return retrying_ ? kRetryNs : timeout_ns;
 }
 
 void SharedLog::relax(uint64_t idle_ns) const {
@@ -177,7 +173,7 @@ void SharedLog::announce(int rank) {
   const int begin = rank == kAnyRank ? 0 : rank;
   const int end = rank == kAnyRank ? segment.size() : rank + 1;
   for (int r = begin; r < end; ++r) {
-    if (r != rank_) segment.state(r).wake_for(kVerdicts);
+    if (r != rank_) segment.wake_for(r, kVerdicts);
   }
 }
 

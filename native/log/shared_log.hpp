@@ -11,7 +11,7 @@ class SharedLog final : public Log, Verdicts {
  public:
   // `crowded`: ranks outnumber cores, so a spinning rank would hold up another.
   SharedLog(char* memory, int rank, int size, uint64_t salt, uint64_t key_memory_ns, bool crowded,
-            Listener& listener);
+            std::vector<Bell*> bells, Listener& listener);
 
   size_t most_inlined(Kind kind) const override;
   void append(const Record& header, std::string_view key, std::string_view text, Op* op) override;
@@ -21,9 +21,11 @@ class SharedLog final : public Log, Verdicts {
   uint64_t spin_ns() const override;
   void await_news(Lock& lock, uint64_t idle_ns) override;
   void listen(bool wanted) override;
-  uint32_t wakes() const override { return me.bell.load(); }
-  void sleep(Lock& lock, uint32_t seen, uint64_t timeout_ns) override;
-  void wake() override { me.ring(); }
+  void wake() override { aiocoll::ring(segment.bell(rank_)); }
+
+  // These enclose the progress thread's work on it. The second gives how long that may sleep.
+  void begin_visit() { retrying_ = true; }
+  uint64_t end_visit(uint64_t timeout_ns);
 
   // One turn of a spinning loop. Safe without the lock.
   void relax(uint64_t idle_ns) const;

@@ -6,10 +6,16 @@
 #include "python/objects.hpp"
 #include "python/operands.hpp"
 #include "python/slices.hpp"
-
+#include "python/threads.hpp"
 
 namespace aiocoll {
 namespace {
+
+std::vector<int> to_ranks(PyObject* items) {
+  std::vector<int> ranks;
+  for_each_item(items, [&](PyObject* rank) { ranks.push_back(to_long(rank)); });
+  return ranks;
+}
 
 FastFuture* as_taken(PyObject* handle) {
   return PyLong_Check(handle) || !PyObject_TypeCheck(handle, taken_type)
@@ -131,12 +137,9 @@ PyObject* ban(PyObject*, State& s, Args args) {
   Py_RETURN_NONE;
 }
 
-PyObject* await_work(PyObject*, State& s, Args) {
-  PyThreadState* thread = PyEval_SaveThread();
-  const bool any = s.endpoint->await_work();
-  PyEval_RestoreThread(thread);
-  return PyBool_FromLong(any);
-}
+PyObject* end_turn(PyObject*, State& s, Args) { return PyBool_FromLong(s.endpoint->end_turn()); }
+
+PyObject* threads(PyObject*, State& s, Args) { return wrap(s.endpoint->threads()).release(); }
 
 PyObject* take_finished(PyObject*, State& s, Args) {
   constexpr int kMostAtOnce = 256;  // It holds the GIL.
@@ -202,9 +205,7 @@ PyObject* counters(PyObject*, State& s, Args) {
 }
 
 PyObject* close(PyObject*, State& s, Args args) {
-  std::vector<int> lost;
-  for_each_item(args[0], [&](PyObject* rank) { lost.push_back(to_long(rank)); });
-  s.close(std::move(lost));
+  s.close(to_ranks(args[0]));
   Py_RETURN_NONE;
 }
 
@@ -231,7 +232,8 @@ PyMethodDef endpoint_methods[] = {
     method<refuse, 5>("refuse"),
     method<ban, 1>("ban"),
     method<claim, 3>("claim"),
-    method<await_work, 0>("await_work"),
+    method<end_turn, 0>("end_turn"),
+    method<threads, 0>("threads"),
     method<take_slice, 0>("take_slice"),
     method<end_slice, 2>("end_slice"),
     method<progress, 1>("progress"),
@@ -251,33 +253,36 @@ PyMethodDef endpoint_methods[] = {
     {},
 };
 
-char* map_segment(int fd, int size) {
+std::shared_ptr<char> map_segment(int fd, int size, bool subgroup) {
   const size_t bytes = Segment(nullptr, size).bytes();
   // Page tables for every cell of a large group would cost more than the faults that they save.
-  const int populate = bytes <= 64 * MiB ? kMapPopulated : 0;
+  // Subgroups come by the dozen, and many move little.
+  const int populate = bytes <= 64 * MiB && !subgroup ? kMapPopulated : 0;
   void* memory;
   Py_BEGIN_ALLOW_THREADS
   memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | populate, fd, 0);
   Py_END_ALLOW_THREADS
   if (memory == MAP_FAILED) own(PyErr_SetFromErrno(PyExc_OSError));
   keep_from_children(memory, bytes);
-  return static_cast<char*>(memory);
+  return {static_cast<char*>(memory), [bytes](char* mapped) { munmap(mapped, bytes); }};
 }
 
 PyObject* new_endpoint(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   return guarded([&] {
     static const char* names[] = {"fd", "rank", "size", "salt", "key_memory", "max_pending",
                                   "crowded", "bypass", "neighbours", "array_route", "object_route",
-                                  "done", "describe", "abridge", nullptr};
+                                  "done", "describe", "abridge", "work", "number", "threads",
+                                  "places", nullptr};
     int fd, rank, size, crowded, bypass;
-    unsigned long long salt;
+    unsigned long long salt, number = 0;
     double key_memory;
     Py_ssize_t max_pending;
     PyObject *neighbours, *array_route, *object_route, *done, *describe, *abridge;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiKdnppOOOOOO", const_cast<char**>(names),
-                                     &fd, &rank, &size, &salt, &key_memory, &max_pending, &crowded,
+    PyObject *work = Py_None, *threads = Py_None, *places = nullptr;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iiiKdnppOOOOOO|OKOO",
+                                     const_cast<char**>(names), &fd, &rank, &size, &salt, &key_memory, &max_pending, &crowded,
                                      &bypass, &neighbours, &array_route, &object_route, &done,
-                                     &describe, &abridge)) {
+                                     &describe, &abridge, &work, &number, &threads, &places)) {
       throw PythonError{};
     }
     if (rank < 0 || rank >= size) raise(PyExc_ValueError, "no such rank");
@@ -292,13 +297,18 @@ PyObject* new_endpoint(PyTypeObject* type, PyObject* args, PyObject* keywords) {
     s.array_route = require(kRoutes, array_route);
     s.object_route = require(kRoutes, object_route);
     if (fd >= 0) {
-      s.memory = map_segment(fd, size);
+      s.memory = map_segment(fd, size, threads != Py_None);
     } else if (s.array_route == Route::Cells || s.object_route == Route::Cells) {
       raise(PyExc_ValueError, "there are no cells without shared memory");
     }
-    Options options{salt, uint64_t(key_memory * 1e9), bool(crowded), bool(bypass), {}};
-    for_each_item(neighbours, [&](PyObject* each) { options.neighbours.push_back(to_long(each)); });
-    s.endpoint = std::make_unique<Endpoint>(s.memory, rank, size, options);
+    Options options{salt, uint64_t(key_memory * 1e9), bool(crowded), bool(bypass),
+                    to_ranks(neighbours), nullptr, number, {}, s.memory};
+    if (work != Py_None) options.work = unwrap<std::shared_ptr<WorkQueue>>(work);
+    if (threads != Py_None && places && s.memory) {
+      options.progress = unwrap<Progress>(threads).among(to_ranks(places));
+      if (options.progress.bells.size() != size_t(size)) raise(PyExc_ValueError, "wrong places");
+    }
+    s.endpoint = std::make_unique<Endpoint>(s.memory.get(), rank, size, options);
     s.open = true;
     return self.release();
   });
@@ -366,6 +376,8 @@ PyObject* convert_floats(PyObject*, PyObject* args) {
 PyMethodDef functions[] = {
     {"convert", convert_floats, METH_VARARGS, nullptr},
     {"segment_bytes", segment_bytes, METH_O, nullptr},
+    {"work_queue", work_queue, METH_NOARGS, nullptr},
+    {"await_work", await_work, METH_O, nullptr},
     {"begin_exit", begin_exit, METH_NOARGS, nullptr},
     {"pin", pin, METH_O, nullptr},
     {"encode_object", objects::encode, METH_VARARGS, nullptr},

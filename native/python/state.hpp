@@ -50,7 +50,7 @@ struct State {
   unsigned forks_at_birth = forks;
   int rank = 0, size = 0;
   size_t max_pending = 0;
-  char* memory = nullptr;
+  std::shared_ptr<char> memory;
   bool open = false;
   Route array_route = Route::Cells, object_route = Route::Cells;
   Claims claims;
@@ -134,7 +134,7 @@ struct State {
   void close(std::vector<int> lost) {
     open = false;
     if (endpoint) endpoint->close(std::move(lost));
-    if (memory) munmap(std::exchange(memory, nullptr), Segment(nullptr, size).bytes());
+    memory.reset();
   }
 };
 

@@ -145,7 +145,7 @@ void Transfer::publish(std::atomic<uint64_t> RankState::*counter, uint64_t steps
 void Transfer::wake(Ranks readers) const {
   full_fence();
   for (int r = readers.begin; r < readers.end; ++r) {
-    if (r != rank_) segment_.state(r).wake_for(kData);
+    if (r != rank_) segment_.wake_for(r, kData);
   }
 }
 

@@ -6,7 +6,6 @@ import time
 
 import pytest
 from control_helpers import Recorder, close, form, free_address, join, on_reactor, soon
-from msgspec.structs import replace
 
 from aiocoll._control import ControlChannel, channel, joining, parse_address
 from aiocoll._control.membership.exchange import Collector
@@ -15,6 +14,7 @@ from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
+from aiocoll._control.transport.connections import Connections
 from aiocoll._control.transport.silence import is_measurable
 from aiocoll._control.transport.sockets import Listener, Options
 from aiocoll._core.errors import GroupClosedError, RendezvousError
@@ -31,7 +31,7 @@ async def test_a_hub_gets_time_to_take_every_call_but_not_for_ever(frozen):
         own = Listener(network.listen_tcp(network.LOOPBACK), options)
         ports = [backlog.getsockname()[1], own.address.port, *[refusing.getsockname()[1]] * 2046]
         roster = msg.Roster.pack("id", [msg.Member(b"127.0.0.1", it, b"", b"") for it in ports])
-        channels = [ControlChannel("g", 1, roster, options, own)]
+        channels = [ControlChannel("g", 1, roster, Connections(options, own))]
         heard = Recorder(channels[0])
         try:
             await asyncio.sleep(0.75)
@@ -39,7 +39,8 @@ async def test_a_hub_gets_time_to_take_every_call_but_not_for_ever(frozen):
             if frozen:
                 assert await heard.take() == [("peers_lost", [0])]
             else:
-                channels.append(ControlChannel("g", 0, roster, options, Listener(backlog, options)))
+                hubs = Connections(options, Listener(backlog, options))
+                channels.append(ControlChannel("g", 0, roster, hubs))
                 await channels[0].connected()
                 assert heard.events.empty()
         finally:
@@ -148,6 +149,6 @@ def test_a_result_holds_equal_parts_once():
 
 def test_a_subgroup_takes_its_own_ranks_from_the_roster():
     members = [msg.Member(b"ip%d" % (r // 2), r, b"host", b"offer%d" % r) for r in range(6)]
-    chosen = msg.Roster.pack("id", members).select("new", [5, 0, 4], [50, 0, 40])
-    expected = [replace(members[rank], port=10 * rank) for rank in (5, 0, 4)]
+    chosen = msg.Roster.pack("id", members).select("new", [5, 0, 4])
+    expected = [members[rank] for rank in (5, 0, 4)]
     assert chosen == msg.Roster.pack("new", expected)

@@ -23,7 +23,7 @@ class Node:
         self.alive = True
         self.dialled, self.accepted = {}, {}
         self.events = deque()
-        self.state = Membership("channel", rank, size, self, lambda *it: self.events.append(it))
+        self.state = Membership(rank, size, self, lambda *it: self.events.append(it))
 
     def dial(self, rank, briefly):
         self.dialled[rank] = Link(self.rank, rank)

@@ -36,8 +36,13 @@ class Group {
   int size() const { return ranks.size(); }
 
   // Until a rank is open it reads nothing, so the others can write only one lap of the log.
-  void open(int begin, int end) {
+  // With a `parent`, this group's ranks are its last ones, from the highest down.
+  void open(int begin, int end, const Group* parent = nullptr) {
+    std::vector<int> places;
+    for (int r = 0; parent && r < size(); ++r) places.push_back(parent->size() - 1 - r);
     for (int r = begin; r < end; ++r) {
+      options.work = std::make_shared<WorkQueue>();
+      if (parent) options.progress = parent->ranks[places[r]]->endpoint.threads().among(places);
       ranks[r] = std::make_unique<Rank>(setting == kAcrossHosts ? nullptr : memory_, r, size(),
                                         options, setting == kCellsOnOneHost ? nullptr : &engine_);
       if (setting == kAcrossHosts) network_.add(r, ranks[r]->endpoint);

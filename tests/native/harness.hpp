@@ -92,6 +92,7 @@ class Rank {
   void collect();
   void take(Call& call);
 
+  const std::shared_ptr<WorkQueue> work_;
   const int rank_;
   Engine* const engine_;
   std::mutex gil_;  // keeps poll() and the collector from both taking a call

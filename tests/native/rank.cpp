@@ -59,6 +59,7 @@ void Rank::take(Call& call) {
 
 Rank::Rank(char* memory, int rank, int size, const Options& options, Engine* engine)
     : endpoint(memory, rank, size, options),
+      work_(options.work),
       rank_(rank),
       engine_(engine),
       collector_([this] { collect(); }) {}
@@ -138,11 +139,11 @@ void Rank::await(Call& call) {
 
 void Rank::collect() {
   for (bool more = true; more;) {
-    more = endpoint.await_work();
+    work_->await();
     std::lock_guard lock(gil_);
     if (engine_) engine_->serve(rank_, endpoint);
     while (Op* op = endpoint.take_finished()) take(*static_cast<Call*>(op->owner));
-    collecting_ = more;
+    collecting_ = more = endpoint.end_turn();
     reported_.notify_all();
   }
 }

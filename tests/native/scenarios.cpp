@@ -32,6 +32,27 @@ void mixture(Group& group, Random&) {
   }
 }
 
+void subgroups(Group& parent, Random& random) {
+  parent.open(0, parent.size());
+  Group child(1 + random.below(parent.size()), parent.setting, random);
+  child.open(0, child.size(), &parent);
+  Group grandchild(child.size(), parent.setting, random);
+  grandchild.open(0, child.size(), &child);
+  auto run_together = [](std::vector<Group*> groups) {
+    std::deque<std::vector<Job>> all;
+    for (Group* group : groups) group->spawn(all.emplace_back(group->jobs({group->size(), 900 * KiB}, 12)));
+    for (Group* group : groups) group->join();
+    for (const auto& jobs : all) {
+      for (const Job& job : jobs) verify(job, false);
+    }
+  };
+  run_together({&parent, &child, &grandchild});
+  for (int r = 0; r < parent.size(); ++r) parent.close(r);
+  run_together({&child, &grandchild});
+  for (int r = 0; r < child.size(); ++r) child.close(r);
+  for (int i = 0; i < 5; ++i) run_together({&grandchild});
+}
+
 void full_log(Group& group, Random& random) {
   const int late = group.size() - 1;
   const bool closing = late && random.one_in(3);
@@ -231,6 +252,7 @@ constexpr int kEverywhere = kCellsOnOneHost | kEngineOnOneHost | kAcrossHosts;
 
 constexpr Scenario kScenarios[] = {
     {"mixture", mixture, 1, kEverywhere},
+    {"subgroups", subgroups, 1, kCellsOnOneHost | kEngineOnOneHost},
     {"full log", full_log, 1},
     {"idle readers", idle_readers, 1},
     {"expiry", expiry, 1, kCellsOnOneHost | kAcrossHosts},

@@ -1,4 +1,4 @@
-"""Carries a membership state machine's messages over sockets."""
+"""Carries a membership state machine's messages over links."""
 
 import asyncio
 import contextlib
@@ -10,86 +10,80 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
-from aiocoll._control.deadline import for_callers
 from aiocoll._control.membership.state import Membership
+from aiocoll._control.subgroups import Subgroups
 from aiocoll._control.transport import messages as msg
+from aiocoll._control.transport.connections import Caller, Connections, Link
 from aiocoll._control.transport.keys import for_callee
-from aiocoll._control.transport.sockets import Dialer, Listener, Options
+from aiocoll._control.transport.sockets import Dialer, Options
 from aiocoll._core import reactor
 
 _log = logging.getLogger("aiocoll")
 
 # Added to the time that it takes to give up on a frozen hub.
 _REDIAL_PATIENCE = 0.25
-# In heartbeat timeouts: the time between heartbeats, by which a silence may precede a freeze.
-_INTERVAL = 0.2
-_SHORTEST_STEP = 0.005
 # Each keeps a port and a few descriptors. One shrink may retire two groups.
 _MAX_RETIRED = 4
 
 
 class Links:
-    """One rank's sockets. ``emit`` is for ``state``, and ``on_input`` follows each input to it."""
+    """One rank's links. ``emit`` is for ``state``, and ``on_input`` follows each input to it."""
 
     def __init__(
         self,
         rank: int,
         roster: msg.Roster,
-        options: Options,
-        listener: Listener | None,
+        origin: msg.Origin | None,
+        connections: Connections,
         emit: Callable[..., None],
         on_input: Callable[[], None],
         report: Callable[[], msg.Report],
         asked: Callable[[bytes], bool],
     ) -> None:
         self._roster = roster
-        self._options = options
-        self._listener = listener
+        self._identity = roster.id, origin
+        self._connections = connections
         self._on_input = on_input
         self._report = report
         self._asked = asked
         self._retired = False
-        self._dialers: dict[int, Dialer] = {}
-        self._ranks: dict[bytes, int] = {}
-        self._peers: dict[int, bytes] = {}
-        self.state = Membership(roster.id, rank, len(roster.ports), self, emit)
-        self._awake_at, self._paused_lately_until = time.monotonic(), 0.0
-        self._found_silent_at = -math.inf
-        self._timer: asyncio.TimerHandle | None = None
-        if listener is not None:
-            if options.heartbeat_timeout != math.inf:
-                self._tick(0.0)
-            listener.start(self._from_caller, self._caller_down)
+        self._dialled: dict[int, Link] = {}
+        self._ranks: dict[Caller, int] = {}
+        self._callers: dict[int, Caller] = {}
+        self.subgroups = Subgroups(roster.id, connections.review)
+        self.state = Membership(rank, len(roster.ports), self, emit)
+        connections.add(roster.id, self)
 
     def dial(self, rank: int, briefly: bool) -> None:
         address, options = self._roster.address(rank), self._options_for(rank)
         timeout = options.heartbeat_timeout
         # Two clocks time the same interval, so leave a margin.
         silent_at = time.monotonic() + 0.9 * timeout
-        on_frame = partial(self._from_callee, rank)
-        on_down = partial(self._callee_down, rank, silent_at)
+        ends = partial(self._from_callee, rank), partial(self._callee_down, rank, silent_at)
         # A rank that has stood still must not take a peer that is slow to answer for the cause.
-        brief = briefly and not self._stood_still()
+        brief = briefly and not self._connections.stood_still()
         patience = min(timeout, _REDIAL_PATIENCE) if brief else timeout
         try:
-            self._dialers[rank] = Dialer(address, options, patience, on_frame, on_down)
+            link = self._connections.dial(address, options, patience, self._identity, *ends)
         except OSError as error:
             _log.error("cannot open a connection to rank %d: %s", rank, error)
-            reactor.loop().call_soon(self._callee_down, rank, math.inf, False)
+            reactor.loop().call_soon(self._callee_down, rank, math.inf, False, False)
+        else:
+            self._dialled[rank] = link
 
     def hang_up(self, rank: int) -> None:
-        if dialer := self._dialers.pop(rank, None):
-            dialer.close()
+        if link := self._dialled.pop(rank, None):
+            link.close()
 
     def tell(self, rank: int, message: msg.Message) -> None:
-        if dialer := self._dialers.get(rank):
-            dialer.send(msg.encode(message))
+        if link := self._dialled.get(rank):
+            link.send(msg.encode(message))
 
     def answer(self, ranks: Iterable[int], message: msg.Message) -> None:
         frame = msg.encode(message)
         for rank in ranks:
-            if self._listener is not None and (peer := self._peers.get(rank)):
-                self._listener.send(peer, frame)
+            if caller := self._callers.get(rank):
+                self._connections.answer(caller, frame)
 
     async def ask(self, rank: int, data: bytes, patience: float) -> bool:
         """Put a question to any rank. No answer counts as no."""
@@ -105,113 +99,87 @@ class Links:
         return False
 
     def hub_silence(self) -> float:
-        dialer = self._dialers.get(self.state.hub)
-        return dialer.silence.by_the_clock() if dialer and self.state.connected else 0.0
-
-    def drain(self) -> None:
-        """Handle now whatever has arrived."""
-        for channel in self._channels():
-            channel.drain()
+        link = self._dialled.get(self.state.hub)
+        return link.silence() if link and self.state.connected else 0.0
 
     def retire(self) -> None:
         """Act as if closed, but tell the ranks that were given up so, should they wake and call."""
         self._retired = True
-        for rank in list(self._dialers):
+        for rank in list(self._dialled):
             self.hang_up(rank)
-        self.answer(self._peers.keys() - self.state.gone.keys(), msg.Stranger())
+        self.answer(self._callers.keys() - self.state.gone.keys(), msg.Stranger())
         self._ranks.clear()
-        self._peers.clear()
+        self._callers.clear()
+        self._connections.review()
 
     async def close(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        for rank in list(self._dialers):
+        for rank in list(self._dialled):
             self.hang_up(rank)
-        if self._listener is not None:
-            await self._listener.close()
+        await self._connections.remove(self._roster.id)
+
+    # What the connections ask.
+
+    def from_caller(self, caller: Caller, frame: bytes) -> None:
+        self._check_clock()
+        if (message := msg.decode(frame)) is None:
+            return
+        if reply := self._screen(caller, message):
+            self._connections.answer(caller, msg.encode(reply))
+        elif (rank := self._ranks.get(caller)) is not None:
+            self.state.from_caller(rank, message)
+            self._on_input()
+
+    def caller_down(self, caller: Caller) -> None:
+        if (rank := self._ranks.pop(caller, None)) is not None:
+            del self._callers[rank]
+            self._check_clock()
+            self.state.caller_down(rank)
+            self._on_input()
+
+    def reply(self, question: msg.Query | msg.Question) -> msg.Message:
+        if self._retired or question.callee != self.state.rank:
+            return msg.Stranger()
+        if isinstance(question, msg.Query):
+            return self._report()
+        return msg.Answer(self._asked(question.data))
+
+    def expects(self, origin: msg.Origin) -> bool:
+        return not self._retired and self.subgroups.expects(origin)
+
+    def connecting(self) -> int:
+        return 0 if self.state.connected else len(self._roster.ports)
 
     def _options_for(self, rank: int) -> Options:
-        keys = for_callee(self._options.keys, self._roster.secrets.of(rank))
-        return replace(self._options, keys=keys)
-
-    def _channels(self) -> list[Listener | Dialer]:
-        return [each for each in (self._listener, *self._dialers.values()) if each is not None]
-
-    def _tick(self, step: float) -> None:
-        """Only the ``step`` that was asked for counts, however late this call comes."""
-        self._check_clock()
-        timeout = self._options.heartbeat_timeout
-        limit, longest = (1 + _INTERVAL) * timeout, 0.0
-        if not self.state.connected:
-            limit = for_callers(limit, len(self._roster.ports))
-        for channel in self._channels():
-            if channel.silence.advance(step, limit):
-                self._found_silent_at = time.monotonic()
-            longest = max(longest, max(channel.silence.seconds.values(), default=0.0))
-        step = max(min(_INTERVAL * timeout, limit - longest), _SHORTEST_STEP)
-        self._timer = reactor.loop().call_later(step, self._tick, step)
-
-    def _stood_still(self) -> bool:
-        """Whether the likely reason for a link's end is that this process did not run."""
-        since = time.monotonic() - self._found_silent_at
-        return self.state.was_paused and since > self._options.heartbeat_timeout
+        options = self._connections.options
+        return replace(options, keys=for_callee(options.keys, self._roster.secrets.of(rank)))
 
     def _check_clock(self) -> None:
-        now, timeout = time.monotonic(), self._options.heartbeat_timeout
-        if now - self._awake_at > 0.9 * timeout:
-            self._paused_lately_until = now + timeout
-        self._awake_at = now
-        self.state.was_paused = now < self._paused_lately_until
+        self.state.was_paused = self._connections.was_paused()
 
     def _from_callee(self, rank: int, frame: bytes) -> None:
         self._check_clock()
         self.state.from_callee(rank, msg.decode(frame) or msg.Stranger())
         self._on_input()
 
-    def _callee_down(self, rank: int, silent_at: float, tried: bool = True) -> None:
+    def _callee_down(self, rank: int, silent_at: float, silent: bool, tried: bool = True) -> None:
         self._check_clock()
-        silent = time.monotonic() >= silent_at and not self._stood_still()
+        silent = (silent or time.monotonic() >= silent_at) and not self._connections.stood_still()
         self.state.callee_down(rank, silent, tried)
         self._on_input()
 
-    def _from_caller(self, peer: bytes, frame: bytes) -> None:
-        self._check_clock()
-        if (message := msg.decode(frame)) is None:
-            return
-        if reply := self._screen(peer, message):
-            assert self._listener is not None
-            self._listener.send(peer, msg.encode(reply))
-        elif (rank := self._ranks.get(peer)) is not None:
-            self.state.from_caller(rank, message)
-            self._on_input()
-
-    def _screen(self, peer: bytes, message: msg.Message) -> msg.Message | None:
+    def _screen(self, caller: Caller, message: msg.Message) -> msg.Message | None:
         """Learn which rank a caller is. Return the reply to one that ``state`` is not to hear."""
-        own = self._roster.id, self.state.rank
         if self._retired:
-            if isinstance(message, msg.Hello) and message.group_id == self._roster.id:
-                return msg.Evicted() if message.caller in self.state.gone else msg.Stranger()
-            return msg.Stranger()
-        if isinstance(message, msg.Query):
-            return self._report() if (message.group_id, message.callee) == own else msg.Stranger()
-        if isinstance(message, msg.Question):
-            mine = (message.group_id, message.callee) == own
-            return msg.Answer(mine and self._asked(message.data))
-        if isinstance(message, msg.Hello) and peer not in self._ranks:
+            given_up = isinstance(message, msg.Hello) and message.caller in self.state.gone
+            return msg.Evicted() if given_up else msg.Stranger()
+        if isinstance(message, msg.Hello) and caller not in self._ranks:
             rank = message.caller
-            if (message.group_id, message.callee) != own or rank >= len(self._roster.ports):
+            if message.callee != self.state.rank or rank >= len(self._roster.ports):
                 return msg.Stranger()
-            if rank in self._peers:
-                del self._ranks[self._peers[rank]]
-            self._ranks[peer], self._peers[rank] = rank, peer
+            if rank in self._callers:
+                del self._ranks[self._callers[rank]]
+            self._ranks[caller], self._callers[rank] = rank, caller
         return None
-
-    def _caller_down(self, peer: bytes) -> None:
-        if (rank := self._ranks.pop(peer, None)) is not None:
-            del self._peers[rank]
-            self._check_clock()
-            self.state.caller_down(rank)
-            self._on_input()
 
 
 class Lineage:

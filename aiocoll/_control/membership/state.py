@@ -42,7 +42,7 @@ class Membership:
     """
 
     def __init__(
-        self, group_id: str, rank: int, size: int, transport: Transport, emit: Callable[..., None]
+        self, rank: int, size: int, transport: Transport, emit: Callable[..., None]
     ) -> None:
         self.rank = rank
         self.hub = 0
@@ -52,7 +52,6 @@ class Membership:
         # Set by the driver. Rather than lose one of the first, a hub drops out with the second.
         self.gives_way: tuple[Collection[int], Collection[int]] = (), ()
         self._emit = emit
-        self._group_id = group_id
         self._size = size
         self._transport = transport
         self._contributor = Contributor(rank)
@@ -430,7 +429,7 @@ class Membership:
     def _dial(self, rank: int, briefly: bool = False) -> None:
         self._dialled.add(rank)
         self._transport.dial(rank, briefly)
-        self._transport.tell(rank, msg.Hello(self._group_id, self.rank, rank))
+        self._transport.tell(rank, msg.Hello(self.rank, rank))
 
     def _hang_up(self, rank: int) -> None:
         if rank in self._dialled:

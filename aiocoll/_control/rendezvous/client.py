@@ -1,7 +1,6 @@
 """One rank's client of the rendezvous, from its join for as long as its group lasts."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -12,36 +11,38 @@ from msgspec.structs import replace
 from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.rendezvous import server
 from aiocoll._control.rendezvous.calls import Call
+from aiocoll._control.rendezvous.listing import Listing
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.transport.messages import Column, Joiners, Recruits, Register, Roster, Watch
 from aiocoll._core.errors import RendezvousError
-
-_log = logging.getLogger("aiocoll")
 
 # Between attempts: the least pause, its share of the time without an answer, and the most.
 _AWAITED_PAUSE = 0.002, 0.04, 0.25
 # Nobody waits for a group to be listed, so an idle one need not try often.
 _LISTING_PAUSE = 0.01, 1.0, 4.0
-_HANDOVER_DELAY = 0.1
 
 
 class RendezvousClient:
     """Keeps the group listed, finds its newcomers, and hosts the rendezvous when nobody does.
 
-    It hosts on demand, and with ``hosting`` also unasked.
+    It hosts on demand, and with ``hosting`` also unasked. A subgroup is given the ``listing`` that
+    all subgroups share.
     """
 
-    def __init__(self, name: str, locator: Locator, hosting: bool = False) -> None:
+    def __init__(
+        self, name: str, locator: Locator, hosting: bool = False, listing: Listing | None = None
+    ) -> None:
         self.locator = locator
         self.server: server.RendezvousServer | None = None  # In which it has a share.
         self._name = name
-        self._hosting = hosting
         self._calls: set[Call] = set()
         self._refusal: str | None = None  # Why the last call was turned down, if it was.
         # One watch serves all who wait for joiners. Its future says that none has come so far.
         self._watch: tuple[asyncio.Task[int], asyncio.Future[None]] | None = None
         self._watchers = 0
-        self._listing: asyncio.Task[None] | None = None
+        self._listing = listing or Listing(partial(self.attempts, hosting, None))
+        self._subgroups = listing
+        self._listed: str | None = None
         self._closing: asyncio.Task[None] | None = None
 
     def successor(self) -> "RendezvousClient":
@@ -52,16 +53,19 @@ class RendezvousClient:
             client.server.shares += 1
         return client
 
-    def branch(self, color: object) -> "RendezvousClient":
-        return RendezvousClient(f"{self._name}/{color}", self.locator)
+    def branch(self, name: str) -> "RendezvousClient":
+        if self._subgroups is None:  # With a client of its own, since they may outlive this group.
+            lasting = RendezvousClient(self._name, self.locator)
+            self._subgroups = lasting._listing
+        return RendezvousClient(name, self.locator, listing=self._subgroups)
 
     def advertise(self, roster: Roster, gone: dict[int, bool]) -> None:
         """From now on, keep the group listed for ``aiocoll status``."""
-        if self._listing is None and self._closing is None:
+        if self._listed is None and self._closing is None:
             # Offers that differ could be too long for a message to the rendezvous.
             no_offers = Column.pack([b""] * len(roster.ports))
-            entry = Register(self._name, replace(roster, offers=no_offers), gone)
-            self._listing = asyncio.create_task(self._stay_listed(entry))
+            self._listed = roster.id
+            self._listing.add(Register(self._name, replace(roster, offers=no_offers), gone))
 
     async def local_ip(self, deadline: float) -> str:
         """Where to listen so that those who come to the rendezvous can call."""
@@ -155,9 +159,8 @@ class RendezvousClient:
     async def _close(self) -> None:
         for call in self._calls:
             call.hang_up()
-        if self._listing is not None:
-            self._listing.cancel()
-            await asyncio.wait([self._listing])
+        if self._listed is not None:
+            await self._listing.remove(self._listed)
         await self._stop_hosting()
 
     async def _stop_hosting(self) -> None:
@@ -176,17 +179,6 @@ class RendezvousClient:
                         empty.set_result(None)
                     answer = await call.receive()
         return 0
-
-    async def _stay_listed(self, entry: Register) -> None:
-        if entry.gone:
-            await asyncio.sleep(_HANDOVER_DELAY)  # Most likely every rank is closing.
-        try:
-            async with aclosing(self.attempts(self._hosting, None)) as attempts:
-                async for call in attempts:
-                    if await call.ask(entry):
-                        await call.receive()
-        except (OSError, RendezvousError) as error:
-            _log.debug("group %r is not listed at %s: %s", self._name, self.locator.address, error)
 
     @asynccontextmanager
     async def _for_newcomers(self) -> AsyncIterator[AsyncIterator[Call]]:

@@ -29,7 +29,7 @@ class Rendezvous:
     def __init__(self) -> None:
         self._forming: dict[tuple[str, str], _Forming] = {}  # By job and name.
         self._claims: dict[bytes, msg.Claim] = {}
-        self._live: dict[bytes, msg.Register] = {}
+        self._live: dict[bytes, dict[str, msg.Register]] = {}  # By peer and id.
         self.waitlist = Waitlist()
 
     def receive(self, peer: bytes, message: msg.Message) -> list[Reply]:
@@ -39,8 +39,12 @@ class Rendezvous:
             case msg.Withdraw(timed_out) if peer in self._claims:
                 return self._withdraw(peer, timed_out)
             case msg.Register():
-                self._live[peer] = message
-                return [([peer], msg.Waiting([]))]
+                first = peer not in self._live
+                self._live.setdefault(peer, {})[message.roster.id] = message
+                return [([peer], msg.Waiting([]))] if first else []
+            case msg.Unregister(group_id):
+                self._live.get(peer, {}).pop(group_id, None)
+                return []
             case msg.StatusQuery():
                 return [([peer], self._overview())]
         return self.waitlist.receive(peer, message)
@@ -56,8 +60,12 @@ class Rendezvous:
 
     def _overview(self) -> msg.Overview:
         forming = [(name, it.size, sorted(it.absent())) for (_, name), it in self._forming.items()]
-        # A frozen hub is still listed beside the one that took over, which came later.
-        live = {each.roster.id: each for each in self._live.values()}
+        # A frozen hub is still listed beside the one that took over, which knows of more losses.
+        live: dict[str, msg.Register] = {}
+        for listed in self._live.values():
+            for group_id, entry in listed.items():
+                if group_id not in live or len(entry.gone) >= len(live[group_id].gone):
+                    live[group_id] = entry
         return msg.Overview(forming, list(live.values()), self.waitlist.counts())
 
     def _claim(self, peer: bytes, claim: msg.Claim) -> Reply:

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from aiocoll._control.transport.address import Address
 from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
 
-VERSION = 5
+VERSION = 6
 # Every version keeps this header, so that any two can tell that they differ.
 _MAGIC = b"aiocoll"
 HEADER = _MAGIC + bytes([VERSION])
@@ -150,11 +150,11 @@ class Roster(Message):
         rest = (column.unpack() for column in (self.hosts, self.offers, self.secrets))
         return list(map(Member, self.ips.unpack(), self.ports, *rest))
 
-    def select(self, group_id: str, ranks: Sequence[int], ports: Iterable[int]) -> Self:
-        """The roster of a new group of these ranks, which listen on other ports."""
+    def select(self, group_id: str, ranks: Sequence[int]) -> Self:
+        """The roster of a subgroup of these ranks."""
         columns = (self.ips, self.hosts, self.offers, self.secrets)
         ips, *rest = (column.select(ranks) for column in columns)
-        return type(self)(group_id, ips, tuple(ports), *rest)
+        return type(self)(group_id, ips, tuple(self.ports[rank] for rank in ranks), *rest)
 
     def address(self, rank: int) -> Address:
         return Address("tcp", self.ips.of(rank).decode(errors="replace"), self.ports[rank])
@@ -207,11 +207,17 @@ class Admission(Message):
 
 
 class Register(Message):
-    """Lists a group as live, for as long as the connection lasts."""
+    """Lists a group as live, until ``Unregister`` or the end of the connection."""
 
     name: str
     roster: Roster
     gone: dict[Rank, bool]
+
+
+class Unregister(Message):
+    """Takes a group off the list."""
+
+    group_id: str
 
 
 # From ``aiocoll status``.
@@ -248,10 +254,29 @@ class Report(Message):
 # Between the ranks of a formed group.
 
 
+class Origin(msgspec.Struct, array_like=True, frozen=True):
+    """Where a subgroup comes from: its parent's id, and its place in a series of that group's."""
+
+    parent: str
+    series: str
+    number: int
+
+
+Identity = tuple[str, Origin | None]
+"""A group's id, and its origin if it is a subgroup."""
+
+
+class Carried(Message):
+    """A frame on one of a connection's links. The first names the group; an empty one ends it."""
+
+    link: int
+    frame: bytes
+    group: Identity | None = None
+
+
 class Hello(Message):
     """Opens every link. It names the callee too, because ports are reused."""
 
-    group_id: str
     caller: Rank
     callee: Rank
 
