@@ -168,7 +168,8 @@ def split_sizes_on_some_ranks(group):
 
 
 def a_rank_that_waits_last(group):
-    """Its part in an all-to-all must not need its wait()."""
+    """Its part in an all-to-all must not need its wait(), even in a group's first such call."""
+    group = dist.new_group(backend=dist.get_backend(group))
     out, sizes = torch.zeros(N), pick(None, [1] * N, None)
     work = dist.all_to_all_single(out, own(N), sizes, sizes, group, async_op=True)
     if dist.get_rank():
@@ -266,6 +267,24 @@ def messages_into_other_buffers(group):
     return [buffer for _, buffer in pairs], source, from_any
 
 
+def short_and_full_messages_keep_their_order(group):
+    """Rank 0 takes them from one rank by name, and from any rank with another tag."""
+    rank, lengths = dist.get_rank(), [1, 1, 3, 2, 1, 3] * 5
+    buffers = torch.zeros(N, len(lengths), 3)
+    if rank:
+        messages = [torch.full((n,), 100.0 * rank + at) for at, n in enumerate(lengths)]
+        works = [dist.isend(each, 0, group, tag=rank) for each in messages]
+    else:
+        works = [dist.irecv(each, 1, group, tag=1) for each in buffers[1]]
+        works += [dist.irecv(each, group=group, tag=2) for each in buffers[2]]
+        for work in reversed(works):
+            work.wait()
+    dist.all_reduce(torch.ones(1), group=group)  # The senders have not waited yet.
+    for work in works if rank else []:
+        work.wait()
+    return buffers
+
+
 def results_that_nobody_waits_for(group):
     turned, letter = torch.ones(3, 2).t(), torch.zeros(2)
     works = [
@@ -299,6 +318,7 @@ FORMS = [
     several_tensors_for_each_rank,
     sparse_with_few_or_repeated_entries,
     messages_into_other_buffers,
+    short_and_full_messages_keep_their_order,
     results_that_nobody_waits_for,
 ]
 
@@ -350,7 +370,7 @@ def refusals(group):
     }
     sent = dist.isend(t, (rank + 1) % N)
     seen["room"] = raised(lambda: dist.recv(torch.ones(2), (rank - 1) % N))
-    sent.wait()
+    seen["sent"] = raised(sent.wait)
     return seen
 
 

@@ -39,15 +39,15 @@ def test_the_result(ranks, form):
 
 
 def test_what_gloo_would_get_wrong_is_refused(ranks):
-    for rank, seen in enumerate(each["refusals"] for each in ranks):
+    for seen in (each["refusals"] for each in ranks):
         assert_raised(seen["sizes"], aiocoll.MismatchError, "rank 1: broadcast(12 bytes", "8 bytes")
         assert_raised(seen["dtypes"], aiocoll.MismatchError, "int32[3]", "float32[3]")
         assert_raised(seen["splits"], aiocoll.MismatchError, "[4 bytes, 4 bytes, 8 bytes]")
         assert_raised(seen["shares"], ValueError, "float64[4]")
         assert_raised(seen["output"], ValueError, "int32[9]", "float32[9]")
         assert_raised(seen["sparse"], ValueError, "only all_reduce takes sparse")
-        sent = f"rank {(rank - 1) % N} sent 12"
-        assert_raised(seen["room"], aiocoll.MismatchError, "room for 8 bytes", sent)
+        for end in "room", "sent":
+            assert_raised(seen[end], aiocoll.MismatchError, "array 8 bytes", "array 12 bytes")
 
 
 def test_a_subgroups_errors_give_global_ranks_and_gloos_words(ranks):

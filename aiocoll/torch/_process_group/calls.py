@@ -12,7 +12,6 @@ from torch.autograd.graph import increment_version
 import aiocoll
 from aiocoll.lowlevel import derive
 from aiocoll.torch._process_group.errors import translate
-from aiocoll.torch._process_group.exchanges import Exchanges
 from aiocoll.torch._process_group.operands import (
     Operands,
     as_bytes,
@@ -23,6 +22,7 @@ from aiocoll.torch._process_group.operands import (
     reduction,
     require_alike,
 )
+from aiocoll.torch._process_group.retries import Retries
 from aiocoll.torch._process_group.work import Issuer, Work, barrier_after
 
 _NO_TIME = timedelta(0)
@@ -223,7 +223,7 @@ class Calls(Issuer):
             data, out = flat(tensor), operands.output(output)
             if not data.numel() % self._group.world_size:  # Its bytes might divide even so.
                 data, out = as_bytes([data, out])
-            future = self._exchanges.start(data, out, seconds, not getattr(opts, "asyncOp", True))
+            future = self._retries.alltoall(data, out, seconds)
         return self._work([future], [output], seconds, operands)
 
     @_translating
@@ -237,7 +237,7 @@ class Calls(Issuer):
 
     @_translating
     def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
-        future = self._group.send(flat(_only(tensors)).view(torch.uint8), dst, tag=tag)
+        future = self._retries.send(flat(_only(tensors)).view(torch.uint8), dst, tag)
         label = f"send to rank {dst} with tag {tag}"
         return self._work([future], tensors, self._timeout, message=label)
 
@@ -246,19 +246,15 @@ class Calls(Issuer):
         tensor, operands = _only(tensors), Operands()
         label = f"recv from {'any rank' if src is None else f'rank {src}'} with tag {tag}"
         room = operands.output(tensor, read=True).view(torch.uint8)
-        if tensor.is_cuda:  # Gloo has no such messages, and NCCL's fill their buffers.
-            future = self._group.recv(src, tag=tag, out=room)
-        else:  # It may be shorter than the buffer, which `out` would refuse.
-            future = self._group.recv(src, tag=tag, like=room)
-            operands.steps += (functools.partial(self._deliver, future, room, label),)
+        future = self._retries.recv(room, src, tag)
         return self._work([future], tensors, self._timeout, operands, label)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
     @functools.cached_property
-    def _exchanges(self) -> Exchanges:
-        return Exchanges(self._group)
+    def _retries(self) -> Retries:
+        return Retries(self._group)
 
     def _seconds(self, opts: Any) -> float:
         """The call's own timeout, or else the group's."""
@@ -349,7 +345,7 @@ class Calls(Issuer):
         seconds: float,
     ) -> Any:
         both = as_bytes([*map(flat, tensors), *operands.outputs(outputs)])
-        return self._exchanges.start(both[: len(tensors)], both[len(tensors) :], seconds)
+        return self._retries.alltoall(both[: len(tensors)], both[len(tensors) :], seconds)
 
     def _split(self, tensor: Tensor, sizes: list[int] | None) -> Sequence[Tensor]:
         count = self._group.world_size
@@ -360,17 +356,6 @@ class Calls(Issuer):
                 f"dimension 0, which is {len(tensor)}"
             )
         return plain(tensor).split_with_sizes(sizes)
-
-    def _deliver(self, received: Any, room: Tensor, label: str) -> None:
-        message = received.result()
-        if (size := message.numel()) > room.numel():
-            source, rank = received.source, self._group.rank
-            raise aiocoll.MismatchError(
-                f"group {self._group.name!r}: {label} has room for {room.numel()} bytes, but rank "
-                f"{source} sent {size}. The message is lost",
-                {source: f"send({size} bytes)", rank: f"recv({room.numel()} bytes)"},
-            )
-        (room if size == room.numel() else room[:size]).copy_(message)
 
     def _allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
         if reduction(opts) != ("sum", None):
