@@ -19,6 +19,7 @@ import torch.distributed as dist
 for module in "aiocoll", "functorch.compile", "networkx", "torch._dynamo":
     importlib.import_module(module)
 
+HOST = "127.0.0.1"
 SECONDS = 100
 # Longer than a job may take, so that a rank that only this ends counts as hung.
 TIMEOUT = timedelta(seconds=10 * SECONDS)
@@ -64,7 +65,7 @@ def run(script, size, backend, *args):
 
 def outcomes(script, size, backend, *args):
     """How each rank ended. The ranks share a new working directory."""
-    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as server:
+    with tempfile.TemporaryDirectory() as folder, socket.create_server((HOST, 0)) as server:
         port = server.getsockname()[1]
         store = _fork.Process(target=_serve_store, args=(server.fileno(), port))
         ranks = [
@@ -90,7 +91,7 @@ def outcomes(script, size, backend, *args):
 
 
 def _serve_store(descriptor, port):
-    _store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=descriptor)
+    _store = dist.TCPStore(HOST, port, is_master=True, master_listen_fd=descriptor)
     time.sleep(2 * SECONDS)
 
 
@@ -101,7 +102,7 @@ def _rank(script, args, rank, size, port, folder):
         dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
         GROUP_RANK="0",
-        MASTER_ADDR="127.0.0.1",
+        MASTER_ADDR=HOST,
         MASTER_PORT=str(port),
         TORCHELASTIC_RUN_ID="test",
         TORCHELASTIC_USE_AGENT_STORE="True",

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from deepspeed.utils import safe_get_full_fp32_param
 from jobs import TIMEOUT, assert_death_is_named, assert_same_as_gloo, die
-from models import assert_trained_alike, layers, network, samples
+from models import WIDE, assert_trained_alike, layers, network, samples
 from torch.nn.functional import mse_loss
 
 # This op serves only inference. It would be compiled first, and leave its files in /dev/shm.
@@ -21,12 +21,13 @@ CONFIG = {
 }
 
 
-def with_zero(backend, stage, dtype=torch.float32, fatal_step=None):
+def with_zero(backend, stage, dtype, width, fatal_step=None):
     deepspeed.init_distributed(backend, timeout=TIMEOUT)
     # Several buckets to a step, and at stage 3 no parameter small enough to be kept whole.
-    zero = {"stage": stage, "reduce_bucket_size": 90, "stage3_param_persistence_threshold": 0}
+    zero = {"stage": stage, "reduce_bucket_size": 8 * width}
+    zero["stage3_param_persistence_threshold"] = 0
     config = CONFIG | {"zero_optimization": zero, "bf16": {"enabled": dtype == torch.bfloat16}}
-    model = network()
+    model = network(width)
     engine, *_ = deepspeed.initialize(model=model, config=config)
     losses = []
     for step in range(8):
@@ -46,7 +47,7 @@ def with_zero(backend, stage, dtype=torch.float32, fatal_step=None):
 
 def with_pipeline(backend, stage):
     deepspeed.init_distributed(backend, timeout=TIMEOUT)
-    model = PipelineModule(layers(), num_stages=2, loss_fn=mse_loss)
+    model = PipelineModule(layers(WIDE), num_stages=2, loss_fn=mse_loss, partition_method="uniform")
     config = CONFIG | {"zero_optimization": {"stage": stage}}
     engine, *_ = deepspeed.initialize(model=model, config=config)
     copy = engine.grid.get_data_parallel_rank()
@@ -57,12 +58,12 @@ def with_pipeline(backend, stage):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("size", "dtype", "tolerance"),
-    [(2, torch.float32, 0), (2, torch.bfloat16, 0), (3, torch.float32, 1e-5)],
+    ("size", "dtype", "width", "tolerance"),
+    [(2, torch.float32, WIDE, 0), (2, torch.bfloat16, 12, 0), (3, torch.float32, 12, 1e-5)],
     ids=["float32", "bfloat16", "3 ranks"],
 )
-def test_zero(stage, size, dtype, tolerance):
-    ranks = assert_same_as_gloo(with_zero, size, stage, dtype, tolerance=tolerance)
+def test_zero(stage, size, dtype, width, tolerance):
+    ranks = assert_same_as_gloo(with_zero, size, stage, dtype, width, tolerance=tolerance)
     assert_trained_alike([each["weights"] for each in ranks])
 
 
@@ -73,4 +74,4 @@ def test_two_copies_of_a_pipeline_of_two_stages(stage):
 
 
 def test_a_rank_that_dies_under_zero_is_named():
-    assert_death_is_named(with_zero, 3, 3, torch.float32, 3)
+    assert_death_is_named(with_zero, 3, 3, torch.float32, WIDE, 3)

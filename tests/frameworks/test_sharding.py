@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from jobs import TIMEOUT, assert_death_is_named, assert_same_as_gloo, die, run
-from models import assert_trained_alike, network, samples
+from models import WIDE, assert_trained_alike, network, samples
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 def sharded(layout, dtype=None):
     """The model, its optimizer, and which share of the samples this rank takes."""
-    model, share = network(), dist.get_rank()
+    model, share = network(WIDE), dist.get_rank()
     if layout == "flat":
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     elif layout == "hybrid":
