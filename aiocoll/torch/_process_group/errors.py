@@ -52,7 +52,7 @@ class _Translated:
         return _make, (kind, str(self), vars(self))
 
 
-def _make(kind: type[BaseException], text: str, state: dict[str, Any]) -> BaseException:
+def _make(kind: Any, text: str, state: dict[str, Any]) -> BaseException:
     error = _with_torchs_base(kind)(text)
     vars(error).update(state)
     return error
