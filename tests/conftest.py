@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,8 +16,13 @@ from components import UCC_LIBRARY
 if UCC_LIBRARY.exists():
     os.environ.setdefault("AIOCOLL_UCC_LIBRARY", str(UCC_LIBRARY))
 
+import forking
+
 pytest_plugins = ["pytester"]
 collect_ignore = ["frameworks"]  # `make test-frameworks` names the folder, which overrides this.
+
+# Long files that come late in the alphabet, where they would keep one worker busy after the rest.
+_STARTED_FIRST = {"test_torch_suite.py"}
 
 _LAUNCHER_VARIABLES = {
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
@@ -47,3 +53,26 @@ def _no_launcher(monkeypatch):
     for name in list(os.environ):
         if name in _LAUNCHER_VARIABLES or name.startswith(_LAUNCHER_PREFIXES):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def forked_ranks():
+    """The test's ranks are forked from processes that have done the imports: see forking.py."""
+    with forking.forked_ranks():
+        yield
+
+
+@pytest.fixture
+def forked_with_torch(forked_ranks):
+    with forking.forked_ranks(torch=True):
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in _STARTED_FIRST)
+
+
+def pytest_collection_finish():
+    """With every test module imported, each full collection of garbage would take long."""
+    gc.collect()
+    gc.freeze()

@@ -26,6 +26,7 @@ import pytest
 
 from aiocoll.testing import Ranks
 
+WITH_HOST_TABLE = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"']
 _IP, _TC = (shutil.which(x) or shutil.which(x, path="/usr/sbin:/sbin") for x in ("ip", "tc"))
 _NOBODY = ("lladdr", "02:00:00:00:00:01", "nud", "permanent")  # No interface has this address.
 
@@ -76,7 +77,7 @@ class Hosts:
         table = Path(self._folder.name, str(host))
         if table.exists():
             # `ip netns exec` has made a mount namespace, so nothing else sees this.
-            prefix += ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', str(table)]
+            prefix += [*WITH_HOST_TABLE, str(table)]
         return [*prefix, *map(str, argv)]
 
     def run(self, host, *argv, timeout=30, **options):

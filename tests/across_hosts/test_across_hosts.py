@@ -16,6 +16,8 @@ from hosts import Hosts
 import aiocoll
 from aiocoll.testing import Ranks
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
 PORT = 29500
 # Too many float64 elements to travel in the log, so the engine moves them.
@@ -25,6 +27,8 @@ COUNT = 10_000
 @pytest.fixture(params=["gloo", "ucc"])
 def backend(request):
     require(request.param)
+    if request.param == "gloo":
+        request.getfixturevalue("forked_with_torch")
     return request.param
 
 
@@ -125,6 +129,7 @@ def sum_or_error(*backends):
     Ranks.report("ended", outcomes)
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_a_wrong_ucx_device_on_one_host_is_named_and_auto_falls_back(hosts):
     require("ucc")
     require("gloo")
@@ -145,6 +150,7 @@ def test_two_hosts_that_reach_only_the_rendezvous_fail_the_join_on_all(backend):
     assert re.search(r"on rank [12]: over (interface eth0|the interface with address 10\.)", text)
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_gloo_over_ipv6(hosts):
     require("gloo")
     hosts.enable_ipv6()
@@ -161,6 +167,7 @@ def ends_of_connections():
     return [socket.inet_ntoa(each.to_bytes(4, sys.byteorder)) for each in connected]
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_gloo_socket_ifname_overrides_the_route_to_the_rendezvous(hosts):
     require("gloo")
     env = settings(hosts, AIOCOLL_ADDRESS=f"127.0.0.1:{PORT}", GLOO_SOCKET_IFNAME="eth0")

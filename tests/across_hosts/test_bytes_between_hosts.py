@@ -15,14 +15,16 @@ NBYTES = 12 * 2**20
 # TCP sends a little twice on a busy machine. One copy too many would make it 1.5 or more.
 MOST = 1.25
 
-pytestmark = pytest.mark.timeout(330)
+pytestmark = [pytest.mark.timeout(330), pytest.mark.usefixtures("forked_ranks")]
 
 
 @pytest.mark.parametrize(
     ("placement", "backends"), [([0, 0, 1, 0, 1], ["zmq", "ucc"]), ([0, 1, 1], ["gloo"])]
 )
-def test_collectives(placement, backends):
+def test_collectives(placement, backends, request):
     require(backends[-1])
+    if "gloo" in backends:
+        request.getfixturevalue("forked_with_torch")
     for backend, multiples in multiples_of_the_least(placement, backends, NBYTES).items():
         assert all(0.99 < each < MOST for each in multiples.values()), (backend, multiples)
 

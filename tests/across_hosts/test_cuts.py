@@ -25,6 +25,8 @@ from aiocoll._log import tcp
 from aiocoll._log.paths import Paths
 from aiocoll.testing import Ranks
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HEARTBEAT = 1
 PATIENCE = 60
@@ -113,6 +115,7 @@ def test_probes_alone_name_a_one_way_cut_and_its_smaller_end_is_dropped(hosts, s
     assert re.search("without rank 2, because the network path .* ranks 1, 3", successors[2][0])
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_a_data_interface_that_fails_drops_its_host_even_if_that_is_the_hub(hosts, start):
     require("gloo")
     require("ucc")

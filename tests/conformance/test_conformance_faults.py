@@ -5,6 +5,8 @@ from click.testing import CliRunner
 
 from aiocoll._cli import main
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 
 @pytest.mark.parametrize(
     ("backend", "feature", "innocent", "report"),

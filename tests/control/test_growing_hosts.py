@@ -9,7 +9,7 @@ from hosts import Hosts
 from aiocoll._control import JoinSpec, join_channel, join_running_channel, parse_address
 from aiocoll._core import reactor
 
-pytestmark = pytest.mark.timeout(90)
+pytestmark = [pytest.mark.timeout(90), pytest.mark.usefixtures("forked_ranks")]
 
 TOKEN = "0123456789abcdef" * 2
 

@@ -41,6 +41,7 @@ def lose_a_rank(backend, victim, state, heartbeat_timeout):
 
 @pytest.mark.parametrize("state", ["idle", "matching", "copying"])
 @pytest.mark.parametrize(("how", "victim"), [("kill", 0), ("kill", 2), ("stop", 0), ("stop", 2)])
+@pytest.mark.usefixtures("forked_ranks")
 def test_survivors_name_a_lost_rank(backend, how, victim, state):
     survivors = [rank for rank in range(3) if rank != victim]
     named = ((victim,), aiocoll.PeerLostError, (victim,))
@@ -182,6 +183,7 @@ def interrupted_wait(backend):
         return future.wait()[0]
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_ctrl_c_ends_only_the_wait(backend):
     with Ranks(interrupted_wait, 2, backend) as job:
         job.expect("waiting", [0])

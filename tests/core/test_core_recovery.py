@@ -13,7 +13,7 @@ from aiocoll._control.membership import vote
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("forked_ranks")]
 
 TOKEN = "0123456789abcdef" * 2
 

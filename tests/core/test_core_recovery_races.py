@@ -18,7 +18,7 @@ from aiocoll._core import reactor
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("forked_ranks")]
 
 
 @pytest.fixture

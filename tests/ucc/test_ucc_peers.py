@@ -14,6 +14,8 @@ import aiocoll
 from aiocoll.backend import Buffer, Call
 from aiocoll.testing import Ranks
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 TRANSPORTS = pytest.mark.parametrize("env", [{}, {"UCX_TLS": "tcp,self"}], ids=["memory", "tcp"])
 
 
