@@ -8,7 +8,7 @@ JOBS ?= 3
 # The install is editable, so only these call for another. The folder stands for a deleted file.
 BUILD_INPUTS := pyproject.toml $(shell find native)
 
-.PHONY: demo test test-frameworks test-gpu lint bench chaos sanitize dev clean
+.PHONY: demo test test-torch-2.14 test-frameworks test-gpu lint bench chaos sanitize dev clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/aiocoll run -n 2 examples/train_digits.py
@@ -19,6 +19,10 @@ test: dev $(if $(CONDA),.conda/.installed)
 
 test-frameworks: dev .venv/frameworks/.installed
 	.venv/bin/python -m pytest tests/frameworks $(ARGS)
+
+# That release has another adapter. On x86-64 Linux it is a CUDA build, of about 5 GB.
+test-torch-2.14: .venv-torch-2.14/.installed
+	.venv-torch-2.14/bin/python -m pytest tests/torch_api $(ARGS)
 
 # It installs nothing: PYTHON must have the dependencies, and CuPy or a CUDA build of torch.
 test-gpu:
@@ -43,13 +47,18 @@ sanitize:
 dev: .venv/.installed .venv/.mpi-installed
 
 clean:
-	rm -rf .conda .venv .venv-demo build dist
+	rm -rf .conda .venv .venv-demo .venv-torch-2.14 build dist
 
-.venv/bin/python .venv-demo/bin/python:
+.venv/bin/python .venv-demo/bin/python .venv-torch-2.14/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv-demo/.installed: $(BUILD_INPUTS) | .venv-demo/bin/python
 	.venv-demo/bin/python -m pip install --quiet --editable . scikit-learn
+	@touch $@
+
+.venv-torch-2.14/.installed: $(BUILD_INPUTS) requirements-dev.txt | .venv-torch-2.14/bin/python
+	sed 's/^torch==.*/torch==2.14.1/' requirements-dev.txt > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --requirement $(@D)/requirements.txt --editable .
 	@touch $@
 
 .venv/.requirements: requirements-dev.txt | .venv/bin/python

@@ -16,7 +16,7 @@ from aiocoll.torch._optimizer.broadcasts import broadcast_optimizer_state, broad
 from aiocoll.torch._optimizer.optimizer import DistributedOptimizer
 from aiocoll.torch._pipeline.call import StageError
 from aiocoll.torch._pipeline.pipeline import Pipeline
-from aiocoll.torch._process_group import backend as _backend  # noqa: F401 (It registers itself.)
+from aiocoll.torch._process_group.registration import register as _register
 
 __all__ = [
     "DistributedOptimizer",
@@ -36,4 +36,5 @@ __all__ = [
     "send",
 ]
 
+_register()
 _exclude_from_compile(__name__)

@@ -1,12 +1,12 @@
-"""The torch.distributed backend "aiocoll". Importing this module registers it."""
+"""c10d's ``Backend`` on an aiocoll group."""
 
 import logging
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 import aiocoll
 from aiocoll.lowlevel import join_through_store
@@ -15,33 +15,164 @@ from aiocoll.torch._process_group.work import Work
 
 NAME = "aiocoll"
 
+_c10d: Any = torch._C._distributed_c10d
 _log = logging.getLogger("aiocoll")
 
+_SUM = dist.ReduceOp.SUM
+_UNSET = _c10d.AllreduceOptions().timeout
+
+NATIVE = hasattr(_c10d.Backend, "split")
+"""Whether torch's C++ can call a ``Backend`` that is written in Python, as it can from 2.14."""
+
 # Typed as Any because its methods are overloaded for C++ in ways that no override can match.
-_Base: Any = dist.ProcessGroup
+_Base: Any = _c10d.Backend if NATIVE else object
 
 
-class ProcessGroup(Calls, _Base):  # type: ignore[misc]
-    """A torch process group on an aiocoll group. torch fixes the names of its methods."""
+def _join(place: Any) -> aiocoll.Group:
+    """Make the aiocoll group that torch's ``_DistributedBackendOptions`` describe."""
+    return join_through_store(
+        place.store,
+        f"aiocoll.torch/{place.group_id}",
+        rank=place.group_rank,
+        world_size=place.group_size,
+        join_timeout=place.timeout.total_seconds(),
+        # Not below aiocoll's default, or a short timeout would let load break the group.
+        heartbeat_timeout=max(place.timeout.total_seconds(), 10),
+    ).wait()
 
-    # torch asks these of the object that `_get_backend` gives.
-    supports_splitting = supports_coalescing = supports_time_estimate = False
 
-    def __init__(self, group: aiocoll.Group, store: Store, timeout: timedelta) -> None:
-        _Base.__init__(self, group.rank, group.world_size)
-        Calls.__init__(self, group, timeout)
-        self._store = store
-        self._name = self._description = ""
+class Options(_c10d.Backend.Options):  # type: ignore[misc]
+    """A group's name, global ranks and timeout. Unlike its base, ``split_group`` can copy it."""
+
+    def __init__(self, name: str, global_ranks: Sequence[int], timeout: timedelta) -> None:
+        super().__init__(NAME, timeout)
+        self.group_name, self.global_ranks_in_group = name, global_ranks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Options, (self.group_name, self.global_ranks_in_group, self._timeout)
+
+
+class Backend(Calls, _Base):  # type: ignore[misc]
+    """What serves a torch process group. torch fixes the names of its methods."""
+
+    supports_splitting = True
+    supports_coalescing = supports_time_estimate = supports_shrinking = False
+
+    def __init__(self, place: Any) -> None:
+        if NATIVE:
+            _Base.__init__(self, place.group_rank, place.group_size)
+        Calls.__init__(self, _join(place), place.timeout)
+        self.store = place.store
+        self._monitored = 0
+        self.global_ranks = place.global_ranks_in_group
+        self._options = Options(place.group_id, self.global_ranks, place.timeout)
 
     def __repr__(self) -> str:
-        return f"<torch.distributed process group on {self._group!r}>"
+        return f"<torch.distributed backend on {self._group!r}>"
 
-    # The names of torch before 2.13.
-    _allgather_base = Calls.all_gather_single
-    allgather_into_tensor_coalesced = Calls.all_gather_single_coalesced
-    _reduce_scatter_base = Calls.reduce_scatter_single
-    reduce_scatter_tensor_coalesced = Calls.reduce_scatter_single_coalesced
-    alltoall_base = Calls.all_to_all_single
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    def rank(self) -> int:
+        return self._group.rank
+
+    def size(self) -> int:
+        return self._group.world_size
+
+    def name(self) -> str:
+        return NAME
+
+    getBackendName = _get_backend_name = name
+
+    allreduce_sparse = Calls.allreduce
+
+    def try_sum(self, tensors: list[torch.Tensor], opts: Any) -> Work | None:
+        """What `allreduce` does, in fewer steps, if it is a sum of one dense tensor on the CPU."""
+        tensor = tensors[0]
+        if not (
+            tensor.is_cpu
+            and tensor.layout is torch.strided
+            and tensor.is_contiguous()
+            and not (tensor.is_complex() or tensor.is_neg())
+            and opts.reduceOp == _SUM
+        ):
+            return None
+        data = tensor.data if tensor.ndim == 1 else tensor.data.view(-1)
+        seconds = self._timeout if opts.timeout == _UNSET else self._seconds(opts)
+        try:
+            future = self._group.allreduce(data, timeout=seconds)
+        except (aiocoll.CollectiveError, ValueError, TypeError) as error:
+            raise self.explain(error, seconds) from error.__cause__
+        return self._issue(future, tensors, None, (), seconds)
+
+    def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
+        """A barrier that names the ranks which rank 0 has not heard from within the timeout.
+
+        As over Gloo, only rank 0 applies it, and collectives that are under way do not matter.
+        """
+        asked = getattr(opts, "timeout", opts)
+        seconds = self._timeout if asked is None or asked < timedelta(0) else asked.total_seconds()
+        own = seconds if self.rank() == 0 else seconds + self._timeout
+        self._issued += 1
+        self._monitored += 1
+        try:
+            self._group.barrier(key=f"monitored_barrier {self._monitored}", timeout=own).wait()
+        except (aiocoll.CollectiveTimeout, aiocoll.PeerLostError) as error:
+            late = [str(self._global(rank)) for rank in error.ranks]
+            who = f"Ranks {', '.join(late)}" if wait_all_ranks else f"Rank {''.join(late[:1])}"
+            verdict = f"{who} failed to pass monitoredBarrier in {round(seconds * 1000)} ms"
+            if self.rank() != 0:
+                verdict = (
+                    f"Rank {self._global(self.rank())} successfully reached monitoredBarrier, "
+                    f"but {verdict}"
+                )
+            explained = self.explain(error, own)
+            explained.args = (f"{verdict}. {explained}",)
+            raise explained from None
+
+    def start_coalescing(self) -> None:
+        self._batch = []
+
+    def end_coalescing(self) -> Work:
+        futures, self._batch = self._batch or [], None
+        return self._work(futures, [], self._timeout, message="a batch", covers=futures)
+
+    _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+        self._options._timeout = timeout
+
+    _set_default_timeout = set_timeout
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._issued
+
+    def _set_sequence_number_for_group(self) -> None:
+        """There is nothing to agree on: every rank counts from 0."""
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """A device's engine opens at the first call that needs it."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """A rank that is not in a new group has no part in making it."""
+
+    def get_error(self) -> Any:
+        return _c10d.ErrorType.SUCCESS  # As over Gloo, a failure belongs to a call.
+
+    def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> "Backend | None":
+        """That of a group of these ranks, in this order, or None if this rank is not among them."""
+        if self.rank() not in ranks:
+            return None
+        members = [self._global(rank) for rank in ranks]
+        # The parts of one split may share a name and a store.
+        store = dist.PrefixStore(f"{members}/", store)
+        return _backend(store, opts, list(ranks).index(self.rank()), len(ranks), members)
+
+    def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "Backend":
+        """That of a group with the ranks of other jobs, which share ``store``."""
+        return _backend(store, opts, rank, size, [])
 
     def shutdown(self) -> None:
         for future in self._outstanding.futures():  # Each has a deadline.
@@ -55,55 +186,12 @@ class ProcessGroup(Calls, _Base):  # type: ignore[misc]
     def abort(self) -> None:
         self._group.abort()
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout.total_seconds()
-
-    def get_group_store(self) -> Store:
-        return self._store
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
-
-    def _get_backend(self, device: torch.device) -> "ProcessGroup":
-        return self
-
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._batch = []
-
-    def _end_coalescing(self, device: torch.device) -> Work:
-        futures, self._batch = self._batch or [], None
-        return self._work(futures, [], self._timeout, message="a batch", covers=futures)
+    def _global(self, rank: int) -> int:
+        return self.global_ranks[rank] if self.global_ranks else rank
 
 
-def _create(options: Any, _backend_options: object) -> ProcessGroup:
-    group = join_through_store(
-        options.store,
-        f"aiocoll.torch/{options.group_id}",
-        rank=options.group_rank,
-        world_size=options.group_size,
-        join_timeout=options.timeout.total_seconds(),
-        # Not below aiocoll's default, or a short timeout would let load break the group.
-        heartbeat_timeout=max(options.timeout.total_seconds(), 10),
-    ).wait()
-    made = ProcessGroup(group, options.store, options.timeout)
-    made.global_ranks = options.global_ranks_in_group
-    return made
-
-
-dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+def _backend(store: dist.Store, opts: Any, rank: int, size: int, members: list[int]) -> Backend:
+    place = _c10d._DistributedBackendOptions()
+    place.store, place.group_id, place.timeout = store, opts.group_name, opts._timeout
+    place.group_rank, place.group_size, place.global_ranks_in_group = rank, size, members
+    return Backend(place)

@@ -1,9 +1,9 @@
 """torch.distributed's handle on a call, and the calls whose outcomes are yet to be seen."""
 
-import functools
-import os
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import sys
+import threading
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,64 +13,76 @@ import torch.distributed as dist
 import aiocoll
 from aiocoll.lowlevel import Promise, derive
 from aiocoll.torch._process_group.errors import translate
+from aiocoll.torch._process_group.futures import end_of, typed
 
 _c10d: Any = torch._C._distributed_c10d
-
-# Threads start only while all the others are busy.
-_MOST_BLOCKED_CALLBACKS = 256
+_init_handle = dist.Work.__init__
+unregister = dist.Work.synchronize  # That is all that the base class's does.
 
 
 class Work(dist.Work):
-    """The handle on one call.
+    """The handle on one call, whose timeout is ``seconds``."""
 
-    ``seen`` is called when the caller has been given the outcome. ``message_timeout`` is how many
-    seconds `wait` gives a message, which has no deadline itself.
-    """
+    covers: Sequence[Any] = ()
+    """The earlier calls whose outcomes this one's includes."""
+    message: str | None = None
+    """Describes a send or a receive. That has no deadline itself, so `wait` applies the timeout."""
+    registered: tuple[dist.Work, ...] = ()
+    """Handles on this call that torch keeps for ``wait_tensor``, until it has been waited for."""
 
     terms: tuple[Sequence[int], float] = (), 0
     """What `translate` needs for an error: the group's global ranks, and the call's timeout."""
 
     def __init__(
-        self,
-        future: Any,
-        outputs: list[torch.Tensor],
-        seen: Callable[[], None],
-        label: str = "the operation",
-        message_timeout: float | None = None,
+        self, issuer: "Issuer", future: Any, outputs: list[torch.Tensor], seconds: float
     ) -> None:
-        super().__init__()
+        _init_handle(self)
+        self._issuer = issuer
         self._future = future
         self._outputs = outputs
-        self._seen = seen
-        self._label = label
-        self._message_timeout = message_timeout
+        self._seconds = seconds
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
-            self._wait(timeout)
+            if timeout:  # Zero is torch's word for none.
+                self._wait_at_most(timeout.total_seconds())
+            elif self.message is None:
+                self._future.wait()
+            else:
+                self._wait_for_message()
         except aiocoll.CollectiveError as error:
-            ranks, seconds = self.terms
-            seconds = timeout.total_seconds() if timeout and not self._future.done() else seconds
-            raise translate(error, ranks, seconds) from error.__cause__
+            ran_out = timeout and not self._future.done()
+            seconds = timeout.total_seconds() if timeout and ran_out else self._seconds
+            raise self._issuer.explain(error, seconds) from error.__cause__
         finally:
             self._seen()
         return True
 
-    def _wait(self, timeout: timedelta | None) -> None:
-        if timeout:  # Zero is torch's word for none.
-            if not ends_within(self._future, seconds := timeout.total_seconds()):
-                raise aiocoll.CollectiveTimeout(
-                    f"{self._label} is not done after {seconds:g} s. It goes on: wait again"
-                )
-        elif not ends_within(self._future, self._message_timeout):
+    def _wait_at_most(self, seconds: float) -> None:
+        if not ends_within(self._future, seconds):
+            raise aiocoll.CollectiveTimeout(
+                f"{self.message or 'the operation'} is not done after {seconds:g} s. "
+                "It goes on: wait again"
+            )
+
+    def _wait_for_message(self) -> None:
+        if not ends_within(self._future, self._seconds):
             self._future.withdraw()
             try:
                 self._future.wait()  # It may have matched just now.
             except aiocoll.WithdrawnError:
                 raise aiocoll.CollectiveTimeout(
-                    f"{self._label} was not answered within {self._message_timeout:g} s, and "
+                    f"{self.message} was not answered within {self._seconds:g} s, and "
                     "is withdrawn. Check the other rank's call and its tag, or raise the timeout"
                 ) from None
+
+    def _seen(self) -> None:
+        """The caller has been given the outcome, if there is one."""
+        self._issuer._outstanding.forget((self._future, *self.covers))
+        if self.registered and self._future.done():
+            handles, self.registered = self.registered, ()
+            for handle in handles:
+                unregister(handle)
 
     def is_completed(self) -> bool:
         # Reading the outcome puts staged results in place.
@@ -84,7 +96,7 @@ class Work(dist.Work):
             return None
         self._seen()
         error = self._future.exception()
-        return None if error is None else translate(error, *self.terms)
+        return None if error is None else self._issuer.explain(error, self._seconds)
 
     def result(self) -> list[torch.Tensor]:
         if (error := self.exception()) is not None:
@@ -103,19 +115,60 @@ class Work(dist.Work):
 
     _source_rank = source_rank
 
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+    def get_future(self) -> Any:
+        if _probe.found is not None:
+            _probe.found.append(self)
+            return torch.futures.Future()
         # C++, such as DDP's reducer, sees an error raised in then(), but not one that is set.
-        ended: Any = torch.futures.Future()
-        outcome: torch.futures.Future[list[torch.Tensor]] = ended.then(lambda _: self.result())
-        if self._future.done():
-            ended.set_result(None)
-        else:
-            self._future.add_done_callback(lambda _: _complete_off_thread(ended))
+        outcome = end_of(self._future).then(lambda _: self.result())
+        # DDP's built-in FP16_COMPRESS hook is the one caller that insists on a typed future. The
+        # callbacks of those share torch's few threads, so Python's, which may block, get none.
+        if self._outputs and self._outputs[0].dtype is torch.float16 and _called_from_cpp():
+            return typed(outcome, self._outputs)
         return outcome
 
+    def end(self, event: Any) -> None:
+        """Have the profiler's ``event`` last until the call is done."""
+        ended: Any = torch.futures.Future()
+        event._call_end_callbacks_on_future(ended)
+        self._future.add_done_callback(lambda _: ended.set_result(None))
+
+    def for_cpp(self) -> Any:
+        """C++ holds only its own half of a handle, so it needs one that holds all of this."""
+        return _c10d.PythonCallbackWork(self.wait)
+
     def boxed(self) -> Any:
-        # A box holds only the C++ half of a handle, so it gets one that holds all of this.
-        return _c10d.PythonCallbackWork(self.wait).boxed()
+        return self.for_cpp().boxed()
+
+
+class _Probe(threading.local):
+    found: list[Work] | None = None
+
+
+_probe = _Probe()
+
+
+def behind(handle: object) -> Work | None:
+    """The `Work` inside a handle that C++ has put around it, if ``handle`` is one.
+
+    Of the two calls that such a handle passes on, ``get_future`` is harmless on any other.
+    """
+    if type(handle) is not dist.Work:
+        return None
+    found: list[Work] = []
+    _probe.found = found
+    try:
+        with contextlib.suppress(RuntimeError):  # Some handles have no future.
+            handle.get_future()
+    finally:
+        _probe.found = None
+    return found[0] if found else None
+
+
+def _called_from_cpp() -> bool:
+    """For ``get_future``: whether the Python code above it has no call by that name."""
+    above = sys._getframe(1).f_back
+    return above is None or "get_future" not in above.f_code.co_names
 
 
 class Outstanding:
@@ -155,6 +208,7 @@ class Issuer:
         self._timeout = timeout.total_seconds()
         self._outstanding = Outstanding()
         self._batch: list[Any] | None = None
+        self._issued = 0
 
     def _issue(
         self,
@@ -164,18 +218,20 @@ class Issuer:
         covers: Sequence[Any] = (),
         seconds: float | None = None,
     ) -> Work:
-        """``covers`` are the earlier calls whose outcomes this one's includes."""
+        self._issued += 1
         if self._batch is not None:
             self._batch.append(future)
-        seen = functools.partial(self._outstanding.forget, (future, *covers))
+        work = Work(self, future, outputs, seconds or self._timeout)
+        if covers:
+            work.covers = covers
         if message is None:
             self._outstanding.add(future)
-            work = Work(future, outputs, seen)
         else:
-            label = f"group {self._group.name!r}: {message}"
-            work = Work(future, outputs, seen, label, self._timeout)
-        work.terms = self.global_ranks, seconds or self._timeout
+            work.message = f"group {self._group.name!r}: {message}"
         return work
+
+    def explain(self, error: BaseException, seconds: float) -> BaseException:
+        return translate(error, self.global_ranks, seconds)
 
 
 def barrier_after(
@@ -195,21 +251,6 @@ def barrier_after(
     return derive([over, barrier], lambda _: rest.result())
 
 
-def _give_to_reducer(reducer: Any, work: dist.Work, static_world_size: bool) -> None:
-    """Hand DDP's reducer a handle that is all C++.
-
-    It keeps no reference to the Python half of this one, and calls ``result()``, which torch does
-    not pass on to a Python class.
-    """
-    if isinstance(work, Work):
-        work = _c10d._create_work_from_future(work.get_future())
-    _set_forward_pass_work_handle(reducer, work, static_world_size)
-
-
-_set_forward_pass_work_handle = _c10d.Reducer._set_forward_pass_work_handle
-_c10d.Reducer._set_forward_pass_work_handle = _give_to_reducer
-
-
 def ends_within(future: Any, seconds: float | None) -> bool:
     """Wait for it. Its own failure is raised, even if that is a timeout."""
     try:
@@ -219,17 +260,3 @@ def ends_within(future: Any, seconds: float | None) -> bool:
             raise
         return False
     return True
-
-
-def _complete_off_thread(ended: Any) -> None:
-    """torch's callbacks may block, as PowerSGD's do, so they stay off aiocoll's threads."""
-    try:
-        _callback_threads(os.getpid()).submit(ended.set_result, None)
-    except RuntimeError:  # The interpreter is exiting.
-        ended.set_result(None)
-
-
-@functools.cache
-def _callback_threads(pid: int) -> ThreadPoolExecutor:
-    """A forked child needs its own."""
-    return ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "aiocoll-torch")

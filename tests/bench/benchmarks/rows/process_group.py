@@ -6,15 +6,19 @@ from benchmarks.harness import Bench, compare
 from benchmarks.report import Row, Target, size_name
 
 RANKS = 2
-LEAST_SPEEDUP = {8: 10, 2**10: 10, 2**16: 10, 2**20: 10, 2**24: 4}
+LEAST_SPEEDUP = {8: 20, 2**10: 20, 2**16: 20, 2**20: 20, 2**24: 4}
 
 
-async def measure(bench: Bench):
+def measure(bench: Bench):
+    return against_gloo(bench, LEAST_SPEEDUP)
+
+
+async def against_gloo(bench: Bench, least_speedup: dict[int, float]):
     import aiocoll.torch  # noqa: F401
 
     dist = bench.gloo
     groups = {"aiocoll": dist.new_group(backend="aiocoll"), "gloo": dist.group.WORLD}
-    for size, least in LEAST_SPEEDUP.items():
+    for size, least in least_speedup.items():
         data = Doubling.of_size(bench.group, size)
         contenders = [on_torch(bench, data.t, name, group) for name, group in groups.items()]
         times = await bench.interleave(contenders, data.prepare, data.check, data.most_calls)

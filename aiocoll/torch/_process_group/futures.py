@@ -1,0 +1,59 @@
+"""torch futures that follow aiocoll's."""
+
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+import aiocoll
+
+# Threads start only while all the others are busy.
+_MOST_BLOCKED_CALLBACKS = 256
+
+_TYPED = """
+def after(gate: Future[Any], tensors: List[Tensor]):
+    torch.wait(gate)
+    return tensors
+
+def start(gate: Future[Any], tensors: List[Tensor]):
+    return torch.jit.fork(after, gate, tensors)
+"""
+
+
+def end_of(future: aiocoll.Future[Any]) -> Any:
+    """A torch future that gives None when ``future`` is done, whatever its outcome."""
+    ended: Any = torch.futures.Future()
+    if future.done():
+        ended.set_result(None)
+    else:
+        future.add_done_callback(lambda _: _complete_off_thread(ended))
+    return ended
+
+
+def typed(gate: Any, tensors: list[torch.Tensor]) -> Any:
+    """A torch future that ends as ``gate`` does, and holds what C++ takes for a list of tensors.
+
+    One that Python completes holds a Python object, and only TorchScript can make another kind.
+    """
+    return _script().start(gate, tensors)
+
+
+@functools.cache
+def _script() -> Any:
+    return torch._C.CompilationUnit(_TYPED)
+
+
+def _complete_off_thread(ended: Any) -> None:
+    """torch's callbacks may block, as PowerSGD's do, so they stay off aiocoll's threads."""
+    try:
+        _callback_threads(os.getpid()).submit(ended.set_result, None)
+    except RuntimeError:  # The interpreter is exiting.
+        ended.set_result(None)
+
+
+@functools.cache
+def _callback_threads(pid: int) -> ThreadPoolExecutor:
+    """A forked child needs its own."""
+    return ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "aiocoll-torch")
