@@ -1,7 +1,9 @@
 """torch futures that follow aiocoll's."""
 
+import atexit
 import functools
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -50,10 +52,50 @@ def _complete_off_thread(ended: Any) -> None:
     try:
         _callback_threads(os.getpid()).submit(ended.set_result, None)
     except RuntimeError:  # The interpreter is exiting.
-        ended.set_result(None)
+        _at_exit.complete(ended)
 
 
 @functools.cache
 def _callback_threads(pid: int) -> ThreadPoolExecutor:
     """A forked child needs its own."""
     return ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "aiocoll-torch")
+
+
+class _AtExit:
+    """Completes futures once the callback threads have gone, until Python starts to finalize.
+
+    Python then ends daemon threads, and torch aborts the process if one is inside a callback.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._running = 0
+        self._over = False
+
+    def complete(self, ended: Any) -> None:
+        with self._changed:
+            if self._over:
+                return
+            self._running += 1
+        try:
+            ended.set_result(None)
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._over = True
+            self._changed.wait_for(lambda: not self._running)
+
+
+class _AfterExitHandlers:
+    """Any of them may wait for a future. atexit drops their arguments after the last has run."""
+
+    def __del__(self) -> None:
+        _at_exit.close()
+
+
+_at_exit = _AtExit()
+atexit.register(lambda _: None, _AfterExitHandlers())
