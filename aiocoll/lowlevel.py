@@ -7,6 +7,7 @@ from typing import Any
 from aiocoll._api.group import Group
 from aiocoll._api.joining import HEARTBEAT, join_at, join_subgroup
 from aiocoll._api.pending_join import Join
+from aiocoll._api.scopes import Scope, Scopes, unscoped
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
 from aiocoll._core.future import Promise
@@ -17,12 +18,15 @@ from aiocoll._launch.launchers.store import SharedStore
 
 __all__ = [
     "Promise",
+    "Scope",
+    "Scopes",
     "derive",
     "exclude_from_compile",
     "join_subgroup",
     "join_through_store",
     "reserve_address",
     "socket_scope",
+    "unscoped",
 ]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from threading import get_ident
 from time import monotonic
 from typing import Any, TypeVar, TypeVarTuple, overload
 
@@ -22,6 +23,8 @@ Key = str | int
 
 # Held strongly until they have ended: work goes on whether or not the user keeps the group.
 open_groups: dict["Group", None] = {}
+# The `Scope` of each thread that is in one. Its operations do not take the fast path.
+scoped_threads: dict[int, Any] = {}
 
 
 class Group:
@@ -101,7 +104,12 @@ class Group:
         stream: Any = None,
     ) -> Future[T]:
         """Reduce ``t`` in place on every rank. A list or dict of arrays is one operation."""
-        if timeout is None and stream is None and (key is None or self._check):
+        if (
+            timeout is None
+            and stream is None
+            and (key is None or self._check)
+            and not scoped_threads
+        ):
             # Spelled out, since every call here is a tenth of a small operation's time.
             take = self._fast_path.take_plain
             future: Future[T] | None = take(self._dispatcher, "allreduce", key, None, t, op, None)
@@ -264,8 +272,10 @@ class Group:
         self, t: Any, dst: int, *, tag: Key = 0, timeout: float | None = None, stream: Any = None
     ) -> Future[None]:
         """Resolve once a receive has taken ``t``. To exchange, start both before awaiting."""
-        if stream is None and (
-            future := self._fast_path.offer("send", tag, dst, t, None, None, timeout)
+        if (
+            stream is None
+            and not (scoped_threads and get_ident() in scoped_threads)
+            and (future := self._fast_path.offer("send", tag, dst, t, None, None, timeout))
         ):
             return future
         dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
@@ -283,7 +293,12 @@ class Group:
         stream: Any = None,
     ) -> Future[Any]:
         """Take the next array from ``src``, or from any rank if it is None."""
-        if out is not None and like is None and stream is None:
+        if (
+            out is not None
+            and like is None
+            and stream is None
+            and not (scoped_threads and get_ident() in scoped_threads)
+        ):
             with self._dispatcher.lock:
                 if self._dispatcher.inbox.undisturbed() and (
                     future := self._fast_path.offer("recv", tag, src, None, None, out, timeout)
@@ -322,6 +337,8 @@ class Group:
         """Give up a key on every rank: its unmatched uses, and all later ones."""
         encoded = self._encode(key)
         self._dispatcher.require_open("withdraw")
+        if scope := scoped_threads.get(get_ident()):
+            encoded = scope.rename(encoded)
         self._dispatcher.native.ban(encoded)
 
     @overload
@@ -431,6 +448,8 @@ class Group:
         """Start a collective on the fast path, if that takes it."""
         if stream is not None or (key is not None and not self._check):
             return None
+        if scoped_threads and get_ident() in scoped_threads:
+            return None
         return self._fast_path.offer(kind, key, root, t, option, out, timeout)
 
     def _collective(
@@ -456,7 +475,11 @@ class Group:
         timeout: object,
         operands: Operands | None,
     ) -> Future[Any]:
-        future = self._dispatcher.start(kind, key, peer, plan, timeout, operands)
+        future: Future[Any]
+        if scoped_threads and (scope := scoped_threads.get(get_ident())):
+            future = scope.start(self, kind, key, peer, plan, timeout, operands)
+        else:
+            future = self._dispatcher.start(kind, key, peer, plan, timeout, operands)
         if operands is not None and operands.handoff is not None:
             future._handoff = operands.handoff
         return future

@@ -43,6 +43,11 @@ def _end_of_turn(now: float) -> float:
     return now - now % _TURN_SECONDS + _TURN_SECONDS
 
 
+def in_callback() -> bool:
+    """Whether this thread is running a done callback."""
+    return bool(getattr(_reporting, "depth", 0))
+
+
 class _Failure:
     """Holds an error, and logs it if it is dropped unread."""
 
@@ -181,7 +186,7 @@ class Future(Generic[T]):
 
     def _block(self, timeout: float | None) -> bool:
         # A callback may run on the very thread that would have to produce the result.
-        if getattr(_reporting, "depth", 0):
+        if in_callback():
             raise RuntimeError("wait() in a done callback could deadlock: use add_done_callback()")
         limit = threading.TIMEOUT_MAX if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         nap = _SIGNAL_SECONDS if threading.current_thread() is threading.main_thread() else limit

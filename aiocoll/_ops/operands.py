@@ -35,6 +35,7 @@ class _Free(Promise[None]):
     """Resolves when an operation no longer uses its memory."""
 
     handoff: Promise[Handoff] | None = None
+    scope: Any = None
 
 
 class Operands:
@@ -45,6 +46,10 @@ class Operands:
     """For a signature. It leaves out which GPU, as ranks differ in that."""
     handoff: Promise[Handoff] | None = None
     """For `Future.on_stream`."""
+    scope: Any = None
+    """The `Scope` that the operation is in, if any."""
+    other_scopes: Sequence[Any] = ()
+    """Those of the unfinished calls that it would race with."""
     _gpu: "GpuArrays | None" = None
     _first = ""
     _claim: object = None
@@ -118,11 +123,13 @@ class Operands:
         if tensors:
             self._pins = _native.pin([tensor.untyped_storage() for tensor in tensors])
         self._free = _Free()
-        self._free.handoff = self.handoff
+        self._free.handoff, self._free.scope = self.handoff, self.scope
         spans = [(each.layout, each.written) for each in arrays]
         self._claim, earlier = self.info.native.claim(self._free, spans, sending)
         if earlier:
             self._earlier = all_settled(earlier)
+            scopes = {getattr(each, "scope", None) for each in earlier}
+            self.other_scopes = list(scopes - {None, self.scope})
         return earlier
 
     def release(self) -> None:

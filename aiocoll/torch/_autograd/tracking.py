@@ -23,6 +23,7 @@ from aiocoll.torch._failures import ignore_failure
 
 Key = str | int
 
+BACKWARD_PREFIX = "aiocoll.torch/backward/"
 call_numbers = itertools.count()
 _HEADER = _NUMBER, _CALL, _GRAD_MODE, _NEEDS_GRAD, _LEVEL = range(5)
 _locks: weakref.WeakKeyDictionary[Group, threading.Lock] = weakref.WeakKeyDictionary()
@@ -51,7 +52,7 @@ def handle(like: Tensor) -> Tensor:
 
 
 def backward_key(number: int) -> str:
-    return f"aiocoll.torch/backward/{number}"
+    return f"{BACKWARD_PREFIX}{number}"
 
 
 class Collective:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from aiocoll import Group
+from aiocoll.lowlevel import unscoped
 from aiocoll.torch._optimizer.backward import after_this_node
 from aiocoll.torch._optimizer.buckets import Layout, Transfer, checksum, fill_buckets, unshared
 
@@ -156,6 +157,7 @@ class Averager:
             self._sums = {n: (_Mark(g), checksum(g)) for n, g in self._gradients().items()}
         return due
 
+    @unscoped()  # Other ranks may start this bucket in their step, outside any pipeline.
     def _start_early(self, index: int) -> None:
         if not self.in_pass or self._carried:
             return

@@ -15,6 +15,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 import aiocoll
+from aiocoll.lowlevel import unscoped
 from aiocoll.torch._optimizer.averaging import Averager
 from aiocoll.torch._optimizer.backward import BackwardPass, in_backward
 from aiocoll.torch._optimizer.broadcasts import broadcast_optimizer_state, broadcast_parameters
@@ -143,10 +144,12 @@ class Coordinator:
         reached, self._reached, self._pass = self._reached, [], None
         return [each for each in reached if each.in_pass and each.end_pass()]
 
+    @unscoped()  # A rank that has no pass meets this round in its step, outside any pipeline.
     def _finish_pass(self) -> None:
         if due := self._end_pass():
             self._start(Position(BACKWARD, tuple(sorted(each.key for each in due))))()
 
+    @unscoped()
     def _fail_pass(self) -> None:
         if due := self._end_pass():
             self._fail(due)

@@ -13,6 +13,7 @@ from aiocoll import CollectiveError, CollectiveTimeout, Future, Group, PeerLostE
 from aiocoll.lowlevel import Promise
 from aiocoll.torch._pipeline.stage import CallSpec, StageRunner
 from aiocoll.torch._pipeline.streams import Transfers
+from aiocoll.torch._pipeline.threads import Job, PassThreads
 
 _LONGEST_MESSAGE = 4096
 
@@ -29,20 +30,33 @@ _ERRORS = {e.__name__: e for e in (CollectiveTimeout, PeerLostError, WithdrawnEr
 
 
 class Call:
-    """One ``train`` or ``forward``. ``worker`` advances it by a pass whenever a transfer ends."""
+    """One ``train`` or ``forward``. ``worker`` advances it whenever a transfer or a pass ends.
+
+    The passes run on ``threads``, so that no stage can keep it from its deadline.
+    """
 
     def __init__(
-        self, group: Group, spec: CallSpec, tag: str, label: str, worker: Executor
+        self,
+        group: Group,
+        spec: CallSpec,
+        tag: str,
+        label: str,
+        worker: Executor,
+        threads: PassThreads,
     ) -> None:
         self.ended: Promise[None] = Promise()
         """Set once nothing of it is left on its tag."""
         self._group, self._label, self._worker = group, label, worker
         self._peers = [rank for rank in range(group.world_size) if rank != group.rank]
-        self._runner = StageRunner(spec, Transfers(group, tag, self._wake))
+        self._threads, self._scope = threads, spec.scope
+        self._job: Job | None = None
+        self._runner = StageRunner(spec, Transfers(group, tag, self._note_transfer))
         self._statuses = Transfers(group, f"{tag}/status", self._wake)
         self._reports: dict[int, Future[Any]] = {}  # The receive of each peer's status.
         self._error: BaseException | None = None
+        self._raised: BaseException | None = None  # By a pass, until the worker takes note.
         self._due = self._withdrawn = self._reported = False
+        self._may_step = True
 
     def begin(self, tag_is_free: Future[None], timeout: float | None) -> Future[Any]:
         # Nothing is sent to it: it ends at the deadline, which by default only the group knows.
@@ -59,6 +73,10 @@ class Call:
         self._withdrawn = True
         self._wake()
 
+    def _note_transfer(self) -> None:
+        self._may_step = True
+        self._wake()
+
     def _wake(self) -> None:
         if not self._due:
             self._due = True
@@ -69,19 +87,21 @@ class Call:
         self._due = False
         next(self._steps, None)
         if self._outcome is not None and (reason := self._reason_to_give_up()):
+            first = self._error is None
             self._fail(reason)
-            self._settle()
-            self._wake()
+            if self._deadline.done() or not self._in_pass():
+                self._settle()
+            if first:
+                self._wake()
 
     def _run(self, tag_is_free: Future[None]) -> Iterator[None]:
-        """The whole call. It yields after each pass, and whenever it has to wait."""
+        """The whole call. It yields whenever it has to wait."""
         while not tag_is_free.done():
             yield
         self._attempt(self._start)
-        while not self._has_failed():
-            self._attempt(self._runner.step)
-            if self._runner.finished:
-                break
+        while not self._has_failed() and (self._in_pass() or not self._runner.finished):
+            if self._may_step and not self._in_pass():
+                self._attempt(self._submit)
             yield
         while not (self._close_links() or self._has_failed()):
             yield
@@ -89,7 +109,7 @@ class Call:
         while True:
             idle = self._close_links()
             # Not before the status is delivered: the caller may close the group next.
-            if all(send.done() for send in sends):
+            if all(send.done() for send in sends) and not self._in_pass():
                 all_reported = all(report.done() for report in self._reports.values())
                 if self._has_failed() or all_reported:
                     self._settle()
@@ -97,26 +117,46 @@ class Call:
                     break
             yield
         # They refer back to this, and would keep the batch until a collection.
-        del self._runner, self._statuses
+        del self._runner, self._statuses, self._job, self._raised
         self.ended.set_result(None)
 
     def _start(self) -> None:
         for peer in self._peers:
             self._reports[peer] = self._statuses.start(self._group.recv_object, peer)
-        self._runner.start()
+        for link in self._runner.links:
+            link.listen()
+
+    def _submit(self) -> None:
+        job = Job(self._step, self._scope, self._wake)
+        self._threads.submit(job)
+        self._job = job
+
+    def _step(self) -> bool:
+        """On one of ``threads``: run the next pass, and tell whether another can follow at once."""
+        self._may_step = False
+        try:
+            return self._raised is None and self._runner.step() and not self._runner.finished
+        except BaseException as error:  # Even SystemExit: the other stages are waiting.
+            self._raised = error
+            return False
+
+    def _in_pass(self) -> bool:
+        """Whether a pass is running or is about to. The runner is then not the worker's to use."""
+        return self._job is not None and not self._job.done
 
     def _close_links(self) -> bool:
+        if self._in_pass():
+            return False
+        if self._error:
+            self._runner.forget()
         closed = [link.close() for link in self._runner.links]
         return all(closed)
 
-    def _attempt(self, work: Callable[[], bool | None]) -> None:
-        """Run some of the stage's work, which tells whether more can follow at once."""
+    def _attempt(self, work: Callable[[], None]) -> None:
         try:
-            if work():
-                self._wake()
-        except BaseException as error:  # Even SystemExit: the other stages are waiting.
-            self._has_failed()  # What a peer has reported comes first.
-            self._fail(error if isinstance(error, PeerLostError) else self._stage_error(error))
+            work()
+        except Exception as error:
+            self._raised = error
             self._wake()
 
     def _has_failed(self) -> bool:
@@ -126,6 +166,8 @@ class Call:
         errors: list[BaseException] = [_ERRORS[s[0]](*s[1:]) for s in statuses if s is not None]
         errors += filter(None, (report.exception() for report in ended))
         errors += filter(None, (link.error for link in self._runner.links))
+        if (error := self._raised) is not None:
+            errors.append(error if isinstance(error, PeerLostError) else self._stage_error(error))
         if errors:
             self._fail(errors[0])
         return self._error is not None
@@ -140,9 +182,10 @@ class Call:
         if not isinstance(error := self._deadline.exception(), CollectiveTimeout):
             return error
         late = [p for p in self._peers if not (p in self._reports and self._reports[p].done())]
+        where = f" {self._runner.doing}" if self._in_pass() else ""
         return CollectiveTimeout(
-            f"{self._label}: stage {rank} timed out; the other stages that had not finished are "
-            f"{late}. Have each make the call, or allow longer",
+            f"{self._label}: stage {rank} timed out{where}; the other stages that had not finished "
+            f"are {late}. Have each make the call, or allow longer",
             late,
         )
 
@@ -158,7 +201,10 @@ class Call:
     def _fail(self, error: BaseException) -> None:
         if self._error is None:
             self._error = error
-            self._runner.forget()
+            if self._job is not None:
+                self._threads.cancel(self._job)
+            if not self._runner.finished:
+                self._scope.withdraw()
 
     def _send_status(self) -> list[Future[None]]:
         status = _encode(self._error, self._group.rank) if self._error else None
@@ -174,6 +220,7 @@ class Call:
         if outcome is None:
             return
         self._deadline.withdraw()
+        self._runner.abandoned = True
         if self._error:
             outcome.set_exception(self._error, expected=isinstance(self._error, WithdrawnError))
         else:

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -10,15 +11,22 @@ from typing import Any, Literal
 import torch
 
 from aiocoll import Future, Group, get_group
-from aiocoll.lowlevel import derive
+from aiocoll.lowlevel import Scopes, derive
+from aiocoll.torch._autograd.tracking import BACKWARD_PREFIX
 from aiocoll.torch._pipeline.call import Call
+from aiocoll.torch._pipeline.other_backends import watch_other_backends
 from aiocoll.torch._pipeline.stage import CallSpec
+from aiocoll.torch._pipeline.threads import PassThreads
 
 Batch = Iterable[Any] | None
 Key = str | int | None
 
 _LONGEST_PLAIN_TAG = 160
 _ALREADY_DONE = derive([], lambda _: None)
+_MOST_KEYS = 2**16
+
+# How many calls each group has had with a name, method and key, by their hash, the latest last.
+_counts: weakref.WeakKeyDictionary[Group, OrderedDict[int, int]] = weakref.WeakKeyDictionary()
 
 
 class Pipeline:
@@ -38,12 +46,12 @@ class Pipeline:
     Every stage makes each call, which returns a future at once: await it, or ``wait()``. The stage
     runs on a thread of the pipeline's, one pass at a time, under the caller's autocast and on the
     GPU's default stream. Calls with the same ``key``, or none, pair and run in order. Calls with
-    different keys may start in any order, and overlap. ``timeout`` is for the whole call, and by
-    default is the group's ``op_timeout``.
+    different keys may start in any order, and overlap. ``timeout`` ends the call whatever the stage
+    is doing, and by default is the group's ``op_timeout``.
 
-    A pipeline has one compute thread. A stage that blocks on collectives of its own can therefore
-    deadlock under concurrent keyed calls: each rank may be inside a different call, waiting for the
-    others. Give such a stage one call at a time, or each concurrent call a pipeline of its own.
+    A stage may communicate, as in tensor parallelism. Its operations pair with those that stages on
+    other ranks make in the same call: one of the same ``name``, method and key. While it waits for
+    them, passes of other calls run on other threads, so it must keep no state of a call in itself.
 
     If a stage raises, every stage gets a `StageError` once the pass that it is in ends, and the
     pipeline stays usable. Cancelling a task ends only its wait; the future's ``withdraw()`` calls
@@ -75,6 +83,8 @@ class Pipeline:
         self._group = get_group() if group is None else group
         self._worker = ThreadPoolExecutor(1, "aiocoll-pipeline")
         self._lock = threading.Lock()
+        self._threads = PassThreads()
+        self._scopes = {method: Scopes(BACKWARD_PREFIX) for method in ("train", "forward")}
         # For each tag, the end of its latest call. The call holds it while it lasts.
         self._ends: weakref.WeakValueDictionary[str, Future[None]] = weakref.WeakValueDictionary()
 
@@ -107,15 +117,24 @@ class Pipeline:
     def _start(
         self, schedule: str | None, inputs: Batch, targets: Batch, key: Key, timeout: float | None
     ) -> Future[Any]:
-        tag = _tag(self._name, key)
-        label = f"{'train' if schedule else 'forward'} of pipeline {self._name!r}"
+        tag, method = _tag(self._name, key), "train" if schedule else "forward"
+        label = f"{method} of pipeline {self._name!r}"
         if key is not None:
             label += f" with key {key!r}"
-        spec = CallSpec(self._stage, self._loss, schedule, self._depth, inputs, targets)
-        call = Call(self._group, spec, tag, f"{label} in group {self._group.name!r}", self._worker)
+        label += f" in group {self._group.name!r}"
+        watch_other_backends()
         with self._lock:
+            counts, kind = _counts.setdefault(self._group, OrderedDict()), hash((tag, method))
+            number = counts.get(kind, 0)
+            scope = self._scopes[method].open(f"{tag}/{method} {number}")
+            spec = CallSpec(self._stage, self._loss, schedule, self._depth, inputs, targets, scope)
+            call = Call(self._group, spec, tag, label, self._worker, self._threads)
             outcome = call.begin(self._ends.get(tag, _ALREADY_DONE), timeout)
             self._ends[tag] = call.ended
+            counts[kind] = number + 1
+            counts.move_to_end(kind)
+            if len(counts) > _MOST_KEYS:
+                counts.popitem(last=False)
         return outcome
 
 

@@ -1,16 +1,22 @@
 """What one stage computes in one call, and in which order."""
 
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from aiocoll import WithdrawnError
+from aiocoll.lowlevel import Scope
 from aiocoll.torch._pipeline.streams import Link, Tensors, Transfers
 
 _NO_MORE: Any = object()
+_GUARDED = "aiocoll.guarded"
+
+_backward = threading.local()  # Its `runner`, during a backward pass.
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class CallSpec:
     depth: int
     inputs: Iterable[Any] | None
     targets: Iterable[Any] | None
+    scope: Scope  # For the stage's own operations.
 
 
 class _Writable(torch.autograd.Function):
@@ -67,11 +74,12 @@ class StageRunner:
         self._forwards_ended = False
         self.results: list[Any] = []  # on the last stage: outputs, or losses
         self.doing = "at the start"
-        self.finished = False
+        self._started = self.finished = False
+        self.abandoned = False
+        """Whether the caller has its outcome, and may be using the gradients."""
 
-    def start(self) -> None:
-        for link in self.links:
-            link.listen()
+    def _start(self) -> None:
+        self._started = True
         if self._previous is None:
             self._inputs = _microbatches(self._spec.inputs, "inputs", "first")
         if self._next is None and self._spec.schedule:
@@ -81,6 +89,8 @@ class StageRunner:
 
     def step(self) -> bool:
         """Do the next pass of the schedule. False if it has to wait for a transfer."""
+        if not self._started:
+            self._start()
         theirs = self._previous and self._previous.peer_mode
         if theirs and theirs != self._mode:
             raise ValueError(
@@ -97,6 +107,7 @@ class StageRunner:
             torch.cuda.default_stream(self._gpu).synchronize()
         if self._previous:
             self._previous.end(complete=True)
+        self._spec.scope.close()
         self.finished = True
         return True
 
@@ -124,7 +135,8 @@ class StageRunner:
             for kind, dtype in self._autocast.items():
                 settings.enter_context(torch.autocast(kind, dtype))
             arguments = map(_writable, received) if self._previous else _several(microbatch)
-            output = self._spec.stage(*arguments)
+            with self._spec.scope.entered():
+                output = self._spec.stage(*arguments)
             if self._next:
                 outputs = _sendable(output)
                 self._next.put(outputs)
@@ -141,7 +153,8 @@ class StageRunner:
         if (target := next(self._targets, _NO_MORE)) is _NO_MORE:
             raise ValueError(f"there are more microbatches than the {self._forwards} targets")
         assert self._spec.loss is not None
-        loss = self._spec.loss(output, target)
+        with self._spec.scope.entered():
+            loss = self._spec.loss(output, target)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise TypeError("the loss must be a tensor of one element: take its sum or mean")
         self.results.append(loss.detach())
@@ -158,18 +171,48 @@ class StageRunner:
     def _backward(self) -> bool:
         received, outputs = self._held[0]
         if self._next is None:
-            torch.autograd.backward([loss for loss in outputs if loss is not None])
+            self._differentiate([loss for loss in outputs if loss is not None])
         elif (gradients := self._next.take()) is None:
             return False
         elif used := [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]:
             roots, seeds = zip(*used, strict=True)
-            torch.autograd.backward(roots, seeds)
+            self._differentiate(roots, seeds)
         self._held.popleft()
         # Not held to a depth, which could deadlock: each takes the place of a microbatch in _held.
         if self._previous:
             self._previous.backlog()  # Frees those that have gone.
             self._previous.put([None if t is None else t.grad for t in received])
         return True
+
+    def _differentiate(self, roots: Sequence[Any], seeds: Sequence[Any] | None = None) -> None:
+        _guard_gradients(roots)
+        _backward.runner = self
+        try:
+            # A GPU's nodes would otherwise run on a thread that all passes share, in no scope.
+            with self._spec.scope.entered(), torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.backward(roots, seeds)
+        finally:
+            _backward.runner = None
+
+
+def _guard_gradients(roots: Sequence[torch.Tensor]) -> None:
+    """Keep a backward pass that outlasts its call from adding to any gradient."""
+    stack: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        if not (edges := node.next_functions) and _GUARDED not in node.metadata:
+            node.metadata[_GUARDED] = True
+            node.register_prehook(_refuse_if_abandoned)
+        for each, _ in edges:
+            if each is not None and each not in seen:
+                seen.add(each)
+                stack.append(each)
+
+
+def _refuse_if_abandoned(_: object) -> None:
+    if (runner := getattr(_backward, "runner", None)) and runner.abandoned:
+        raise WithdrawnError("the pipeline's call has ended")
 
 
 def _microbatches(given: Iterable[Any] | None, name: str, where: str) -> Iterator[Any]:

@@ -1,0 +1,356 @@
+"""Stages that communicate: two pipelines of two stages, with each stage split between them."""
+
+import os
+import random
+import threading
+import time
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from components import require
+from pipeline_helpers import finish, squared_error
+
+import aiocoll
+import aiocoll.torch
+from aiocoll.testing import Ranks, local_groups
+from aiocoll.torch import Pipeline, StageError
+
+torch.set_num_threads(1)
+PATIENCE = 60
+ONES = [torch.ones(2)]
+
+
+def weights(stage):
+    """Of a stage's two halves."""
+    generator = torch.Generator().manual_seed(stage)
+    return [torch.randn(4, 4, generator=generator).double().requires_grad_() for _ in range(2)]
+
+
+def request(key):
+    """Its microbatches. All requests look alike to a collective."""
+    generator = torch.Generator().manual_seed(100 + key)
+    return list(torch.randn(2 + key % 2, 3, 4, generator=generator).double())
+
+
+def reference(keys):
+    """Each request's outputs, and for each stage and half the gradient from all of them."""
+    model, outputs = [weights(0), weights(1)], {}
+    for key in keys:
+        x = torch.stack(request(key))
+        for halves in model:
+            x = sum(x @ half for half in halves).tanh()
+        squared_error(x, 0).backward()
+        outputs[key] = list(x.detach())
+    return outputs, [[half.grad for half in halves] for halves in model]
+
+
+class Summed(torch.autograd.Function):
+    """The sum over the halves, by ``total``, in both directions."""
+
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.total = total
+        return total(x.clone())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.total(gradient.clone()), None
+
+
+def in_two_parts(group, x):
+    """Keyed collectives, which the ranks start in opposite orders."""
+    parts = [("head", x[:1]), ("rest", x[1:])][:: -1 if group.rank else 1]
+    for future in [group.allreduce(part, key=key) for key, part in parts]:
+        future.wait()
+    return x
+
+
+def by_messages(group, x):
+    sent, received = group.send(x, 1 - group.rank), group.recv(1 - group.rank, out=x.clone())
+    sent.wait()
+    return x + received.wait()
+
+
+def by_torch(group, x):
+    dist.all_reduce(x, group=group)
+    return x
+
+
+def by_torch_messages(group, x):
+    other, received = 1 - group.rank(), x.clone()
+    sent = dist.isend(x, group=group, group_dst=other)
+    dist.recv(received, group=group, group_src=other)
+    sent.wait()
+    return x + received
+
+
+def summed(total):
+    return lambda group, x: Summed.apply(x, partial(total, group))
+
+
+SUMS = {
+    "unkeyed": summed(lambda group, x: group.allreduce(x).wait()),
+    "one key": summed(lambda group, x: group.allreduce(x, key="sum").wait()),
+    "two keys": summed(in_two_parts),
+    "messages": summed(by_messages),
+    "differentiable": lambda group, x: aiocoll.torch.allreduce(x, group=group).wait(),
+}
+
+
+def make_pipeline(line, total, name="default"):
+    """This rank's pipeline and weight. ``total`` sums over the halves."""
+    weight = weights(line.rank)[int(line.name[-1])]
+    return Pipeline(lambda x: total(x @ weight).tanh(), line, loss=half_error, name=name), weight
+
+
+def half_error(output, target):
+    return squared_error(output, target) / 2  # Both pipelines compute it.
+
+
+def start_shuffled(pipeline, keys, seed):
+    """A call of each method for each key. Those of one key must keep their order."""
+    calls = {}
+    for key in random.Random(seed).sample(keys, len(keys)):
+        trained = pipeline.train(request(key), [0] * len(request(key)), key=key)
+        calls[key] = trained, pipeline.forward(request(key), key=key)
+    return calls
+
+
+def check(calls, line, weight):
+    expected, gradients = reference(sorted(calls))
+    for key, futures in calls.items():
+        losses, outputs = (future.wait(PATIENCE) for future in futures)
+        if line.rank == 1:
+            torch.testing.assert_close(outputs, expected[key])
+            torch.testing.assert_close(losses, [half_error(each, 0) for each in expected[key]])
+    torch.testing.assert_close(weight.grad, gradients[line.rank][int(line.name[-1])])
+
+
+@pytest.fixture
+def layout():
+    """Each rank's pipeline's group, and its stage's. Ranks 0 and 1 are the first pipeline."""
+    with ExitStack() as stack:
+        lines, stages = (
+            [stack.enter_context(local_groups(2, f"{kind} {i}")) for i in range(2)]
+            for kind in ("line", "stage")
+        )
+        yield [(lines[i][stage], stages[stage][i]) for i in range(2) for stage in range(2)]
+
+
+@pytest.fixture
+def pair():
+    """The same for two pipelines of one stage."""
+    with local_groups(2, "stage") as stage, local_groups(1, "a") as a, local_groups(1, "b") as b:
+        yield [(a[0], stage[0]), (b[0], stage[1])]
+
+
+@pytest.mark.parametrize("kind", SUMS)
+def test_concurrent_calls_in_any_order_give_the_results_of_one_process(layout, kind, caplog):
+    made = [make_pipeline(line, partial(SUMS[kind], stage)) for line, stage in layout]
+    calls = [start_shuffled(each, range(8), seed) for seed, (each, _) in enumerate(made)]
+    for own, (line, _), (_, weight) in zip(calls, layout, made, strict=True):
+        check(own, line, weight)
+    assert "nobody read" not in caplog.text
+
+
+@pytest.mark.parametrize("key", [None, 7])
+@pytest.mark.parametrize("kind", ["unkeyed", "two keys", "differentiable"])
+def test_a_call_that_one_pipeline_gives_up_fails_in_the_other_and_spares_the_next(
+    layout, kind, key
+):
+    def total(stage, x):
+        if stage.rank == 0 and x.isnan().any():
+            raise KeyError("boom")
+        return SUMS[kind](stage, x)
+
+    def run(inputs, pipelines, **options):
+        return [each.forward(inputs, key=key, **options) for each in pipelines]
+
+    pipelines = [make_pipeline(line, partial(total, stage))[0] for line, stage in layout]
+    first, second = pipelines[:2], pipelines[2:]
+    for number, way in enumerate(["raises", "times out", "withdraws"]):
+        inputs = [*request(50), request(50)[0] * (torch.nan if way == "raises" else 1)]
+        given_up = run(inputs, first, timeout=0.01 if way == "times out" else None)
+        if way == "withdraws":
+            given_up[0].withdraw()
+        if way != "raises":  # Its partner has yet to make the call.
+            for future in given_up:
+                with pytest.raises((aiocoll.CollectiveTimeout, aiocoll.WithdrawnError, StageError)):
+                    future.wait(PATIENCE)
+        following = run(request(number), first)
+        for future in run(inputs, second):
+            with pytest.raises(StageError, match="WithdrawnError"):
+                future.wait(PATIENCE)
+        expected = reference([number])[0][number]
+        torch.testing.assert_close(finish(run(request(number), second)), expected)
+        torch.testing.assert_close(finish(following), expected)
+        if way == "raises":  # The second stage may hear of it first through the other pipeline.
+            for future, cause in zip(given_up, ["boom", "boom|WithdrawnError"], strict=True):
+                with pytest.raises(StageError, match=cause):
+                    future.wait(PATIENCE)
+
+
+def test_a_group_without_checks():
+    with local_groups(2, "stage", check=False) as groups, ExitStack() as stack:
+        lines = [stack.enter_context(local_groups(1, name))[0] for name in "ab"]
+        calls = []
+        for line, group, keys in zip(lines, groups, ([1, 2], [2, 1]), strict=True):
+            pipeline = Pipeline(partial(SUMS["unkeyed"], group), line)
+            calls += [(key, pipeline.forward([torch.tensor([key])], key=key)) for key in keys]
+        assert [future.wait(PATIENCE) for _, future in calls] == [[2 * key] for key, _ in calls]
+
+
+@pytest.mark.parametrize("where", ["inputs", "stage", "collective"])
+def test_a_timeout_ends_a_call_whatever_the_stage_is_doing(pair, where):
+    (line, group), entered, go = pair[0], threading.Event(), threading.Event()
+
+    def block(place):
+        if place == where and not go.is_set():
+            entered.set()
+            group.barrier().wait() if where == "collective" else go.wait(PATIENCE)
+
+    def inputs():
+        block("inputs")
+        yield from ONES
+
+    def stage(x):
+        block("stage")
+        block("collective")
+        return x
+
+    pipeline = Pipeline(stage, line)
+    try:
+        while not entered.is_set():  # On a busy machine, it may time out before it has begun.
+            for future in [pipeline.forward(inputs(), key=key, timeout=0.05) for key in (1, 1, 2)]:
+                with pytest.raises(aiocoll.CollectiveTimeout, match="stage 0 timed out"):
+                    future.wait(PATIENCE / 2)
+    finally:
+        go.set()
+    torch.testing.assert_close(pipeline.forward(ONES, key=1).wait(PATIENCE), ONES)
+
+
+def test_a_backward_pass_that_outlasts_its_call_adds_to_no_gradient(pair):
+    weight, entered, go = torch.ones(2, requires_grad=True), threading.Event(), threading.Event()
+
+    def stage(x):
+        y = x * weight
+        y.register_hook(lambda _: entered.set() or (go.wait(PATIENCE) and None))
+        return y
+
+    pipeline = Pipeline(stage, pair[0][0], loss=squared_error)
+    try:
+        while not entered.is_set():
+            with pytest.raises(aiocoll.CollectiveTimeout):
+                pipeline.train(ONES, [0], timeout=0.1).wait(PATIENCE / 2)
+    finally:
+        go.set()
+    pipeline.train(ONES, [0]).wait(PATIENCE)
+    assert weight.grad.tolist() == [2, 2]
+
+
+def test_passes_that_do_not_communicate_never_overlap(pair):
+    running, seen = [], set()
+
+    def stage(x):
+        running.append(x)
+        time.sleep(0.002)
+        seen.add((len(running), threading.get_ident()))
+        return running.pop()
+
+    pipeline = Pipeline(stage, pair[0][0])
+    for future in [pipeline.forward(ONES * 3, key=key) for key in range(8)]:
+        future.wait(PATIENCE)
+    assert [count for count, _ in seen] == [1]
+
+
+def test_a_buffer_that_concurrent_calls_share_is_refused(pair):
+    (line, group), buffer = pair[0], torch.zeros(2)
+    entered = threading.Event()
+
+    def stage(x):
+        future = group.allreduce(buffer.copy_(x))
+        entered.set()
+        return future.wait().clone()
+
+    pipeline = Pipeline(stage, line)
+    first = pipeline.forward(ONES, key=1)
+    assert entered.wait(PATIENCE)
+    with pytest.raises(StageError, match="arrays of its own"):
+        pipeline.forward(ONES, key=2).wait(PATIENCE)
+    with pytest.raises(StageError, match="WithdrawnError"):
+        first.wait(PATIENCE)
+
+
+def test_an_optimizer_averages_a_stage_with_a_rank_that_has_no_pass(pair):
+    models = [torch.nn.Linear(2, 1, bias=False) for _ in pair]
+    optimizers = [
+        aiocoll.torch.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0), group)
+        for model, (_, group) in zip(models, pair, strict=True)
+    ]
+    trained = Pipeline(models[0], pair[0][0], loss=lambda y, _: y.sum()).train(ONES, [0])
+    waiting = optimizers[1].synchronize_async()
+    trained.wait(PATIENCE)
+    optimizers[0].synchronize()
+    waiting.wait(PATIENCE)
+    assert [model.weight.grad.tolist() for model in models] == [[[0.5, 0.5]]] * 2
+
+
+def serve_in_processes(folder, count):
+    rank = int(os.environ["AIOCOLL_RANK"])
+    dist.init_process_group("aiocoll", f"file://{folder}/store", world_size=4, rank=rank)
+    world = aiocoll.join().wait()
+    line = world.split(rank // 2).wait()
+
+    def check_with(name, total):
+        pipeline, weight = make_pipeline(line, total, name)
+        check(start_shuffled(pipeline, range(count), rank), line, weight)
+
+    for backend in "aiocoll", "gloo":
+        group = [dist.new_group([s, s + 2], backend=backend) for s in range(2)][rank % 2]
+        check_with(backend, partial(summed(by_torch), group))
+        check_with(f"{backend} messages", partial(summed(by_torch_messages), group))
+
+    # The first call fails in one pipeline, before anything shows which group the stage uses.
+    stage = world.split(f"stage {rank % 2}").wait()
+    for name, total in [("gloo", partial(by_torch, group)), ("new", partial(by_sum, stage))]:
+        pipeline = make_pipeline(line, total, name)[0]
+        with pytest.raises(StageError, match="WithdrawnError" if rank >= 2 else "needs inputs"):
+            pipeline.forward(request(0) if rank else None).wait(PATIENCE)
+        outputs = pipeline.forward(request(1)).wait(PATIENCE)
+        torch.testing.assert_close(outputs, reference([1])[0][1] if line.rank else None)
+
+    def dying(x):
+        if rank == 3:
+            Ranks.report("ready")
+            Ranks.hear("never")
+        return by_sum(stage, x)
+
+    pipeline = make_pipeline(line, dying, "dying")[0]
+    futures = [pipeline.forward(request(key), key=key) for key in range(3)]
+    if rank < 3:
+        Ranks.report("ready")
+    lost = []
+    for future in futures:  # A rank may first hear that another has given the call up.
+        with pytest.raises((aiocoll.PeerLostError, StageError)) as caught:
+            future.wait(PATIENCE)
+        lost.append(caught.type is aiocoll.PeerLostError)
+    Ranks.report("failed", lost)
+    Ranks.hear("leave")
+
+
+def by_sum(group, x):
+    return group.allreduce(x).wait()
+
+
+def test_torchs_collectives_on_two_backends_and_a_rank_that_dies(tmp_path):
+    require("gloo")
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    with Ranks(serve_in_processes, 4, str(tmp_path), 6, timeout=180, env=env) as job:
+        job.expect("ready")
+        job.kill(3)
+        assert all(map(any, zip(*job.expect("failed", range(3)), strict=True)))
+        job.tell("leave")
+        assert job.wait(range(3)) == [0] * 3
