@@ -100,10 +100,20 @@ SUMS = {
 }
 
 
+def layers_of(line):
+    return range(2) if line.world_size == 1 else [line.rank]
+
+
 def make_pipeline(line, total, name="default"):
-    """This rank's pipeline and weight. ``total`` sums over the halves."""
-    weight = weights(line.rank)[int(line.name[-1])]
-    return Pipeline(lambda x: total(x @ weight).tanh(), line, loss=half_error, name=name), weight
+    """This rank's pipeline and weights. ``total`` sums over the halves."""
+    own = [weights(layer)[int(line.name[-1])] for layer in layers_of(line)]
+
+    def stage(x):
+        for weight in own:
+            x = total(x @ weight).tanh()
+        return x
+
+    return Pipeline(stage, line, loss=half_error, name=name), own
 
 
 def half_error(output, target):
@@ -119,14 +129,15 @@ def start_shuffled(pipeline, keys, seed):
     return calls
 
 
-def check(calls, line, weight):
+def check(calls, line, own):
     expected, gradients = reference(sorted(calls))
     for key, futures in calls.items():
         losses, outputs = (future.wait(PATIENCE) for future in futures)
-        if line.rank == 1:
+        if line.rank == line.world_size - 1:
             torch.testing.assert_close(outputs, expected[key])
             torch.testing.assert_close(losses, [half_error(each, 0) for each in expected[key]])
-    torch.testing.assert_close(weight.grad, gradients[line.rank][int(line.name[-1])])
+    for layer, weight in zip(layers_of(line), own, strict=True):
+        torch.testing.assert_close(weight.grad, gradients[layer][int(line.name[-1])])
 
 
 @pytest.fixture
@@ -298,59 +309,45 @@ def test_an_optimizer_averages_a_stage_with_a_rank_that_has_no_pass(pair):
     assert [model.weight.grad.tolist() for model in models] == [[[0.5, 0.5]]] * 2
 
 
-def serve_in_processes(folder, count):
-    rank = int(os.environ["AIOCOLL_RANK"])
-    dist.init_process_group("aiocoll", f"file://{folder}/store", world_size=4, rank=rank)
-    world = aiocoll.join().wait()
-    line = world.split(rank // 2).wait()
-
-    def check_with(name, total):
-        pipeline, weight = make_pipeline(line, total, name)
-        check(start_shuffled(pipeline, range(count), rank), line, weight)
-
-    for backend in "aiocoll", "gloo":
-        group = [dist.new_group([s, s + 2], backend=backend) for s in range(2)][rank % 2]
-        check_with(backend, partial(summed(by_torch), group))
-        check_with(f"{backend} messages", partial(summed(by_torch_messages), group))
-
-    # The first call fails in one pipeline, before anything shows which group the stage uses.
-    stage = world.split(f"stage {rank % 2}").wait()
-    for name, total in [("gloo", partial(by_torch, group)), ("new", partial(by_sum, stage))]:
-        pipeline = make_pipeline(line, total, name)[0]
-        with pytest.raises(StageError, match="WithdrawnError" if rank >= 2 else "needs inputs"):
-            pipeline.forward(request(0) if rank else None).wait(PATIENCE)
-        outputs = pipeline.forward(request(1)).wait(PATIENCE)
-        torch.testing.assert_close(outputs, reference([1])[0][1] if line.rank else None)
-
-    def dying(x):
-        if rank == 3:
-            Ranks.report("ready")
-            Ranks.hear("never")
-        return by_sum(stage, x)
-
-    pipeline = make_pipeline(line, dying, "dying")[0]
-    futures = [pipeline.forward(request(key), key=key) for key in range(3)]
-    if rank < 3:
-        Ranks.report("ready")
-    lost = []
-    for future in futures:  # A rank may first hear that another has given the call up.
-        with pytest.raises((aiocoll.PeerLostError, StageError)) as caught:
-            future.wait(PATIENCE)
-        lost.append(caught.type is aiocoll.PeerLostError)
-    Ranks.report("failed", lost)
-    Ranks.hear("leave")
-
-
 def by_sum(group, x):
     return group.allreduce(x).wait()
+
+
+def serve_in_processes(folder):
+    """Two pipelines of one stage, since each process takes seconds to import torch."""
+    rank = int(os.environ["AIOCOLL_RANK"])
+    dist.init_process_group("aiocoll", f"file://{folder}/store", world_size=2, rank=rank)
+    world, gloo = aiocoll.join().wait(), dist.new_group(backend="gloo")
+    line = world.split(rank).wait()
+    for i, group in enumerate([dist.group.WORLD, gloo]):
+        for total in by_torch, by_torch_messages:
+            pipeline, own = make_pipeline(
+                line, partial(summed(total), group), f"{total.__name__}{i}"
+            )
+            check(start_shuffled(pipeline, range(4), rank), line, own)
+
+    # The first call fails in one pipeline, before anything shows which group the stage uses.
+    for total, group in (by_torch, gloo), (by_sum, world):
+        pipeline = make_pipeline(line, partial(total, group), total.__name__)[0]
+        with pytest.raises(StageError, match="WithdrawnError" if rank else "needs inputs"):
+            pipeline.forward(request(0) if rank else None).wait(PATIENCE)
+        world.barrier().wait()
+        outputs = pipeline.forward(request(1)).wait(PATIENCE)
+        torch.testing.assert_close(outputs, reference([1])[0][1])
+
+    futures = [] if rank else [pipeline.forward(request(key), key=key) for key in range(3)]
+    Ranks.report("ready")
+    Ranks.hear("killed")
+    for future in futures:
+        with pytest.raises(aiocoll.PeerLostError):
+            future.wait(PATIENCE)
 
 
 def test_torchs_collectives_on_two_backends_and_a_rank_that_dies(tmp_path):
     require("gloo")
     env = {"GLOO_SOCKET_IFNAME": "lo"}
-    with Ranks(serve_in_processes, 4, str(tmp_path), 6, timeout=180, env=env) as job:
+    with Ranks(serve_in_processes, 2, str(tmp_path), timeout=180, env=env) as job:
         job.expect("ready")
-        job.kill(3)
-        assert all(map(any, zip(*job.expect("failed", range(3)), strict=True)))
-        job.tell("leave")
-        assert job.wait(range(3)) == [0] * 3
+        job.kill(1)
+        job.tell("killed")
+        assert job.wait([0]) == [0]
