@@ -56,6 +56,7 @@ class Link:
     ) -> None:
         self.on_frame = on_frame
         self._number, self._group, self._connect, self._on_down = number, group, connect, on_down
+        self._first: msg.Identity | None
         self._open()
         # A connection may have ended unnoticed, as after a freeze. Only a new one can tell why.
         self.unanswered: list[bytes] | None = [] if self._connection.answered else None
@@ -87,7 +88,7 @@ class Link:
     def _open(self) -> None:
         self._connection = self._connect()
         self._connection.links[self._number] = self
-        self._first: msg.Identity | None = self._group
+        self._first = self._group
 
 
 class _Connection:

@@ -8,6 +8,8 @@ import contextlib
 import os
 import socket
 import stat
+import time
+from collections import deque
 
 from aiocoll._control.transport.address import Address
 
@@ -15,6 +17,17 @@ from aiocoll._control.transport.address import Address
 listening: dict[object, Address] = {}
 dialled: dict[object, Address] = {}
 descriptors: set[int] = set()
+# libzmq closes a connection some time after its socket. These say when, and where it led.
+_closing: deque[tuple[float, Address]] = deque(maxlen=4096)
+_CLOSING_SECONDS = 5.0
+
+
+def forget(sock: object) -> None:
+    """The socket has been closed."""
+    if sock in dialled:
+        _closing.append((time.monotonic(), dialled[sock]))
+    dialled.pop(sock, None)
+    listening.pop(sock, None)
 
 
 def address_of(name: str | tuple[str, int]) -> Address:
@@ -40,8 +53,9 @@ def _is_ours(fd: int, local: set[Address], remote: set[Address]) -> bool:
 
 def _let_go() -> None:
     local, remote = set(listening.values()), set(dialled.values())
+    remote.update(address for at, address in _closing if time.monotonic() - at < _CLOSING_SECONDS)
     ours = list(descriptors)
-    for table in (listening, dialled, descriptors):
+    for table in (listening, dialled, descriptors, _closing):
         table.clear()
     if local or remote:
         for name in os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"):

@@ -128,8 +128,7 @@ def attach(sock: _Socket, place: socket.socket | Address) -> Address:
 
 def release(sock: _Socket) -> None:
     sock.close()
-    forking.dialled.pop(sock, None)
-    forking.listening.pop(sock, None)
+    forking.forget(sock)
 
 
 class _Reader:

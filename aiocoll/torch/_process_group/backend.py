@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import aiocoll
-from aiocoll.lowlevel import join_through_store
 from aiocoll.torch._process_group.calls import Calls
+from aiocoll.torch._process_group.forming import abort, form
 from aiocoll.torch._process_group.work import Work
 
 NAME = "aiocoll"
@@ -26,19 +27,6 @@ NATIVE = hasattr(_c10d.Backend, "split")
 
 # Typed as Any because its methods are overloaded for C++ in ways that no override can match.
 _Base: Any = _c10d.Backend if NATIVE else object
-
-
-def _join(place: Any) -> aiocoll.Group:
-    """Make the aiocoll group that torch's ``_DistributedBackendOptions`` describe."""
-    return join_through_store(
-        place.store,
-        f"aiocoll.torch/{place.group_id}",
-        rank=place.group_rank,
-        world_size=place.group_size,
-        join_timeout=place.timeout.total_seconds(),
-        # Not below aiocoll's default, or a short timeout would let load break the group.
-        heartbeat_timeout=max(place.timeout.total_seconds(), 10),
-    ).wait()
 
 
 class Options(_c10d.Backend.Options):  # type: ignore[misc]
@@ -61,24 +49,25 @@ class Backend(Calls, _Base):  # type: ignore[misc]
     def __init__(self, place: Any) -> None:
         if NATIVE:
             _Base.__init__(self, place.group_rank, place.group_size)
-        Calls.__init__(self, _join(place), place.timeout)
+        Calls.__init__(self, form(place), place.timeout)
+        self._rank, self._size = place.group_rank, place.group_size
         self.store = place.store
         self._monitored = 0
         self.global_ranks = place.global_ranks_in_group
         self._options = Options(place.group_id, self.global_ranks, place.timeout)
 
     def __repr__(self) -> str:
-        return f"<torch.distributed backend on {self._group!r}>"
+        return f"<torch.distributed backend {NAME!r}, rank {self._rank} of {self._size}>"
 
     @property
     def options(self) -> Options:
         return self._options
 
     def rank(self) -> int:
-        return self._group.rank
+        return self._rank
 
     def size(self) -> int:
-        return self._group.world_size
+        return self._size
 
     def name(self) -> str:
         return NAME
@@ -181,10 +170,11 @@ class Backend(Calls, _Base):  # type: ignore[misc]
             except aiocoll.CollectiveError as error:
                 _log.error("nobody read this failure: %s: %s", type(error).__name__, error)
             self._outstanding.forget([future])
-        self._group.close().wait()
+        with suppress(aiocoll.CollectiveError):  # It never formed, which each use of it has raised.
+            self._group.close().wait()
 
     def abort(self) -> None:
-        self._group.abort()
+        abort(self._join)
 
     def _global(self, rank: int) -> int:
         return self.global_ranks[rank] if self.global_ranks else rank

@@ -98,7 +98,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             add_kernel("all_gather_single")
 
     def __repr__(self) -> str:
-        return f"<torch.distributed process group on {self._backend._group!r}>"
+        return f"<torch.distributed process group on {self._backend!r}>"
 
     _allreduce = _call("allreduce", "allreduce")
 

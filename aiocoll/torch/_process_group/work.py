@@ -202,13 +202,23 @@ class Issuer:
 
     global_ranks: Sequence[int] = ()
     """Empty for the default group."""
+    _formed: aiocoll.Group | None = None
 
-    def __init__(self, group: aiocoll.Group, timeout: timedelta) -> None:
-        self._group = group
+    def __init__(self, join: aiocoll.Join[aiocoll.Group], timeout: timedelta) -> None:
+        self._join = join
         self._timeout = timeout.total_seconds()
         self._outstanding = Outstanding()
         self._batch: list[Any] | None = None
         self._issued = 0
+
+    @property
+    def _group(self) -> aiocoll.Group:
+        """A subgroup's first use waits until it has formed."""
+        return self._formed or self._await_group()
+
+    def _await_group(self) -> aiocoll.Group:
+        self._formed = self._join.wait()
+        return self._formed
 
     def _issue(
         self,
