@@ -13,7 +13,7 @@ from aiocoll._arrays.binding import parse_device
 from aiocoll._backends.discovery import AUTO, make_offer
 from aiocoll._control import JoinSpec, join_running_channel
 from aiocoll._control.deadline import until, with_grace
-from aiocoll._core.errors import BackendUnavailableError, RendezvousError
+from aiocoll._core.errors import BackendUnavailableError, GroupClosedError, RendezvousError
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import check_name, check_seconds, integer
 from aiocoll._launch.environment import Placement, discover, discover_address, meet
@@ -62,7 +62,7 @@ def join_subgroup(
     ranks: Sequence[int],
     *,
     join_timeout: float = 300,
-    heartbeat_timeout: float = HEARTBEAT,
+    heartbeat_timeout: float | None = None,
 ) -> Join[Group]:
     """Start joining a group of these ranks of ``parent``, numbered in the order given.
 
@@ -77,13 +77,20 @@ def join_subgroup(
             f"{parent.rank}. They are {reprlib.repr(members)}"
         )
     settings = replace(
-        parent._runtime.settings,
-        join_timeout=check_seconds(join_timeout, "join_timeout"),
-        heartbeat_timeout=_check_heartbeat(heartbeat_timeout),
+        parent._runtime.settings, join_timeout=check_seconds(join_timeout, "join_timeout")
     )
+    if heartbeat_timeout is not None:
+        settings = replace(settings, heartbeat_timeout=_check_heartbeat(heartbeat_timeout))
     deadline = monotonic() + settings.join_timeout
+    # Its channel says so only later, and in a forked child never.
+    closed = parent._runtime.dispatcher.closed
 
     async def form() -> Group:
+        if closed:
+            raise GroupClosedError(
+                f"group {parent.name!r} is closed on rank {parent.rank}, or belongs to the parent "
+                f"process, so its subgroup {name!r} cannot be formed"
+            )
         return Group(await parent._runtime.subgroup(members, name, settings, deadline), members)
 
     return Join(form)

@@ -65,7 +65,7 @@ class ControlChannel:
         self.local_address = roster.ips.of(rank).decode()
         self.hub = 0
         self._connections = connections
-        self._options, listener = connections.options, connections.listener
+        self._options, listener = connections.options_of(roster.id), connections.listener
         self._rendezvous = rendezvous
         # Where this rank listens, which may be a wildcard. A group of one need not listen.
         self._bound = None if listener is None else listener.address.host
@@ -215,22 +215,25 @@ class ControlChannel:
             if color is None:
                 return None
             members = subgroups.members_with(self.rank, choices)
-            channel = self._among(members, f"{self.name}/{color}", identify(members))
+            name, timeout = f"{self.name}/{color}", self._options.heartbeat_timeout
+            channel = self._among(members, name, identify(members), timeout)
         return await channel.once_connected(deadline), members
 
     def subgroup(
         self, members: Sequence[int], name: str, heartbeat_timeout: float
     ) -> "ControlChannel":
         """Begin a group of these ranks, in this order. Only they call, all with this name."""
-        self._connections.allow_silence(heartbeat_timeout)
         with self._links.subgroups.next_of(subgroups.digest(name, list(members))) as identify:
-            return self._among(members, name, identify(members))
+            return self._among(members, name, identify(members), heartbeat_timeout)
 
-    def _among(self, members: Sequence[int], name: str, identity: msg.Identity) -> "ControlChannel":
+    def _among(
+        self, members: Sequence[int], name: str, identity: msg.Identity, heartbeat_timeout: float
+    ) -> "ControlChannel":
         self._check_open()
         group_id, origin = identity
         rank, roster = members.index(self.rank), self._roster.select(group_id, members)
         rendezvous = self._rendezvous and self._rendezvous.branch(name)
+        self._connections.allow_silence(group_id, heartbeat_timeout)
         return ControlChannel(name, rank, roster, self._connections, rendezvous, None, origin)
 
     async def shrink(

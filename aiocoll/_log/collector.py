@@ -28,7 +28,9 @@ class Collector:
 
     def _run(self) -> None:
         while True:
-            if not self._turns[number := _native.await_work(self.queue)]():
+            number = _native.await_work(self.queue)
+            # The endpoint of a log that failed to open posts its number too, as it closes.
+            if number in self._turns and not self._turns[number]():
                 with self._lock:
                     del self._turns[number]
                     if not self._turns:

@@ -1,5 +1,6 @@
 """`Log`: where a rank submits its calls, to be matched with those of the other ranks."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +21,8 @@ from aiocoll._log.host import Host, NeighbourLeftError
 from aiocoll._log.messenger import Messenger
 from aiocoll._log.shared_memory import SharedMemory
 from aiocoll.backend import Backend, Buffer, Call
+
+_log = logging.getLogger("aiocoll")
 
 # How much a collector takes from one log before it looks at the others.
 _TURN = range(64)
@@ -147,9 +150,13 @@ class Log:
             self._launchers[encrypted] = Launcher(engine, router)
 
     def _take_turn(self) -> bool:
-        for _ in _TURN:
-            if not (self._launch_one() or self._report_one()):
-                break
+        try:
+            for _ in _TURN:
+                if not (self._launch_one() or self._report_one()):
+                    break
+        except Exception as error:  # It breaks this group. The others need the thread.
+            _log.exception("rank %d could not pass an operation on", self.rank)
+            self.on_engine_error(error)
         return self.native.end_turn()
 
     # Functions of their own, so that the sleeping collector holds on to no arrays.

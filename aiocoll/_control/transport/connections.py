@@ -50,16 +50,17 @@ class Link:
         self,
         number: int,
         group: msg.Identity,
+        patience: float,
         connect: Callable[[], "_Connection"],
         on_frame: Callable[[bytes], None],
         on_down: Callable[[bool], None],
     ) -> None:
-        self.on_frame = on_frame
+        self.patience, self.on_frame = patience, on_frame
         self._number, self._group, self._connect, self._on_down = number, group, connect, on_down
         self._first: msg.Identity | None
         self._open()
-        # A connection may have ended unnoticed, as after a freeze. Only a new one can tell why.
-        self.unanswered: list[bytes] | None = [] if self._connection.answered else None
+        # An older connection may have ended unnoticed, as in a freeze. Only a new one can tell why.
+        self.unanswered: list[bytes] | None = [] if len(self._connection.links) > 1 else None
 
     def send(self, frame: bytes) -> None:
         if self.unanswered is not None:
@@ -98,9 +99,10 @@ class _Connection:
         self, address: Address, options: Options, patience: float, forget: Callable[[], object]
     ) -> None:
         self.links: dict[int, Link] = {}
-        self.answered = self.silent = False
+        self.silent = self._was_up = False
+        self._patience = patience
         self._forget: Callable[[], object] | None = forget
-        self.dialer = Dialer(address, options, patience, self._on_frame, self._on_down)
+        self.dialer = Dialer(address, options, patience, self._on_frame, self._on_down, self._on_up)
 
     def remove(self, number: int) -> Link | None:
         link = self.links.pop(number, None)
@@ -117,7 +119,6 @@ class _Connection:
     def _on_frame(self, frame: bytes) -> None:
         if not isinstance(message := msg.decode(frame), msg.Carried):
             return self._on_down()  # The port has gone to another program.
-        self.answered = True
         if (link := self.links.get(message.link)) is None:
             return
         if message.frame:
@@ -127,19 +128,24 @@ class _Connection:
             self.remove(message.link)
             link.end(silent=False, may_retry=False)
 
+    def _on_up(self) -> None:
+        self._was_up = True
+
     def _on_down(self) -> None:
         self._close()
         while self.links:
-            self.links.pop(next(iter(self.links))).end(self.silent, may_retry=True)
+            link = self.links.pop(next(iter(self.links)))
+            link.end(self.silent, may_retry=self._was_up or link.patience > self._patience)
 
 
 class Connections:
     """One rank's listener and connections, until the last group that uses them has left."""
 
     def __init__(self, options: Options, listener: Listener | None) -> None:
-        self.options = options
+        self.options = self._first_options = options
         self.listener = listener
         self._groups: dict[str, Callee] = {}
+        self._timeouts: dict[str, float] = {}  # The heartbeat timeout of each subgroup.
         self._numbers = itertools.count()
         self._dialled: dict[Address, _Connection] = {}
         self._callers: dict[bytes, dict[int, str]] = {}  # Each link's group.
@@ -159,7 +165,9 @@ class Connections:
 
     async def remove(self, group_id: str) -> None:
         del self._groups[group_id]
+        self._timeouts.pop(group_id, None)
         if self._groups:
+            self._use_longest_timeout()
             self._end_links(group_id)
             return self.review()
         if self._timer is not None:
@@ -167,10 +175,17 @@ class Connections:
         if self.listener is not None:
             await self.listener.close()
 
-    def allow_silence(self, seconds: float) -> None:
-        """Raise the heartbeat timeout of all groups here, so that the most patient gets its own."""
-        if self.options.metered and seconds > self.options.heartbeat_timeout:
-            self.options = replace(self.options, heartbeat_timeout=seconds)
+    def allow_silence(self, group_id: str, seconds: float) -> None:
+        """Until this subgroup is removed, give all groups here at least its heartbeat timeout."""
+        self._timeouts[group_id] = seconds
+        self._use_longest_timeout()
+
+    def options_of(self, group_id: str) -> Options:
+        """What a group would have if it were alone."""
+        first = self._first_options
+        return replace(
+            first, heartbeat_timeout=self._timeouts.get(group_id, first.heartbeat_timeout)
+        )
 
     def review(self) -> None:
         """End the links of subgroups that are not expected any more, and were not made."""
@@ -196,7 +211,7 @@ class Connections:
                 self._dialled[address] = _Connection(address, options, patience, forget)
             return self._dialled[address]
 
-        return Link(next(self._numbers), group, connect, on_frame, on_down)
+        return Link(next(self._numbers), group, patience, connect, on_frame, on_down)
 
     def answer(self, caller: Caller, frame: bytes) -> None:
         assert self.listener is not None
@@ -223,6 +238,16 @@ class Connections:
     def _channels(self) -> list[Listener | Dialer]:
         dialers = [each.dialer for each in self._dialled.values()]
         return [each for each in (self.listener, *dialers) if each is not None]
+
+    def _use_longest_timeout(self) -> None:
+        # Never below the first, which has set how often the listener sends heartbeats.
+        longest = max([self._first_options.heartbeat_timeout, *self._timeouts.values()])
+        if self.options.metered and longest != self.options.heartbeat_timeout:
+            self.was_paused()  # The time since the last tick is judged by the old timeout.
+            self.options = replace(self.options, heartbeat_timeout=longest)
+            if self._timer is not None:
+                self._timer.cancel()
+                self._tick(0.0)
 
     def _tick(self, step: float) -> None:
         """Only the ``step`` that was asked for counts, however late this call comes."""
