@@ -114,8 +114,11 @@ class Backend(Calls, _Base):  # type: ignore[misc]
             if self.rank() != 0:
                 verdict = (
                     f"Rank {self._global(self.rank())} successfully reached monitoredBarrier, "
-                    f"but {verdict}"
+                    "but received errors while waiting for send/recv from rank "
+                    f"{self._global(0)}: {verdict}"
                 )
+            elif not seconds:
+                verdict = f"Rank {self._global(0)} timed out in monitoredBarrier: {verdict}"
             explained = self.explain(error, own)
             explained.args = (f"{verdict}. {explained}",)
             raise explained from None
