@@ -334,14 +334,13 @@ def layouts_that_gloo_would_scramble(group):
 
 def gather_into_one_tensor(group):
     out = torch.zeros(N, 2) if dist.get_rank() == 1 else None
-    if hasattr(dist, "gather_single"):
-        dist.gather_single(own(*pick((2,), (2,), (1, 2))), out, 1, group)
-    else:
-        group.gather_single(torch.zeros(0) if out is None else out, own(2), 1).wait()
+    dist.gather_single(own(*pick((2,), (2,), (1, 2))), out, 1, group)
     return out, pick(None, torch.stack([of(r, 2) for r in range(N)]), None)
 
 
-BEYOND_GLOO = [layouts_that_gloo_would_scramble, gather_into_one_tensor]
+BEYOND_GLOO = [layouts_that_gloo_would_scramble]
+if hasattr(dist, "gather_single"):  # From torch 2.14.
+    BEYOND_GLOO.append(gather_into_one_tensor)
 
 
 def raised(call):

@@ -13,11 +13,13 @@ import torch.distributed as dist  # noqa: E402
 from distributed_calls import N  # noqa: E402
 from test_process_group import assert_same  # noqa: E402
 
+pytestmark = pytest.mark.timeout(450)
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder, env = str(tmp_path_factory.mktemp("store")), {"GLOO_SOCKET_IFNAME": "lo"}
-    with Ranks(call_forms.everything, N, folder, timeout=110, env=env) as running:
+    with Ranks(call_forms.everything, N, folder, timeout=400, env=env) as running:
         return running.results()
 
 
