@@ -61,9 +61,9 @@ def shapes_in_reductions(group):
 def shapes_in_the_other_collectives(group):
     seen = [moved(own(*pick(*shapes)), group) for shapes in SHAPES]
     t = own(*pick((4,), (2, 2), (1, 4)))
-    joined, swapped = torch.cat(blanks(t)), torch.zeros(pick((12,), (3, 4), (2, 6)))
+    joined, swapped = torch.cat(blanks(t)), torch.zeros(pick((12,), (3, 4), (6, 2)))
     dist.all_gather_single(joined, t, group)
-    dist.all_to_all_single(swapped, own(*pick((6, 2), (12,), (4, 3))), group=group)
+    dist.all_to_all_single(swapped, own(*pick((6, 2), (12,), (3, 2, 2))), group=group)
     return seen, joined, swapped
 
 
