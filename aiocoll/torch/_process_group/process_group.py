@@ -26,6 +26,8 @@ _Base: Any = dist.ProcessGroup
 _modes = torch._C._len_torch_dispatch_stack
 _compiled_code_may_wait = _c10d._allow_inflight_collective_as_graph_input
 _AllreduceOptions = _c10d.AllreduceOptions
+# Before 2.13, a kernel in Python could not be sure to read a reduction or to return a handle.
+_HAS_OPERATORS = hasattr(_Base, "all_gather_single")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 # Those of torch before 2.13, which it still has.
@@ -63,6 +65,8 @@ def _call(name: str, method: str) -> Any:
     to_operator.__code__ = to_operator.__code__.replace(co_name=newest)
 
     def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
+        if not _HAS_OPERATORS:
+            return direct(self._backend, *arguments, **named)
         if "opts" in named and len(named) == 1:
             arguments += (named.pop("opts"),)
         if named or len(arguments) != count or (options and type(arguments[-1]) is not options):
@@ -94,7 +98,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             self._set_default_backend(_Base.BackendType.CUSTOM)
             for device in devices:
                 self._register_backend(device, _Base.BackendType.CUSTOM, backend)
-        else:  # Compiled code makes this call from C++, which does not look for a Python method.
+        elif _HAS_OPERATORS:  # Compiled code makes this call from C++, past any Python method.
             add_kernel("all_gather_single")
 
     def __repr__(self) -> str:
