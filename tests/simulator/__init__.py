@@ -11,7 +11,11 @@
 
 Work waits on its stream until a scheduler thread runs it. Two accesses to the same device bytes
 that nothing orders are a violation on every schedule, and a free counts as a write. Reading a
-device address from the host crashes. Ranks may be in one process or in many.
+device address from the host crashes. Ranks may be in one process or in many, and native threads
+may call the driver and NCCL through function pointers.
+
+A first launch of each collective and size class, and to or from each peer, stays in progress
+until the other side has made its own.
 
 The stand-in ``cupy`` and ``torch`` have the real names for making, slicing, copying and reading
 arrays, for ``+ - *``, and for devices, streams and events. Reading an array waits only for the
@@ -91,6 +95,17 @@ def calls(name):
 def kernels():
     """The NCCL launches so far, each a list of calls such as ``"allreduce(4 float32, sum)"``."""
     return list(machine.kernels)
+
+
+def contexts():
+    """The devices on which this process has a context, which takes memory there."""
+    return sorted(machine.contexts)
+
+
+def limit_memory(free, device=0):
+    """Leave this many bytes beyond what is in use or in a library's cache. None ends the limit."""
+    memory = machine.memory
+    memory.limits[device] = float("inf") if free is None else memory.reserved[device] + free
 
 
 def pinned_bytes():

@@ -23,6 +23,7 @@ class Storage:
 
     def __init__(self, nbytes, stream):
         self.stream, self.device, self.address, self.size = stream, stream.device, 0, nbytes
+        self.also_used_on = set()
         if nbytes:
             with machine.lock:
                 self.block = machine.allocate(nbytes, stream)
@@ -30,7 +31,7 @@ class Storage:
 
     def __del__(self, free=machine.free):
         if self.block:
-            free(self.block, self.stream)
+            free(self.block, self.stream, self.also_used_on)
 
 
 class _Exported:
@@ -42,6 +43,7 @@ class Array:
     """``_values`` is a NumPy view of the hidden bytes. Only queued work may read or write it."""
 
     _streams: type[runtime.Stream]
+    _out_of_memory: type[Exception]
     __array_priority__ = 100
 
     @classmethod
@@ -56,7 +58,10 @@ class Array:
         if device is None:
             return cls._wrap(np.empty(shape, dtype, order), None)
         nbytes = math.prod(shape) * dtype.itemsize
-        storage = Storage(nbytes, cls._streams._current(device)._stream)
+        try:
+            storage = Storage(nbytes, cls._streams._current(device)._stream)
+        except MemoryError as error:
+            raise cls._out_of_memory(str(error)) from None
         memory = machine.memory.view(storage.address, nbytes)
         return cls._wrap(np.ndarray(shape, dtype, memory, order=order), storage)
 

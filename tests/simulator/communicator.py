@@ -2,16 +2,18 @@
 
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from .driver import uuid_of
 from .machine import machine
+from .order import LaunchOrder
 from .tasks import Kernel
 from .wire import Wire
 
 IN_PROGRESS = 7
 # A launch in progress reaches its stream after a few polls, or after this long without.
 _UNPOLLED_SECONDS = 0.05
+_orders = defaultdict(LaunchOrder)
 
 
 class Communicator:
@@ -21,6 +23,7 @@ class Communicator:
 
     def __init__(self, name, rank, size, device, blocking):
         self.rank, self.size, self.device, self.blocking = rank, size, device, blocking
+        self.name, self.launching = name, False
         self.inbox, self.counts = {}, Counter()
         self.error, self.busy = 0, ""
         self.aborted = self.running = self.finalized = False
@@ -60,6 +63,10 @@ class Communicator:
             task.number()
             if task.connection not in self._connected:
                 needed.update((peer, "connect", task.connection) for peer in task.peers)
+        if needed:
+            machine.may_block("a first launch, which waits for its peers,")
+        if machine.options.one_order:
+            self._take_turn(tasks)
         for message in needed:
             self.post(*message)
         self._connected.update(task.connection for task in tasks)
@@ -67,6 +74,7 @@ class Communicator:
 
         def enqueue():
             stream.launching -= 1
+            self.launching = False
             if self.aborted or self.error:
                 return
             machine.kernels.append([task.label for task in tasks])
@@ -79,8 +87,15 @@ class Communicator:
                 after=[self.last],
             )
             self.last.waits_for = kernel.waits_for
+            for other in self._neighbours() if machine.options.one_order else ():
+                if other.last and not self.last.follows(other.last):
+                    machine.violate(
+                        f"launch order: nothing orders {kernel.label} after another "
+                        f"communicator's {other.last.label} on cuda:{self.device}"
+                    )
 
         stream.launching += 1
+        self.launching = True
         self._begin(
             f"{kernel.label} waits for its peers to connect",
             lambda: needed <= self.inbox.keys(),
@@ -95,11 +110,44 @@ class Communicator:
     def drained(self):
         return not self.last or self.last.done or bool(machine.sticky)
 
+    def abort(self):
+        self._stop()
+        if not machine.options.garbage_after_abort:
+            self._wire.close()
+        # It frees memory, and so waits for its kernels, and for whatever is ahead of them.
+        machine.lock.wait_for(self.drained)
+        self._wire.close()
+
     def close(self):
+        self._stop()
+        self._wire.close()
+
+    def _stop(self):
         self.aborted = True
         self.poll()
-        self._wire.close()
+        _orders[self.device].forget(self)
         machine.wake()
+
+    def _neighbours(self):
+        others = machine.communicators.values()
+        return [each for each in others if each.device == self.device and each is not self]
+
+    def _take_turn(self, tasks):
+        if any(other.launching for other in self._neighbours()):
+            machine.violate(f"launch order: two communicators launch at once on cuda:{self.device}")
+        if earlier := _orders[self.device].add(tasks):
+            for task in tasks:
+                for peer in set(task.peers) - {self.rank}:
+                    self.post(peer, "order", task.name, earlier)
+
+    def _compare_order(self, earlier, later):
+        ranks = {each.name: each.rank for each in self._neighbours()}
+        shared = [
+            (name, channel, number)
+            for name, channel, number in earlier
+            if name in ranks and (channel == "collective" or ranks[name] in channel)
+        ]
+        _orders[self.device].claim(shared, later)
 
     def _begin(self, what, ready, then, seconds=0):
         earliest = time.monotonic() + seconds
@@ -137,7 +185,10 @@ class Communicator:
         with machine.lock:
             if message is not None:
                 topic, key, value = message
-                self.inbox[peer, topic, key] = value
+                if topic == "order":
+                    self._compare_order(value, key)
+                else:
+                    self.inbox[peer, topic, key] = value
             elif machine.options.notices_deaths and (peer, "bye", None) not in self.inbox:
                 self.fail(6, f"Connection closed by remote peer {peer}")
             machine.wake()

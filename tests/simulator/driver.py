@@ -102,14 +102,31 @@ def cuDeviceGetUuid_v2(out, device):
 
 @export(c_void_p, c_int)
 def cuDevicePrimaryCtxRetain(out, device):
+    machine.contexts.add(device)
     store(out, c_void_p, _CONTEXT + device)
+
+
+def _device_of(context):
+    if (context or 0) - _CONTEXT not in machine.contexts:
+        raise RefusalError(201, "the context does not exist")
+    return context - _CONTEXT
+
+
+@export(c_void_p)
+def cuCtxGetCurrent(out):
+    contexts = machine.thread.contexts
+    store(out, c_void_p, _CONTEXT + contexts[-1] if contexts else None)
+
+
+@export(c_void_p)
+def cuCtxSetCurrent(context):
+    """It replaces the top of the thread's stack, and a null context pops it."""
+    machine.thread.contexts[-1:] = [_device_of(context)] if context else []
 
 
 @export(c_void_p)
 def cuCtxPushCurrent_v2(context):
-    if not 0 <= (context or 0) - _CONTEXT < machine.options.devices:
-        raise RefusalError(201, "the context does not exist")
-    machine.thread.contexts.append(context - _CONTEXT)
+    machine.thread.contexts.append(_device_of(context))
 
 
 @export(c_void_p)

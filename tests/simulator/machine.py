@@ -9,7 +9,7 @@ import random
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from .memory import POISON, Memory
@@ -37,6 +37,10 @@ class Options:
     """Whether a send, and a broadcast on its root, ends before it is received."""
     one_kernel: bool = False
     """Whether a device runs only one NCCL kernel at a time."""
+    one_order: bool = False
+    """Whether a device's communicators must take turns, in the same order on all ranks."""
+    garbage_after_abort: bool = False
+    """Whether an aborted kernel lets its peers' kernels finish, over garbage."""
     stall_seconds: float = 10
     log: str = ""
     """A file to which violations are appended at once."""
@@ -50,6 +54,9 @@ class Work:
         self.done = False
         self.waits_for = lambda: "its own end"
 
+    def follows(self, other):
+        return all(self.clock.get(key, 0) >= tick for key, tick in other.clock.items())
+
 
 class Stream:
     def __init__(self, handle, device, *, blocking, name, of_driver=False):
@@ -62,7 +69,7 @@ class Stream:
         self.launching = 0
 
 
-class _Thread(threading.local):
+class _Thread:
     def __init__(self):
         self.contexts = []
         self.capture_mode = 0
@@ -101,7 +108,9 @@ class Machine:
         os.register_at_fork(after_in_child=self._new_lock)
         self.random = random.Random(options.seed)
         self.memory = Memory()
-        self.thread = _Thread()
+        self._threads = defaultdict(_Thread)
+        self.contexts = set()
+        """The devices on which this process has a context."""
         self.handles = itertools.count(0x7A00_0000_1000, 16)  # A truncated one is unknown.
         self.streams, self.events, self.communicators = {}, {}, {}
         self.legacy = [
@@ -113,6 +122,11 @@ class Machine:
         self.chores = []
         """Each is called until it returns True, and may set an `alarm`."""
         self._busy, self._alarm, self._scheduler = [], math.inf, None
+
+    @property
+    def thread(self):
+        """Not a `threading.local`, which a native thread loses at the end of each call."""
+        return self._threads[threading.get_native_id()]
 
     def _new_lock(self):
         self.lock = threading.Condition(threading.RLock())
@@ -137,7 +151,7 @@ class Machine:
         return stream
 
     def stream_of(self, stream, device):
-        handle = getattr(stream, "ptr", getattr(stream, "cuda_stream", stream))
+        handle = getattr(stream, "_handle", stream)
         if not handle or handle == 1:
             return self.legacy[device]
         if handle == 2:
@@ -200,15 +214,22 @@ class Machine:
         self.lock.wait_for(lambda: self.observe(work) or self.sticky)
 
     def allocate(self, nbytes, stream, of_driver=False):
+        self.contexts.add(stream.device)
         block = self.memory.allocate(nbytes, stream, of_driver)
         if of_driver:  # It does not exist until the stream gets there.
             self._poison(block, stream, "an allocation")
         return block
 
-    def free(self, block, stream, exiting=sys.is_finalizing):
+    def free(self, block, stream, also_used_on=(), exiting=sys.is_finalizing):
         def free():
-            self._poison(block, stream, "a free")
-            self.memory.free(block, stream)
+            if also_used_on:  # The allocator waits for them all, and none waits for it.
+                waiting = self.new_stream(stream.device, False, "the allocator")
+                self._poison(block, waiting, "a free", [s.last for s in (stream, *also_used_on)])
+                del self.streams[waiting.handle]
+                self.memory.free(block, waiting)
+            else:
+                self._poison(block, stream, "a free")
+                self.memory.free(block, stream)
             return True
 
         if exiting() or os.getpid() != self.pid:  # A thread that is gone may hold the lock.
@@ -220,12 +241,12 @@ class Machine:
             with self.lock:
                 free()
 
-    def _poison(self, block, stream, label):
+    def _poison(self, block, stream, label, after=()):
         view = self.memory.view(block.address, block.nbytes)
         # Neither is work that a capture or a launch could be upset by.
         state = stream.capturing, stream.launching
         stream.capturing, stream.launching = False, 0
-        self.enqueue(stream, label, lambda: view.fill(POISON), writes=[view])
+        self.enqueue(stream, label, lambda: view.fill(POISON), writes=[view], after=after)
         stream.capturing, stream.launching = state
 
     def wake(self):

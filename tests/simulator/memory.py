@@ -2,8 +2,9 @@
 
 import bisect
 import ctypes
+import math
 import mmap
-from collections import defaultdict, namedtuple
+from collections import Counter, defaultdict, namedtuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -45,13 +46,19 @@ class Memory:
         self._shift = self._bytes.ctypes.data - self._base
         self._top = self._base + 4096
         self._spare = defaultdict(list)
+        self.reserved = Counter()
+        """For each device, the bytes that are in use or in an array library's cache."""
+        self.limits = defaultdict(lambda: math.inf)
         self.blocks = []
         self.pinned = {}
 
     def allocate(self, nbytes, stream, of_driver):
         """A block that was freed on this stream is taken again at once, as by torch and CuPy."""
         capacity = max(512, 1 << (nbytes - 1).bit_length())
-        if spare := self._spare[stream.handle, capacity]:
+        spare = self._spare[stream.device, of_driver, stream.handle, capacity]
+        if of_driver or not spare:
+            self._reserve(capacity, stream.device, of_driver)
+        if spare:
             block = spare.pop()
         elif self._top + capacity > self._base + _SIZE:
             raise MemoryError("the simulated GPUs are out of memory")
@@ -65,7 +72,22 @@ class Memory:
 
     def free(self, block, stream):
         block.live = False
-        self._spare[stream.handle, block.capacity].append(block)
+        self._spare[block.device, block.of_driver, stream.handle, block.capacity].append(block)
+        self.reserved[block.device] -= block.capacity * block.of_driver
+
+    def empty_cache(self, device):
+        for key, blocks in self._spare.items():
+            if key[:2] == (device, False):
+                self.reserved[device] -= sum(each.capacity for each in blocks)
+                blocks.clear()
+
+    def _reserve(self, capacity, device, of_driver):
+        """A library gives up its cache before it fails. The driver cannot make it do so."""
+        if self.reserved[device] + capacity > self.limits[device] and not of_driver:
+            self.empty_cache(device)
+        if self.reserved[device] + capacity > self.limits[device]:
+            raise MemoryError(f"out of memory on cuda:{device}, allocating {capacity} bytes")
+        self.reserved[device] += capacity
 
     def pin(self, nbytes):
         array = np.frombuffer(mmap.mmap(-1, nbytes, _UNRESERVED), np.uint8)

@@ -11,6 +11,7 @@ from ctypes import c_int, c_size_t, c_void_p
 
 import numpy as np
 
+from . import runtime
 from .communicator import IN_PROGRESS, Communicator
 from .driver import current_device, find_stream
 from .library import Library, RefusalError, store, text_address
@@ -39,7 +40,6 @@ class _UniqueId(ctypes.Structure):
 
 @contextmanager
 def _using(comm):
-    machine.may_block("a call on a communicator")
     me = threading.get_ident()
     with machine.lock:
         if comm.inside not in (None, me):
@@ -52,6 +52,11 @@ def _using(comm):
             yield comm
     finally:
         comm.inside = None
+
+
+def _restore_device():
+    """NCCL ends by setting the device that the thread had, which is 0 if it had none."""
+    runtime.set_device(runtime.get_device())
 
 
 def _find(handle):
@@ -117,6 +122,7 @@ def ncclCommCount(handle, out):
 
 @export(c_void_p)
 def ncclCommFinalize(handle):
+    _restore_device()
     with _using(_find(handle)) as comm:
         if comm.state or comm.finalized:
             return comm.error or 4
@@ -127,6 +133,8 @@ def ncclCommFinalize(handle):
 @export(c_void_p)
 def ncclCommDestroy(handle):
     if handle:
+        machine.may_block("ncclCommDestroy")
+        _restore_device()
         with _using(_find(handle)) as comm:
             if comm.state:
                 return comm.error or 4
@@ -139,10 +147,10 @@ def ncclCommDestroy(handle):
 @export(c_void_p)
 def ncclCommAbort(handle):
     if handle:
-        with _using(_find(handle)) as comm:
-            machine.communicators.pop(handle).close()
-            # It frees memory, and so waits for its kernels, and for whatever is ahead of them.
-            machine.lock.wait_for(comm.drained)
+        machine.may_block("ncclCommAbort")
+        _restore_device()
+        with _using(_find(handle)):
+            machine.communicators.pop(handle).abort()
         time.sleep(machine.options.abort_seconds)
 
 
@@ -167,6 +175,7 @@ def _launch():
     for task, stream in () if result else grouped:
         launches.setdefault((task.comm, stream), []).append(task)
     for (comm, stream), tasks in launches.items():
+        _restore_device()
         with _using(comm):
             own = [task.kind for task in tasks if task.channel == (comm.rank, comm.rank)]
             if own.count("send") != own.count("recv"):

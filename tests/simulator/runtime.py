@@ -13,12 +13,16 @@ def get_device():
 
 
 def set_device(ordinal):
+    """Since CUDA 12, this starts a context on that device."""
     if not 0 <= ordinal < machine.options.devices:
         raise RuntimeError("CUDA error: invalid device ordinal")
+    machine.contexts.add(ordinal)
     machine.thread.contexts[-1:] = [ordinal]
 
 
 class OnDevice:
+    """Leaving sets the device before, which is 0 on a thread that had none."""
+
     def __init__(self, ordinal):
         self.id, self._before = ordinal, threading.local()
 
@@ -76,6 +80,7 @@ class Stream:
     def _open(self, device, *, blocking=False, handle=None):
         if handle is None:
             with machine.lock:
+                machine.contexts.add(device)
                 handle = machine.new_stream(device, blocking, "a user's stream").handle
         self._handle, self._device = handle, device
         return self
@@ -91,9 +96,6 @@ class Stream:
     @property
     def _ordinal(self):
         return get_device() if self._device is None else self._device
-
-    def __cuda_stream__(self):
-        return 0, self._handle
 
     def __eq__(self, other):
         return isinstance(other, Stream) and self._stream is other._stream

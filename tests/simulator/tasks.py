@@ -45,22 +45,25 @@ class Task:
             self.peers = list(range(comm.size))
             self.channel = "collective"
             self.connection = (kind, (count * dtype.itemsize).bit_length() // 6)
-        self.key = None
+        self.key = self.name = None
 
     def number(self):
         """Nothing but its place in the channel pairs it with the other ranks' calls."""
         place = (self.channel, self.kind == "recv")
         self.key = (self.channel, self.comm.counts[place])
+        self.name = (self.comm.name, *self.key)
         self.comm.counts[place] += 1
 
     def missing(self):
         topic = "taken" if self.kind == "send" else "data"
         return [peer for peer in self.peers if (peer, topic, self.key) not in self.comm.inbox]
 
-    def start(self):
+    def start(self, garbage=False):
         self.started = True
         if self.kind != "recv":
             data = None if self.source is None else self.source.tobytes()
+            if garbage and data:
+                data = bytes([POISON]) * len(data)
             said = self.form if self.kind == "send" else self.label
             for peer in self.peers:
                 self.comm.post(peer, "data", self.key, (said, data))
@@ -78,6 +81,14 @@ class Task:
         else:
             self._finish([comm.inbox.pop((peer, "data", self.key)) for peer in self.peers])
         self.done = True
+
+    def abandon(self):
+        """An aborted kernel skips its waits and goes on, so its peers take whatever it has."""
+        if machine.options.garbage_after_abort and not self.done:
+            self.start(garbage=True)
+            if self.kind == "recv":
+                self.comm.post(self.peer, "taken", self.key)
+        self.poison()
 
     def poison(self):
         if self.target is not None:
@@ -111,7 +122,7 @@ class Kernel:
         comm = self.comm
         if comm.aborted:
             for task in self.tasks:
-                task.poison()
+                task.abandon()
         elif comm.error or self._crowded_out():
             return False
         else:

@@ -47,6 +47,9 @@ class Stream(runtime.Stream):
         else:
             self._open(runtime.get_device(), blocking=not non_blocking)
 
+    def __cuda_stream__(self):
+        return 0, self._handle
+
     @staticmethod
     def from_external(stream):
         return ExternalStream(stream.__cuda_stream__()[1])
@@ -75,6 +78,10 @@ def get_current_stream(device_id=-1):
     return Stream._current(runtime.get_device() if device_id == -1 else device_id)
 
 
+class OutOfMemoryError(MemoryError):
+    pass
+
+
 class UnownedMemory:
     def __init__(self, ptr, size, owner, device_id=-1):
         self.address, self.size, self.owner = ptr, size, owner
@@ -95,6 +102,7 @@ vars(cuda).update(
     {each.__name__: each for each in (Device, Stream, ExternalStream, Event, get_current_stream)},
     UnownedMemory=UnownedMemory,
     MemoryPointer=MemoryPointer,
+    memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     is_available=lambda: machine.options.devices > 0,
     runtime=SimpleNamespace(
         getDeviceCount=lambda: machine.options.devices,
@@ -106,7 +114,7 @@ vars(cuda).update(
 
 
 class ndarray(arrays.Array):
-    _streams = Stream
+    _streams, _out_of_memory = Stream, OutOfMemoryError
     dtype = property(lambda self: self._values.dtype)
     size = property(lambda self: self._values.size)
     strides = property(lambda self: self._values.strides)

@@ -80,9 +80,26 @@ def _increment_version(tensor):
 autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=_increment_version))
 
 
+class OutOfMemoryError(RuntimeError):
+    pass
+
+
+class _OnDevice(runtime.OnDevice):
+    """Unlike a stream's context, it starts no context on the device that it goes back to."""
+
+    def __exit__(self, *_):
+        if self._before.stack[-1] in machine.contexts:
+            super().__exit__()
+        else:
+            self._before.stack.pop()
+            machine.thread.contexts.pop()
+
+
 class Stream(runtime.Stream):
+    """The stream of any accelerator, which has neither ``cuda_stream`` nor ``__cuda_stream__``."""
+
     current = runtime.Current()
-    cuda_stream = property(lambda self: self._handle)
+    native_handle = property(lambda self: self._handle)
     device = property(lambda self: device(self._device))
     device_index = property(lambda self: self._device)
     query = runtime.Stream._idle
@@ -105,7 +122,14 @@ class Stream(runtime.Stream):
         self.wait_event(stream.record_event())
 
 
-class ExternalStream(Stream):
+class _CudaStream(Stream):
+    cuda_stream = Stream.native_handle
+
+    def __cuda_stream__(self):
+        return 0, self._handle
+
+
+class ExternalStream(_CudaStream):
     def __init__(self, stream_ptr, device=None):
         self._open(_ordinal(device), handle=stream_ptr)
 
@@ -120,15 +144,22 @@ class Event(runtime.Event):
         return 1000 * (end._time - self._time)
 
 
+def _current_stream(kind, device):
+    current = Stream._current(_ordinal(device))
+    return kind.__new__(kind)._open(current._device, handle=current._handle)
+
+
+accelerator = SimpleNamespace(current_stream=lambda device=None: _current_stream(Stream, device))
 cuda = sys.modules["torch.cuda"] = ModuleType("torch.cuda")
 vars(cuda).update(
-    Stream=Stream,
+    Stream=_CudaStream,
+    OutOfMemoryError=OutOfMemoryError,
     ExternalStream=ExternalStream,
     Event=Event,
     stream=lambda stream: stream,
-    current_stream=lambda device=None: Stream._current(_ordinal(device)),
+    current_stream=lambda device=None: _current_stream(_CudaStream, device),
     default_stream=lambda device=None: ExternalStream(0, device),
-    device=lambda device: runtime.OnDevice(_ordinal(device)),
+    device=lambda device: _OnDevice(_ordinal(device)),
     set_device=lambda device: runtime.set_device(_ordinal(device)),
     current_device=lambda: _ordinal(None),
     device_count=lambda: machine.options.devices,
@@ -139,7 +170,7 @@ vars(cuda).update(
 
 
 class Tensor(arrays.Array):
-    _streams = Stream
+    _streams, _out_of_memory = Stream, OutOfMemoryError
     layout = strided
     is_nested = is_quantized = is_sparse = requires_grad = _conj = False
     dtype = property(lambda self: _DTYPES[self._values.dtype.name])
@@ -164,6 +195,10 @@ class Tensor(arrays.Array):
         low, high = np.lib.array_utils.byte_bounds(values)
         address, size = (storage.address, storage.size) if storage else (low, high - low)
         return SimpleNamespace(data_ptr=lambda: address, nbytes=lambda: size, of=(values, storage))
+
+    def record_stream(self, stream):
+        if stream._stream is not self._storage.stream:
+            self._storage.also_used_on.add(stream._stream)
 
     def data_ptr(self):
         return self._address if self._values.size else 0
