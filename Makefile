@@ -35,7 +35,7 @@ lint: dev
 	.venv/bin/lint-imports --no-cache --no-logo
 	.venv/bin/python tests/native/cross_compile.py
 
-bench: dev .conda/.installed .venv/peers/.installed
+bench: dev .conda/.installed .venv/peers/.installed .venv/baseline/.installed
 	PYTHONPATH=tests/bench:tests .venv/bin/python -m benchmarks --mpi-prefix .conda $(ARGS)
 
 chaos: dev
@@ -80,6 +80,19 @@ clean:
 	rm -rf $(@D)
 	.venv/bin/python -m pip install --quiet --no-deps --target $(@D) --requirement $^
 	@touch $@
+
+# The commit that the table gpu_stubs compares with. A shallow clone or an archive lacks it.
+BASELINE := 0175fc2
+.venv/baseline/.installed: | .venv/.requirements
+ifeq ($(shell git cat-file -t $(BASELINE) 2>/dev/null),commit)
+	rm -rf $(@D) && mkdir -p $(@D)/source
+	git archive $(BASELINE) | tar -x -C $(@D)/source
+	.venv/bin/python -m pip install --quiet --no-deps --target $(@D) $(@D)/source entrypoints
+	rm -rf $(@D)/source
+	@touch $@
+else
+	@echo "Commit $(BASELINE) is not in the history here, so gpu_stubs compares with nothing." >&2
+endif
 
 .conda/.installed:
 	$(if $(CONDA),,$(error UCC and Open MPI come from conda-forge: install micromamba, mamba or conda))
