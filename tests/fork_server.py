@@ -30,6 +30,8 @@ def serve(requests):
                 os.write(answer, b"%d" % rank)
                 os._exit(0)  # The rank is now the child of the process that asked for it.
             os.close(answer)
+            if "SIMULATED_CUDA" in os.environ:
+                importlib.import_module("simulator.startup.sitecustomize")
             return request
         os.waitpid(parent, 0)
         for each in descriptors:

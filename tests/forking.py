@@ -31,7 +31,7 @@ _PROGRAMS = {
     f"from {worker.__name__} import main; main()",
 }
 _LIBRARIES = ("asyncio", "cloudpickle", "msgspec", "numpy", "pytest", "zmq")
-_READ_AT_START = ("PYTHON", "LD_", "MALLOC_", "GLIBC_", "OMP_", "OPENBLAS_", "SIMULATED_CUDA")
+_READ_AT_START = ("PYTHON", "LD_", "MALLOC_", "GLIBC_", "OMP_", "OPENBLAS_")
 _SERVER_ENV = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"}
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -55,7 +55,8 @@ def _popen(torch, command, **options):
         and (not prefix or _only_picks_a_host(prefix))
         and _start_up_settings(options["env"]) == _start_up_settings(_SERVER_ENV)
     ):
-        return _Forked(next(_servers(torch)), prefix, program, **options)
+        extra = ["torch.distributed"] * torch + ["ml_dtypes"] * ("SIMULATED_CUDA" in options["env"])
+        return _Forked(next(_servers(*extra)), prefix, program, **options)
     return subprocess.Popen(command, **options)
 
 
@@ -70,11 +71,11 @@ def _start_up_settings(env):
 
 
 @functools.cache
-def _servers(torch):
+def _servers(*extra):
     """Ranks take them in turn, so as to differ in their addresses and in the hashes of strings."""
-    modules = [*_LIBRARIES, *["torch.distributed"] * torch]
+    modules = [*_LIBRARIES, *extra]
     sockets = []
-    for _ in range(2 if torch else 4):
+    for _ in range(2 if extra else 4):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             script = Path(__file__).with_name("fork_server.py")

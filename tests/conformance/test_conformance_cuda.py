@@ -36,6 +36,7 @@ def suite(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("feature", Conformance.FEATURES)
+@pytest.mark.usefixtures("forked_ranks")
 def test_conformance_on_cuda(suite, feature):
     suite, log = suite
     log.write_text("")

@@ -3,7 +3,6 @@
 import ctypes
 import math
 
-import ml_dtypes
 import numpy as np
 
 from . import runtime
@@ -13,7 +12,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _DLPACK_CUDA = 2
-_DLPACK_CODES = {ml_dtypes.bfloat16: 4, ml_dtypes.float8_e4m3fn: 10, ml_dtypes.float8_e5m2: 12}
+_DLPACK_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
 
 
 class Storage:
@@ -151,7 +150,7 @@ class Array:
             consumer = machine.stream_of(stream, self._device)
             runtime.enqueue(consumer, "a wait for an export", after=[work])
         interface = {**self._interface(), "data": (self._address or 256, False), "version": 3}
-        if code := _DLPACK_CODES.get(self._values.dtype.type):
+        if code := _DLPACK_CODES.get(self._values.dtype.name):
             interface["typestr"] = f"<u{self._values.itemsize}"
         capsule = np.asarray(_Exported(interface, self)).__dlpack__(max_version=max_version)
         if max_version and max_version[0] >= 1:

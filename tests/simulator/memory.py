@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import importlib
 import math
 import mmap
 from collections import Counter, defaultdict, namedtuple
@@ -31,6 +32,13 @@ class _Region:
             "shape": (nbytes,),
             "typestr": "|u1",
         }
+
+
+def dtype_named(name):
+    """Importing ml_dtypes takes longer than most tests, so it is left until it is needed."""
+    if name.startswith(("bfloat", "float8")):
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 def host_bytes(address, nbytes):

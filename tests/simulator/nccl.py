@@ -16,6 +16,7 @@ from .communicator import IN_PROGRESS, Communicator
 from .driver import current_device, find_stream
 from .library import Library, RefusalError, store, text_address
 from .machine import machine
+from .memory import dtype_named
 from .tasks import DTYPES, OPS, Task
 
 LIBRARY = Library("libnccl.so.2", 3)
@@ -213,7 +214,7 @@ def _task(comm, kind, source, target, count, dtype, op, peer):
         raise RefusalError(4, f"there is no dtype {dtype}, or no op {op}")
     if not 0 <= (peer or 0) < comm.size:
         raise RefusalError(4, f"there is no rank {peer}")
-    dtype, off_root = DTYPES[dtype], peer != comm.rank
+    dtype, off_root = dtype_named(DTYPES[dtype]), peer != comm.rank
     nbytes = count * dtype.itemsize
 
     def view(address, blocks):

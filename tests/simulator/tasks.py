@@ -2,15 +2,14 @@
 
 import functools
 
-import ml_dtypes
 import numpy as np
 
 from .machine import machine
 from .memory import POISON
 
 DTYPES = [
-    *map(np.dtype, ("i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8")),
-    *map(np.dtype, (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)),
+    *("i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"),
+    *("bfloat16", "float8_e4m3fn", "float8_e5m2"),
 ]
 OPS = {"sum": np.add, "prod": np.multiply, "max": np.fmax, "min": np.fmin, "avg": np.add}
 

@@ -6,10 +6,10 @@ import threading
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 from simulator import arrays, runtime
 from simulator.machine import machine
+from simulator.memory import dtype_named
 
 __version__ = "2.11.0+cu130"
 version = SimpleNamespace(cuda="13.0", hip=None)
@@ -17,9 +17,11 @@ strided, contiguous_format = object(), object()
 
 
 class dtype:
+    _numpy = property(lambda self: dtype_named(self._name))
+    itemsize = property(lambda self: self._numpy.itemsize)
+
     def __init__(self, name):
-        self._name, self._numpy = name, np.dtype(getattr(ml_dtypes, name, name))
-        self.itemsize = self._numpy.itemsize
+        self._name = name
 
     def __repr__(self):
         return f"torch.{self._name}"
