@@ -8,6 +8,7 @@ from aiocoll._api.group import Group
 from aiocoll._api.joining import HEARTBEAT, join_at, join_subgroup
 from aiocoll._api.pending_join import Join
 from aiocoll._api.scopes import Scope, Scopes, unscoped
+from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
 from aiocoll._core.future import Promise
@@ -20,6 +21,7 @@ __all__ = [
     "Promise",
     "Scope",
     "Scopes",
+    "batch",
     "derive",
     "exclude_from_compile",
     "join_subgroup",

@@ -12,7 +12,7 @@ from typing import Any
 from aiocoll._control import subgroups
 from aiocoll._control.deadline import ANSWER_SECONDS, to_the_end, until, with_grace
 from aiocoll._control.listener import ControlListener
-from aiocoll._control.membership.exchange import AMONG_SURVIVORS, ROLL_CALL
+from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.links import Lineage, Links
 from aiocoll._control.membership.reconfiguration import Reconfiguration
 from aiocoll._control.membership.vote import Proposal
@@ -132,10 +132,6 @@ class ControlChannel:
         if not self.departed.done():
             await asyncio.shield(self.departed)
         return sorted(self._state.gone) or [self.rank]
-
-    async def roll_call(self) -> None:
-        """Wait until every rank that is still there has called this."""
-        await self.exchange(ROLL_CALL, b"")
 
     def contribute(self, tag: str, data: bytes) -> None:
         """Take part in an `exchange` without waiting for its result."""

@@ -14,6 +14,10 @@ class Done(Struct, frozen=True):
 DONE: Final = Done()
 
 
+LAUNCHED: Final = Done()
+"""Not an end: native code has put the call on its GPU's stream."""
+
+
 class Received(Struct, frozen=True, eq=False):
     """A receive succeeded. If it had no output, ``data`` holds the send's inputs, end to end."""
 

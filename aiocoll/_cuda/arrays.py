@@ -14,6 +14,7 @@ from aiocoll._arrays.adapter import Array, dlpack_gpu, from_torch, library_of, n
 from aiocoll._arrays.binding import Binding
 from aiocoll._arrays.dtypes import identify, storage_of
 from aiocoll._arrays.libraries import FOREIGN, import_quietly, makers
+from aiocoll._core.batches import current_batch
 from aiocoll._core.future import Handoff, Promise
 from aiocoll._core.validation import stream_handle
 from aiocoll._cuda import dlpack
@@ -21,6 +22,7 @@ from aiocoll._cuda.device import Device, Event, copy, device_of, get_device, ord
 from aiocoll._cuda.driver import LEGACY_STREAM, PER_THREAD_STREAM, CudaError
 from aiocoll._cuda.launch_order import DeviceCall
 from aiocoll._cuda.libraries import NATIVE
+from aiocoll._cuda.readiness import when_ended
 from aiocoll._cuda.streams import SpareStream, refuse_capture, require_on
 from aiocoll._cuda.view import DeviceView, layout_at
 from aiocoll.backend import Call
@@ -34,6 +36,9 @@ class GpuArrays:
         self.packing: list[Array] = []
         """What a queued copy reads and writes, until ``ready``."""
         self._binding = binding
+        self._batch = current_batch()
+        if self._batch is not None:
+            self._batch.size += 1
         self._given = None if stream is None else (stream_handle(stream), stream)
         self._current: dict[str, tuple[int, object]] = {}
         self._producers: set[int] = set()
@@ -107,6 +112,9 @@ class GpuArrays:
             finally:
                 self.ready = [Event(self.device, stream)]
 
+    def when_ready(self) -> Promise[None]:
+        return when_ended(self.device, tuple(self.ready))
+
     def call(self, like: Call, handoff: Promise[Handoff] | None, result: object) -> DeviceCall:
         """The call, to follow ``ready``. ``handoff`` is resolved once it is on the stream."""
         device = self.device
@@ -120,7 +128,10 @@ class GpuArrays:
                 handoff._succeed((precede, result))
 
         fields = like.kind, like.inputs, like.outputs, like.op, like.peer, like.key, like.signature
-        return DeviceCall(*fields, device=device, ready=tuple(self.ready), queued=queued)
+        made = DeviceCall(*fields, device=device, ready=tuple(self.ready), queued=queued)
+        if self._batch is not None and like.kind in ("send", "recv"):
+            made.batch = self._batch
+        return made
 
     def allocate(self, wanted: Sequence[tuple[str, tuple[int, ...], str]]) -> list[Array]:
         """On a worker: `new`, for shapes that the caller did not know."""

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ _NON_BLOCKING = 1
 _SLEEPING_UNTIMED = 1 | 2
 _RELAXED_CAPTURE = 2
 _DEVICE_ORDINAL = 9
+_MOST_SPARE_EVENTS = 256
 _CAPTURE_IMPLICIT = 906  # The answer for the legacy stream, while one that it joins captures.
 
 
@@ -34,19 +36,19 @@ class Device:
         call("cuDeviceGetUuid_v2", uuid, handle)
         self.ordinal = ordinal
         self.uuid = uuid.raw
-        self._context = fetch("cuDevicePrimaryCtxRetain", c_void_p, handle)
+        self.context = fetch("cuDevicePrimaryCtxRetain", c_void_p, handle)
+        self.spare_events: list[int] = []
 
     def __str__(self) -> str:
         return f"cuda:{self.ordinal}"
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> "_Current":
         """Make it this thread's device, and then restore the one before."""
-        call("cuCtxPushCurrent_v2", self._context)
-        try:
-            yield
-        finally:
-            fetch("cuCtxPopCurrent_v2", c_void_p)
+        return _Current(self)
+
+    def was_current(self) -> bool:
+        """Whether this thread had it by itself, when it last asked for it."""
+        return _thread.found is self
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
@@ -68,6 +70,36 @@ class Device:
         with self.current():
             known = call("cuStreamIsCapturing", stream, status, tolerating=_CAPTURE_IMPLICIT)
         return bool(status[0]) or not known
+
+
+class _Thread(threading.local):
+    inside: Device | None = None  # That of the innermost `Device.current`.
+    found: Device | None = None
+
+
+_thread = _Thread()
+
+
+class _Current:
+    """It asks the driver only in the outermost block, and switches only if it has to."""
+
+    __slots__ = ("_device", "_outer", "_pushed")
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._pushed = device, False
+
+    def __enter__(self) -> None:
+        device, self._outer = self._device, _thread.inside
+        if self._outer is not device:
+            if fetch("cuCtxGetCurrent", c_void_p) != device.context:
+                call("cuCtxPushCurrent_v2", device.context)
+                self._pushed = True
+            _thread.inside, _thread.found = device, None if self._pushed else device
+
+    def __exit__(self, *_: object) -> None:
+        _thread.inside = self._outer
+        if self._pushed:
+            fetch("cuCtxPopCurrent_v2", c_void_p)
 
 
 @functools.cache
@@ -101,32 +133,42 @@ def ordinal_of(address: int) -> int:
 
 
 class Event:
-    """The work that was on a stream when this was made. Each is recorded once."""
+    """The work that was on a stream when this was made. With no stream, native code records it."""
 
-    __slots__ = ("_device", "_handle", "_pid")
+    __slots__ = ("_device", "_pid", "handle")
 
-    def __init__(self, device: Device, stream: int) -> None:
-        self._device, self._handle, self._pid = device, 0, os.getpid()
-        with device.current():
-            self._handle = fetch("cuEventCreate", c_void_p, _SLEEPING_UNTIMED)
-            call("cuEventRecord", self._handle, stream)
+    def __init__(self, device: Device, stream: int | None) -> None:
+        self._device, self.handle, self._pid = device, 0, os.getpid()
+        try:
+            self.handle = device.spare_events.pop()
+        except IndexError:
+            with device.current():
+                self.handle = fetch("cuEventCreate", c_void_p, _SLEEPING_UNTIMED)
+        if stream is not None:
+            with device.current():
+                call("cuEventRecord", self.handle, stream)
 
     def precede(self, stream: int) -> None:
         """Make the stream's later work wait for this."""
         with self._device.current():
-            call("cuStreamWaitEvent", stream, self._handle, 0)
+            call("cuStreamWaitEvent", stream, self.handle, 0)
 
     def done(self) -> bool:
-        return call("cuEventQuery", self._handle, tolerating=NOT_READY)
+        return call("cuEventQuery", self.handle, tolerating=NOT_READY)
 
     def wait(self) -> None:
         """Sleep until it is done. Never on an event loop."""
-        call("cuEventSynchronize", self._handle)
+        call("cuEventSynchronize", self.handle)
 
     def __del__(self) -> None:
         with suppress(Exception):  # The driver may be shutting down. Destroying never blocks.
-            if self._handle and self._pid == os.getpid():
-                call("cuEventDestroy_v2", self._handle)
+            if not self.handle or self._pid != os.getpid():
+                return
+            # A wait takes the event as it is at that moment, so recording it again changes none.
+            if len(self._device.spare_events) < _MOST_SPARE_EVENTS:
+                self._device.spare_events.append(self.handle)
+            else:
+                call("cuEventDestroy_v2", self.handle)
 
 
 class Allocation:

@@ -45,6 +45,8 @@ PROTOTYPES: Final[dict[str, tuple[Any, ...]]] = {
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDeviceGetUuid_v2": (c_void_p, c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(_HANDLE), c_int),
+    "cuCtxGetCurrent": (POINTER(_HANDLE),),
+    "cuCtxSetCurrent": (_HANDLE,),
     "cuCtxPushCurrent_v2": (_HANDLE,),
     "cuCtxPopCurrent_v2": (POINTER(_HANDLE),),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
@@ -98,6 +100,11 @@ def call(name: str, *arguments: object, tolerating: int = 0) -> bool:
     if (code := getattr(_library(), name)(*arguments)) not in (0, tolerating):
         raise CudaError(f"{name} failed: {_explain(_library(), code)}")
     return not code
+
+
+def address_of(name: str) -> int:
+    """For native code to call."""
+    return ctypes.cast(getattr(_library(), name), c_void_p).value or 0
 
 
 def fetch(name: str, kind: type[T], *arguments: object) -> int:

@@ -1,14 +1,16 @@
-"""A rank's CUDA calls, in the order in which every rank runs them. It has no lock."""
+"""A rank's matched CUDA calls, in the order of their matches. It has no lock."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
 from msgspec import Struct, field
 
+from aiocoll._core.batches import Batch
 from aiocoll._cuda.device import Device, Event
 from aiocoll._cuda.driver import CudaError
+from aiocoll._cuda.view import DeviceView
 from aiocoll.backend import DONE, Call, Outcome
 
 
@@ -20,12 +22,20 @@ class DeviceCall(Call, eq=False, kw_only=True):
     """The buffers must not be touched before these."""
     queued: Callable[[Event], None]
     """Once all its work is on the stream, given the event that follows it, from any thread."""
+    batch: Batch | None = None
+    done: Event | None = None
+    """Set if native code may launch it, and then records this."""
 
     def is_ready(self) -> bool:
         """Whether the caller's work that it follows has ended, or never will."""
-        with suppress(CudaError), self.device.in_background():
-            return all(event.done() for event in self.ready)
-        return True
+        return have_ended(self.device, self.ready)
+
+
+def have_ended(device: Device, events: Sequence[Event]) -> bool:
+    """Also true if the device has failed."""
+    with suppress(CudaError), device.in_background():
+        return all(event.done() for event in events)
+    return True
 
 
 class Part(Struct, eq=False):
@@ -37,70 +47,67 @@ class Part(Struct, eq=False):
     signature: str = ""
     nbytes: int = 0
     from_host: bool = False
+    room: DeviceView | None = None
+    """For a message that has no output. It must not be touched before ``room_ready``."""
+    room_ready: Event | None = None
     outcome: Outcome = DONE
 
 
 class Launch(Struct, eq=False):
-    """The work of one sequence number: a part, or the send and receive of a message to oneself."""
+    """The work of one sequence number: a part, or the send and receive of a message to oneself.
+
+    One with no part only marks the point from which all collectives need a place.
+    """
 
     sequence: int
     parts: list[Part] = field(default_factory=list)
+    needs_place: bool = True
+    """False for a collective of a group that is alone on all its devices."""
     since: float = field(default_factory=monotonic)
-    index: int | None = None
-    """Its place among the collectives, or among the messages with its peer: the same there."""
-    started: bool = False
-    """Whether it has been given to an open engine."""
+    index: int = -1
+    """Its number among the collectives, or among the messages with its peer: the same there."""
+    after: Sequence[Event] = ()
+    """Another group's work that it follows."""
 
     @property
     def peer(self) -> int | None:
-        return self.parts[0].peer
+        return self.parts[0].peer if self.parts else None
+
+    @property
+    def batch(self) -> Batch | None:
+        return getattr(self.parts[0].call, "batch", None)
 
 
-class LaunchOrder:
-    """The unreported launches. Each becomes due once all with lower sequence numbers have."""
+class MatchOrder:
+    """Threads report matches in any order. Each launch is due once all before it are."""
 
     def __init__(self, rank: int) -> None:
-        self.unreported: dict[int, Launch] = {}
-        self.due: deque[Launch] = deque()
-        self.parts = 0
-        self.finished: Counter[int | None] = Counter()
-        """How many launches have ended with each peer. None stands for the collectives."""
+        self.next = 0
+        self._early: dict[int, Launch] = {}
         self._rank = rank
-        self._next = 0
-        self._indices: Counter[int | None] = Counter()
+        self._messages: Counter[int] = Counter()
 
-    def add(self, sequence: int, part: Part) -> list[Launch]:
-        """Returns the launches that have become due."""
-        parts = self.unreported.setdefault(sequence, Launch(sequence)).parts
-        parts.insert(0 if part.call.kind == "send" else len(parts), part)
-        self.parts += 1
-        released = []
-        while (launch := self.unreported.get(self._next)) and self._is_whole(launch):
-            launch.index = self._indices[launch.peer]
-            self._indices[launch.peer] += 1
-            released.append(launch)
-            self._next += 1
-        self.due += released
-        return released
+    def add(self, sequence: int, part: Part | None) -> Launch:
+        launch = self._early.setdefault(sequence, Launch(sequence))
+        if part is not None:
+            launch.parts.insert(0 if part.call.kind == "send" else len(launch.parts), part)
+        return launch
 
-    def oldest(self) -> Launch | None:
-        """The one that is next to end, since launches end in order."""
-        return self.unreported.get(self.finished.total())
+    def take_due(self, launched_natively: int) -> list[Launch]:
+        """``launched_natively``: native code has taken the collectives below that number."""
+        self.next, due = max(self.next, launched_natively), []
+        while (launch := self._early.get(self.next)) and self._is_whole(launch):
+            if (peer := launch.peer) is None:
+                launch.index = self.next - self._messages.total()
+            else:
+                launch.index = self._messages[peer]
+                self._messages[peer] += 1
+            due.append(self._early.pop(self.next))
+            self.next += 1
+        return due
 
-    def finish(self, launch: Launch) -> bool:
-        """False if it has been given up."""
-        if self.unreported.pop(launch.sequence, None) is None:
-            return False
-        self.parts -= len(launch.parts)
-        self.finished[launch.peer] += 1
-        return True
-
-    def give_up(self) -> list[Launch]:
-        launches = list(self.unreported.values())
-        self.unreported.clear()
-        self.due.clear()
-        self.parts = 0
-        return launches
+    def clear(self) -> None:
+        self._early.clear()
 
     def _is_whole(self, launch: Launch) -> bool:
         return launch.peer != self._rank or len(launch.parts) == 2

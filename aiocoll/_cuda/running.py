@@ -1,19 +1,20 @@
 """Puts one launch on the group's stream, with device memory standing in for what it lacks."""
 
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from aiocoll._algorithms.compose import as_bytes
 from aiocoll._core.outcomes import Received
+from aiocoll._cuda.completing import BlockingEngine
 from aiocoll._cuda.composing import DeviceComposer
 from aiocoll._cuda.device import Device, Event, copy
 from aiocoll._cuda.launch_order import DeviceCall, Launch, Part
 from aiocoll._cuda.stream_context import OwnedStream, StreamContext
 from aiocoll._cuda.view import DeviceView
 from aiocoll.backend import Buffer, Call, Context, StreamBackend
-
-_BYTE = np.dtype(np.uint8)
 
 
 class StandIns:
@@ -41,24 +42,38 @@ class StandIns:
 
 
 class Run:
-    """A launch that is on the stream, with all the memory that its work uses."""
+    """Launches that are on the stream together, with all the memory that their work uses."""
 
     done: Event
     over = False
     error: Exception | None = None
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch
+    def __init__(self, launches: list[Launch], runner: "Runner") -> None:
+        self.launches = launches
+        self.runner = runner
         self.calls: list[Call] = []
         self.stand_ins: StandIns | None = None
 
 
 class Runner(DeviceComposer):
-    """Puts launches on the stream, through one engine. For the launch thread."""
+    """Puts launches on the stream, through one engine. For the launch thread.
 
-    def __init__(self, gpu: StreamContext, context: Context, engine: StreamBackend) -> None:
+    An engine of only some ranks has its own ``numbers`` for them.
+    """
+
+    def __init__(
+        self,
+        gpu: StreamContext,
+        context: Context,
+        engine: StreamBackend,
+        numbers: Mapping[int, int] | None = None,
+    ) -> None:
         super().__init__(context, engine)
+        self.blocks = isinstance(engine, BlockingEngine)
+        self.connections: set[tuple[str, int | None]] = set()
+        """The kind and the peer of each message that it has carried."""
         self._gpu = gpu
+        self._numbers = numbers or {}
 
     @cached_property
     def _side(self) -> int:
@@ -66,27 +81,43 @@ class Runner(DeviceComposer):
         return OwnedStream(self._gpu.device)
 
     def launch(self, run: Run) -> None:
-        run.calls = [self._prepare(run, part) for part in run.launch.parts]
-        if len(run.calls) == 2:
-            self.run_to_self(*run.calls)
-        else:
+        parts = [part for launch in run.launches for part in launch.parts]
+        run.calls = [self._prepare(run, part) for part in parts]
+        if parts[0].peer is None:
             self.run(*run.calls)
+        elif parts[0].peer == self._rank:
+            self.run_to_self(*run.calls)
+        elif messages := [each for call in run.calls for each in self._messages_of(call)]:
+            self.engine.launch(messages)
         run.done = Event(self._gpu.device, self._gpu.stream)
-        for part in run.launch.parts:
+        for part in parts:
             call = part.call
             # A message that has no place to go may yet be handed to another receive.
             if isinstance(call, DeviceCall) and (call.kind != "recv" or call.outputs):
                 call.queued(run.done)
+
+    def _messages_of(self, call: Call) -> Iterator[Call]:
+        assert call.peer is not None
+        peer = self._numbers.get(call.peer, call.peer)
+        for buffer in call.inputs or call.outputs:
+            if buffer.count:
+                self.connections.add((call.kind, call.peer))
+                sides = ([as_bytes(buffer)], []) if call.inputs else ([], [as_bytes(buffer)])
+                yield Call(call.kind, *sides, peer=peer)
 
     def _prepare(self, run: Run, part: Part) -> Call:
         call, gpu = part.call, self._gpu
         if isinstance(call, DeviceCall):
             for event in call.ready:
                 event.precede(gpu.stream)
+        if part.room_ready is not None:
+            part.room_ready.precede(gpu.stream)
         inputs, outputs, peer = call.inputs, call.outputs, call.peer
         if call.kind == "recv":
             assert part.peer is not None
-            data = None if outputs else self._room(part)
+            data: Any = (
+                np.empty(part.nbytes, np.uint8) if part.from_host and not outputs else part.room
+            )
             outputs, peer = outputs or [Buffer(data, "uint8")], part.peer
             if outputs[0].nbytes != part.nbytes:
                 raise ValueError(
@@ -100,8 +131,3 @@ class Runner(DeviceComposer):
             outputs = [stand_ins.replace(each, read=False, written=True) for each in outputs]
             Event(gpu.device, self._side).precede(gpu.stream)
         return Call(call.kind, inputs, outputs, call.op, peer, signature=call.signature)
-
-    def _room(self, part: Part) -> Any:
-        if part.from_host:
-            return np.empty(part.nbytes, _BYTE)
-        return DeviceView.scratch(part.nbytes, _BYTE, self._gpu.device, self._gpu.stream)

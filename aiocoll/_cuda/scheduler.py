@@ -1,12 +1,14 @@
-"""`Scheduler`: takes CUDA calls from their match to the launch thread, and reports their end."""
+"""`Scheduler`: takes CUDA calls from their match to their turn, and reports their end."""
 
 import asyncio
 import concurrent.futures
 import logging
 import queue
 import re
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 import numpy as np
@@ -15,16 +17,24 @@ from aiocoll._backends.engine_thread import run_last
 from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
 from aiocoll._core.locks import new_lock
-from aiocoll._core.outcomes import Aborted, Lost, Received
-from aiocoll._cuda.launch_order import DeviceCall, Launch, LaunchOrder, Part
+from aiocoll._core.outcomes import Aborted, Lost, Received, Withdrawn
+from aiocoll._core.threads import run_soon
+from aiocoll._cuda import device_order
+from aiocoll._cuda.agreements import Agreements
+from aiocoll._cuda.device import Event
+from aiocoll._cuda.device_order import DeviceOrder, Entry
+from aiocoll._cuda.direct import Direct
+from aiocoll._cuda.launch_order import DeviceCall, Launch, MatchOrder, Part, have_ended
+from aiocoll._cuda.libraries import scratch
 from aiocoll._cuda.stream_context import Interruption, StreamContext
-from aiocoll._log.abort_notices import AbortNotices
+from aiocoll._cuda.streams import SpareStream
 from aiocoll._log.endpoint import Log, Waiting
 from aiocoll.backend import Buffer, Call, Done, Outcome, StreamBackend
 
 _log = logging.getLogger("aiocoll")
 
 _RELEASE_SECONDS = 2.5
+_NO_ROOM = -1
 # Where the log moves no data, a message's length travels in its signature.
 _SIZED = re.compile(r"(.*) \((\d+) bytes of (host|device) memory\)", re.DOTALL)
 
@@ -33,6 +43,7 @@ class Scheduler:
     """One rank's matched CUDA calls. For any thread.
 
     The first call that matches starts a thread, which runs ``serve`` until the group ends.
+    ``closed`` has the ranks that have closed, and ``ask_to_switch`` has every rank call `switch`.
     """
 
     def __init__(
@@ -40,33 +51,49 @@ class Scheduler:
         name: str,
         control: ControlChannel,
         log: Log,
-        notices: AbortNotices,
+        closed: Collection[int],
         break_group: Callable[[Sequence[int]], None],
+        ask_to_switch: Callable[[], object],
         serve: Callable[[], None],
         *,
         carries_host: bool,
     ) -> None:
         self.name = name
+        self.group_id = control.id
         self.control = control
         self.log = log
-        self.notices = notices
         self.break_group = break_group
-        self.order = LaunchOrder(control.rank)
+        self.direct = Direct(log.native)
         self.started = False
         # These three are there from the start if the engine was chosen at the join.
         self.backend_name: str | None = None
         self.context: StreamContext | None = None
         self.engine: StreamBackend | None = None
+        self.pair_backend_name: str | None = None
+        self.order: DeviceOrder | None = None
         self.ending: Aborted | Lost | None = None
-        self.awaits_roll_call = False
-        """Whether its end breaks the group, so that the engine's abort could mislead others."""
         self.interrupted = Interruption()
         self.released: concurrent.futures.Future[None] = concurrent.futures.Future()
+        """Once the group has ended: nothing of it runs on the GPU any more."""
+        self.parts = self.finished = 0
+        # The unreported launches: all, those before their turn, those on the stream in its order,
+        # and those that wait for the other ranks' confirmations.
+        self._launches: dict[Launch, None] = {}
+        self._unstarted: set[Launch] = set()
+        self._running: dict[Launch, None] = {}
+        self._confirming: set[Launch] = set()
+        self._matches = MatchOrder(control.rank)
+        self._agreements = Agreements(log, break_group)
+        self._closed = closed
+        self._ask_to_switch = ask_to_switch
+        self._was_alone = self._switching = False
+        self._switch_at: int | None = None
+        self._switched = threading.Event()
+        self._on_end: Callable[[], object] | None = None
         self._serve = serve
         self._carries_host = carries_host
         self._lock = new_lock()
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
-        notices.on_notice = self._hear_notice
 
     def start(self, name: str, context: StreamContext, engine: StreamBackend | None) -> None:
         """Take over what was opened at the join."""
@@ -84,44 +111,69 @@ class Scheduler:
                 match.signature += f" ({nbytes} bytes of {memory} memory)"
             else:
                 match.inputs = [Buffer(np.array([nbytes], "<u8").view(np.uint8), "uint8")]
-        elif call.kind != "recv":
-            match.ordered = call.kind != "barrier"
-            match.kind, match.peer = "barrier", None
+        elif call.kind not in ("recv", "barrier"):
+            # The match itself works out whether any rank shares its device with another group.
+            alone = self._is_alone()
+            match.kind, match.op, match.peer, match.ordered = "allreduce", "max", None, True
+            match.inputs = [Buffer(np.array([not alone], np.uint8), "uint8")]
+            if alone and isinstance(call, DeviceCall):
+                match.program = self.direct.program(call)
         return match
 
-    def run(self, call: Call, match: Done | Received) -> None:
-        """Run a call in the order of its match's sequence number, and then call its ``finish``."""
+    def run(self, call: Call, stand_in: Call | None, match: Done | Received) -> None:
+        """Run a call that has matched, and then call its ``finish``."""
         assert match.sequence is not None
         part = self._part(call, match)
         with self._lock:
             if self.ending is not None:
                 return _report_soon([call], self.ending)
-            lost = self._closed_too_early(self.order.add(match.sequence, part))
-            if not self.started and not lost:
+            launch = self._matches.add(match.sequence, part)
+            if part.peer is None and stand_in is not None:
+                launch.needs_place = bool(stand_in.inputs[0].array[0])
+            elif batch := getattr(call, "batch", None):
+                batch.matched += 1
+            self._launches[launch] = None
+            self._unstarted.add(launch)
+            self.parts += 1
+            if not (lost := self._closed_too_early([launch])) and not self.started:
                 self._start()
-        if lost:
-            self.break_group(lost)
-        self.wake()
+        self.break_group(lost) if lost else self._propose_due()
+
+    def peer_closed(self) -> None:
+        """A rank that closes has had every confirmation that it needs, or has given its work up."""
+        self.direct.stop()
+        with self._lock:
+            lost = self._closed_too_early(self._launches.keys() - self._confirming)
+        if lost or self.direct.state().oldest >= 0:
+            self.break_group(lost or sorted(self._closed))
+
+    def switch(self) -> None:
+        """From a point that all ranks agree on, give every collective a place."""
+        with self._lock:
+            again, self._switching = self._switching, True
+        if not again:
+            self._agreements.switch(self._switch_from)
 
     def progress(self, finish: object) -> tuple[int, tuple[int, ...]]:
         """Once the call with this ``finish`` has begun: a count that grows, and its peers."""
         with self._lock:
-            launch = self.order.oldest()
-        if launch is None or not launch.started:
-            return 0, ()
-        calls = [part.call for part in launch.parts]
-        if all(call.finish != finish for call in calls):
-            return 0, ()
-        if any(isinstance(call, DeviceCall) and not call.is_ready() for call in calls):
-            return 0, ()
-        # The log counts the chunks of a staged array.
-        return 1 + self.log.native.counters()[3], self._peers_of(launch)
+            launches = [*self._confirming, *list(self._running)[:1]]
+        for launch in launches:
+            if any(part.call.finish == finish for part in launch.parts) and self._has_begun(launch):
+                # The log counts the chunks of a staged array.
+                return 1 + self.log.native.counters()[3], self._peers_of(launch)
+        return 0, ()
+
+    def has_begun_directly(self, call: DeviceCall) -> bool:
+        """Of the oldest direct launch."""
+        oldest = self.direct.state().oldest
+        return all(each.sequence > oldest for each in self._running.copy()) and call.is_ready()
 
     def waiting(self) -> list[Waiting]:
         now = monotonic()
         return [
             Waiting(part.call, now - launch.since, True, self._peers_of(launch))
-            for launch in self.order.unreported.copy().values()
+            for launch in self._launches.copy()
             for part in launch.parts
         ]
 
@@ -130,16 +182,25 @@ class Scheduler:
         with self._lock:
             if self.ending is not None:
                 return
-            launches, broken = self.order.give_up(), isinstance(ending, Lost)
-            shared = any(self._peers_of(each) for each in launches)
-            self.awaits_roll_call = shared or (broken and self.started)
+            self.direct.stop()
+            launches, unstarted = self._launches, self._unstarted
             # An engine with nothing left to do gets to close in peace, and deliver what it sent.
-            if launches or broken:
+            if launches or isinstance(ending, Lost) or self.direct.state().oldest >= 0:
                 self.interrupted.set()
             self.ending = ending
+            self._forget_launches()
+        if self.order is not None:
+            self.order.drop(self)
+        self._switched.set()
         self.wake()
-        if launches:
-            _report_soon([part.call for each in launches for part in each.parts], error or ending)
+        if (on_end := self._on_end) is not None:
+            on_end()
+        outcome = error or ending
+        if calls := _calls_of(each for each in launches if each in unstarted):
+            _report_soon(calls, outcome)
+        # The GPU may write to these calls' arrays until the engine has been aborted.
+        if started := _calls_of(each for each in launches if each not in unstarted):
+            self.released.add_done_callback(lambda _: _report_soon(started, outcome))
 
     async def wait_released(self) -> None:
         if self.started:
@@ -149,14 +210,56 @@ class Scheduler:
     def disown(self) -> None:
         """In a forked child, which must not free what the parent's calls hold."""
         self._lock = new_lock()
-        self._inherited, self.order = self.order, LaunchOrder(self.control.rank)
+        self._inherited, self._matches = (self._launches, self._matches), MatchOrder(0)
+        self._forget_launches()
         self.ending = Aborted()
 
     # For the launch thread.
 
-    def next_launch(self) -> Launch | None:
+    def enter_device(self, gpu: StreamContext) -> DeviceOrder:
+        """Join the device's order. It blocks until no other group there launches outside that."""
+        self.context = gpu
+        order, others = device_order.enter(gpu.device.ordinal, self)
+        for other in others:
+            assert isinstance(other, Scheduler)
+            if other._was_alone:
+                other._ask_to_switch()
+                while not (other._switched.wait(0.05) or self.ending):
+                    pass
+                with other.direct.holding_engine():
+                    pass  # What native code has taken is launched by now.
+        self.order = order
+        self._propose_due()
+        return order
+
+    def on_end(self, callback: Callable[[], object] | None) -> None:
+        """Have it called if the group ends, or has, until this is called again."""
+        self._on_end = callback
+        if callback is not None and self.ending is not None:
+            callback()
+
+    def begin(self, launches: Sequence[Launch]) -> bool:
+        """False if they have been given up."""
         with self._lock:
-            return self.order.due.popleft() if self.order.due else None
+            if self.ending is None:
+                self._unstarted.difference_update(launches)
+                self._running.update(dict.fromkeys(launches))
+            return self.ending is None
+
+    def allow_direct(self) -> None:
+        """Let native code launch the next match, if all before it have been launched."""
+        with self._lock:
+            if self.direct.is_open and not (self._unstarted or self._switching):
+                self.direct.allow(self._matches.next)
+
+    def confirm(self, launch: Launch) -> None:
+        """Its work here has ended. If the group has too, that says nothing about the data."""
+        with self._lock:
+            if self.ending is not None:
+                return
+            del self._running[launch]
+            self._confirming.add(launch)
+        self._agreements.confirm(launch, partial(self._report, launch))
 
     def wake(self) -> None:
         self._wakes.put(None)
@@ -167,17 +270,11 @@ class Scheduler:
             while True:
                 self._wakes.get_nowait()
 
-    def report(self, launch: Launch) -> None:
-        """Unless the group has ended: then a finished event says nothing about the data."""
-        with self._lock:
-            if not self.order.finish(launch):
-                return
-        for part in launch.parts:
-            _report([part.call], part.outcome)
-
     def fail(self, error: Exception) -> None:
         """The engine is out of step with its peers."""
         lost = (self.control.rank,)
+        if self.ending is None and self.direct.state().oldest >= 0:
+            self.log.blamed_errors.append(error)
         self.end(Lost(lost), error)
         self.break_group(lost)
 
@@ -187,11 +284,106 @@ class Scheduler:
                 self._serve()
             except BaseException as error:
                 self.fail(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+            finally:
                 with suppress(concurrent.futures.InvalidStateError):
                     self.released.set_result(None)
 
         self.started = True
         run_last(self.engine, serve, "aiocoll-cuda-launch")
+
+    def _is_alone(self) -> bool:
+        if self.order is None or len(self.order.members) > 1 or self._switching:
+            return False
+        self._was_alone = True  # A group that enters after this sees it; one before is seen now.
+        return len(self.order.members) == 1
+
+    def _switch_from(self, sequence: int | None) -> None:
+        with self._lock:
+            # If a rank has gone, no collective can match any more.
+            self._switch_at = self.direct.state().matches if sequence is None else sequence
+            if sequence is not None:
+                self._matches.add(sequence, None)
+        self._propose_due()
+
+    def _propose_due(self) -> None:
+        with self._lock:
+            order, entries = self.order, []
+            if self.ending is not None or (order is None and self._launches):
+                return
+            for launch in self._matches.take_due(self.direct.state().taken):
+                if launch.parts and order is not None:
+                    launch.needs_place |= self._is_past_switch(launch)
+                    ends = () if launch.peer is None else sorted([self.control.rank, launch.peer])
+                    name = self.group_id, tuple(ends), launch.index
+                    entries.append(order.propose(self, launch, name))
+            if self._switch_at is not None and self._matches.next >= self._switch_at:
+                self._switched.set()
+        for entry in entries:
+            part = entry.launch.parts[-1]
+            if part.call.kind == "recv" and not (part.call.outputs or part.from_host):
+                run_soon(partial(self._make_room, entry, part))
+            elif not entry.final:
+                self._agree_on_place(entry, entry.place)
+
+    def _is_past_switch(self, launch: Launch) -> bool:
+        return self._switch_at is not None and launch.sequence >= self._switch_at
+
+    def _make_room(self, entry: Entry, part: Part) -> None:
+        """On a worker. Running out of memory here fails only this message."""
+        own, gpu = entry.place, self.context
+        try:
+            if gpu is not None:
+                # Not on the group's stream, which only whoever launches may add to.
+                with gpu.device.in_background():
+                    spare = SpareStream(gpu.device)
+                    part.room = scratch(part.nbytes, gpu.device, spare.handle)
+                    part.room_ready = Event(gpu.device, spare.handle)
+        except Exception as error:
+            own, part.outcome = _NO_ROOM, error
+        self._agree_on_place(entry, own)
+
+    def _agree_on_place(self, entry: Entry, own: int) -> None:
+        launch, order = entry.launch, self.order
+
+        def settle(places: list[int]) -> None:
+            if _NO_ROOM in places and (sent := launch.parts[0]).call.kind == "send":
+                assert sent.peer is not None
+                sent.outcome = Withdrawn(sent.peer, "refused", (), "it has no GPU memory for it")
+            if batch := launch.batch:
+                batch.placed += len(launch.parts)
+            assert order is not None
+            order.settle(entry, max(entry.place, *places))
+
+        if launch.peer == self.control.rank:
+            return settle([own])
+        self._agreements.compare(launch, own, settle)
+
+    def _report(self, launch: Launch) -> None:
+        with self._lock:
+            if self.ending is not None:
+                return
+            del self._launches[launch]
+            self._confirming.remove(launch)
+            self.parts -= len(launch.parts)
+            self.finished += 1
+        for part in launch.parts:
+            _report([part.call], part.outcome)
+
+    def _forget_launches(self) -> None:
+        self._launches, self._running = {}, {}
+        self._unstarted, self._confirming = set(), set()
+        self._matches.clear()
+        self.parts = 0
+
+    def _has_begun(self, launch: Launch) -> bool:
+        """Whether it no longer waits for this rank's own earlier work."""
+        if launch in self._confirming:
+            return True
+        gpu, calls = self.context, _calls_of([launch])
+        if gpu is None or 0 <= self.direct.state().oldest < launch.sequence:
+            return False
+        ready = [event for call in calls for event in getattr(call, "ready", ())]
+        return have_ended(gpu.device, [*launch.after, *ready])
 
     def _part(self, call: Call, match: Done | Received) -> Part:
         if isinstance(match, Done):
@@ -205,22 +397,14 @@ class Scheduler:
         peers = range(self.control.size) if launch.peer is None else [launch.peer]
         return tuple(rank for rank in peers if rank != self.control.rank)
 
-    def _hear_notice(self) -> None:
-        with self._lock:
-            lost = self._closed_too_early(self.order.unreported.values())
-        if lost:
-            self.break_group(lost)
-
     def _closed_too_early(self, launches: Iterable[Launch]) -> list[int]:
-        """The ranks that have closed without doing their part of these."""
-        lost, notices = set(), self.notices.heard.copy()
-        for launch in launches:
-            for rank, notice in notices.items():
-                if launch.index is not None and launch.peer in (None, rank):
-                    counted_under = None if launch.peer is None else self.control.rank
-                    if launch.index >= notice.finished.get(counted_under, 0):
-                        lost.add(rank)
-        return sorted(lost)
+        if not (closed := set(self._closed)):
+            return []
+        return sorted(closed.intersection(r for each in launches for r in self._peers_of(each)))
+
+
+def _calls_of(launches: Iterable[Launch]) -> list[Call]:
+    return [part.call for launch in launches for part in launch.parts]
 
 
 def _report(calls: Sequence[Call], outcome: Outcome) -> None:

@@ -162,6 +162,9 @@ class Log:
     # Functions of their own, so that the sleeping collector holds on to no arrays.
 
     def _report_one(self) -> bool:
+        if (launched := self.native.take_launched()) is not None:
+            launched.finish(outcomes.LAUNCHED)
+            return True
         if (finished := self.native.take_finished()) is not None:
             finished[0].finish(finished[1])
         return finished is not None

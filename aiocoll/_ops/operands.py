@@ -1,6 +1,6 @@
 """Where one operation's arrays are, and the steps that differ between the host and a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from aiocoll import _native
 from aiocoll._arrays.adapter import Array, Description, adapt, library_of, new_array, present
 from aiocoll._arrays.fusion import require_apart
 from aiocoll._arrays.libraries import ON_CUDA, import_quietly, imported, makers
-from aiocoll._core.future import Future, Handoff, Promise, all_settled, first_settled
+from aiocoll._core.future import PEEK, Future, Handoff, Promise, all_settled, first_settled
 from aiocoll._core.threads import run_alone, run_soon
 from aiocoll._ops.steps import NOTHING, Plan, RankInfo, Staged
 from aiocoll.backend import Call
@@ -31,6 +31,24 @@ class Fresh(Struct):
         return presented[0] if self.single else presented
 
 
+class _Handoff(Promise[Handoff]):
+    """Resolves when an operation's work is on the stream. It tells when somebody waits for that."""
+
+    _wanted = False
+    _on_wanted: Callable[[], object] | None = None
+
+    def when_wanted(self, callback: Callable[[], object] | None) -> None:
+        """It may be called more than once."""
+        self._on_wanted = callback
+        if self._wanted and callback is not None:
+            callback()
+
+    def _drive(self, mode: int) -> None:
+        self._wanted |= mode != PEEK
+        if mode != PEEK and (callback := self._on_wanted) is not None:
+            callback()
+
+
 class _Free(Promise[None]):
     """Resolves when an operation no longer uses its memory."""
 
@@ -44,7 +62,7 @@ class Operands:
     on_cuda: bool | None = None
     suffix = ""
     """For a signature. It leaves out which GPU, as ranks differ in that."""
-    handoff: Promise[Handoff] | None = None
+    handoff: _Handoff | None = None
     """For `Future.on_stream`."""
     scope: Any = None
     """The `Scope` that the operation is in, if any."""
@@ -85,7 +103,7 @@ class Operands:
             self._first = name
             if on_cuda:
                 self._use_gpu()
-                self.handoff = Promise()
+                self.handoff = _Handoff()
             elif self._stream is not None:
                 raise ValueError(
                     f"stream= is for CUDA arrays, and {name} is on the host. Leave it out"
@@ -135,6 +153,8 @@ class Operands:
     def release(self) -> None:
         """The operation has ended. Later ones that waited for it may also have to wait for more."""
         self._pins = None
+        if self.handoff is not None:
+            self.handoff.when_wanted(None)
         if self._gpu is not None and self._gpu.packing:  # A copy that it queued may not have run.
             with suppress(RuntimeError):  # Python is exiting.
                 run_alone(self._gpu.settle, "aiocoll-packing")
@@ -252,6 +272,11 @@ class Operands:
             if any(array.native is None for array in result.arrays):
                 handoff = None
             result = result.shaped([array.native for array in result.arrays])
+        if call.kind in ("send", "recv") and self.info.size > 2 and self.handoff is not None:
+            # Once matched, it would hold up every later launch, also those for other peers.
+            ready = gpu.when_ready()
+            self.handoff.when_wanted(partial(ready._succeed, None))
+            yield ready
         outcome = yield gpu.call(call, handoff, result)
         gpu.packing.clear()
         if getattr(outcome, "data", None) is not None:

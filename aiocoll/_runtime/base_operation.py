@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aiocoll._core.future import Future
 from aiocoll._core.outcomes import Aborted, Lost, Outcome, Withdrawn
@@ -25,6 +25,7 @@ class BaseOperation(Future[T]):
 
     _closing = False
     _deadline: int | None = None
+    _direct: Any = None  # Its call, if native code may launch that on a GPU.
     _ending = False  # It has failed, which is reported once the engine has closed.
     _matched = False  # Known only once a first step has ended.
     _overran: tuple[int, ...] | None = None
@@ -66,8 +67,11 @@ class BaseOperation(Future[T]):
         # After a break, the thread that closes the log may not have come that far yet.
         log = dispatcher.log
         ended = log.closed or isinstance(outcome, Lost) or outcome in log.blamed_errors
-        if ended and log.moving and not dispatcher.exiting:
-            dispatcher.link.engine_closed.add_done_callback(fail)
+        stopped = dispatcher.link.engine_closed if log.moving else None
+        if self._direct:
+            stopped = dispatcher.scheduler.released
+        if ended and stopped is not None and not dispatcher.exiting:
+            stopped.add_done_callback(fail)
             self._ending = True
         else:
             fail()

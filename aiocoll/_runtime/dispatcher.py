@@ -128,16 +128,9 @@ class Dispatcher(Submitter):
         return self.native.counters()[3] + self.scheduler.moves()
 
     def close(self) -> None:
-        """End every operation, and warn the ranks whose GPUs may be counting on one."""
-        self.scheduler.close(self._doubtful())
+        """End every operation."""
+        self.scheduler.close()
         self.link.close()
-
-    def _doubtful(self) -> set[int | None]:
-        """With whom a CUDA call may have matched, unknown to this rank. None stands for anyone."""
-        uses_gpu = self.gpu.ordinal is not None
-        return {
-            each._peer for each in list(self.operations) if uses_gpu or each._kind in _UNPROMPTED
-        }
 
     def stop_admitting(self) -> None:
         with self.lock:

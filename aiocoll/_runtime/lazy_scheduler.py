@@ -1,24 +1,27 @@
 """`LazyScheduler`: keeps CUDA code unloaded until one of a rank's calls needs a GPU."""
 
-import asyncio
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Final
 
 from aiocoll._arrays.binding import Binding
 from aiocoll._control import ControlChannel
+from aiocoll._core import reactor
 from aiocoll._core.locks import new_lock
-from aiocoll._core.outcomes import Aborted, Done, Lost, Received
-from aiocoll._log.abort_notices import AbortNotice, AbortNotices
+from aiocoll._core.outcomes import Aborted, Lost
+from aiocoll._core.threads import run_soon
 from aiocoll._log.endpoint import Waiting
 from aiocoll._log.link import LogLink
-from aiocoll.backend import Call
 
 if TYPE_CHECKING:
     from aiocoll._cuda.scheduler import Scheduler
 
+SWITCH: Final = b"\xc1"
+"""Through the hub to all: a rank's device has another group now. No msgpack is this byte."""
+
 
 class LazyScheduler:
-    """Stands for the `Scheduler` until `load` makes it, and tells other ranks of this one's end.
+    """Stands for the `Scheduler` until `load` makes it.
 
     For any thread. With ``carries_host``, the log only matches, and host buffers use the GPU too.
     """
@@ -36,7 +39,6 @@ class LazyScheduler:
         carries_host: bool,
     ) -> None:
         self.carries_host = carries_host
-        self.notices = AbortNotices(control, heartbeat_timeout)
         self.break_group: Callable[[Sequence[int]], None] = self.broken
         self.loaded: Scheduler | None = None
         self._name = name
@@ -48,7 +50,7 @@ class LazyScheduler:
         self._join_timeout = join_timeout
         self._lock = new_lock()
         self._ending: Aborted | Lost | None = None
-        self._doubtful: set[int | None] = set()
+        self._closed: set[int] = set()
 
     def load(self) -> "Scheduler":
         if self.loaded is not None:
@@ -61,8 +63,9 @@ class LazyScheduler:
                     self._name,
                     self._control,
                     self._link.log,
-                    self.notices,
+                    self._closed,
                     self.break_group,
+                    lambda: reactor.loop().call_soon_threadsafe(self._ask_to_switch),
                     self._run_launch_thread,
                     carries_host=self.carries_host,
                 )
@@ -76,19 +79,18 @@ class LazyScheduler:
 
     @property
     def backend_name(self) -> str | None:
-        return self.loaded.backend_name if self.loaded else None
+        return self.loaded and (self.loaded.backend_name or self.loaded.pair_backend_name)
 
-    def stand_in(self, call: Call) -> Call:
-        return self.load().stand_in(call)
-
-    def run(self, call: Call, match: Done | Received) -> None:
-        self.load().run(call, match)
+    @property
+    def released(self) -> concurrent.futures.Future[None] | None:
+        """After its end: done once nothing of the group runs on the GPU."""
+        return self.loaded.released if self.loaded and self.loaded.started else None
 
     def pending(self) -> int:
-        return self.loaded.order.parts if self.loaded else 0
+        return self.loaded.parts if self.loaded else 0
 
     def moves(self) -> int:
-        return self.loaded.order.finished.total() if self.loaded else 0
+        return self.loaded.finished + self.loaded.direct.state().taken if self.loaded else 0
 
     def progress(self, finish: object) -> tuple[int, tuple[int, ...]]:
         return self.loaded.progress(finish) if self.loaded else (0, ())
@@ -96,31 +98,27 @@ class LazyScheduler:
     def waiting(self) -> list[Waiting]:
         return self.loaded.waiting() if self.loaded else []
 
+    def peer_closed(self, rank: int) -> None:
+        self._closed.add(rank)
+        if self.loaded is not None:
+            self.loaded.peer_closed()
+
+    def switch(self) -> None:
+        """Some rank has asked for it. On a worker, since CUDA code may have to be loaded."""
+        run_soon(lambda: self.load().switch())
+
     def broken(self, lost: Sequence[int]) -> None:
         self._end(Lost(tuple(lost)))
-        self.notices.roll_call()
 
-    def close(self, doubtful: Iterable[int | None]) -> None:
-        """``doubtful``: the peers of calls that may have matched unheard. None stands for any."""
-        if self._ending is None:
-            self._doubtful = set(doubtful)
+    def close(self) -> None:
         self._end(Aborted())
 
-    async def announce(self) -> None:
-        """After `close`: tell the ranks whose GPUs may wait for this one, and let them hear it."""
-        scheduler, rank = self.loaded, self._control.rank
-        if isinstance(self._ending, Lost):  # The close may have reached the link first.
+    def announce(self) -> None:
+        """After `close`, which may have reached the link before a break did."""
+        if isinstance(self._ending, Lost):
             self._link.announce(self._ending.ranks)
-        if scheduler is not None and scheduler.awaits_roll_call:
-            self._link.announce([rank])  # Unless a break is known already.
-            await asyncio.wrap_future(self.notices.roll_call())
-        elif self._doubtful:
-            finished = dict(scheduler.order.finished) if scheduler else {}
-            peers = [peer for peer in self._doubtful if peer is not None]
-            audience = None if None in self._doubtful else peers
-            await self.notices.send(AbortNotice(rank, finished, audience))
 
-    async def released(self) -> None:
+    async def wait_released(self) -> None:
         """After `close`: wait a little for the engine to close."""
         if self.loaded is not None:
             await self.loaded.wait_released()
@@ -130,6 +128,11 @@ class LazyScheduler:
         self._lock, self._ending = new_lock(), Aborted()
         if self.loaded is not None:
             self.loaded.disown()
+
+    def _ask_to_switch(self) -> None:
+        # If the hub has gone, this rank's own call fails, and that is all that it waits for.
+        self._control.send_to_hub(SWITCH)
+        self.switch()
 
     def _end(self, ending: Aborted | Lost) -> None:
         with self._lock:

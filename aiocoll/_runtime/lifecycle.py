@@ -18,14 +18,13 @@ from aiocoll._core import reactor
 from aiocoll._core.errors import CollectiveError, RendezvousError
 from aiocoll._core.future import Future, Promise, all_settled
 from aiocoll._core.threads import run_alone, run_soon
-from aiocoll._log.abort_notices import MARK
 from aiocoll._log.collector import Collector
 from aiocoll._log.endpoint import Threads
 from aiocoll._log.link import LogLink
 from aiocoll._log.opening import open_log
 from aiocoll._ops.steps import RankInfo
 from aiocoll._runtime.dispatcher import Dispatcher
-from aiocoll._runtime.lazy_scheduler import LazyScheduler
+from aiocoll._runtime.lazy_scheduler import SWITCH, LazyScheduler
 from aiocoll._runtime.stalls import StallWatch, longest_waits
 from aiocoll._runtime.trace import Trace
 
@@ -260,6 +259,7 @@ class GroupRuntime:
 
     def peer_closed(self, rank: int) -> None:
         self._link.peer_closed(rank)
+        self._scheduler.peer_closed(rank)
 
     def peers_lost(self, ranks: Sequence[int]) -> None:
         self.dispatcher.break_group(ranks)
@@ -277,14 +277,16 @@ class GroupRuntime:
         return self._link.asked(data)
 
     def hub_changed(self, hub: int) -> None:
-        self._scheduler.notices.hub_changed()
         self._link.hub_changed(hub)
 
     def from_rank(self, rank: int, data: bytes) -> None:
-        (self._scheduler.notices if data.startswith(MARK) else self._link).from_rank(rank, data)
+        if data == SWITCH:
+            self.control.send_from_hub(range(self.control.size), data)
+        else:
+            self._link.from_rank(rank, data)
 
     def from_hub(self, data: bytes) -> None:
-        (self._scheduler.notices if data.startswith(MARK) else self._link).from_hub(data)
+        self._scheduler.switch() if data == SWITCH else self._link.from_hub(data)
 
     async def _finish_and_abort(self, timeout: float) -> None:
         end = monotonic() + timeout
@@ -303,9 +305,9 @@ class GroupRuntime:
 
     async def _leave(self) -> None:
         try:
-            await self._scheduler.announce()
+            self._scheduler.announce()
             await self._link.flush()
-            await asyncio.gather(self.control.close(), self._scheduler.released())
+            await asyncio.gather(self.control.close(), self._scheduler.wait_released())
             # Whoever has awaited the close finds every operation ended.
             await _until_done(self.dispatcher.unfinished(), monotonic() + 1)
             if self._trace:

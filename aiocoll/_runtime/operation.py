@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from aiocoll._core.future import WATCH, Future
-from aiocoll._core.outcomes import DONE, Done, Mismatch, Outcome, Received, Withdrawn
+from aiocoll._core.outcomes import DONE, LAUNCHED, Done, Mismatch, Outcome, Received, Withdrawn
 from aiocoll._core.threads import run_soon
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Disagreement, Plan, Step
@@ -39,6 +39,7 @@ class Operation(BaseOperation[T]):
     _handle: object = None
     # A call for the GPU, while the log matches its stand-in.
     _carried: Call | None = None
+    _stand_in: Call | None = None
     _moves = 0  # How often a thread has begun to move it on, after the caller.
     _has_result = False
     _blocked = False  # It waits for earlier operations that use its memory.
@@ -95,8 +96,16 @@ class Operation(BaseOperation[T]):
         dispatcher = self._dispatcher
         dispatcher.tally.add_call(call)
         if type(call) is not Call or (dispatcher.carries_host and not call.encrypted):
-            self._carried, call = call, dispatcher.scheduler.stand_in(call)
+            carried, call = call, dispatcher.scheduler.load().stand_in(call)
+            self._carried, self._stand_in = carried, call
+            self._direct = call.program and carried
         dispatcher.native.submit(call, self)
+        if self._direct and self._operands and (handoff := self._operands.handoff):
+            handoff.when_wanted(self._watch_launch)
+
+    def _watch_launch(self) -> None:
+        if (handle := self._handle) is not None and self._dispatcher.native.watch_launch(handle):
+            self._finish(LAUNCHED)
 
     def _withdraw(self, reason: str) -> None:
         dispatcher = self._dispatcher
@@ -129,6 +138,9 @@ class Operation(BaseOperation[T]):
     def _progress(self) -> tuple[int, tuple[int, ...]]:
         if (handle := self._handle) is None:
             return self._dispatcher.scheduler.progress(self._finish)
+        direct, scheduler = self._direct, self._dispatcher.scheduler
+        if direct and not scheduler.load().has_begun_directly(direct):
+            return 0, ()
         return self._dispatcher.native.progress(handle), ()
 
     def _drive(self, mode: int) -> None:
@@ -160,16 +172,21 @@ class Operation(BaseOperation[T]):
             self._break_off(InterruptedError("a signal handler raised in the middle of it"))
 
     def _finish(self, outcome: Outcome = DONE, /) -> None:
-        self._resume(outcome)
-        self._drive(WATCH)
+        if outcome is not LAUNCHED:
+            self._resume(outcome)
+            self._drive(WATCH)
+        elif direct := self._direct:
+            direct.queued(direct.done)
 
     def _resume(self, outcome: Outcome) -> None:
         self._moves += 1
         self._handle = None
-        carried, self._carried = self._carried, None
+        carried, stand_in = self._carried, self._stand_in
+        self._carried = self._stand_in = None
         if isinstance(outcome, Done | Received):
+            self._direct = None
             if carried is not None and outcome.sequence is not None:
-                return self._dispatcher.scheduler.run(carried, outcome)
+                return self._dispatcher.scheduler.load().run(carried, stand_in, outcome)
             self._matched = True
             self._advance(outcome)
         else:
@@ -233,7 +250,7 @@ class Operation(BaseOperation[T]):
         self._end_with(error)
 
     def _release(self) -> None:
-        self._carried = None
+        self._carried = self._stand_in = self._direct = None
         if not self._plan.gi_running:  # type: ignore[attr-defined]
             self._plan.close()
         operands, self._operands = self._operands, None

@@ -79,7 +79,7 @@ class Call(Struct, eq=False):
     """Equal on all ranks if they agree. A receive's must be a prefix of the send's."""
     finish: Finish = lambda outcome=DONE: None
     ordered: bool = False
-    """In a barrier or a send of a few bytes: report the ``sequence`` number.
+    """In a barrier, or an allreduce or a send of a few bytes: report the ``sequence`` number.
 
     A rank's numbers count 0, 1, 2 and so on, with no gaps, over its ordered calls that match and
     its receives that meet an ordered send. They follow one order of all the group's matches. A send
@@ -87,3 +87,5 @@ class Call(Struct, eq=False):
     """
     encrypted: bool = False
     """Its data must not cross a network in the clear."""
+    program: bytes | None = None
+    """In an ordered call: what launches it on a GPU, should native code be free to."""

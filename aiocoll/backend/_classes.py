@@ -145,6 +145,24 @@ class StreamBackend(_Mover):
         `Context.interrupted` is set, as must opening. An error breaks the group.
         """
 
+    def status_function(self) -> tuple[int, int, int] | None:
+        """Optional, for direct launches: a C function's address, a handle, and a code.
+
+        ``int function(handle, int* status)`` must give that code while a launch is not yet on the
+        stream, then 0, and any other on failure. Other threads then call these C functions too, but
+        never two at once, nor during `launch`, `check` or `close`.
+        """
+        return None
+
+    def launch_function(self, call: Call) -> Sequence[int] | None:
+        """Optional: a C function's address and up to 8 integers, with which it launches ``call``.
+
+        It returns 0 or the code of `status_function`. Give None unless it does all of the call, and
+        without waiting for other ranks. Any thread asks, of any collective with at most one input
+        and one output, which may be one that the backend lacks.
+        """
+        return None
+
     @abstractmethod
     def check(self) -> None:
         """Raise if queued work has failed. Called while it runs, and before it counts as done."""

@@ -58,12 +58,16 @@ Endpoint::Endpoint(char* memory, int rank, int size, const Options& options)
   progress_.thread->add(*this);
 }
 
-Endpoint::~Endpoint() { close({}); }
+Endpoint::~Endpoint() {
+  close({});
+  close_direct();
+}
 
 void Endpoint::submit(Op* op) {
   Lock lock(control_);
   op->state = Op::Matching;
-  op->attended = op->polled = op->begun = op->faulted = false;
+  op->attended = op->polled = op->begun = op->faulted = op->launched = op->launch_watched = false;
+  if (!op->program.empty()) op->caller = std::this_thread::get_id();
   op->partner = kAnyRank;
   op->serial = ++serial_;
   fresh_.adopt(op);
@@ -99,7 +103,9 @@ void Endpoint::submit(Op* op) {
   const bool unhurried = op->last_step && longest <= most;
   if (unhurried) unhurried_.adopt(op);
   else last_hurried_ = op->serial;
+  submitting_ = op;
   append(record, op->key, op->signature, op);
+  submitting_ = nullptr;
   if (external ? longest > most : std::max(op->inputs.bytes, op->outputs.bytes) > kCallerBytes) {
     attend(op);
     listen();
@@ -156,7 +162,8 @@ void Endpoint::post_work() {
 
 bool Endpoint::end_turn() {
   Lock lock(control_);
-  const bool any = finished_.size() || launched_.count(next_to_take_);
+  const bool any =
+      finished_.size() || launched_.count(next_to_take_) || !direct_.unreported.empty();
   if (closed_ && !any) return false;  // It stays marked as posted, so nothing follows.
   posted_ = false;
   if (any) post_work();
@@ -188,8 +195,8 @@ std::vector<int> Endpoint::awaited_by(const Op& op) {
   if (op.state == Op::Matching) {
     if (!is_message(op.kind)) return log_->missing(op);
     if (op.peer != kAnyRank) ranks = {op.peer};
-  } else if (op.state == Op::Running) {
-    const bool in_cells = op.route == Route::Cells && !queued_.empty();
+  } else if (op.state != Op::Finished) {
+    const bool in_cells = op.state == Op::Running && op.route == Route::Cells && !queued_.empty();
     for (int r = 0; r < size_; ++r) {
       const bool involved = op.partner == kAnyRank || op.partner == r;
       if (r != rank_ && (in_cells ? queued_.front().transfer.awaits(r) : involved)) {
@@ -242,7 +249,10 @@ void Endpoint::close(std::vector<int> lost) {
 }
 
 void Endpoint::matched(const Match& match) {
-  if (match.sink->ordered) match.sink->outcome.order = orders_++;
+  if (match.sink->ordered) {
+    match.sink->outcome.order = orders_++;
+    if (take_direct(match.sink, ordered_collectives_++)) return;
+  }
   match.flags & Record::kInlined ? finish(match.sink) : start_transfer(match);
 }
 
@@ -273,6 +283,10 @@ void Endpoint::paired(const Match& match, std::string_view signature, std::strin
 }
 
 void Endpoint::failed(Op* op, const Failure& failure) {
+  // A rank has left without confirming, so the kernels may have finished over garbage.
+  if (op->state == Op::OnGpu && ended_ == Code::Done) {
+    return broken(failure.ranks.empty() ? std::vector{rank_} : failure.ranks);
+  }
   op->outcome = {failure, nullptr, 0, -1};
   finish(op);
 }
@@ -289,6 +303,10 @@ void Endpoint::append(Record header, std::string_view key, std::string_view text
 
 void Endpoint::finish(Op* op) {
   op->state = Op::Finished;
+  if (op->launch_watched) {
+    auto& ops = direct_.unreported;
+    ops.erase(std::remove(ops.begin(), ops.end(), op), ops.end());
+  }
   if (op->polled) {
     OpList::release(op);
   } else if (op->attended) {
@@ -321,6 +339,8 @@ void Endpoint::shut_down(Code code, std::vector<int> ranks) {
     append(record, {},
            {reinterpret_cast<const char*>(blamed.data()), blamed.size() * sizeof(int16_t)});
   }
+  direct_.engine_free.notify_all();
+  direct_.has_launched.notify_all();
   // A transfer's buffers are in use until its driver comes back, which then calls this again.
   if (driving_) return;
   slicer_.clear();

@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <thread>
 
+#include "endpoint/direct.hpp"
 #include "endpoint/threads.hpp"
 #include "log/network_log.hpp"
 #include "log/shared_log.hpp"
@@ -108,6 +109,23 @@ class Endpoint final : Listener, ProgressThread::Visited {
     if (!shared_) use(static_cast<NetworkLog&>(*log_));
   }
 
+  // Direct launches (direct.hpp). `key` starts that of each confirmation.
+  void open_direct(const GpuBinding& gpu, std::string key);
+  // Blocks until the GPU has finished what was launched, or has been aborted.
+  void close_direct();
+  // All ordered matches before this one have been launched. A negative one stops direct launches.
+  void allow_direct(int64_t order);
+  DirectState direct_state();
+  // Whoever has called submit() or poll() with a program must then launch what it can.
+  bool has_launches();
+  void launch();
+  // For another user of the engine. It blocks until all that was taken has been launched.
+  void hold_engine();
+  void release_engine();
+  // True if it has been launched. Otherwise take_launched() gives it, unless it finishes first.
+  bool watch_launch(Op* op);
+  Op* take_launched();
+
   // For subgroups on this host. Before close().
   Progress threads() const { return progress_; }
 
@@ -128,7 +146,7 @@ class Endpoint final : Listener, ProgressThread::Visited {
   // The largest transfer that a caller drives.
   static constexpr size_t kCallerBytes = 8 * MiB;
 
-  // All but run() and visit() are called under the control lock.
+  // All but run(), visit() and await_launches() are called under the control lock.
   void matched(const Match& match) override;
   void paired(const Match& match, std::string_view signature, std::string_view payload) override;
   void failed(Op* op, const Failure& failure) override;
@@ -152,6 +170,13 @@ class Endpoint final : Listener, ProgressThread::Visited {
   void request_slice(const Slice& after);
   void conclude(const Slice& slice);
   bool has_transfer_to_drive() const { return attended_transfers_ && !queued_.empty(); }
+
+  bool take_direct(Op* op, uint64_t index);
+  bool may_launch() const;
+  void launch(Lock& lock);
+  void free_engine(bool launches);
+  void await_launches();
+  void confirm(const DirectLaunch& launch);
 
   void spin(Op* op, Lock& lock, uint64_t start);
   bool drive(Lock& lock, uint64_t patience_ns, uint64_t deadline_ns);
@@ -180,6 +205,10 @@ class Endpoint final : Listener, ProgressThread::Visited {
   uint64_t serial_ = 0, last_hurried_ = 0, handed_back_ = 0, spin_again_ns_ = 0, orders_ = 0;
   uint64_t ticked_at_ = 0, serial_at_tick_ = 0, handed_back_at_tick_ = 0;
   int spinners_ = 0;
+
+  Direct direct_;
+  uint64_t ordered_collectives_ = 0;
+  const Op* submitting_ = nullptr;
 
   Slicer slicer_;
   Scratch scratch_;

@@ -90,6 +90,9 @@ void Endpoint::departed(int rank) {
 
 uint64_t Endpoint::progress(const Op* op) {
   Lock lock(control_);
+  if (op->state == Op::OnGpu) {
+    return op->begun || (!direct_.launched.empty() && direct_.launched.front().op == op);
+  }
   auto has_it = [&](const Slice& slice) {
     return slice.match.source == op || slice.match.sink == op;
   };

@@ -30,7 +30,7 @@ void Endpoint::spin(Op* op, Lock& lock, uint64_t start) {
   const uint64_t patience = log_->spin_ns();
   uint64_t now = start, busy_at = start;
   while (op->state != Op::Finished && ended_ == Code::Done && launched_.empty() &&
-         now - start < kPollNs) {
+         !may_launch() && now - start < kPollNs) {
     if (now - busy_at > patience) {
       spin_again_ns_ = now + kSpinPauseNs;
       break;
@@ -120,6 +120,10 @@ Rest Endpoint::advance(Lock& lock) {
     }
   }
   if (attended_.size()) listen();
+  if (may_launch()) {
+    launch(lock);
+    return std::nullopt;
+  }
   return pace_ == Pace::Still ? 0 : period();
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "platform/system.hpp"
@@ -146,15 +147,18 @@ struct Op {
   void* owner = nullptr;
   bool ordered = false;    // its match is numbered, here and at the receiver, for a GPU's launches
   bool last_step = false;  // no call follows from it, and its sizes are in its signature
+  std::string program;     // what launches it on a GPU, if that can be done directly
 
   Outcome outcome;
 
   // The endpoint's, under its lock.
-  enum State : uint8_t { Matching, Running, Finished } state = Matching;
+  enum State : uint8_t { Matching, Running, OnGpu, Finished } state = Matching;
   bool attended = false;  // the progress thread sees it through, and the collector reports it
   bool polled = false;    // a caller is spinning on it and will take the outcome
   bool begun = false;     // one of its slices has ended
   bool faulted = false;   // the backend has failed on one of its slices
+  bool launched = false, launch_watched = false;  // of a direct launch
+  std::thread::id caller;
   int partner = kAnyRank;  // of a message that has matched
   uint64_t serial = 0, posted_ns = 0, unfinished_slices = 0, logged_bytes = 0;
   OpList* list = nullptr;

@@ -1,5 +1,6 @@
 // The Python face of the endpoint; _native.pyi describes it. It uses the plain C API, since the
 // call into it is a large share of a small operation. The GIL guards everything in this file.
+#include "python/direct.hpp"
 #include "python/futures.hpp"
 #include "python/fast_path.hpp"
 #include "python/network.hpp"
@@ -38,6 +39,7 @@ PyObject* submit(PyObject*, State& s, Args args) {
   State::Blank slot = s.blank();
   slot->last_step = false;
   read_call(args[0], s.size, *slot);
+  if (slot->ordered) read_program(get(args[0], NAME("program")).get(), *slot);
   slot->uneven = is_uneven(to_text(get(args[0], NAME("kind")).get()));
   const bool encrypted = get(args[0], NAME("encrypted")).get() == Py_True;
   slot->route = encrypted ? s.object_route : s.array_route;
@@ -46,6 +48,7 @@ PyObject* submit(PyObject*, State& s, Args args) {
     throw PythonError{};
   }
   s.start(std::move(slot), args[0]);
+  launch_matched(s);
   return handle.release();
 }
 
@@ -114,8 +117,22 @@ PyObject* poll(PyObject*, State& s, Args args) {
     if (mode == Endpoint::Spin && std::exchange(taken->spun, false)) mode = Endpoint::Watch;
   }
   Slot* slot = find_slot(s, args[0]);
-  if (!slot || !s.endpoint->poll(slot, mode)) Py_RETURN_NONE;
+  while (slot && !s.endpoint->poll(slot, mode)) {
+    // Other threads run meanwhile, and may take the call.
+    slot = launch_matched(s) ? find_slot(s, args[0]) : nullptr;
+  }
+  if (!slot) Py_RETURN_NONE;
   return s.take(*slot).release();
+}
+
+PyObject* watch_launch(PyObject*, State& s, Args args) {
+  Slot* slot = find_slot(s, args[0]);
+  return PyBool_FromLong(slot && s.endpoint->watch_launch(slot));
+}
+
+PyObject* take_launched(PyObject*, State& s, Args) {
+  const Op* op = s.endpoint->take_launched();
+  return Py_NewRef(op ? static_cast<PyObject*>(op->owner) : Py_None);
 }
 
 PyObject* withdraw(PyObject*, State& s, Args args) {
@@ -238,6 +255,14 @@ PyMethodDef endpoint_methods[] = {
     method<end_slice, 2>("end_slice"),
     method<progress, 1>("progress"),
     method<progress_with, 1>("progress_with"),
+    method<open_direct, 2>("open_direct"),
+    method<close_direct, 0>("close_direct"),
+    method<allow_direct, 1>("allow_direct"),
+    method<direct_state, 0>("direct_state"),
+    method<hold_engine, 0>("hold_engine"),
+    method<release_engine, 0>("release_engine"),
+    method<watch_launch, 1>("watch_launch"),
+    method<take_launched, 0>("take_launched"),
     method<attach, 4>("attach"),
     method<detach, 0>("detach"),
     method<follow, 1>("follow"),

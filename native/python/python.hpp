@@ -44,6 +44,13 @@ inline Ref ask(PyObject* object, PyObject* method) {
   return own(PyObject_CallMethodNoArgs(object, method));
 }
 
+template <class Work>
+void without_gil(Work work) {
+  PyThreadState* thread = PyEval_SaveThread();
+  work();
+  PyEval_RestoreThread(thread);
+}
+
 // A Python object that owns `value`.
 template <class T>
 Ref capsule(T value) {

@@ -51,7 +51,7 @@ struct State {
   int rank = 0, size = 0;
   size_t max_pending = 0;
   std::shared_ptr<char> memory;
-  bool open = false;
+  bool open = false, has_direct = false;
   Route array_route = Route::Cells, object_route = Route::Cells;
   Claims claims;
   Ref done, describe, abridge;
@@ -124,6 +124,7 @@ struct State {
     slot.pins.clear();
     slot.held.clear();
     slot.signature.clear();
+    slot.program.clear();
     slot.inputs.clear();
     slot.outputs.clear();
     idle.push_back(&slot);
@@ -133,7 +134,9 @@ struct State {
 
   void close(std::vector<int> lost) {
     open = false;
-    if (endpoint) endpoint->close(std::move(lost));
+    // The progress thread may be in the driver, whose callbacks may want the GIL.
+    if (has_direct) without_gil([&] { endpoint->close(std::move(lost)); });
+    else if (endpoint) endpoint->close(std::move(lost));
     memory.reset();
   }
 };

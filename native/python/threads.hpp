@@ -39,9 +39,8 @@ inline PyObject* work_queue(PyObject*, PyObject*) {
 inline PyObject* await_work(PyObject*, PyObject* queue) {
   return guarded([&] {
     WorkQueue& work = *unwrap<std::shared_ptr<WorkQueue>>(queue);
-    PyThreadState* thread = PyEval_SaveThread();
-    const uint64_t number = work.await();
-    PyEval_RestoreThread(thread);
+    uint64_t number;
+    without_gil([&] { number = work.await(); });
     return PyLong_FromUnsignedLongLong(number);
   });
 }

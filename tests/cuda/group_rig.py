@@ -92,10 +92,18 @@ def eventually(condition):
 
 
 def is_running(future):
-    """Whether it has matched, and is with the scheduler."""
-    return any(
-        each.ticket.finish.__self__ is future for each in future._dispatcher.scheduler.waiting()
-    )
+    """Whether it has matched, and has not ended."""
+    return any(owner is future and each.matched for owner, each in future._dispatcher.waiting())
+
+
+def launching(futures):
+    """A message of a larger group is otherwise matched only once its producer has finished."""
+    futures = list(futures)
+    for future in futures:
+        if future._handoff is not None:
+            future._handoff.add_done_callback(id)
+    assert eventually(lambda: all(map(is_running, futures)))
+    return futures
 
 
 def cuda_threads():

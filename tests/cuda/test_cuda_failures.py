@@ -11,9 +11,8 @@ from group_rig import (
     PATIENCE,
     SETUPS,
     assert_usable,
-    eventually,
     failure,
-    is_running,
+    launching,
     on,
     options_for,
     outcomes,
@@ -25,12 +24,6 @@ from simulator.jobs import SimulatedRanks
 
 import aiocoll
 from aiocoll.testing import Ranks
-
-
-def running(futures):
-    futures = list(futures)
-    assert eventually(lambda: all(map(is_running, futures)))
-    return futures
 
 
 def assert_lost(future, rank):
@@ -48,19 +41,19 @@ def a_deadline_after_the_match_breaks_only_what_stands_still(setup, options):
 
         # Behind its own caller's work, or behind another operation, it is only queued.
         with simulator.held(device=0), simulator.held(device=1):
-            futures = running(g.allreduce(arrays[g.rank][0]) for g in groups)
-            futures += running(g.allreduce(arrays[g.rank][1]) for g in groups)
+            futures = launching(g.allreduce(arrays[g.rank][0]) for g in groups)
+            futures += launching(g.allreduce(arrays[g.rank][1]) for g in groups)
             for future in futures:
                 future._set_deadline(0)
             time.sleep(0.4)
         assert list(map(read, results(futures))) == [[2]] * 4
 
         with simulator.held(device=1):
-            mine, theirs = running(g.allreduce(arrays[g.rank][2]) for g in groups)
+            mine, theirs = launching(g.allreduce(arrays[g.rank][2]) for g in groups)
             mine._set_deadline(0)
             error = failure(mine)
             assert isinstance(error, aiocoll.CollectiveTimeout) and error.ranks == (1,)
-            assert_lost(theirs, 0)
+        assert_lost(theirs, 0)
         shrunk = results([first.shrink(), second.shrink()])
         assert_usable(shrunk)
         results(group.close() for group in shrunk)
@@ -72,15 +65,16 @@ def an_abort_fails_the_peers_and_holds_the_arrays(setup, options):
             arrays = [on(rank, [1] * 64) for rank in range(3)]
             address = arrays[leaver].data.ptr
             with simulator.held(device=leaver):
-                futures = running(g.allreduce(arrays[g.rank]) for g in groups)
+                futures = launching(g.allreduce(arrays[g.rank]) for g in groups)
                 time.sleep(0.05)
                 groups[leaver].abort()
-                assert isinstance(failure(futures.pop(leaver)), aiocoll.GroupClosedError)
+                own = futures.pop(leaver)
                 for future in futures:
                     assert_lost(future, leaver)
                 del arrays
                 gc.collect()
                 assert simulator.is_live(address)
+            assert isinstance(failure(own), aiocoll.GroupClosedError)
 
 
 def a_break_reaches_ranks_that_have_work_only_on_the_gpu(setup, options):
@@ -92,42 +86,12 @@ def a_break_reaches_ranks_that_have_work_only_on_the_gpu(setup, options):
             arrays = on(sender.rank, [1]), on(receiver.rank, [0])
             with simulator.held(device=sender.rank):
                 sent = sender.send(arrays[0], receiver.rank)
-                futures = running([sent, receiver.recv(sender.rank, out=arrays[1])])
+                futures = launching([sent, receiver.recv(sender.rank, out=arrays[1])])
                 breaker._dispatcher.give_up()
                 if closes:
                     breaker.abort()
-                for future in futures:
-                    assert_lost(future, idle)
-
-
-def an_engine_is_aborted_only_once_the_peers_have_given_up(setup, options):
-    def abort(groups):
-        groups[0].abort()
-
-    def give_up(groups):
-        groups[0]._dispatcher.give_up()
-
-    def hear_late(lost):
-        if not aborted_first:
-            time.sleep(0.2)
-            aborted_first.append(leaver.released.done())
-        hear(lost)
-
-    # A rank that seems idle may have a match that it has not heard of.
-    for leave, busy in (abort, True), (give_up, True), (give_up, False):
-        with ranks(2, **options) as groups:
-            leaver, link = groups[0]._dispatcher.scheduler.loaded, groups[1]._dispatcher.link
-            hear, aborted_first = link.on_break, []
-            link.on_break = hear_late
-            with simulator.held(device=1):
-                futures = running(g.allreduce(on(g.rank, [1] * 64)) for g in groups if busy)
-                leave(groups)
-                if busy:
-                    assert failure(futures[0])
-                    assert_lost(futures[1], 0)
-            assert eventually(leaver.released.done) and eventually(aborted_first.__len__)
-            if groups[0].backends["cuda"] == "nccl":
-                assert aborted_first == [False]
+                assert_lost(futures[1], idle)
+            assert_lost(futures[0], idle)
 
 
 def leaving_as_the_match_is_made(setup, options):
@@ -142,8 +106,8 @@ def leaving_as_the_match_is_made(setup, options):
                     future, left = stayer.send(mine, leaver.rank), leaver.recv(None)
                 time.sleep(attempt // 4 * 0.001)
                 leaver.abort()
-                assert_lost(future, leaver.rank)
                 assert failure(left)
+            assert_lost(future, leaver.rank)
 
 
 def a_rank_that_did_its_part_fails_nobody(setup, options):
@@ -152,7 +116,7 @@ def a_rank_that_did_its_part_fails_nobody(setup, options):
         arrays = on(0, [5]), on(1, [6]), on(2, [0])
         results([first.send(arrays[0], 2), third.recv(0)])
         with simulator.held(device=1):
-            futures = running([second.send(arrays[1], 2), third.recv(1, out=arrays[2])])
+            futures = launching([second.send(arrays[1], 2), third.recv(1, out=arrays[2])])
             unmatched = first.recv(None)
             first.abort()
             results([first.close()])
@@ -176,7 +140,7 @@ def an_engine_error_is_never_success(setup, options):
     with ranks(2, **options) as groups:
         arrays = on(0, [1]), on(1, [1])
         with simulator.held(device=1):
-            futures = running(group.allreduce(arrays[group.rank]) for group in groups)
+            futures = launching(group.allreduce(arrays[group.rank]) for group in groups)
             simulator.break_communicators()
         errors = list(map(failure, futures))
         assert any(isinstance(error, aiocoll.BackendError) for error in errors), errors
@@ -187,7 +151,6 @@ SCENARIOS = (
     a_deadline_after_the_match_breaks_only_what_stands_still,
     a_break_reaches_ranks_that_have_work_only_on_the_gpu,
     an_abort_fails_the_peers_and_holds_the_arrays,
-    an_engine_is_aborted_only_once_the_peers_have_given_up,
     leaving_as_the_match_is_made,
     a_rank_that_did_its_part_fails_nobody,
     closing_lets_running_work_finish,
@@ -208,7 +171,7 @@ def outlive_a_peer(setup):
     array = on(rank, [1])
     if rank == 0:
         simulator.hold()
-    (future,) = running([group.allreduce(array)])
+    (future,) = launching([group.allreduce(array)])
     Ranks.report("running")
     assert_lost(future, 0)
     with group.shrink() as shrunk:
@@ -230,24 +193,26 @@ def test_a_killed_rank_is_named(setup, notices):
 def send_to_a_rank_that_closes_unaware(closer):
     group = aiocoll.join().wait()
     if group.rank == closer:
-        group._dispatcher.scheduler.run = lambda call, match: None  # As if the match came late.
-        group.recv(None)
+        group.recv(None)._resume = lambda outcome: None  # As if the match came late.
+        Ranks.report("posted")
         Ranks.report("ready")
         Ranks.hear("close")
         group.close(0).wait(PATIENCE)
         return [name for name in sys.modules if name.startswith("aiocoll._cuda")]
-    array = on(0, [1])
-    with simulator.held():  # So the log has no chunk to fail.
-        (future,) = running([group.send(array, closer)])
-        Ranks.report("ready")
-        Ranks.hear("close")
-        assert_lost(future, closer)
+    Ranks.report("posted")
+    Ranks.hear("send")
+    (future,) = launching([group.send(on(0, [1]), closer)])
+    Ranks.report("ready")
+    Ranks.hear("close")
+    assert_lost(future, closer)
     return None
 
 
 @pytest.mark.parametrize("closer", range(2))
-def test_a_rank_without_cuda_code_warns_those_that_may_be_sending_to_it(closer):
+def test_a_rank_without_cuda_code_that_closes_fails_those_that_are_sending_to_it(closer):
     with SimulatedRanks(send_to_a_rank_that_closes_unaware, 2, closer, timeout=40) as job:
+        job.expect("posted")
+        job.tell("send")
         job.expect("ready")
         job.tell("close")
         assert job.results()[closer] == []
@@ -258,7 +223,7 @@ def fork_and_exit_mid_run(close):
     group = aiocoll.join(device=rank, backend="nccl").wait()
     array = on(rank, [1])
     simulator.hold(device=rank)
-    (future,) = running([group.allreduce(array)])
+    (future,) = launching([group.allreduce(array)])
     if (child := os.fork()) == 0:
         os._exit(not (group.closed and isinstance(failure(future), aiocoll.GroupClosedError)))
     assert os.waitpid(child, 0)[1] == 0
@@ -267,6 +232,7 @@ def fork_and_exit_mid_run(close):
     Ranks.hear("leave")
     if close:
         group.close(0).wait(PATIENCE)
+        simulator.release(device=rank)
         assert failure(future)
 
 

@@ -69,13 +69,18 @@ def violations(*, leaks=False):
 
 
 def _leaks():
-    from aiocoll._cuda.streams import _idle  # Kept for the life of the process, on purpose.
+    # These are kept for the life of the process, on purpose.
+    from aiocoll._cuda.device import Device
+    from aiocoll._cuda.libraries import _home_stream
+    from aiocoll._cuda.streams import _idle
 
     end = time.monotonic() + 3  # Groups are released in the background.
     while True:
         gc.collect()
+        devices = [each for each in gc.get_objects() if type(each) is Device]
+        kept = [[*each.spare_events, _home_stream(each)] for each in devices]
         with machine.lock:
-            found = machine.leaks({each for pool in _idle.values() for each in pool})
+            found = machine.leaks({each for pool in (*_idle.values(), *kept) for each in pool})
         if not found or time.monotonic() > end:
             return [f"leaked: {each}" for each in found]
         time.sleep(0.02)

@@ -315,7 +315,7 @@ class Machine:
                 for s in list(self.streams.values())
                 if s.of_driver and s.handle not in pooled
             ),
-            *("an event" for _ in list(self.events)),
+            *("an event" for each in list(self.events) if each not in pooled),
             *(f"{b.nbytes} bytes" for b in self.memory.blocks if b.live and b.of_driver),
         ]
 

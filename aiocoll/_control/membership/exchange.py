@@ -9,9 +9,8 @@ from aiocoll._control.transport.messages import Column, Failure, Key, Part, Resu
 # An outcome, and the ranks that wait for it.
 Verdict = tuple[list[int], Result | Failure]
 
-# Exchanges with these tags go on without the ranks that have gone, whose parts are left empty.
+# An exchange with this tag goes on without the ranks that have gone, whose parts are left empty.
 AMONG_SURVIVORS = "aiocoll.regroup"
-ROLL_CALL = "aiocoll.roll"
 
 
 class Contributor:
@@ -88,7 +87,7 @@ class Collector:
             return None
         parts = round_.parts
         result = self._recovered.get(key)
-        if result is None and key[0] in (AMONG_SURVIVORS, ROLL_CALL):
+        if result is None and key[0] == AMONG_SURVIVORS:
             if len(parts) + len(gone) < self._size or self.lacking(key, gone):
                 return None
             result = self._result(key, {r: part for r, part in parts.items() if r not in gone})

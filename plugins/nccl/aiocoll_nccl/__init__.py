@@ -22,9 +22,7 @@ _YIELD_SECONDS = 0.0005
 _LONGEST_SLEEP_SECONDS = 0.01
 _CLOSE_SECONDS = 2.0
 _ABORT_SECONDS = 5.0
-
-# NCCL forbids parallel launches on two communicators of one device.
-_launching: dict[int, threading.Lock] = {}
+_MOST_SHAPES = 4096
 
 
 class NcclBackend(StreamBackend):
@@ -64,9 +62,10 @@ class NcclBackend(StreamBackend):
         self._nccl = _library.load()
         _roster.check_ranks(context, context.gpu.uuid, self._nccl.version)
         self._stream = context.gpu.stream
-        self._lock = _launching.setdefault(context.gpu.ordinal, threading.Lock())
+        # NCCL connects at each algorithm's first launch, and picks the algorithm by the size.
+        self._connected: set[tuple[object, ...]] = set()
         self._handle = ctypes.c_void_p()
-        self._connect()  # Without the lock: ranks may open their groups in different orders.
+        self._connect()
 
     def _connect(self) -> None:
         nccl, rank, size = self._nccl, self.context.rank, self.context.world_size
@@ -91,23 +90,31 @@ class NcclBackend(StreamBackend):
         if not (steps := [_steps.step_for(call, self.context.rank) for call in calls]):
             return
         call, interrupted = self._nccl.call, self.context.interrupted.is_set
-        while not self._lock.acquire(timeout=_LONGEST_SLEEP_SECONDS):
-            if interrupted():
-                raise InterruptedError("the group ended while another was launching on its GPU")
+        call("ncclGroupStart")
         try:
-            call("ncclGroupStart")
-            try:
-                for name, arguments in steps:
-                    call(name, *arguments, self._handle, self._stream)
-            except BaseException:
-                with suppress(NcclError):  # It repeats the error.
-                    call("ncclGroupEnd")
-                raise
-            call("ncclGroupEnd")
-            # Until then the kernels may not be on the stream, and an event would fire too soon.
-            self._settle("a launch", interrupted)
-        finally:
-            self._lock.release()
+            for name, arguments in steps:
+                call(name, *arguments, self._handle, self._stream)
+        except BaseException:
+            with suppress(NcclError):  # It repeats the error.
+                call("ncclGroupEnd")
+            raise
+        call("ncclGroupEnd")
+        # Until then the kernels may not be on the stream, and an event would fire too soon.
+        self._settle("a launch", interrupted)
+        if len(steps) == 1 and calls[0].kind not in ("send", "recv"):
+            if len(self._connected) >= _MOST_SHAPES:
+                self._connected.clear()
+            self._connected.add(_shape_of(calls[0]))
+
+    def status_function(self) -> tuple[int, int, int]:
+        return self._nccl.address_of("ncclCommGetAsyncError"), self._handle.value or 0, IN_PROGRESS
+
+    def launch_function(self, call: Call) -> Sequence[int] | None:
+        if not (call.inputs or call.outputs) or _shape_of(call) not in self._connected:
+            return None
+        name, arguments = _steps.step_for(call, self.context.rank)
+        words = self._nccl.address_of(name), *arguments, self._handle.value, self._stream
+        return [word or 0 for word in words]
 
     def check(self) -> None:
         self._in_progress("an operation")
@@ -169,3 +176,8 @@ class NcclBackend(StreamBackend):
                 os.sched_yield()
             else:
                 time.sleep(min(waited / 8, _LONGEST_SLEEP_SECONDS))
+
+
+def _shape_of(call: Call) -> tuple[object, ...]:
+    first = (call.inputs or call.outputs)[0]
+    return call.kind, call.op, call.peer, call.op and first.dtype, first.nbytes

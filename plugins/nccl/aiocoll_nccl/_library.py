@@ -99,11 +99,17 @@ class Library:
             message = f"{path} does not load as NCCL ({error}). {_finding.REMEDY}"
             raise _finding.Unusable(message) from None
         self.version = version.value
+        self._addresses = {
+            name: ctypes.cast(getattr(self._c, name), c_void_p).value or 0 for name in PROTOTYPES
+        }
 
     def call(self, name: str, *arguments: object) -> None:
         """The work may still be in progress afterwards."""
         if (code := getattr(self._c, name)(*arguments)) not in (SUCCESS, IN_PROGRESS):
             raise self.error(name, code)
+
+    def address_of(self, name: str) -> int:
+        return self._addresses[name]
 
     def error(self, what: str, code: int) -> NcclError:
         texts = self._c.ncclGetErrorString(code), self._c.ncclGetLastError(None)
