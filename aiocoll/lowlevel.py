@@ -8,6 +8,7 @@ from aiocoll._api.group import Group
 from aiocoll._api.joining import HEARTBEAT, join_at, join_subgroup
 from aiocoll._api.pending_join import Join
 from aiocoll._api.scopes import Scope, Scopes, unscoped
+from aiocoll._arrays.dtypes import NativeOp
 from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
@@ -18,6 +19,7 @@ from aiocoll._launch.launchers.reserving import reserve_address, socket_scope
 from aiocoll._launch.launchers.store import SharedStore
 
 __all__ = [
+    "NativeOp",
     "Promise",
     "Scope",
     "Scopes",

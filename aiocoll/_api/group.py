@@ -480,8 +480,10 @@ class Group:
             future = scope.start(self, kind, key, peer, plan, timeout, operands)
         else:
             future = self._dispatcher.start(kind, key, peer, plan, timeout, operands)
-        if operands is not None and operands.handoff is not None:
-            future._handoff = operands.handoff
+        if operands is not None:
+            future._made = operands.made
+            if operands.handoff is not None:
+                future._handoff = operands.handoff
         return future
 
     def _peer(self, value: object, name: str) -> int:

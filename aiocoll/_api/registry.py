@@ -8,6 +8,7 @@ from aiocoll import _native
 from aiocoll._api.group import Group, open_groups
 from aiocoll._api.pending_join import give_up_joins
 from aiocoll._core.errors import GroupClosedError
+from aiocoll._core.exiting import wait_for_holds
 from aiocoll._core.future import Future, all_settled
 
 _EXIT_SECONDS = 2.0
@@ -66,5 +67,6 @@ def _disown_all() -> None:
 
 
 atexit.register(_native.begin_exit)
+atexit.register(wait_for_holds)  # They run last to first.
 atexit.register(abort_all)
 os.register_at_fork(after_in_child=_disown_all)

@@ -3,6 +3,7 @@
 import sys
 from contextlib import suppress
 from numbers import Integral
+from typing import Any
 
 from aiocoll._core.errors import BackendUnavailableError
 
@@ -14,6 +15,8 @@ class Binding:
         self.local_rank = local_rank
         self.hint: int | None = None
         """The current GPU of the last caller that may be sent a CUDA array."""
+        self.abilities: Any = None
+        """The `Abilities` of the group's CUDA engine, once a launch has shown them."""
         # setdefault decides a race with no lock, which a forked child could find held.
         self._fixed = {} if ordinal is None else {"ordinal": ordinal}
 

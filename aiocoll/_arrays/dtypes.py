@@ -21,6 +21,13 @@ class ReduceOp(StrEnum):
     XOR = "xor"
 
 
+class NativeOp(StrEnum):
+    """The min and max of a GPU's own library, which may drop a NaN. Elsewhere, the usual ones."""
+
+    MIN = "min"
+    MAX = "max"
+
+
 _ORDERED = ("sum", "prod", "min", "max")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _REDUCTIONS: dict[str, tuple[str, ...]] = {

@@ -17,6 +17,9 @@ T = TypeVar("T")
 Handoff = tuple[Callable[[int], None], Any]
 """Of an operation that is on a GPU's stream: what makes a stream wait for it, and its result."""
 
+StreamUse = Callable[[int, object], None]
+"""Tells a new CUDA array's library of a stream that uses it: the handle, and what the user gave."""
+
 # The modes in which a future is driven, as in Endpoint::Mode.
 PEEK: Final = 0
 """Look, and return at once."""
@@ -78,6 +81,7 @@ class Future(Generic[T]):
     _done = False
     _failure: _Failure | None = None
     _handoff: "Future[Handoff] | None" = None  # Only an operation that may be on a GPU has one.
+    _made: "Sequence[StreamUse]" = ()
     _value: Any = None
 
     def __init__(self) -> None:
@@ -299,13 +303,13 @@ class OnStream(Generic[T]):
     def wait(self, timeout: float | None = None) -> T:
         """Block this thread instead. A TimeoutError from ``timeout`` withdraws nothing."""
         if self._handoff is None:
-            return self._future.wait(timeout)
+            return self._used(self._future.wait(timeout))
         first_settled([self._handoff, self._future]).wait(timeout)
         return self._result(self._handoff)
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._handoff is None:
-            return (yield from self._future.__await__())
+            return self._used((yield from self._future.__await__()))
         try:
             yield from first_settled([self._handoff, self._future]).__await__()
         except GeneratorExit:
@@ -317,10 +321,15 @@ class OnStream(Generic[T]):
 
     def _result(self, handoff: Future[Handoff]) -> T:
         if self._future.done():
-            return self._future.result()
+            return self._used(self._future.result())
         precede, result = handoff.result()
         precede(self._handle)
-        return result  # type: ignore[no-any-return]
+        return self._used(result)
+
+    def _used(self, result: T) -> T:
+        for note in self._future._made:
+            note(self._handle, self._stream)
+        return result
 
 
 def all_settled(futures: Sequence[Future[Any]]) -> Future[None]:

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from typing import Any
 
 from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
@@ -90,6 +91,13 @@ def stream_handle(stream: Any) -> int:
         handle = (protocol() if callable(protocol) else protocol)[1]
     elif hasattr(stream, "cuda_stream"):  # torch and CuPy, from before that protocol
         handle = stream.cuda_stream
+    elif hasattr(stream, "stream_id") and "torch" in sys.modules:  # torch.Stream, of any device
+        if stream.device.type != "cuda":
+            raise TypeError(f"stream must be a CUDA stream, not one on {stream.device}")
+        if (handle := getattr(stream, "native_handle", None)) is None:  # Older releases lack it.
+            names = "stream_id", "device_index", "device_type"
+            fields = {name: getattr(stream, name) for name in names}
+            handle = sys.modules["torch"].cuda.Stream(**fields).cuda_stream
     elif hasattr(stream, "wait_event"):
         handle = getattr(stream, "ptr", None)
     else:

@@ -5,7 +5,9 @@ Of a tensor it uses what `adapter` does, and ``device.index``, ``detach`` and sl
 """
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,23 +17,24 @@ from aiocoll._arrays.binding import Binding
 from aiocoll._arrays.dtypes import identify, storage_of
 from aiocoll._arrays.libraries import FOREIGN, import_quietly, makers
 from aiocoll._core.batches import current_batch
-from aiocoll._core.future import Handoff, Promise
+from aiocoll._core.future import Handoff, Promise, StreamUse
 from aiocoll._core.validation import stream_handle
-from aiocoll._cuda import dlpack
+from aiocoll._cuda import dlpack, nans
 from aiocoll._cuda.device import Device, Event, copy, device_of, get_device, ordinal_of
 from aiocoll._cuda.driver import LEGACY_STREAM, PER_THREAD_STREAM, CudaError
 from aiocoll._cuda.launch_order import DeviceCall
-from aiocoll._cuda.libraries import NATIVE
+from aiocoll._cuda.libraries import NATIVE, library_in_use, scratch
 from aiocoll._cuda.readiness import when_ended
 from aiocoll._cuda.streams import SpareStream, refuse_capture, require_on
 from aiocoll._cuda.view import DeviceView, layout_at
+from aiocoll._cuda.workspace import EXPECTED, Workspace, needs
 from aiocoll.backend import Call
 
 
 class GpuArrays:
     """One operation's CUDA arrays. Only the methods that say "on a worker" may block."""
 
-    def __init__(self, binding: Binding, stream: object) -> None:
+    def __init__(self, binding: Binding, stream: object, made: list[StreamUse]) -> None:
         self.ready: list[Event] = []
         self.packing: list[Array] = []
         """What a queued copy reads and writes, until ``ready``."""
@@ -39,6 +42,9 @@ class GpuArrays:
         self._batch = current_batch()
         if self._batch is not None:
             self._batch.size += 1
+        self._made = made
+        self._library = FOREIGN
+        self._workspace: Workspace | None = None
         self._given = None if stream is None else (stream_handle(stream), stream)
         self._current: dict[str, tuple[int, object]] = {}
         self._producers: set[int] = set()
@@ -53,7 +59,7 @@ class GpuArrays:
         library = library_of(given)
         if library == FOREIGN:
             return self._foreign(given, name)
-        array = _native(given, library, name)
+        array, self._library = _native(given, library, name), library
         self._claim(array.data.device, name)
         self._follow(self._stream_of(library))
         return array
@@ -68,6 +74,39 @@ class GpuArrays:
                 self._stream_of(library)
 
     def new(self, dtype: str, shape: tuple[int, ...], library: str) -> Array:
+        """An array for the result."""
+        array = self._blank(dtype, shape, library)
+        if array.native is not None:
+            home = self._given or self._current[array.library]
+            note = NATIVE[array.library].used_on
+            self._made.append(partial(note, weakref.ref(array.native), self.device, home))
+        return array
+
+    def reserve(self, call: Call, rank: int, size: int) -> Collection[str]:
+        """Before `pack`: allocate the call's workspace. Returns what `load_kernels` must load."""
+        binding = self._binding
+        nbytes, flagged = needs(call, rank, size, binding.abilities or EXPECTED)
+        if nbytes or binding.abilities is None:
+            self._workspace = workspace = Workspace(binding)
+            if nbytes:
+                library = "numpy" if self._library == FOREIGN else self._library
+                workspace.memory = self._blank("uint8", (nbytes,), library).data
+            if flagged and (found := NATIVE.get(self._library) or library_in_use()):
+                works = nans.has_kernels(found, self.device, flagged)
+                workspace.library = None if works is False else found
+                if works is None:
+                    return flagged
+        return ()
+
+    def load_kernels(self, dtypes: Collection[str]) -> None:
+        """On a worker."""
+        workspace = self._workspace
+        assert workspace is not None and workspace.library is not None
+        nans.load_kernels(workspace.library, self.device, dtypes)
+        if not nans.has_kernels(workspace.library, self.device, dtypes):
+            workspace.library = None
+
+    def _blank(self, dtype: str, shape: tuple[int, ...], library: str) -> Array:
         """From that library if it is at hand, and otherwise scratch memory."""
         device = self.device
         for maker in makers(library):
@@ -77,12 +116,13 @@ class GpuArrays:
                 if (made := NATIVE[maker].empty(dtype, shape, device, stream)) is not None:
                     return _native(made, maker, "a new array")
         self._producers.add(self._spare_stream())
-        flat = DeviceView.scratch(math.prod(shape), storage_of(dtype), device, self._spare_stream())
-        return Array(flat.reshape(*shape), dtype, FOREIGN)
+        storage = storage_of(dtype)
+        flat = scratch(math.prod(shape) * storage.itemsize, device, self._spare_stream())
+        return Array(flat.view(storage).reshape(*shape), dtype, FOREIGN)
 
     def stand_in(self, array: Array) -> Array:
         library = "numpy" if array.native is None else array.library
-        return self.new(array.dtype, array.shape, library)
+        return self._blank(array.dtype, array.shape, library)
 
     def pack(
         self, pairs: Sequence[tuple[Array, Array]], *, defer: bool
@@ -131,6 +171,7 @@ class GpuArrays:
         made = DeviceCall(*fields, device=device, ready=tuple(self.ready), queued=queued)
         if self._batch is not None and like.kind in ("send", "recv"):
             made.batch = self._batch
+        made.workspace = self._workspace
         return made
 
     def allocate(self, wanted: Sequence[tuple[str, tuple[int, ...], str]]) -> list[Array]:

@@ -63,6 +63,8 @@ async def open_cuda_engine(
     uuid = gpu.device.uuid
     cards = await control.exchange("choose cuda", uuid + offer.encode())
     if wanted == discovery.AUTO and len({card[: len(uuid)] for card in cards}) < len(cards):
+        if control.rank == 0:
+            _warn_of_sharing(control.name, [card[: len(uuid)] for card in cards])
         return host, None
     may_stage = wanted in (discovery.AUTO, host)
     offers = [card[len(uuid) :] for card in cards]
@@ -89,6 +91,17 @@ async def open_cuda_engine(
                 may_stage = True
             elif may_stage:
                 _log.warning("%s. Rank %d falls back to a slower backend", error, control.rank)
+
+
+def _warn_of_sharing(group: str, uuids: list[bytes]) -> None:
+    first: dict[bytes, int] = {}
+    second = next(rank for rank, uuid in enumerate(uuids) if first.setdefault(uuid, rank) != rank)
+    _log.warning(
+        "group %r: ranks %d and %d share a GPU, so the CUDA arrays of all %d ranks go through host "
+        "memory, which is slow. Give each rank a GPU of its own with device=, or name a host "
+        "backend as backend={'cuda': ...} if this is meant",
+        *(group, first[uuids[second]], second, len(uuids)),
+    )
 
 
 async def open_engine(

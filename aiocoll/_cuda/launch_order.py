@@ -11,12 +11,15 @@ from aiocoll._core.batches import Batch
 from aiocoll._cuda.device import Device, Event
 from aiocoll._cuda.driver import CudaError
 from aiocoll._cuda.view import DeviceView
+from aiocoll._cuda.workspace import Workspace
 from aiocoll.backend import DONE, Call, Outcome
 
 
 class DeviceCall(Call, eq=False, kw_only=True):
     """A call whose buffers are on a GPU."""
 
+    workspace: Workspace | None = None
+    """For `DeviceComposer.run`. Like the buffers, it must live until the GPU is done."""
     device: Device
     ready: Sequence[Event]
     """The buffers must not be touched before these."""

@@ -14,11 +14,13 @@ import numpy as np
 from aiocoll._algorithms.memory import HOST, Array, Memory
 from aiocoll._cuda.device import Device, Event, copy, get_device
 from aiocoll._cuda.driver import CudaError, fetch
+from aiocoll._cuda.libraries import scratch
 from aiocoll._cuda.view import DeviceView
 from aiocoll.backend import Context
 
 SLAB_BYTES: Final = 16 * 2**20
 MAX_SLABS: Final = 8
+_ALIGNMENT = 128
 _PORTABLE = 1  # Pinned for every device.
 _SHORTEST_SLEEP_SECONDS = 0.00002
 LONGEST_SLEEP_SECONDS: Final = 0.02
@@ -89,18 +91,38 @@ class DeviceMemory(Memory):
 
     def __init__(self, context: Context, check: Callable[[], None]) -> None:
         assert context.gpu is not None
-        self._device, self._stream = get_device(context.gpu.ordinal), context.gpu.stream
+        self._device, self.stream = get_device(context.gpu.ordinal), context.gpu.stream
         self._interrupted = context.interrupted
         self._check = check
+        self._room: DeviceView | None = None
+        self._used = 0
+
+    @contextmanager
+    def taking_from(self, room: DeviceView | None) -> Iterator[None]:
+        """Have `empty` use these bytes, which the caller holds until the work has ended."""
+        self._room, self._used = room, 0
+        try:
+            yield
+        finally:
+            self._room = None
+
+    def reuse(self) -> None:
+        """Nothing more will be queued on what `empty` has given so far."""
+        self._used = 0
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> Any:
-        return DeviceView.scratch(count, dtype, self._device, self._stream)
+        begin, nbytes = self._used, count * dtype.itemsize
+        if self._room is None or begin + nbytes > self._room.size:
+            return scratch(nbytes, self._device, self.stream).view(dtype)
+        self._used += aligned(nbytes)
+        return self._room[begin : begin + nbytes].view(dtype)
 
     def copy(self, target: Any, source: Any) -> None:
         """Each is a contiguous `DeviceView`, or part of a `slab`."""
         if target.nbytes != source.nbytes:
             raise ValueError(f"{source.nbytes} bytes met an output of {target.nbytes}")
-        copy(self._device, _address(target), _address(source), source.nbytes, self._stream)
+        if (to := _address(target)) != (of := _address(source)):
+            copy(self._device, to, of, source.nbytes, self.stream)
 
     def combine(self, rows: Any, out: Any, dtype: str, op: str) -> None:
         """The composer's scratch buffers are far smaller than a slab."""
@@ -130,7 +152,7 @@ class DeviceMemory(Memory):
 
         It polls, since the driver's own wait could not be ended to abort a stuck kernel.
         """
-        event, start = Event(self._device, self._stream), monotonic()
+        event, start = Event(self._device, self.stream), monotonic()
         while not event.done():
             self._check()
             seconds = max((monotonic() - start) / 8, _SHORTEST_SLEEP_SECONDS)
@@ -151,12 +173,17 @@ class DeviceMemory(Memory):
             self.drain()
         except BaseException:
             with suppress(CudaError):
-                slab.last_copy = Event(self._device, self._stream)
+                slab.last_copy = Event(self._device, self.stream)
             raise
         if slab.pageable is None:
             give_back()
         else:
             give_back.detach()
+
+
+def aligned(nbytes: int) -> int:
+    """What an array of this size takes of a workspace."""
+    return nbytes + -nbytes % _ALIGNMENT
 
 
 def _address(array: Any) -> int:

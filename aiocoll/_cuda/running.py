@@ -84,7 +84,7 @@ class Runner(DeviceComposer):
         parts = [part for launch in run.launches for part in launch.parts]
         run.calls = [self._prepare(run, part) for part in parts]
         if parts[0].peer is None:
-            self.run(*run.calls)
+            self.run(run.calls[0], getattr(parts[0].call, "workspace", None))
         elif parts[0].peer == self._rank:
             self.run_to_self(*run.calls)
         elif messages := [each for call in run.calls for each in self._messages_of(call)]:

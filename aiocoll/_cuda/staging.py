@@ -49,6 +49,7 @@ class StagingEngine(BlockingEngine):
     """An engine on the group's log. While some chunks move there, others are copied."""
 
     operations = ("send", "recv", *sorted(COLLECTIVES))
+    in_place = True  # A chunk writes only the stretch that it has read.
 
     @classmethod
     def reduces(cls, dtype: str, op: str) -> bool:

@@ -64,6 +64,10 @@ class DeviceView:
     def ravel(self) -> "DeviceView":
         return self.reshape(self.size)
 
+    def is_block_of(self, whole: "DeviceView", index: int) -> bool:
+        """Whether it is that one of the equal blocks of ``whole``. Both are contiguous."""
+        return bool(self.address == whole.address + index * self.nbytes)
+
     def __getitem__(self, index: slice) -> "DeviceView":
         return self._with(self.layout[index])
 

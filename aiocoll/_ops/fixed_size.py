@@ -1,7 +1,7 @@
 """Collectives whose shapes every rank knows: each is one call to the backend."""
 
 from aiocoll._arrays.adapter import Array
-from aiocoll._arrays.dtypes import check_reduction
+from aiocoll._arrays.dtypes import NativeOp, check_reduction
 from aiocoll._arrays.fusion import bundle
 from aiocoll._core.validation import check_rank
 from aiocoll._ops.operands import Operands
@@ -15,7 +15,7 @@ def barrier(name: str = "barrier") -> Plan[None]:
 
 def allreduce(operands: Operands, t: object, op: object) -> Plan[object]:
     fused = bundle(t, operands.adapt, writable=True)
-    name = _reduction(op, fused.arrays)
+    name = _reduction(operands, op, fused.arrays)
     staged = operands.stage(fused.arrays)
     call = Call("allreduce", op=name, signature=f"allreduce({fused.text}{operands.suffix}, {name})")
     return (yield from operands.run(call, staged, staged, t))
@@ -25,7 +25,7 @@ def reduce(operands: Operands, t: object, root: object, op: object) -> Plan[obje
     root = check_rank(root, "root", operands.info.size)
     is_root = operands.info.rank == root
     fused = bundle(t, operands.adapt, writable=is_root)
-    name = _reduction(op, fused.arrays)
+    name = _reduction(operands, op, fused.arrays)
     staged = operands.stage(fused.arrays)
     signature = f"reduce({fused.text}{operands.suffix}, {name}, root={root})"
     call = Call("reduce", op=name, peer=root, signature=signature)
@@ -51,7 +51,8 @@ def allgather(operands: Operands, t: object, out: object, concat: bool) -> Plan[
     array = operands.adapt(t, "t")
     targets, result = _gathered(operands, array, out, concat)
     call = Call("allgather", signature=f"allgather({array}{operands.suffix})")
-    inputs, outputs = operands.stage([array], apart_from=targets), operands.stage(targets)
+    apart_from = [] if _in_place(operands, array, targets) else targets
+    inputs, outputs = operands.stage([array], apart_from), operands.stage(targets)
     return (yield from operands.run(call, inputs, outputs, result))
 
 
@@ -67,11 +68,12 @@ def gather(operands: Operands, t: object, root: object, out: object, concat: boo
 
 def reduce_scatter(operands: Operands, t: object, op: object, out: object) -> Plan[object]:
     array = operands.adapt(t, "t")
-    name = check_reduction(op, array.dtype)
+    name = _reduction(operands, op, [array])
     target, result = operands.output(out, array, share_of(array, operands.info.size))
     signature = f"reduce_scatter({array}{operands.suffix}, {name})"
     call = Call("reduce_scatter", op=name, signature=signature)
-    inputs, outputs = operands.stage([array]), operands.stage([target], apart_from=[array])
+    apart_from = [] if _in_place(operands, target, [array]) else [array]
+    inputs, outputs = operands.stage([array]), operands.stage([target], apart_from)
     return (yield from operands.run(call, inputs, outputs, result))
 
 
@@ -84,10 +86,20 @@ def alltoall(operands: Operands, t: object, out: object) -> Plan[object]:
     return (yield from operands.run(call, inputs, outputs, result))
 
 
-def _reduction(op: object, arrays: list[Array]) -> str:
-    for dtype in {array.dtype for array in arrays}:
-        check_reduction(op, dtype)
-    return check_reduction(op)
+def _reduction(operands: Operands, op: object, arrays: list[Array]) -> str:
+    dtypes = {array.dtype for array in arrays}
+    for dtype in dtypes or [None]:
+        name = check_reduction(op, dtype)
+    if type(op) is NativeOp and operands.on_cuda and any("float" in each for each in dtypes):
+        return f"f{name}"
+    return name
+
+
+def _in_place(operands: Operands, block: Array, whole: list[Array]) -> bool:
+    """Whether, on a GPU, ``block`` is this rank's part of a single array."""
+    if not (operands.on_cuda and len(whole) == 1 and block.plain and whole[0].plain):
+        return False
+    return bool(block.data.is_block_of(whole[0].data, operands.info.rank))
 
 
 def _gathered(

@@ -11,9 +11,17 @@ from aiocoll import _native
 from aiocoll._arrays.adapter import Array, Description, adapt, library_of, new_array, present
 from aiocoll._arrays.fusion import require_apart
 from aiocoll._arrays.libraries import ON_CUDA, import_quietly, imported, makers
-from aiocoll._core.future import PEEK, Future, Handoff, Promise, all_settled, first_settled
+from aiocoll._core.future import (
+    PEEK,
+    Future,
+    Handoff,
+    Promise,
+    StreamUse,
+    all_settled,
+    first_settled,
+)
 from aiocoll._core.threads import run_alone, run_soon
-from aiocoll._ops.steps import NOTHING, Plan, RankInfo, Staged
+from aiocoll._ops.steps import NOTHING, Plan, RankInfo, Refused, Staged
 from aiocoll.backend import Call
 
 if TYPE_CHECKING:
@@ -80,13 +88,15 @@ class Operands:
         self.info = info
         self._stream = stream
         self._unclaimed: list[Array] = []
+        self.made: list[StreamUse] = []
+        """For `Future.on_stream`: one for each new CUDA array of the result."""
 
     @property
     def gpu(self) -> "GpuArrays":
         if self._gpu is None:
             from aiocoll._cuda.arrays import GpuArrays  # Host arrays never load it.
 
-            self._gpu = GpuArrays(self.info.gpu, self._stream)
+            self._gpu = GpuArrays(self.info.gpu, self._stream, self.made)
         return self._gpu
 
     def adapt(self, given: object, name: str) -> Array:
@@ -206,14 +216,26 @@ class Operands:
     def stage(self, arrays: Sequence[Array], apart_from: Sequence[Array] = ()) -> Staged:
         return Staged(arrays, apart_from, self.gpu.stand_in if self.on_cuda else Array.blank)
 
-    def blanks(self, wanted: Sequence[Description], libraries: Sequence[str]) -> Plan[Fresh]:
-        """Outputs whose shapes have only now become known, in the memory that they come from."""
+    def blanks(
+        self, wanted: Sequence[Description], libraries: Sequence[str], key: bytes
+    ) -> Plan[Fresh]:
+        """Outputs whose shapes have only now become known, in the memory that they come from.
+
+        If the GPU has no room, this refuses the call with that ``key``, which is to fill them.
+        """
         if not wanted[0].on_cuda:
             return Fresh([new_array(each.dtype, each.shape) for each in wanted], libraries)
         self._use_gpu()
         self._unpacked = self._unpacked or ()
         kinds = [(w.dtype, w.shape, lib) for w, lib in zip(wanted, libraries, strict=True)]
-        return Fresh((yield partial(self.gpu.allocate, kinds)), libraries)
+
+        def allocate() -> list[Array]:
+            try:
+                return self.gpu.allocate(kinds)
+            except Exception as error:
+                raise Refused(key, error) from None
+
+        return Fresh((yield allocate), libraries)
 
     def run(self, call: Call, inputs: Staged, outputs: Staged, result: object) -> Plan[Any]:
         """Load the inputs, make the call that moves the data, store the outputs, and resolve.
@@ -263,7 +285,10 @@ class Operands:
 
     def _run_on_gpu(self, call: Call, inputs: Staged, outputs: Staged, result: Any) -> Plan[None]:
         gpu, to_store = self.gpu, list(outputs.stand_ins)
+        kernels = gpu.reserve(call, self.info.rank, self.info.size)
         yield from self.claim(inputs)
+        if kernels:
+            yield partial(gpu.load_kernels, kernels)
         if self._unpacked:
             yield partial(gpu.pack_slowly, self._unpacked)
         # `Future.on_stream` may return early only if the result needs no step after the call.

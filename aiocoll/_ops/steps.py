@@ -38,6 +38,13 @@ class Disagreement(Exception):
         self.calls = tuple(enumerate(calls))
 
 
+class Refused(Exception):
+    """A local step has failed with ``error``, so the plan's call with that key will not be made."""
+
+    def __init__(self, key: bytes, error: Exception) -> None:
+        self.key, self.error = key, error
+
+
 def copy(pairs: Sequence[tuple[Array, Array]]) -> Plan[None]:
     """Assign the second of each pair to the first."""
 

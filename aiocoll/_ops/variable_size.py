@@ -104,7 +104,7 @@ def allgatherv(operands: Operands, t: object) -> Plan[object]:
     note = msgspec.msgpack.encode(array.describe())
     notes, key = yield from _share_notes(operands.info, note, signature)
     coming = list(map(_description.decode, notes))
-    fresh = yield from operands.blanks(coming, [array.library] * len(coming))
+    fresh = yield from operands.blanks(coming, [array.library] * len(coming), key)
     call = Call("allgatherv", key=key, signature=signature)
     return (yield from operands.run(call, inputs, operands.stage(fresh.arrays), fresh))
 
@@ -126,7 +126,7 @@ def scatter(operands: Operands, t: object, root: object, out: object, like: obje
     call = Call("scatter", peer=root, signature=f"scatter(root={root})")
     coming = yield from _agree(info, call, [root], parts, targets)
     if out is None:
-        out = yield from operands.blanks(coming, [library or coming[0].library])
+        out = yield from operands.blanks(coming, [library or coming[0].library], call.key)
         outputs, out.single = operands.stage(out.arrays), True
     call.signature += operands.suffix
     return (yield from operands.run(call, inputs, outputs, out))
@@ -152,7 +152,7 @@ def alltoall(operands: Operands, t: object, out: object) -> Plan[object]:
     call = Call("alltoallv", signature=f"alltoall(list of {dtypes}{operands.suffix})")
     coming = yield from _agree(info, call, range(info.size), parts, targets)
     if out is None:
-        out = yield from operands.blanks(coming, [part.library for part in parts])
+        out = yield from operands.blanks(coming, [part.library for part in parts], call.key)
         outputs = operands.stage(out.arrays)
     return (yield from operands.run(call, inputs, outputs, out))
 

@@ -8,7 +8,7 @@ from aiocoll._core.future import WATCH, Future
 from aiocoll._core.outcomes import DONE, LAUNCHED, Done, Mismatch, Outcome, Received, Withdrawn
 from aiocoll._core.threads import run_soon
 from aiocoll._ops.operands import Operands
-from aiocoll._ops.steps import Disagreement, Plan, Step
+from aiocoll._ops.steps import Disagreement, Plan, Refused, Step
 from aiocoll._runtime.base_operation import BaseOperation
 from aiocoll._runtime.submitter import Submitter
 from aiocoll.backend import Call
@@ -210,6 +210,9 @@ class Operation(BaseOperation[T]):
         self._moves += 1
         try:
             result = job()
+        except Refused as refused:
+            self._dispatcher.native.refuse("barrier", refused.key, None, *Refusal.of(refused.error))
+            self._end_with(refused.error)
         except Exception as error:
             self._break_off(error)
         else:

@@ -1,5 +1,6 @@
 """The plugin interface: all that a backend may import. docs/backends.md teaches it."""
 
+from aiocoll._core.exiting import ExitHold
 from aiocoll._core.outcomes import DONE, Done, Outcome
 from aiocoll.backend._calls import Buffer, Call
 from aiocoll.backend._classes import (
@@ -19,6 +20,7 @@ __all__ = [
     "Call",
     "Context",
     "Done",
+    "ExitHold",
     "Gpu",
     "Outcome",
     "SharedMemoryBackend",

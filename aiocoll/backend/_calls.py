@@ -62,9 +62,9 @@ class Call(Struct, eq=False):
     recv                                               one, or none (see `Received`)
     ==================  =============================  ================================
 
-    "n blocks" are of equal size, in one buffer or in n. Inputs never overlap outputs. A backend is
-    always given the form with a single buffer. The fields after ``peer``, but for ``finish``, are
-    for the core's matcher.
+    "n blocks" are of equal size, in one buffer or in n. A backend is always given the form with a
+    single buffer. Inputs never overlap outputs, unless it sets `StreamBackend.in_place`. The fields
+    after ``peer``, but for ``finish``, are for the core's matcher.
     """
 
     kind: str

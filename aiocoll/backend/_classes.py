@@ -86,6 +86,7 @@ class _Mover(_Plugin):
     """The dtypes that it can reduce. Data that is only moved arrives as uint8, and complex
     numbers as pairs of floats."""
     reductions: ClassVar[Collection[str]] = ()
+    """A `StreamBackend` may add fmin and fmax: a min and max of floats that may drop a NaN."""
 
     @classmethod
     def reduces(cls, dtype: str, op: str) -> bool:
@@ -136,6 +137,9 @@ class StreamBackend(_Mover):
     """
 
     devices: ClassVar[Collection[str]] = ("cuda",)
+    in_place: ClassVar[bool] = False
+    """True if the small buffer of an allgather or reduce_scatter may be this rank's block of the
+    large one. Otherwise the core copies it."""
 
     @abstractmethod
     def launch(self, calls: Sequence[Call]) -> None:

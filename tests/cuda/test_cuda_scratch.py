@@ -1,26 +1,115 @@
 """Where scratch memory comes from, and what running out of it does."""
 
+import sys
+
+import numpy as np
 import pytest
 import simulator
+from pair_rig import PATIENCE, download, in_one_process, pair, together, upload
+
+import aiocoll
 
 
-def scratch_from(library):
+def scratch_comes_from_the_library_in_use(patch):
     from aiocoll._cuda.device import copy, get_device
     from aiocoll._cuda.libraries import scratch
 
-    if library == "torch":
-        __import__("torch").empty(1, device="cuda")
-    elif library:
-        __import__(library)
     device = get_device(0)
     stream = device.new_stream()
-    for _ in range(2):  # The second may be given the memory of the first.
-        view = scratch(64, device, stream)
-        copy(device, view.address, view.address + 32, 32, stream)
-        del view
-    return simulator.calls("cuMemAllocAsync")
+
+    def from_the_driver():
+        before = simulator.calls("cuMemAllocAsync")
+        for _ in range(2):  # The second may be given the memory of the first.
+            view = scratch(64, device, stream)
+            copy(device, view.address, view.address + 32, 32, stream)
+            del view
+        return simulator.calls("cuMemAllocAsync") - before
+
+    assert from_the_driver() == 2
+    upload([1], 0, "cupy")
+    assert from_the_driver() == 0
+    patch.delitem(sys.modules, "cupy")
+    upload([1], 0, "torch")
+    assert from_the_driver() == 0
 
 
-@pytest.mark.parametrize(("library", "from_driver"), [("cupy", 0), ("torch", 0), (None, 2)])
-def test_scratch_comes_from_the_library_in_use(simulate, library, from_driver):
-    assert simulate(scratch_from, 1, library, libraries=("cupy", "torch")) == [from_driver]
+def _calls_that_need_scratch(group, library):
+    def up(count, dtype="float32"):
+        return upload(np.ones(count, dtype), group.rank, library)
+
+    def in_place(call):
+        whole = up(64)
+        return call(whole, whole[32 * group.rank : 32 * group.rank + 32])
+
+    yield group.allreduce([up(5), up(7, "int32"), up(9), up(3, "int16"), up(3, "int16"), up(2**17)])
+    yield group.allreduce([up(5), up(7, "float64"), up(9)], "max")
+    yield group.allreduce(up(2**17 + 1, "int32"), "xor")
+    yield group.reduce(up(33, "int16"), 1)
+    yield group.broadcast([up(5), up(7, "int8")], 0)
+    yield group.reduce_scatter(up(64, "int64"), "or")
+    yield group.reduce_scatter(up(64), "min")
+    yield group.allgather(up(8), out=[up(8), up(8)])
+    yield in_place(lambda whole, mine: group.allgather(mine, out=whole, concat=True))
+    yield in_place(lambda whole, mine: group.reduce_scatter(whole, out=mine))
+
+
+def all_scratch_is_taken_before_the_match(patch, like_nccl=True):
+    from aiocoll_nccl import NcclBackend
+
+    from aiocoll._cuda import memory
+
+    if not like_nccl:
+        fewer = "send", "recv", "allreduce", "allgather", "reduce_scatter"
+        for name, value in {"in_place": False, "reductions": ("sum",), "operations": fewer}.items():
+            patch.setattr(NcclBackend, name, value)
+    late, scratch = [], memory.scratch
+    patch.setattr(memory, "scratch", lambda size, *rest: late.append(size) or scratch(size, *rest))
+    with pair() as groups:
+        if not like_nccl:  # A launch shows what the engine lacks.
+            together(groups, lambda g: g.allreduce([upload([1], g.rank), upload([1], g.rank)]))
+        calls = map(_calls_that_need_scratch, groups, ["cupy", "torch"])
+        before = simulator.calls("cuMemAllocAsync")
+        for futures in zip(*calls, strict=True):
+            for future in futures:
+                future.wait(PATIENCE)
+        assert simulator.calls("cuMemAllocAsync") == before
+    assert not any(late), late
+
+
+def also_for_an_engine_that_has_less(patch):
+    all_scratch_is_taken_before_the_match(patch, like_nccl=False)
+
+
+def running_out_fails_one_call_and_not_the_group(patch):
+    import torch
+
+    with pair() as groups:
+        large = [upload(np.ones(2**14, "int16"), rank, "torch") for rank in range(2)]
+        simulator.machine.memory.empty_cache(1)
+        simulator.limit_memory(0, device=1)
+        innocent = groups[0].allreduce(large[0])
+        with pytest.raises(torch.OutOfMemoryError):
+            groups[1].allreduce(large[1])
+        with pytest.raises(aiocoll.WithdrawnError, match="OutOfMemoryError"):
+            innocent.wait(PATIENCE)
+
+        # Its outputs are made only once the ranks have told each other their sizes.
+        innocent, failing = (group.allgatherv(large[group.rank]) for group in groups)
+        with pytest.raises(aiocoll.BackendError, match="OutOfMemoryError"):
+            failing.wait(PATIENCE)
+        with pytest.raises(aiocoll.WithdrawnError, match="OutOfMemoryError"):
+            innocent.wait(PATIENCE)
+
+        # Now torch's cache has all that is left, and the driver has nothing.
+        simulator.limit_memory(2**21, device=1)
+        torch.empty(2**21, dtype=torch.uint8, device="cuda:1")
+        for total in together(groups, lambda group: group.allreduce(large[group.rank])):
+            assert (download(total) == 2).all()
+
+
+test_scratch = in_one_process(
+    scratch_comes_from_the_library_in_use,
+    all_scratch_is_taken_before_the_match,
+    also_for_an_engine_that_has_less,
+    running_out_fails_one_call_and_not_the_group,
+)

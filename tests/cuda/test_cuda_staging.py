@@ -137,7 +137,10 @@ def launches():
         me.run("allreduce", buffers := [me.put(each) for each in arrays], op="sum")
         assert me.get(*buffers) == b"".join(each * 3 for each in arrays)
         me.run("alltoall", [me.blank(3, "u1")], [me.blank(3, "u1")])
-        return me.engine.launches
+        launched = list(me.engine.launches)
+        me.engine.launch([Call("allreduce", [each], op="sum") for each in buffers if each.count])
+        assert me.get(*buffers) == b"".join(each * 9 for each in arrays)
+        return launched
 
     with rig(3, Partial) as ranks:
         return in_threads(ranks, run)
@@ -145,7 +148,7 @@ def launches():
 
 def test_a_fused_list_and_an_exchange_are_one_launch_each(simulate):
     for fused, exchange in simulate(launches)[0]:
-        assert fused == ["allreduce"] * 41
+        assert fused == ["allreduce"] * 2  # A bucket for each dtype.
         assert sorted(exchange) == ["recv", "recv", "send", "send"]
 
 

@@ -47,6 +47,7 @@ def built(tmp_path_factory, build_nccl):
 def stub(built, tmp_path, monkeypatch):
     path = shutil.copy(built, tmp_path)  # A copy has variables of its own.
     monkeypatch.setattr(_library, "load", lambda: _library.Library(str(path)))
+    monkeypatch.setattr(_library, "this_context", lambda: lambda: None)  # There is no driver.
     return Stub(path)
 
 

@@ -13,13 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aiocoll.lowlevel import NativeOp
+
 _KINDS: Any = dist.ReduceOp.RedOpType
 _OPS = {
     _KINDS.SUM.value: "sum",
     _KINDS.AVG.value: "avg",
     _KINDS.PRODUCT.value: "prod",
-    _KINDS.MIN.value: "min",
-    _KINDS.MAX.value: "max",
+    _KINDS.MIN.value: NativeOp.MIN,
+    _KINDS.MAX.value: NativeOp.MAX,
     _KINDS.BAND.value: "and",
     _KINDS.BOR.value: "or",
     _KINDS.BXOR.value: "xor",

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from aiocoll.backend import Call, Context, StreamBackend
+from aiocoll.backend import Call, Context, ExitHold, StreamBackend
 
 from . import _finding, _library, _roster, _steps
 from ._library import CUDA_ERROR, IN_PROGRESS, SUCCESS, NcclError, UniqueId
@@ -32,7 +32,8 @@ class NcclBackend(StreamBackend):
     priority = 100
     operations = ("send", "recv", "broadcast", "allgather", "allreduce", "reduce", "reduce_scatter")
     dtypes = ("bool", *_library.DTYPES)
-    reductions = (*_library.OPS, "and", "or")
+    reductions = (*_library.OPS, "and", "or", "fmin", "fmax")
+    in_place = True
 
     @classmethod
     def reduces(cls, dtype: str, op: str) -> bool:
@@ -71,6 +72,7 @@ class NcclBackend(StreamBackend):
         nccl, rank, size = self._nccl, self.context.rank, self.context.world_size
         ids = self.context.exchange(b"" if rank else nccl.new_unique_id())
         handle, config = ctypes.byref(self._handle), ctypes.byref(_library.non_blocking())
+        self._hold = ExitHold("NCCL")  # Its own threads use CUDA until the handle is freed.
         try:
             unique = UniqueId.from_buffer_copy(ids[0])
             nccl.call("ncclCommInitRankConfig", handle, size, unique, rank, config)
@@ -79,6 +81,8 @@ class NcclBackend(StreamBackend):
             # call, and this thread may be gone by then.
             nccl.call("ncclCommCount", self._handle, ctypes.byref(ctypes.c_int()))
         except BaseException as error:
+            if not self._handle:
+                self._hold.release()
             self.close(abort=True)
             if isinstance(error, NcclError) and error.code == CUDA_ERROR:
                 hint = f"Check that the driver is new enough for the CUDA of {nccl.path}"
@@ -144,12 +148,17 @@ class NcclBackend(StreamBackend):
     def _release(self, name: str, seconds: float) -> bool:
         """Both ways to free the handle block, even in this mode. Say whether it ended in time."""
         handle, self._handle = self._handle, ctypes.c_void_p()
+        # NCCL ends by restoring its thread's device. With none, it would start a context on GPU 0.
+        enter_context = _library.this_context()
 
         def release() -> None:
             try:
+                enter_context()
                 self._nccl.call(name, handle)
             except NcclError as error:
                 _log.warning("%s", error)
+            finally:
+                self._hold.release()
 
         thread = threading.Thread(target=release, name="aiocoll-nccl-close", daemon=True)
         try:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from typing import Any, Final
 
@@ -121,6 +122,13 @@ class Library:
         unique = UniqueId()
         self.call("ncclGetUniqueId", ctypes.byref(unique))
         return bytes(unique)
+
+
+def this_context() -> Callable[[], object]:
+    """A function that gives its thread the CUDA context of this one."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), c_void_p()
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    return functools.partial(driver.cuCtxSetCurrent, context)
 
 
 @functools.cache

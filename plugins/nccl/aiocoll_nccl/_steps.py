@@ -5,6 +5,8 @@ from aiocoll.backend import Call
 from ._library import DTYPES, OPS
 
 _BYTES = DTYPES["uint8"]
+_ON_INTEGERS = "sum", "prod", "min", "max"
+_ON_FLOATS = "sum", "prod", "avg", "fmin", "fmax"  # Its min and max drop a NaN.
 # A sum of bytes would go past 1.
 _ON_BOOLS = {"sum": "max", "or": "max", "max": "max", "prod": "min", "and": "min", "min": "min"}
 
@@ -13,9 +15,8 @@ def reduction(dtype: str, op: str) -> tuple[int, int] | None:
     """NCCL's codes for the pair, if its result is right."""
     if dtype == "bool":
         return (_BYTES, OPS[_ON_BOOLS[op]]) if op in _ON_BOOLS else None
-    # On floats its min and max drop a NaN.
-    right = ("sum", "prod", "avg") if "float" in dtype else ("sum", "prod", "min", "max")
-    return (DTYPES[dtype], OPS[op]) if dtype in DTYPES and op in right else None
+    right = _ON_FLOATS if "float" in dtype else _ON_INTEGERS
+    return (DTYPES[dtype], OPS[op.removeprefix("f")]) if dtype in DTYPES and op in right else None
 
 
 def step_for(call: Call, rank: int) -> tuple[str, tuple[int | None, ...]]:

@@ -194,8 +194,15 @@ def ascontiguousarray(a):
     return a if a.flags.c_contiguous else a.copy()
 
 
-def copyto(dst, src):
-    dst._assign(src)
+def copyto(dst, src, where=None):
+    if where is None:
+        dst._assign(src)
+    else:
+        dst._compute(np.where, where, src, dst)
+
+
+def isnan(a, out):
+    return out._compute(np.isnan, a)
 
 
 def broadcast_to(a, shape):

@@ -101,7 +101,7 @@ class Stream(runtime.Stream):
     """The stream of any accelerator, which has neither ``cuda_stream`` nor ``__cuda_stream__``."""
 
     current = runtime.Current()
-    native_handle = property(lambda self: self._handle)
+    native_handle = stream_id = property(lambda self: self._handle)
     device = property(lambda self: device(self._device))
     device_index = property(lambda self: self._device)
     query = runtime.Stream._idle
@@ -279,6 +279,9 @@ class Tensor(arrays.Array):
     def fill_(self, value):
         return self._assign(value)
 
+    def masked_fill_(self, mask, value):
+        return self._compute(np.where, mask, value, self)
+
     def zero_(self):
         return self._assign(0)
 
@@ -335,6 +338,18 @@ def full(size, fill_value, **options):
 
 def arange(*bounds, **options):
     return tensor(np.arange(*bounds).tolist(), **options)
+
+
+def as_tensor(data, device):
+    """Of bytes that have the CUDA array interface."""
+    interface = data.__cuda_array_interface__
+    (address, _), (size,) = interface["data"], interface["shape"]
+    storage = SimpleNamespace(address=address, size=size, device=_ordinal(device))
+    return Tensor._wrap(machine.memory.view(address, size), storage)
+
+
+def ne(a, b, out):
+    return out._compute(np.not_equal, a, b)
 
 
 def equal(a, b):
