@@ -39,7 +39,7 @@ class Fresh(Struct):
         return presented[0] if self.single else presented
 
 
-class _Handoff(Promise[Handoff]):
+class EarlyResult(Promise[Handoff]):
     """Resolves when an operation's work is on the stream. It tells when somebody waits for that."""
 
     _wanted = False
@@ -70,7 +70,7 @@ class Operands:
     on_cuda: bool | None = None
     suffix = ""
     """For a signature. It leaves out which GPU, as ranks differ in that."""
-    handoff: _Handoff | None = None
+    handoff: EarlyResult | None = None
     """For `Future.on_stream`."""
     scope: Any = None
     """The `Scope` that the operation is in, if any."""
@@ -113,7 +113,7 @@ class Operands:
             self._first = name
             if on_cuda:
                 self._use_gpu()
-                self.handoff = _Handoff()
+                self.handoff = EarlyResult()
             elif self._stream is not None:
                 raise ValueError(
                     f"stream= is for CUDA arrays, and {name} is on the host. Leave it out"

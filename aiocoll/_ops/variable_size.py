@@ -12,11 +12,10 @@ import msgspec
 import numpy as np
 
 from aiocoll._arrays.adapter import Array, Description, new_array
-from aiocoll._core.future import Promise
 from aiocoll._core.validation import check_rank, internal_key
 from aiocoll._ops import codec
 from aiocoll._ops.fixed_size import spread
-from aiocoll._ops.operands import Operands
+from aiocoll._ops.operands import EarlyResult, Operands
 from aiocoll._ops.steps import Disagreement, Plan, RankInfo, share_of
 from aiocoll.backend import Buffer, Call
 
@@ -120,7 +119,7 @@ def scatter(operands: Operands, t: object, root: object, out: object, like: obje
         if parts and _differ(target.describe(), parts[root].describe()):
             raise ValueError(f"out is {target}, but the result is {parts[root]}")
     if operands.on_cuda is None:  # Only the root knows.
-        operands.handoff = Promise()
+        operands.handoff = EarlyResult()
     inputs, outputs = operands.stage(parts), operands.stage(targets, apart_from=parts)
     yield from operands.claim(inputs)
     call = Call("scatter", peer=root, signature=f"scatter(root={root})")
