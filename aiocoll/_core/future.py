@@ -300,18 +300,22 @@ class OnStream(Generic[T]):
         self._stream = stream  # It may be all that keeps the handle valid.
         self._handoff = future._handoff
 
+    def ready(self) -> Future[None]:
+        """Resolves once waiting for this would not block. It never fails, and orders nothing."""
+        return first_settled([self._handoff or self._future, self._future])
+
     def wait(self, timeout: float | None = None) -> T:
         """Block this thread instead. A TimeoutError from ``timeout`` withdraws nothing."""
         if self._handoff is None:
             return self._used(self._future.wait(timeout))
-        first_settled([self._handoff, self._future]).wait(timeout)
+        self.ready().wait(timeout)
         return self._result(self._handoff)
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._handoff is None:
             return self._used((yield from self._future.__await__()))
         try:
-            yield from first_settled([self._handoff, self._future]).__await__()
+            yield from self.ready().__await__()
         except GeneratorExit:
             raise
         except BaseException:

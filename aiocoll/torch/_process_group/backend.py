@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 import aiocoll
+from aiocoll.torch._process_group.batches import open_batch
 from aiocoll.torch._process_group.calls import Calls
 from aiocoll.torch._process_group.forming import abort, form
+from aiocoll.torch._process_group.gpu import GpuWork
 from aiocoll.torch._process_group.work import Work
 
 NAME = "aiocoll"
@@ -64,10 +67,10 @@ class Backend(Calls, _Base):  # type: ignore[misc]
         return self._options
 
     def rank(self) -> int:
-        return self._rank
+        return int(self._rank)
 
     def size(self) -> int:
-        return self._size
+        return int(self._size)
 
     def name(self) -> str:
         return NAME
@@ -93,7 +96,7 @@ class Backend(Calls, _Base):  # type: ignore[misc]
             future = self._group.allreduce(data, timeout=seconds)
         except (aiocoll.CollectiveError, ValueError, TypeError) as error:
             raise self.explain(error, seconds) from error.__cause__
-        return self._issue(future, tensors, None, (), seconds)
+        return self._issue(Work(self, future, tensors, seconds))
 
     def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
         """A barrier that names the ranks which rank 0 has not heard from within the timeout.
@@ -124,10 +127,15 @@ class Backend(Calls, _Base):  # type: ignore[misc]
             raise explained from None
 
     def start_coalescing(self) -> None:
+        open_batch.start()
         self._batch = []
 
     def end_coalescing(self) -> Work:
-        futures, self._batch = self._batch or [], None
+        open_batch.end()
+        works, self._batch = self._batch or [], None
+        futures = [work._future for work in works]
+        if self._gpu is not None and any(isinstance(work, GpuWork) for work in works):
+            return self._issue(self._gpu.batch(works, self._timeout), "a batch", futures)
         return self._work(futures, [], self._timeout, message="a batch", covers=futures)
 
     _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
@@ -153,16 +161,16 @@ class Backend(Calls, _Base):  # type: ignore[misc]
     def get_error(self) -> Any:
         return _c10d.ErrorType.SUCCESS  # As over Gloo, a failure belongs to a call.
 
-    def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> "Backend | None":
+    def split(self, store: Store, ranks: Sequence[int], opts: Any) -> "Backend | None":
         """That of a group of these ranks, in this order, or None if this rank is not among them."""
         if self.rank() not in ranks:
             return None
         members = [self._global(rank) for rank in ranks]
         # The parts of one split may share a name and a store.
-        store = dist.PrefixStore(f"{members}/", store)
+        store = _c10d.PrefixStore(f"{members}/", store)
         return _backend(store, opts, list(ranks).index(self.rank()), len(ranks), members)
 
-    def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "Backend":
+    def merge(self, store: Store, opts: Any, rank: int, size: int) -> "Backend":
         """That of a group with the ranks of other jobs, which share ``store``."""
         return _backend(store, opts, rank, size, [])
 
@@ -173,17 +181,23 @@ class Backend(Calls, _Base):  # type: ignore[misc]
             except aiocoll.CollectiveError as error:
                 _log.error("nobody read this failure: %s: %s", type(error).__name__, error)
             self._outstanding.forget([future])
+        if self._gpu is not None:
+            self._gpu.settle()
+            self._gpu.finish()
         with suppress(aiocoll.CollectiveError):  # It never formed, which each use of it has raised.
             self._group.close().wait()
+        self.raise_late_failure()
 
     def abort(self) -> None:
+        self._broken.acquire(blocking=False)  # What this fails on a GPU is no news to the caller.
+        self.late_failure = None
         abort(self._join)
 
     def _global(self, rank: int) -> int:
         return self.global_ranks[rank] if self.global_ranks else rank
 
 
-def _backend(store: dist.Store, opts: Any, rank: int, size: int, members: list[int]) -> Backend:
+def _backend(store: Store, opts: Any, rank: int, size: int, members: list[int]) -> Backend:
     place = _c10d._DistributedBackendOptions()
     place.store, place.group_id, place.timeout = store, opts.group_name, opts._timeout
     place.group_rank, place.group_size, place.global_ranks_in_group = rank, size, members

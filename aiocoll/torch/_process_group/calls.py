@@ -11,16 +11,20 @@ from torch.autograd.graph import increment_version
 
 import aiocoll
 from aiocoll.lowlevel import derive
+from aiocoll.torch._process_group.batches import in_callers_batch
 from aiocoll.torch._process_group.errors import translate
+from aiocoll.torch._process_group.gpu import Gpu, device_in_use
 from aiocoll.torch._process_group.operands import (
     Operands,
     as_bytes,
     as_numbers,
     combine,
     flat,
+    go_as_they_are,
     plain,
     reduction,
     require_alike,
+    share_memory,
 )
 from aiocoll.torch._process_group.retries import Retries
 from aiocoll.torch._process_group.work import Issuer, Work, barrier_after
@@ -36,6 +40,12 @@ def _translating(call: Call) -> Call:
     @functools.wraps(call)
     def translating(self: "Calls", *arguments: Any, **options: Any) -> Work:
         try:
+            if self._gpu is not None:
+                self.raise_late_failure()
+                given = [*arguments, *options.values()]
+                # With one rank, a list of one tensor may be joined too.
+                direct = self._group.world_size > 1 and go_as_they_are(given)
+                self._gpu.follow(given, direct=direct)
             return call(self, *arguments, **options)
         except (aiocoll.CollectiveError, ValueError, TypeError) as error:
             raise translate(error, self.global_ranks, self._timeout) from error.__cause__
@@ -49,6 +59,10 @@ class Calls(Issuer):
     torch wraps most tensors in a list, from the days of several GPUs to a process. Where Gloo still
     takes more than one, so does this.
     """
+
+    serves_cuda = False
+    _gpu: Gpu | None = None
+    """There from the first call on CUDA tensors."""
 
     @_translating
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
@@ -125,6 +139,8 @@ class Calls(Issuer):
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         operands, seconds = Operands(), self._seconds(opts)
         data, out = as_bytes([flat(tensor), operands.output(output)])
+        if data.is_cuda and not self._is_own_share(data, out):
+            data = self._apart(data, [out])
         future = self._group.allgather(data, out=out, concat=True, timeout=seconds)
         return self._gathered([future], [output], seconds, operands)
 
@@ -147,22 +163,25 @@ class Calls(Issuer):
         operands, seconds = Operands(), self._seconds(opts)
         given: Any = outputs if isinstance(tensors, Tensor) or not outputs else _only(outputs)
         data, *out = as_bytes([flat(_only(tensors)), *operands.outputs(given)])
-        future = self._group.gather(data, _root(opts), out=out, timeout=seconds)
-        return self._work([future], given, seconds, operands)
+        future = self._group.gather(self._apart(data, out), _root(opts), out=out, timeout=seconds)
+        return self._work([future], given, seconds, operands, like=data)
 
     @_translating
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = 0) -> Work:
         operands, seconds, root = Operands(), self._seconds(opts), _root(opts)
         data = flat(tensor)
         data, out = as_bytes([data, operands.output(output) if root == self._group.rank else data])
+        if root == self._group.rank:
+            data = self._apart(data, [out])
         future = self._group.gather(data, root, out=out, concat=True, timeout=seconds)
-        return self._work([future], [output], seconds, operands)
+        return self._work([future], [output], seconds, operands, like=data)
 
     @_translating
     def scatter(self, outputs: Any, tensors: list[list[Tensor]], opts: Any = 0) -> Work:
         output, operands, seconds = _only(outputs), Operands(), self._seconds(opts)
         given: Any = tensors if isinstance(outputs, Tensor) or not tensors else _only(tensors)
         out, *parts = as_bytes([operands.output(output), *map(flat, given)])
+        parts = [self._apart(part, [out]) for part in parts]
         future = self._group.scatter(parts, _root(opts), out=out, timeout=seconds)
         return self._work([future], [output], seconds, operands)
 
@@ -197,6 +216,8 @@ class Calls(Issuer):
             whole, out = flat(tensor), operands.output(output)
             op = operands.average(out, self._group.world_size) if asked == "avg" else asked
             whole, out = as_numbers(_scaled(whole, factor), op), as_numbers(out, op)
+            if whole.is_cuda and not self._is_own_share(out, whole):
+                whole = self._apart(whole, [out])
             futures.append(self._group.reduce_scatter(whole, op, out=out, timeout=seconds))
         return self._gathered(futures, outputs, seconds, operands)
 
@@ -223,21 +244,28 @@ class Calls(Issuer):
             data, out = flat(tensor), operands.output(output)
             if not data.numel() % self._group.world_size:  # Its bytes might divide even so.
                 data, out = as_bytes([data, out])
-            future = self._retries.alltoall(data, out, seconds)
+            future = self._retries.alltoall(self._apart(data, [out]), out, seconds)
         return self._work([future], [output], seconds, operands)
 
     @_translating
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         seconds = self._seconds(timeout or opts)
+        if (device := self._device_for(opts)) is not None:
+            torch.cuda.current_stream(device).synchronize()
         # As over Gloo, it ends after the collectives before it, but not after messages.
         barrier, earlier = self._group.barrier(timeout=seconds), self._outstanding.futures()
-        return self._work([barrier_after(barrier, earlier)], [], seconds, covers=earlier)
+        if self._gpu is None:
+            future = barrier_after(barrier, earlier)
+        else:
+            earlier += list(self._gpu.watched)
+            future = derive([barrier_after(barrier, earlier)], self._gpu.finish)
+        return self._work([future], [], seconds, covers=earlier)
 
     # As over Gloo, a message is only its bytes, and its time starts to run out in wait().
 
     @_translating
     def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
-        future = self._retries.send(flat(_only(tensors)).view(torch.uint8), dst, tag)
+        future = self._message(self._retries.send, flat(_only(tensors)).view(torch.uint8), dst, tag)
         label = f"send to rank {dst} with tag {tag}"
         return self._work([future], tensors, self._timeout, message=label)
 
@@ -246,7 +274,7 @@ class Calls(Issuer):
         tensor, operands = _only(tensors), Operands()
         label = f"recv from {'any rank' if src is None else f'rank {src}'} with tag {tag}"
         room = operands.output(tensor, read=True).view(torch.uint8)
-        future = self._retries.recv(room, src, tag)
+        future = self._message(self._retries.recv, room, src, tag)
         return self._work([future], tensors, self._timeout, operands, label)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
@@ -255,6 +283,36 @@ class Calls(Issuer):
     @functools.cached_property
     def _retries(self) -> Retries:
         return Retries(self._group)
+
+    def _message(self, start: Callable[..., Any], data: Tensor, peer: int | None, tag: int) -> Any:
+        if not data.is_cuda:
+            return start(data, peer, tag)
+        with in_callers_batch() as batched:
+            future = start(data, peer, tag)
+            if batched or self._batch is not None:
+                future.decided()  # Or each would be due only once its own producer has finished.
+        return future
+
+    def _device_for(self, opts: Any) -> torch.device | None:
+        """The GPU whose current stream a barrier follows, if any."""
+        if self._gpu is not None:
+            return self._gpu.device
+        asked: torch.device | None = getattr(opts, "device", None)
+        if asked is None or asked.type != "cuda":
+            return device_in_use() if self.serves_cuda else None
+        return device_in_use() if asked.index is None else asked
+
+    def _is_own_share(self, share: Tensor, whole: Tensor) -> bool:
+        """Whether it lies where NCCL takes it in place, as FSDP2's buffers do."""
+        return share.data_ptr() == whole.data_ptr() + self._group.rank * share.nbytes
+
+    def _apart(self, data: Tensor, outputs: Sequence[Tensor]) -> Tensor:
+        """On a GPU, a copy of an input that overlaps an output. aiocoll's own can hold the host."""
+        if not (data.is_cuda and share_memory([data], outputs)):
+            return data
+        if self._gpu is not None:
+            self._gpu.follow([data], direct=False)
+        return data.clone()
 
     def _seconds(self, opts: Any) -> float:
         """The call's own timeout, or else the group's."""
@@ -271,15 +329,22 @@ class Calls(Issuer):
         operands: Operands | None = None,
         message: str | None = None,
         covers: Sequence[Any] = (),
+        like: Tensor | None = None,
     ) -> Work:
+        """``like`` is one of the call's tensors, for a call that may have no outputs."""
+        if like is None and outputs:
+            like = outputs[0]
+        if like is not None and like.is_cuda:
+            gpu = self._gpu = self._gpu or Gpu(self, like.device)
+            work = gpu.work(futures, operands, outputs, seconds, collective=message is None)
+            return self._issue(work, message)
         if operands is not None and operands.steps:
-            gpu = outputs[0].device if outputs[0].is_cuda else None
-            future = derive(futures, functools.partial(operands.finish, gpu))
-            if gpu is None:  # As over Gloo, the result arrives even if nobody waits for it.
-                future.add_done_callback(lambda done: done.exception())
+            future = derive(futures, operands.finish)
+            # As over Gloo, the result arrives even if nobody waits for it.
+            future.add_done_callback(lambda done: done.exception())
         else:
             future = futures[0] if len(futures) == 1 else derive(futures, lambda _: None)
-        return self._issue(future, outputs, message, covers, seconds)
+        return self._issue(Work(self, future, outputs, seconds), message, covers)
 
     def _gathered(
         self, futures: Sequence[Any], outputs: list[Tensor], seconds: float, operands: Operands
@@ -320,7 +385,7 @@ class Calls(Issuer):
         if len({each.numel() for each in outputs}) > 1:
             return self._exchange(outputs, [tensor] * self._group.world_size, operands, seconds)
         data, *out = as_bytes([flat(tensor), *operands.outputs(outputs)])
-        return self._group.allgather(data, out=out, timeout=seconds)
+        return self._group.allgather(self._apart(data, out), out=out, timeout=seconds)
 
     def _allgather_joined(
         self, lists: list[list[Tensor]], tensors: list[Tensor], operands: Operands, seconds: float
@@ -345,7 +410,10 @@ class Calls(Issuer):
         seconds: float,
     ) -> Any:
         both = as_bytes([*map(flat, tensors), *operands.outputs(outputs)])
-        return self._retries.alltoall(both[: len(tensors)], both[len(tensors) :], seconds)
+        parts, outs = both[: len(tensors)], both[len(tensors) :]
+        if parts and parts[0].is_cuda and share_memory(parts, outs):
+            parts = [self._apart(part, outs) for part in parts]
+        return self._retries.alltoall(parts, outs, seconds)
 
     def _split(self, tensor: Tensor, sizes: list[int] | None) -> Sequence[Tensor]:
         count = self._group.world_size
@@ -375,6 +443,8 @@ class Calls(Issuer):
             with torch.no_grad():
                 for tensor in tensors:
                     tensor.copy_(total)
+            if total.is_cuda:  # The thread that reads them may be on another stream.
+                torch.cuda.current_stream(total.device).synchronize()
 
         parts = (form, own.indices(), own.values())
         seconds = self._seconds(opts)

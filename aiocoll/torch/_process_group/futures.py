@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -27,11 +28,16 @@ def start(gate: Future[Any], tensors: List[Tensor]):
 def end_of(future: aiocoll.Future[Any]) -> Any:
     """A torch future that gives None when ``future`` is done, whatever its outcome."""
     ended: Any = torch.futures.Future()
-    if future.done():
-        ended.set_result(None)
-    else:
-        future.add_done_callback(lambda _: _complete_off_thread(ended))
+    when_done(future, lambda: ended.set_result(None))
     return ended
+
+
+def when_done(future: aiocoll.Future[Any], complete: Callable[[], None]) -> None:
+    """Have ``complete`` end a torch future: now, or on a thread where its callbacks may block."""
+    if future.done():
+        complete()
+    else:
+        future.add_done_callback(lambda _: _complete_off_thread(complete))
 
 
 def typed(gate: Any, tensors: list[torch.Tensor]) -> Any:
@@ -47,12 +53,12 @@ def _script() -> Any:
     return torch._C.CompilationUnit(_TYPED)
 
 
-def _complete_off_thread(ended: Any) -> None:
+def _complete_off_thread(complete: Callable[[], None]) -> None:
     """torch's callbacks may block, as PowerSGD's do, so they stay off aiocoll's threads."""
     try:
-        _callback_threads(os.getpid()).submit(ended.set_result, None)
+        _callback_threads(os.getpid()).submit(complete)
     except RuntimeError:  # The interpreter is exiting.
-        _at_exit.complete(ended)
+        _at_exit.complete(complete)
 
 
 @functools.cache
@@ -72,13 +78,13 @@ class _AtExit:
         self._running = 0
         self._over = False
 
-    def complete(self, ended: Any) -> None:
+    def complete(self, complete: Callable[[], None]) -> None:
         with self._changed:
             if self._over:
                 return
             self._running += 1
         try:
-            ended.set_result(None)
+            complete()
         finally:
             with self._changed:
                 self._running -= 1

@@ -91,6 +91,35 @@ def require_alike(tensors: Sequence[Tensor]) -> None:
         raise ValueError(f"a rank's tensors must have one dtype and shape, not {sorted(forms)}")
 
 
+def tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    """The strided tensors among a call's arguments, and in its lists."""
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += tensors_in(value)
+        elif isinstance(value, Tensor) and value.layout is torch.strided:
+            found.append(plain(value))
+    return found
+
+
+def go_as_they_are(arguments: Sequence[Any]) -> bool:
+    """Whether a call's tensors are neither joined, scaled nor copied before its operations."""
+    for argument in arguments:
+        tensors = tensors_in([argument])
+        if len(tensors) > 1 or not all(map(_is_dense, tensors)):
+            return False
+        op = getattr(argument, "reduceOp", argument)
+        if isinstance(op, dist.ReduceOp) and getattr(op, "op", op) == _KINDS.PREMUL_SUM:
+            return False
+    return True
+
+
+def share_memory(some: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Whether the span of a tensor among the first overlaps that of one among the second."""
+    spans, other_spans = ([_span(t) for t in tensors_in(ts) if t.numel()] for ts in (some, others))
+    return any(a < d and c < b for a, b in spans for c, d in other_spans)
+
+
 class Operands:
     """One call's flat outputs, and the steps that are left to do when its operations have ended.
 
@@ -98,6 +127,8 @@ class Operands:
     """
 
     steps: tuple[Callable[[], object], ...] = ()
+    used: tuple[Tensor, ...] = ()
+    """What the steps read and write."""
 
     def output(self, tensor: Tensor, *, read: bool = False) -> Tensor:
         """The tensor's own memory if that will do. With ``read`` it holds the tensor's values."""
@@ -119,22 +150,23 @@ class Operands:
 
     def spread(self, source: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         """Have the bytes of the flat ``source`` copied into one tensor after another."""
-        self.steps += (functools.partial(_spread, source, [plain(each) for each in tensors]),)
+        tensors = [plain(each) for each in tensors]
+        self.steps += (functools.partial(_spread, source, tensors),)
+        self.used += (source, *tensors)
         return source
 
     def average(self, total: Tensor, count: int) -> str:
         """The op that leaves a mean in ``total``. That of integers rounds towards zero."""
         if total.dtype in _INTEGERS:
             self.steps += (functools.partial(total.div_, count, rounding_mode="trunc"),)
+            self.used += (total,)
             return "sum"
         return "sum" if total.dtype is torch.bool else "avg"
 
-    def finish(self, on_cuda: torch.device | None, _results: object) -> None:
+    def finish(self, _results: object = None) -> None:
         with torch.inference_mode():  # A tensor that was made in it can be written in no other.
             for step in reversed(self.steps):
                 step()
-        if on_cuda is not None:  # The thread that reads them may be on another stream.
-            torch.cuda.current_stream(on_cuda).synchronize()
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -151,6 +183,11 @@ def _flat_view(tensor: Tensor) -> Tensor:
 
 def _flat_copy(tensor: Tensor) -> Tensor:
     return _flat_view(tensor.new_empty(tensor.shape).copy_(tensor))
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def _overlap(tensors: Sequence[Tensor]) -> bool:

@@ -77,7 +77,7 @@ OPERATORS = {
 }
 """By the name of the ``Backend`` method."""
 
-_library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
 _with_kernel: set[str] = set()
 _adding = threading.Lock()
 
@@ -161,7 +161,7 @@ def _options(kind: Any, named: dict[str, Any]) -> Any:
     for name in _FIELDS.keys() & named:
         value = named[name]
         if isinstance(value, torch.ScriptObject):
-            value = _c10d.ReduceOp.RedOpType(value.op())
+            value = _c10d.ReduceOp.RedOpType(value.op())  # type: ignore[attr-defined]
             if value == _c10d.ReduceOp.RedOpType.PREMUL_SUM and _current.opts is not None:
                 value = _current.opts.reduceOp  # A boxed one does not give its factor.
         setattr(opts, _FIELDS[name], value * _MILLISECOND if name == "timeout" else value)

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
+from aiocoll.torch._process_group.backend import Backend
 from aiocoll.torch._process_group.work import Work, behind, unregister
 
 _c10d: Any = torch._C._distributed_c10d
@@ -37,6 +39,28 @@ def patch_reducer() -> None:
         original(reducer, handle, static_world_size)
 
     _c10d.Reducer._set_forward_pass_work_handle = set_handle
+
+
+@functools.cache
+def patch_builtin_hooks() -> None:
+    """DDP's FP16_COMPRESS hook in C++ needs a typed future, and none of Python's has devices."""
+    model_class: Any = DistributedDataParallel
+    original = model_class._register_builtin_comm_hook
+
+    @functools.wraps(original)
+    def register(model: Any, comm_hook_type: Any) -> None:
+        if (
+            comm_hook_type == _c10d.BuiltinCommHookType.FP16_COMPRESS
+            and model.device_type == "cuda"
+            and isinstance(model.process_group._get_backend(torch.device("cuda")), Backend)
+        ):
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+            model.register_comm_hook(model.process_group, fp16_compress_hook)
+        else:
+            original(model, comm_hook_type)
+
+    model_class._register_builtin_comm_hook = register
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 from torch.autograd import profiler
 
 from aiocoll.torch._process_group.backend import NAME, NATIVE, Backend, Options
@@ -23,7 +24,7 @@ _c10d: Any = torch._C._distributed_c10d
 # Typed as Any because its methods are overloaded for C++ in ways that no override can match.
 _Base: Any = dist.ProcessGroup
 
-_modes = torch._C._len_torch_dispatch_stack
+_modes: Any = torch._C._len_torch_dispatch_stack
 _compiled_code_may_wait = _c10d._allow_inflight_collective_as_graph_input
 _AllreduceOptions = _c10d.AllreduceOptions
 # Before 2.13, a kernel in Python could not be sure to read a reduction or to return a handle.
@@ -92,6 +93,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         super().__init__(backend.rank(), backend.size())
         self._backend = backend
         self._devices = list(devices)
+        backend.serves_cuda = any(device.type == "cuda" for device in devices)
         self._name = self._description = ""
         self._hooked = False
         if NATIVE:
@@ -147,7 +149,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     ) -> "ProcessGroup | None":
         name = group_name or f"{self._name}:split:{list(ranks)}"
         options = Options(name, (), timeout or (opts or self._backend.options)._timeout)
-        backend = self._backend.split(dist.PrefixStore(name, self._backend.store), ranks, options)
+        backend = self._backend.split(_c10d.PrefixStore(name, self._backend.store), ranks, options)
         if backend is None:
             return None
         made = ProcessGroup(backend, device_types or self._devices)
@@ -156,7 +158,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def merge_remote_group(
         self,
-        store: dist.Store,
+        store: Store,
         size: int,
         timeout: timedelta = dist.constants.default_pg_timeout,
         group_name: str | None = None,
@@ -169,8 +171,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         made._name, made._description = name, group_desc or f"{self._description}:merge"
         return made
 
-    def get_group_store(self) -> dist.Store:
-        store: dist.Store = self._backend.store
+    def get_group_store(self) -> Store:
+        store: Store = self._backend.store
         return store
 
     def getBackendName(self) -> str:

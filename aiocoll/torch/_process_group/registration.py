@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from aiocoll.torch._process_group.backend import NAME, NATIVE, Backend
 from aiocoll.torch._process_group.operators import add_kernel
-from aiocoll.torch._process_group.patches import patch_handles, patch_reducer
+from aiocoll.torch._process_group.patches import patch_builtin_hooks, patch_handles, patch_reducer
 from aiocoll.torch._process_group.process_group import ProcessGroup
 
 # It rests on parts of torch that change from one release to the next. pyproject.toml has these too.
@@ -33,6 +33,8 @@ def _create(place: Any, _options: object) -> ProcessGroup | Backend:
     if others := set(backends.values()) - {NAME}:
         _check_mix(config, others)
     patch_reducer()
+    if backends.get("cuda") == NAME:
+        patch_builtin_hooks()
     # torch's check for NaN is a hook that C++ adds, which our own group would not notice.
     if NATIVE and (others or os.environ.get("TORCH_DIST_NAN_CHECK") == "1"):
         patch_handles()

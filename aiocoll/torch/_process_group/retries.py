@@ -35,9 +35,12 @@ class _Tries(Promise[None]):
         queue: object,
         peer: int | None,
         attend: Callable[["_Tries"], None],
+        stream: Any,
     ) -> None:
         super().__init__()
         self.latest, self.queue, self.peer, self.attend = first, queue, peer, attend
+        self._stream = stream
+        self._queued: Promise[None] | None = None if stream is None else Promise()
 
     @property
     def source(self) -> int | None:
@@ -61,12 +64,60 @@ class _Tries(Promise[None]):
         self.attend(self)
         super().add_done_callback(callback)
 
+    def on_stream(self, stream: Any) -> Any:
+        return _TriesOnStream(self, stream)
+
+    def decided(self) -> aiocoll.Future[None]:
+        """Resolves once no other try can follow: the latest is on a GPU's stream, or has ended."""
+        if self._queued is None:
+            return self
+        self.attend(self)
+        latest = self.latest
+
+        def see(_: object) -> None:
+            if not latest.done():  # One that has ended may lead to another.
+                self._mark_queued()
+
+        latest.on_stream(self._stream).ready().add_done_callback(see)
+        return self._queued
+
+    def try_again(self, second: aiocoll.Future[Any]) -> None:
+        self.latest = second
+        self.decided()
+
+    def _mark_queued(self) -> None:
+        if self._queued is not None:
+            with suppress(RuntimeError):  # It has been marked.
+                self._queued.set_result(None)
+
+    def fail(self, error: BaseException) -> None:
+        # A call that is still under way when its process exits ends so, and is no failure.
+        self.set_exception(error, expected=isinstance(error, aiocoll.GroupClosedError))
+        self._mark_queued()
+
     def end(self, last: aiocoll.Future[Any]) -> None:
         if (error := last.exception()) is None:
             self.set_result(None)
+            self._mark_queued()
         else:
-            # A call that is still under way when its process exits ends so, and is no failure.
-            self.set_exception(error, expected=isinstance(error, aiocoll.GroupClosedError))
+            self.fail(error)
+
+
+class _TriesOnStream:
+    """What `Future.on_stream` gives, for a call's last try."""
+
+    def __init__(self, tries: _Tries, stream: Any) -> None:
+        self._tries, self._stream = tries, stream
+
+    def ready(self) -> aiocoll.Future[None]:
+        return self._tries.decided()
+
+    def wait(self) -> None:
+        self.ready().wait()
+        if self._tries.done():
+            self._tries.result()
+        else:
+            self._tries.latest.on_stream(self._stream).wait()
 
 
 class Retries:
@@ -94,7 +145,7 @@ class Retries:
             forms = {call.startswith("alltoall(list of") for call in calls.values()}
             return (None, with_lists) if len(forms) == 2 else None
 
-        return self._follow(first, "alltoall", None, again)
+        return self._follow(first, "alltoall", None, again, stream)
 
     def send(self, data: Tensor, dst: int, tag: int) -> aiocoll.Future[None]:
         """Of bytes, which may be fewer than the receiver has room for."""
@@ -105,7 +156,7 @@ class Retries:
                 return None
             return dst, lambda: group.send(data, dst, tag=f"{_PREFIX}{tag}", stream=stream)
 
-        return self._follow(group.send(data, dst, tag=tag), ("send", tag), dst, again)
+        return self._follow(group.send(data, dst, tag=tag), ("send", tag), dst, again, stream)
 
     def recv(self, room: Tensor, src: int | None, tag: int) -> aiocoll.Future[None]:
         group, stream = self._group, _stream_of(room)
@@ -117,12 +168,12 @@ class Retries:
             out = room[:size]
             return source, lambda: group.recv(source, tag=f"{_PREFIX}{tag}", out=out, stream=stream)
 
-        return self._follow(group.recv(src, tag=tag, out=room), ("recv", tag), src, again)
+        return self._follow(group.recv(src, tag=tag, out=room), ("recv", tag), src, again, stream)
 
     def _follow(
-        self, first: aiocoll.Future[Any], queue: object, peer: int | None, again: Again
+        self, first: aiocoll.Future[Any], queue: object, peer: int | None, again: Again, stream: Any
     ) -> _Tries:
-        tries = _Tries(first, queue, peer, self._attend)
+        tries = _Tries(first, queue, peer, self._attend, stream)
         self._unfinished[tries], self._unattended[tries] = None, again
         if self._has_retried:
             self._attend(tries)
@@ -157,15 +208,15 @@ class Retries:
             for each in calls[: calls.index(tries)]
             if each.queue == tries.queue and each.peer in (None, peer)
         ]
-        ended = derive(earlier, lambda _: None)
-        ended.add_done_callback(lambda _: self._retry(tries, start))
+        decided = derive([each.decided() for each in earlier], lambda _: None)
+        decided.add_done_callback(lambda _: self._retry(tries, start))
 
     def _retry(self, tries: _Tries, start: Callable[[], aiocoll.Future[Any]]) -> None:
         try:
-            tries.latest = start()
+            tries.try_again(start())
         except Exception as error:
             del self._unfinished[tries]
-            tries.set_exception(error)
+            tries.fail(error)
         else:
             tries.latest.add_done_callback(functools.partial(self._end, tries))
 

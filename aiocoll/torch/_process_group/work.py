@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -44,19 +44,26 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
-            if timeout:  # Zero is torch's word for none.
-                self._wait_at_most(timeout.total_seconds())
-            elif self.message is None:
-                self._future.wait()
-            else:
-                self._wait_for_message()
+            self._wait(timeout)
         except aiocoll.CollectiveError as error:
+            self._issuer.raise_late_failure()  # It came first.
             ran_out = timeout and not self._future.done()
             seconds = timeout.total_seconds() if timeout and ran_out else self._seconds
             raise self._issuer.explain(error, seconds) from error.__cause__
         finally:
             self._seen()
+        if self._issuer.late_failure is not None:
+            self._issuer.raise_late_failure()
         return True
+
+    def _wait(self, timeout: timedelta | None) -> None:
+        if timeout:  # Zero is torch's word for none.
+            self._wait_at_most(timeout.total_seconds())
+        elif self.message is None:
+            self._future.wait()
+        elif not ends_within(self._future, self._seconds):
+            with self._withdrawing():
+                self._future.wait()
 
     def _wait_at_most(self, seconds: float) -> None:
         if not ends_within(self._future, seconds):
@@ -65,16 +72,17 @@ class Work(dist.Work):
                 "It goes on: wait again"
             )
 
-    def _wait_for_message(self) -> None:
-        if not ends_within(self._future, self._seconds):
-            self._future.withdraw()
-            try:
-                self._future.wait()  # It may have matched just now.
-            except aiocoll.WithdrawnError:
-                raise aiocoll.CollectiveTimeout(
-                    f"{self.message} was not answered within {self._seconds:g} s, and "
-                    "is withdrawn. Check the other rank's call and its tag, or raise the timeout"
-                ) from None
+    @contextlib.contextmanager
+    def _withdrawing(self) -> Iterator[None]:
+        """Around a last wait for a message whose time is up. It may have matched just now."""
+        self._future.withdraw()
+        try:
+            yield
+        except aiocoll.WithdrawnError:
+            raise aiocoll.CollectiveTimeout(
+                f"{self.message} was not answered within {self._seconds:g} s, and "
+                "is withdrawn. Check the other rank's call and its tag, or raise the timeout"
+            ) from None
 
     def _seen(self) -> None:
         """The caller has been given the outcome, if there is one."""
@@ -115,9 +123,15 @@ class Work(dist.Work):
 
     _source_rank = source_rank
 
+    def _is_probed(self) -> bool:
+        """Whether it is `behind` that calls ``get_future``."""
+        if _probe.found is None:
+            return False
+        _probe.found.append(self)
+        return True
+
     def get_future(self) -> Any:
-        if _probe.found is not None:
-            _probe.found.append(self)
+        if self._is_probed():
             return torch.futures.Future()
         # C++, such as DDP's reducer, sees an error raised in then(), but not one that is set.
         outcome = end_of(self._future).then(lambda _: self.result())
@@ -188,6 +202,10 @@ class Outstanding:
     def futures(self) -> list[aiocoll.Future[Any]]:
         return list(self._futures)
 
+    def drop(self, futures: Iterable[aiocoll.Future[Any]]) -> None:
+        for future in futures:
+            self._futures.pop(future, None)
+
     def forget(self, futures: Iterable[aiocoll.Future[Any]]) -> None:
         """The caller has seen the outcome of those that are done."""
         for future in futures:
@@ -202,13 +220,16 @@ class Issuer:
 
     global_ranks: Sequence[int] = ()
     """Empty for the default group."""
+    late_failure: BaseException | None = None
+    """That of a call on a GPU whose ``wait`` had returned, until the caller has been told."""
     _formed: aiocoll.Group | None = None
 
     def __init__(self, join: aiocoll.Join[aiocoll.Group], timeout: timedelta) -> None:
         self._join = join
         self._timeout = timeout.total_seconds()
         self._outstanding = Outstanding()
-        self._batch: list[Any] | None = None
+        self._batch: list[Work] | None = None
+        self._broken = threading.Lock()
         self._issued = 0
 
     @property
@@ -220,28 +241,32 @@ class Issuer:
         self._formed = self._join.wait()
         return self._formed
 
-    def _issue(
-        self,
-        future: Any,
-        outputs: list[torch.Tensor],
-        message: str | None = None,
-        covers: Sequence[Any] = (),
-        seconds: float | None = None,
-    ) -> Work:
+    def _issue(self, work: Work, message: str | None = None, covers: Sequence[Any] = ()) -> Work:
         self._issued += 1
         if self._batch is not None:
-            self._batch.append(future)
-        work = Work(self, future, outputs, seconds or self._timeout)
+            self._batch.append(work)
         if covers:
             work.covers = covers
         if message is None:
-            self._outstanding.add(future)
+            self._outstanding.add(work._future)
         else:
             work.message = f"group {self._group.name!r}: {message}"
         return work
 
     def explain(self, error: BaseException, seconds: float) -> BaseException:
         return translate(error, self.global_ranks, seconds)
+
+    def fail_late(self, error: BaseException, seconds: float) -> bool:
+        """Keep it if it is the first. It has broken the group, so any others follow from it."""
+        if first := self._broken.acquire(blocking=False):
+            self.late_failure = self.explain(error, seconds)
+        return first
+
+    def raise_late_failure(self) -> None:
+        if (error := self.late_failure) is not None:
+            self.late_failure = None
+            error.add_note("It is the failure of an earlier call, whose wait() had returned.")
+            raise error
 
 
 def barrier_after(
