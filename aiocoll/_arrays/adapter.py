@@ -8,6 +8,7 @@ Of a tensor it uses ``is_cpu``, ``is_cuda``, ``device``, ``layout``, ``is_nested
 import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from aiocoll._arrays.dtypes import identify, numpy_dtype, storage_of
 from aiocoll._arrays.libraries import FOREIGN, ON_CUDA
 from aiocoll.backend import Buffer
 
+_NUMPY = (np.ndarray, np.generic)
 _DLPACK_CUDA = (2, 13)  # plain and managed
 _DLPACK_HOST = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 
@@ -121,16 +123,13 @@ class Array(Struct, eq=False, gc=False):
             sys.modules["torch"].autograd.graph.increment_version(self.tensor)
 
 
-def adapt(given: object, name: str) -> Array | None:
-    """View an array, or give None if it is on a GPU. ``name`` is the argument's, for errors."""
+def adapt(given: object, name: str, library: str) -> Array:
+    """View a host array of that `library_of`. ``name`` is the argument's, for errors."""
     if type(given) is np.ndarray:
         dtype, carrier = identify(given.dtype)  # Spelled out, for speed.
         return Array(given if carrier is None else given.view(carrier), dtype)
-    library = library_of(given)
     if library == "torch":
         return from_torch(given, name)
-    if library in ON_CUDA:
-        return None
     if isinstance(given, np.ndarray):
         if hasattr(given, "mask"):
             raise TypeError(f"{name} is a masked array, whose mask would be lost. Pass its .data")
@@ -155,7 +154,7 @@ def library_of(given: Any) -> str:
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
     if isinstance(given, tensor):
         return "torch.cuda" if given.is_cuda else "torch"
-    if isinstance(given, np.ndarray | np.generic):
+    if isinstance(given, _NUMPY):
         return "numpy"
     if isinstance(given, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return "cupy"
@@ -214,7 +213,7 @@ class _TensorMemory:
         # A storage can be shrunk under its tensors.
         begin, address = self.storage.data_ptr(), tensor.data_ptr()
         self.backed = begin and address + reach <= begin + self.storage.nbytes()
-        self.__array_interface__ = {
+        self.__array_interface__: dict[str, Any] = {
             "version": 3,
             "data": (address, False),
             "shape": shape,
@@ -223,15 +222,14 @@ class _TensorMemory:
         }
 
 
-def from_torch(tensor: Any, name: str) -> Array:
-    """For a CUDA tensor, ``data`` is yet to be wrapped in a `DeviceView`."""
+def from_torch(tensor: Any, name: str, layout_at: Callable[..., Any] | None = None) -> Array:
+    """For a CUDA tensor, ``layout_at`` makes ``data``, which does not keep the memory alive."""
     torch = sys.modules["torch"]
     if not (tensor.is_cpu or tensor.is_cuda):
         raise _out_of_reach(name, str(tensor.device))
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} is a sparse, nested or quantized tensor. Pass a dense one")
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    storage = storage_of(dtype)
+    dtype, storage = _torch_dtype(tensor.dtype)
     if not tensor.numel():
         data = np.empty(tuple(tensor.shape), storage)
     else:
@@ -242,12 +240,22 @@ def from_torch(tensor: Any, name: str) -> Array:
             usable = False
         if not usable:
             raise TypeError(f"{name} is a {type(tensor).__name__} that lacks memory of its own")
-        data = np.asarray(memory)
+        if layout_at is None:
+            data = np.asarray(memory)
+        else:
+            fields = memory.__array_interface__
+            data = layout_at(fields["data"][0], fields["shape"], fields["strides"], storage)
     flips = (np.conjugate,) * tensor.is_conj() + (np.negative,) * tensor.is_neg()
     if flips and storage.kind == "u":
         raise TypeError(f"{name} needs resolve_conj() and resolve_neg() first")
     tracked = tensor.requires_grad and torch.is_grad_enabled()
     return Array(data, dtype, "torch", flips, tracked, tensor=tensor)
+
+
+@functools.cache
+def _torch_dtype(dtype: object) -> tuple[str, np.dtype[Any]]:
+    name = str(dtype).removeprefix("torch.")
+    return name, storage_of(name)
 
 
 def _out_of_reach(name: str, place: str) -> TypeError:

@@ -1,7 +1,7 @@
 """The CUDA arrays of one operation, and the streams that order the work on them.
 
 Of a CuPy array it uses ``data.ptr``, ``device.id``, ``shape``, ``strides``, ``dtype`` and slices.
-Of a tensor it uses what `adapter` does, and ``device.index``, ``detach`` and slices.
+Of a tensor it uses what `adapter` does, and ``get_device``, ``detach`` and slices.
 """
 
 import math
@@ -26,7 +26,7 @@ from aiocoll._cuda.launch_order import DeviceCall
 from aiocoll._cuda.libraries import NATIVE, library_in_use, scratch
 from aiocoll._cuda.readiness import when_ended
 from aiocoll._cuda.streams import SpareStream, refuse_capture, require_on
-from aiocoll._cuda.view import DeviceView, layout_at
+from aiocoll._cuda.view import DeviceView, layout_at, shared_layout
 from aiocoll._cuda.workspace import EXPECTED, Workspace, needs
 from aiocoll.backend import Call
 
@@ -47,27 +47,30 @@ class GpuArrays:
         self._workspace: Workspace | None = None
         self._given = None if stream is None else (stream_handle(stream), stream)
         self._current: dict[str, tuple[int, object]] = {}
-        self._producers: set[int] = set()
+        self._producers: dict[int, bool] = {}
+        """The streams to follow, and whether each is known not to be capturing."""
+        self._device: Device | None = None
         self._spare: SpareStream | None = None
 
     @property
     def device(self) -> Device:
         """It may block if no array has been adapted."""
-        return device_of(self._binding)
+        if self._device is None:
+            self._device = device_of(self._binding)
+        return self._device
 
-    def adapt(self, given: Any, name: str) -> Array:
-        library = library_of(given)
+    def adapt(self, given: Any, name: str, library: str) -> Array:
         if library == FOREIGN:
             return self._foreign(given, name)
         array, self._library = _native(given, library, name), library
         self._claim(array.data.device, name)
-        self._follow(self._stream_of(library))
+        self._producers.setdefault(self._stream_of(library), False)
         return array
 
     def expect(self, like: Any = None) -> None:
         """Arrays may be made later, on another thread, so note this one's streams now."""
         if like is not None:
-            self.adapt(like, "like")
+            self.adapt(like, "like", library_of(like))
             self._producers.clear()  # It is never read.
         if self._binding.ordinal is not None:
             for library in NATIVE:
@@ -115,7 +118,7 @@ class GpuArrays:
                 self._follow(stream)
                 if (made := NATIVE[maker].empty(dtype, shape, device, stream)) is not None:
                     return _native(made, maker, "a new array")
-        self._producers.add(self._spare_stream())
+        self._producers[self._spare_stream()] = True
         storage = storage_of(dtype)
         flat = scratch(math.prod(shape) * storage.itemsize, device, self._spare_stream())
         return Array(flat.view(storage).reshape(*shape), dtype, FOREIGN)
@@ -132,12 +135,15 @@ class GpuArrays:
         With ``defer`` it queues none, since an earlier operation may yet write the sources.
         """
         others = []
-        for target, source in pairs:
-            if defer or target.native is None:
-                others.append((target, source))
-            else:
-                self._copy(target, source, self._stream_of(target.library))
-        self._record()
+        with self.device.current():  # Once for all, as each asks the driver.
+            for stream in self._producers:
+                self._follow(stream)
+            for target, source in pairs:
+                if defer or target.native is None:
+                    others.append((target, source))
+                else:
+                    self._copy(target, source, self._stream_of(target.library))
+            self._record()
         return others
 
     def pack_slowly(self, pairs: Sequence[tuple[Array, Array]]) -> None:
@@ -158,15 +164,7 @@ class GpuArrays:
     def call(self, like: Call, handoff: Promise[Handoff] | None, result: object) -> DeviceCall:
         """The call, to follow ``ready``. ``handoff`` is resolved once it is on the stream."""
         device = self.device
-
-        def queued(event: Event) -> None:
-            def precede(stream: int) -> None:
-                refuse_capture(device, stream)
-                event.precede(stream)
-
-            if handoff is not None:
-                handoff._succeed((precede, result))
-
+        queued = partial(_hand_off, device, handoff, result)
         fields = like.kind, like.inputs, like.outputs, like.op, like.peer, like.key, like.signature
         made = DeviceCall(*fields, device=device, ready=tuple(self.ready), queued=queued)
         if self._batch is not None and like.kind in ("send", "recv"):
@@ -231,10 +229,13 @@ class GpuArrays:
             target.data.assign(source.data, stream)
 
     def _record(self) -> None:
-        self.ready += [Event(self.device, stream) for stream in self._producers]
+        for stream in self._producers:
+            self.ready.append(Event(self.device, stream))
         self._producers.clear()
 
     def _claim(self, device: Device, name: str) -> None:
+        if device is self._device and self._given is None:
+            return
         if (mine := self._binding.fix(device.ordinal)) != device.ordinal:
             error = ValueError(
                 f"the array is on {device}, but this rank uses cuda:{mine}. Move it there, or join "
@@ -242,6 +243,7 @@ class GpuArrays:
             )
             error.add_note(f"The array is {name}.")
             raise error
+        self._device = device
         if self._given is not None:
             require_on(device, self._given[1])
 
@@ -260,9 +262,9 @@ class GpuArrays:
         return (self._spare_stream() if self.device.is_capturing(stream) else stream), owner
 
     def _follow(self, stream: int) -> None:
-        if stream not in self._producers:
+        if not self._producers.get(stream):
             refuse_capture(self.device, stream)
-            self._producers.add(stream)
+            self._producers[stream] = True
 
     def _spare_stream(self) -> int:
         if self._spare is None:
@@ -313,16 +315,30 @@ class GpuArrays:
         return Array(DeviceView(layout, device, given), dtype, FOREIGN)
 
 
+def _hand_off(
+    device: Device, handoff: Promise[Handoff] | None, result: object, done: Event
+) -> None:
+    def precede(stream: int) -> None:
+        with device.current():
+            refuse_capture(device, stream)
+            done.precede(stream)
+
+    if handoff is not None:
+        handoff._succeed((precede, result))
+
+
 def _native(given: Any, library: str, name: str) -> Array:
     if library == "cupy":
         dtype, storage = _identify(given.dtype, name)
-        layout = layout_at(given.data.ptr, given.shape, given.strides, storage)
-        view = DeviceView(layout, get_device(given.device.id), given)
+        layout = shared_layout(address := given.data.ptr, given.shape, given.strides, storage)
+        view = DeviceView(layout, get_device(given.device.id), given, address)
         return Array(view, dtype, library, native=given)
-    array = from_torch(given, name)
+    array = from_torch(given, name, shared_layout)
     # Detached, so that it stays with this memory whatever is assigned to the tensor's data.
     array.library, array.native = library, given.detach()
-    array.data = DeviceView(array.data, get_device(given.device.index), array.native)
+    array.data = DeviceView(
+        array.data, get_device(given.get_device()), array.native, given.data_ptr()
+    )
     return array
 
 

@@ -12,8 +12,8 @@ from aiocoll._cuda.completing import BlockingEngine
 from aiocoll._cuda.composing import DeviceComposer
 from aiocoll._cuda.device import Device, Event, copy
 from aiocoll._cuda.launch_order import DeviceCall, Launch, Part
+from aiocoll._cuda.libraries import scratch
 from aiocoll._cuda.stream_context import OwnedStream, StreamContext
-from aiocoll._cuda.view import DeviceView
 from aiocoll.backend import Buffer, Call, Context, StreamBackend
 
 
@@ -27,7 +27,7 @@ class StandIns:
     def replace(self, host: Buffer, *, read: bool, written: bool) -> Buffer:
         if host.device != "cpu":
             return host
-        memory = DeviceView.scratch(host.count, host.array.dtype, self._device, self._stream)
+        memory = scratch(host.nbytes, self._device, self._stream).view(host.array.dtype)
         self.pairs.append((host, there := Buffer(memory, host.dtype), written))
         if read:
             copy(self._device, there.address, host.address, host.nbytes, self._stream)

@@ -1,6 +1,7 @@
 """Device memory with the geometry of a NumPy array, and no way to read it from the host."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Iterator
 from operator import attrgetter
@@ -26,6 +27,14 @@ def layout_at(
     return np.asarray(SimpleNamespace(__array_interface__=fields))
 
 
+@functools.lru_cache(maxsize=4096)
+def shared_layout(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: np.dtype[Any]
+) -> npt.NDArray[Any]:
+    """`layout_at`, for arrays that come again and again. Its flags must not be changed."""
+    return layout_at(address, shape, strides, dtype)
+
+
 class DeviceView:
     """A view of device memory, which ``owner`` keeps alive.
 
@@ -33,9 +42,8 @@ class DeviceView:
     address. Reading that would crash, so it must never be printed, copied or passed on.
     """
 
-    __slots__ = ("device", "layout", "owner")
+    __slots__ = ("_address", "device", "layout", "owner")
 
-    address = property(attrgetter("layout.ctypes.data"))
     shape = property(attrgetter("layout.shape"))
     dtype = property(attrgetter("layout.dtype"))
     flags = property(attrgetter("layout.flags"))
@@ -43,10 +51,17 @@ class DeviceView:
     itemsize = property(attrgetter("layout.itemsize"))
     nbytes = property(attrgetter("layout.nbytes"))
 
-    def __init__(self, layout: npt.NDArray[Any], device: Device, owner: object) -> None:
+    def __init__(
+        self, layout: npt.NDArray[Any], device: Device, owner: object, address: int = 0
+    ) -> None:
+        self._address = address  # NumPy is slow to tell it.
         self.layout = layout
         self.device = device
         self.owner = owner
+
+    @property
+    def address(self) -> int:
+        return self._address or self.layout.ctypes.data
 
     @classmethod
     def scratch(cls, count: int, dtype: np.dtype[Any], device: Device, stream: int) -> "DeviceView":
@@ -54,15 +69,16 @@ class DeviceView:
         return cls(layout_at(memory.address, (count,), None, dtype), device, memory)
 
     def view(self, dtype: npt.DTypeLike) -> "DeviceView":
-        return self._with(self.layout.view(dtype))
+        return DeviceView(self.layout.view(dtype), self.device, self.owner, self._address)
 
     def reshape(self, *shape: int) -> "DeviceView":
         if not self.layout.flags.c_contiguous:
             raise ValueError("only contiguous device memory can be reshaped")
-        return self._with(self.layout.reshape(shape))
+        return DeviceView(self.layout.reshape(shape), self.device, self.owner, self._address)
 
     def ravel(self) -> "DeviceView":
-        return self.reshape(self.size)
+        layout = self.layout
+        return self if layout.strides == (layout.itemsize,) else self.reshape(layout.size)
 
     def is_block_of(self, whole: "DeviceView", index: int) -> bool:
         """Whether it is that one of the equal blocks of ``whole``. Both are contiguous."""

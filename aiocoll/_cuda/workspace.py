@@ -114,10 +114,14 @@ def batches(call: Call, abilities: Abilities) -> Iterator[list[Pack]]:
 
 def needs(call: Call, rank: int, size: int, abilities: Abilities) -> tuple[int, set[str]]:
     """The bytes that a `DeviceComposer` takes for a call, and the dtypes that it flags."""
-    kind, flagged = call.kind, set[str]()
-    buffers = call.inputs or call.outputs
+    kind, buffers = call.kind, call.inputs or call.outputs
+    flagged: set[str] = set()
     if size == 1 or kind not in COLLECTIVES or not buffers:
         return 0, flagged
+    if len(buffers) == 1 and len(call.outputs) <= 1 and (abilities.in_place or kind in FUSED):
+        method = abilities.method(kind, as_real(buffers[0]).dtype, call.op)
+        if method.native and not method.flagged:  # The common case, kept short.
+            return 0, flagged
 
     def to_reduce(parts: Sequence[Buffer], method: Method) -> int:
         if method.flagged:
@@ -130,9 +134,6 @@ def needs(call: Call, rank: int, size: int, abilities: Abilities) -> tuple[int, 
         return min(4 * CHUNK_BYTES, (size + 3) * nbytes) + 5 * aligned(1)
 
     if kind in FUSED:
-        if len(buffers) == 1:  # The common case, kept short.
-            only = as_real(buffers[0])
-            return to_reduce([only], abilities.method(kind, only.dtype, call.op)), flagged
         each_batch = (
             sum(aligned(pack.bucket_bytes) + to_reduce(pack.buffers, pack.method) for pack in batch)
             for batch in batches(call, abilities)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from msgspec import Struct
 
 from aiocoll import _native
@@ -94,9 +95,7 @@ class Operands:
     @property
     def gpu(self) -> "GpuArrays":
         if self._gpu is None:
-            from aiocoll._cuda.arrays import GpuArrays  # Host arrays never load it.
-
-            self._gpu = GpuArrays(self.info.gpu, self._stream, self.made)
+            self._gpu = _gpu_arrays()(self.info.gpu, self._stream, self.made)
         return self._gpu
 
     def adapt(self, given: object, name: str) -> Array:
@@ -122,8 +121,11 @@ class Operands:
 
     def adapt_freely(self, given: object, name: str) -> Array:
         """View one of an object's arrays, which may be anywhere."""
-        if (array := adapt(given, name)) is None:
-            array = self.gpu.adapt(given, name)
+        library = "numpy" if type(given) is np.ndarray else library_of(given)
+        if library in ON_CUDA:
+            array = self.gpu.adapt(given, name, library)
+        else:
+            array = adapt(given, name, library)
         self._unclaimed.append(array)
         return array
 
@@ -134,7 +136,7 @@ class Operands:
         """
         earlier = self._take_claim(sending=sending)
         if self.on_cuda and self._unpacked is None:
-            pairs = inputs.to_pack()
+            pairs = inputs.to_pack() if inputs.stand_ins else ()
             self._unpacked = self.gpu.pack(pairs, defer=bool(earlier))
             if earlier and not pairs:  # The group's stream keeps their order, once they are on it.
                 yield all_settled([_queued(each) for each in earlier])
@@ -147,9 +149,10 @@ class Operands:
         arrays, self._unclaimed = self._unclaimed, []
         if not arrays:
             return ()
-        tensors = [a.tensor for a in arrays if hasattr(a.tensor, "_cdata") and not a.on_cuda]
-        if tensors:
-            self._pins = _native.pin([tensor.untyped_storage() for tensor in tensors])
+        if not self.on_cuda:
+            tensors = [a.tensor for a in arrays if hasattr(a.tensor, "_cdata") and not a.on_cuda]
+            if tensors:
+                self._pins = _native.pin([tensor.untyped_storage() for tensor in tensors])
         self._free = _Free()
         self._free.handoff, self._free.scope = self.handoff, self.scope
         spans = [(each.layout, each.written) for each in arrays]
@@ -207,11 +210,15 @@ class Operands:
 
     def expect(self, like: object) -> str | None:
         """Prepare for arrays of a kind that only the sender knows. Returns that of ``like``."""
-        if like is not None and adapt(like, "like") is None:
+        library = None if like is None else library_of(like)
+        if library in ON_CUDA:
             self.gpu.expect(like)
-        elif self._stream is not None or self.info.gpu.ordinal is not None:
+            return library
+        if library is not None:
+            adapt(like, "like", library)
+        if self._stream is not None or self.info.gpu.ordinal is not None:
             self.gpu.expect()
-        return None if like is None else library_of(like)
+        return library
 
     def stage(self, arrays: Sequence[Array], apart_from: Sequence[Array] = ()) -> Staged:
         return Staged(arrays, apart_from, self.gpu.stand_in if self.on_cuda else Array.blank)
@@ -310,6 +317,13 @@ class Operands:
             to_store.insert(0, (Array(landing, "uint8"), Array(outcome.data, "uint8")))
         if to_store:
             yield partial(gpu.assign, to_store)
+
+
+@cache
+def _gpu_arrays() -> "type[GpuArrays]":
+    from aiocoll._cuda.arrays import GpuArrays  # Host arrays never load it.
+
+    return GpuArrays
 
 
 def _queued(free: Future[Any]) -> Future[Any]:

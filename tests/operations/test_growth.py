@@ -11,9 +11,13 @@ import pytest
 from operations_helpers import results
 
 from aiocoll import _native
-from aiocoll._arrays.adapter import adapt
+from aiocoll._arrays import adapter
 from aiocoll._arrays.fusion import bundle
 from aiocoll.testing import Ranks
+
+
+def adapt(given, name):
+    return adapter.adapt(given, name, "numpy")
 
 
 def python_calls(work):
