@@ -28,6 +28,9 @@ class Member(Protocol):
     def wake(self) -> None:
         """It may be its turn."""
 
+    def share_device(self, give_up: Callable[[], object]) -> None:
+        """Another has entered. Block until this one launches nothing outside the order."""
+
 
 class Entry(Struct, eq=False):
     """A launch that waits for its turn. ``name`` breaks ties, and is the same on all its ranks."""

@@ -12,6 +12,7 @@ from aiocoll._control import ControlChannel
 from aiocoll._core.errors import BackendError, BackendUnavailableError
 from aiocoll._core.threads import run_alone
 from aiocoll._cuda.completing import CompletingEngine
+from aiocoll._cuda.join_turn import JoinTurn
 from aiocoll._cuda.memory import DeviceMemory
 from aiocoll._cuda.running import StandIns
 from aiocoll._cuda.stream_context import StreamContext
@@ -23,10 +24,20 @@ _log = logging.getLogger("aiocoll")
 class _GpuProof(Proof):
     """A proof in device memory. An engine that was given up may use that until it is closed."""
 
-    def __init__(self, gpu: StreamContext, engine: StreamBackend, context: Context) -> None:
+    def __init__(
+        self, gpu: StreamContext, turn: JoinTurn | None, engine: StreamBackend, context: Context
+    ) -> None:
         super().__init__(engine, context)
+        self._turn = turn
         self._gpu, self._stream_engine, self._context = gpu, engine, context
         self._stand_ins = StandIns(gpu.device, gpu.stream)
+
+    def run(self) -> None:
+        if self._turn is not None:
+            self._turn.take(self._context)
+        super().run()
+        if self._turn is not None:
+            self._turn.leave()
 
     def stop(self) -> None:
         self._context.interrupted.set()
@@ -120,8 +131,14 @@ async def open_engine(
         return engine
 
     def discard(engine: StreamBackend) -> None:
-        with gpu.device.in_background():
-            engine.close(abort=True)
+        try:
+            with gpu.device.in_background():
+                engine.close(abort=True)
+        finally:
+            if turn is not None:
+                turn.leave()
 
-    prove, on_gpu = partial(_GpuProof, gpu), gpu.for_engine(control)
+    # A launch thread opens an engine within the turn of the launch that needs it.
+    turn = None if thread else JoinTurn(control.id, gpu)
+    prove, on_gpu = partial(_GpuProof, gpu, turn), gpu.for_engine(control)
     return await open_backend(control, name, deadline, construct, discard, prove, on_gpu, thread)

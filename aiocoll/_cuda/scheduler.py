@@ -154,6 +154,14 @@ class Scheduler:
         if not again:
             self._agreements.switch(self._switch_from)
 
+    def share_device(self, give_up: Callable[[], object]) -> None:
+        if self._was_alone:
+            self._ask_to_switch()
+            while not (self._switched.wait(0.05) or give_up()):
+                pass
+            with self.direct.holding_engine():
+                pass  # What native code has taken is launched by now.
+
     def progress(self, finish: object) -> tuple[int, tuple[int, ...]]:
         """Once the call with this ``finish`` has begun: a count that grows, and its peers."""
         with self._lock:
@@ -221,13 +229,7 @@ class Scheduler:
         self.context = gpu
         order, others = device_order.enter(gpu.device.ordinal, self)
         for other in others:
-            assert isinstance(other, Scheduler)
-            if other._was_alone:
-                other._ask_to_switch()
-                while not (other._switched.wait(0.05) or self.ending):
-                    pass
-                with other.direct.holding_engine():
-                    pass  # What native code has taken is launched by now.
+            other.share_device(lambda: self.ending is not None)
         self.order = order
         self._propose_due()
         return order
