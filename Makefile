@@ -8,7 +8,7 @@ JOBS ?= 3
 # The install is editable, so only these call for another. The folder stands for a deleted file.
 BUILD_INPUTS := pyproject.toml $(shell find native)
 
-.PHONY: demo test test-torch-2.14 test-frameworks test-gpu lint bench chaos sanitize dev clean
+.PHONY: demo test test-torch-2.14 test-frameworks test-gpu gpu-wheels lint bench chaos sanitize dev clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/aiocoll run -n 2 examples/train_digits.py
@@ -24,9 +24,20 @@ test-frameworks: dev .venv/frameworks/.installed
 test-torch-2.14: .venv-torch-2.14/.installed
 	.venv-torch-2.14/bin/python -m pytest tests/torch_api $(ARGS)
 
-# It installs nothing: PYTHON must have the dependencies, and CuPy or a CUDA build of torch.
+# It needs no network. PYTHON must have CuPy or a CUDA build of torch, and gpu-wheels has the rest.
 test-gpu:
 	$(PYTHON) tests/gpu/run_on_gpus.py $(ARGS)
+
+# The Python and the CPU of the machine with the GPU.
+GPU_PYTHON ?= 3.12
+GPU_CPU ?= x86_64
+gpu-wheels: build/python-$(GPU_PYTHON)/bin/python
+	$< tests/gpu/gather_wheels.py --cpu $(GPU_CPU)
+
+build/python-%/bin/python:
+	$(if $(CONDA),,$(error Python $* comes from conda-forge: install micromamba, mamba or conda))
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/build/python-$*" \
+		--override-channels --channel conda-forge python=$* pip >&2
 
 lint: dev
 	.venv/bin/ruff check .
@@ -47,7 +58,7 @@ sanitize:
 dev: .venv/.installed .venv/.mpi-installed
 
 clean:
-	rm -rf .conda .venv .venv-demo .venv-torch-2.14 build dist
+	rm -rf .conda .gpu-wheels .venv .venv-demo .venv-torch-2.14 build dist
 
 .venv/bin/python .venv-demo/bin/python .venv-torch-2.14/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

@@ -14,7 +14,7 @@ import time
 
 import gpu_arrays
 import numpy as np
-from aiocoll_nccl import _finding, _library
+from aiocoll_nccl import NcclBackend, _finding, _library
 from device_scenarios import raises
 from gpu_arrays import fetch
 
@@ -32,8 +32,8 @@ class Gpu:
         self.device = f"cuda:{RANK % gpu_arrays.count(self.library)}"
         gpu_arrays.select(self.device, self.library)
 
-    def join(self):
-        return aiocoll.join(device=self.device, backend={"cuda": "nccl"})
+    def join(self, name="default"):
+        return aiocoll.join(name, device=self.device, backend={"cuda": "nccl"})
 
     def put(self, values):
         return gpu_arrays.put(values, self.device, self.library)
@@ -136,6 +136,27 @@ async def head_to_head(nbytes):
         await group.barrier()
 
 
+async def two_groups(nbytes):
+    """Each rank starts with another group. A first launch of each kind waits for the peer's."""
+    gpu, size = Gpu(), int(os.environ["AIOCOLL_WORLD_SIZE"])
+
+    async def work(group, value):
+        for step, each in enumerate([4, nbytes, 4, nbytes], value):
+            expect(await group.allreduce(gpu.full(each, step)), step * size)
+            sent = group.send(gpu.full(each, step + RANK), (RANK + 1) % size)
+            expect(await group.recv((RANK - 1) % size), step + (RANK - 1) % size)
+            await sent
+            expect(await group.allgather(gpu.full(each, step)), step)
+
+    async with gpu.join("one") as one, gpu.join("other") as other:
+        groups = [(one, 10), (other, 20)][:: -1 if RANK % 2 else 1]
+        pending = [(group.allreduce(gpu.full(nbytes, value)), value) for group, value in groups]
+        for future, value in pending:
+            expect(await future, value * size)
+        await asyncio.gather(*(work(group, value) for group, value in groups))
+        await asyncio.gather(one.barrier(), other.barrier())
+
+
 async def late_peer(nbytes):
     """Meanwhile the loop runs, and so does a kernel that has never been loaded."""
     gpu = Gpu()
@@ -164,6 +185,7 @@ def _die_at(function):
 
     if RANK == VICTIM:
         _library.Library.call = calling
+        NcclBackend.launch_function = lambda *_: None  # The others' launches may be direct.
 
 
 async def killed_while_opening(nbytes):
@@ -272,20 +294,3 @@ def latencies(nbytes):
             found[f"{mode}, polling"] = _median_us(poll)
             nccl.call("ncclCommDestroy", comm)
     return found
-
-
-CASES = [
-    (one_rank, 1),
-    (reductions, 2),
-    (reductions, 3),
-    (slow_producer, 2),
-    (dropped_input, 2),
-    (head_to_head, 2),
-    (late_peer, 2),
-    (killed_while_opening, 3),
-    (killed_while_connecting, 3),
-    (killed_in_an_operation, 3),
-    (abort_and_join_again, 2),
-    (exit_without_closing, 2),
-    (latencies, 1),
-]

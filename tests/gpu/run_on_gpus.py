@@ -1,27 +1,29 @@
-"""``make test-gpu``: everything that needs real hardware. It installs and downloads nothing."""
+"""``make test-gpu``: everything that needs real hardware. It installs and downloads nothing.
+
+A run ends in time, and the next one goes on with the cases that have not passed.
+"""
 
 import argparse
 import ctypes
-import json
 import os
+import platform
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
-from functools import partial
+import traceback
+from collections import Counter
+from contextlib import closing, suppress
 from pathlib import Path
 from unittest import SkipTest
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 import gpu_setup
+from gpu_results import FAILED, PASSED, SKIPPED, Results
 
-_TOTAL_SECONDS = 460
-_CASE_SECONDS = 60
-_CONFORMANCE_SECONDS = 240
-_CONFORMANCE_RANKS = 3
+# A case's own timeout says more, so it gets this long to come first.
+_GRACE_SECONDS = 10
+UNFINISHED = 3
 
 
 def count_gpus():
@@ -33,150 +35,87 @@ def count_gpus():
     return count.value
 
 
-def _ranks():
-    """aiocoll may be importable only after `gpu_setup.use_checkout`."""
-    from aiocoll.testing import Ranks
-
-    return Ranks
-
-
-class Cases:
-    """Each case takes the seconds that it may run, and raises or returns what is worth keeping."""
-
-    def __init__(self, folder, gpus, nbytes):
-        self._folder, self._gpus, self._nbytes = folder, gpus, nbytes
-
-    def __iter__(self):
-        from gpu_checklist import CASES
-
-        for function, n in CASES:
-            yield f"{function.__name__}-{n}", _CASE_SECONDS, partial(self.checklist, function, n)
-        yield "join_devices", _CASE_SECONDS, self.join_devices
-        yield "example", _CASE_SECONDS, self.example
-        yield "benchmark", _CASE_SECONDS, self.benchmark
-        yield "conformance-nccl", _CONFORMANCE_SECONDS, partial(self.conformance, "nccl")
-        yield "conformance-staged", _CONFORMANCE_SECONDS, partial(self.conformance, "shm")
-
-    def _variables(self, n):
-        return gpu_setup.sharing(self._folder) if n > self._gpus else {}
-
-    def checklist(self, function, n, seconds):
-        from gpu_checklist import VICTIM
-
-        with _ranks()(function, n, self._nbytes, timeout=seconds, env=self._variables(n)) as job:
-            if not function.__name__.startswith("killed"):
-                return job.results()[0]
-            job.results(range(VICTIM))
-            assert job.wait([VICTIM]) == [-signal.SIGKILL], job.stderr(VICTIM)
-
-    def join_devices(self, seconds):
-        from device_scenarios import run_all
-
-        devices = [[f"cuda:{(2 * p + i) % self._gpus}" for i in range(2)] for p in range(2)]
-        backends, _ = _ranks().run(run_all, 2, devices, timeout=seconds)[0]
-        assert (backends["cuda"] == "nccl") == (self._gpus >= 4), backends
-        return {"devices": devices, "backends": backends}
-
-    def example(self, seconds):
-        width = 2 ** ((self._nbytes // 4).bit_length() // 2)
-        script = gpu_setup.ROOT / "examples" / "overlap_streams.py"
-        lines = _ranks().run(script, 2, f"--width={width}", timeout=seconds)[0].splitlines()
-        lines = [line for line in lines if "overlap:" in line]
-        assert [line.split()[-1] for line in lines] == ["42", "42"], lines
-        return lines
-
-    def benchmark(self, seconds):
-        from gpu_arrays import libraries
-        from gpu_benchmark import benchmark, judge
-
-        if "torch" not in libraries("cuda"):
-            raise SkipTest("there is no CUDA build of torch")
-        n, sizes = min(max(self._gpus, 2), 8), [2**power for power in (12, 20, 24, 26, 28)]
-        if n > self._gpus:
-            sizes.pop()  # Over loopback it would take the whole time.
-        rows = judge(_ranks().run(benchmark, n, sizes, timeout=seconds, env=self._variables(n)))
-        return {"ranks": n, "share a GPU": n > self._gpus, "rows": rows}
-
-    def conformance(self, backend, seconds):
-        with tempfile.TemporaryFile("w+") as output:
-            process = subprocess.Popen(
-                [sys.executable, "-m", "aiocoll", "check", backend, "--device", "cuda"],
-                env={**os.environ, **self._variables(_CONFORMANCE_RANKS)},
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-            try:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(seconds)
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            output.seek(0)
-            printed = output.read()
-        assert process.wait() == 0, f"exit code {process.returncode}\n{printed}"
-        return printed.splitlines()
-
-
-def attempt(case, seconds):
-    if seconds < 1:
-        return "FAILED", "there was no time left to run it"
-    try:
-        return "passed", case(seconds)
-    except SkipTest as skip:
-        return "skipped", str(skip)
-    except AssertionError as failure:
-        return "FAILED", str(failure)
-
-
-def run(options, gpus, folder):
-    deadline = time.monotonic() + _TOTAL_SECONDS
-    gpu_setup.use_checkout(folder, options.native)
-    try:
-        from gpu_arrays import libraries
-
-        cases = list(Cases(folder, gpus, options.bytes))
-    except ImportError as error:
-        sys.exit(f"{error}. Install aiocoll's dependencies, or name another Python in PYTHON=.")
-    if not libraries("cuda"):
-        sys.exit("This Python has neither CuPy nor a CUDA build of torch. Name one in PYTHON=.")
-    if options.only:
-        cases = [case for case in cases if case[0].startswith(tuple(options.only))]
-    if not cases:
-        sys.exit(f"No case begins with {' or '.join(options.only)}.")
-    results = {"gpus": gpus, "hardware": hardware(), "cases": {}}
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    for name, limit, case in cases:
-        began = time.monotonic()
-        verdict, detail = attempt(case, min(limit, deadline - began))
-        took = round(time.monotonic() - began, 1)
-        print(f"{name:<28}{verdict:<8}{took:6} s  {detail or ''}", flush=True)
-        results["cases"][name] = {"verdict": verdict, "seconds": took, "detail": detail}
-        options.results.write_text(json.dumps(results, indent=2))
-    failed = [name for name, case in results["cases"].items() if case["verdict"] == "FAILED"]
-    print(f"{len(failed)} of {len(cases)} failed. The results are in {options.results}")
-    return bool(failed)
-
-
 def hardware():
     with suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
         return subprocess.check_output(query, text=True, timeout=10).splitlines()
 
 
+def attempt(case, seconds):
+    def give_up(*_):
+        raise AssertionError(f"it still ran after {seconds:g} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        return PASSED, case()
+    except SkipTest as skip:
+        return SKIPPED, str(skip)
+    except AssertionError as failure:
+        return FAILED, str(failure)
+    except Exception:
+        return FAILED, traceback.format_exc()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def run_cases(cases, results, limit, deadline):
+    """Start each case that can have its ``limit`` before the deadline. Gives the exit code."""
+    for name in results.still_to_run(cases):
+        if (began := time.monotonic()) + limit > deadline:
+            break
+        results.write(name, FAILED, None, "the run was ended during this case")
+        verdict, detail = attempt(cases[name], limit)
+        results.write(name, verdict, took := round(time.monotonic() - began, 1), detail)
+        print(f"{name:<38}{verdict:<8}{took:6} s  {detail or ''}", flush=True)
+    counts = Counter(map(results.verdict, cases))
+    print(", ".join(f"{count} {verdict or 'left'}" for verdict, count in counts.items()))
+    if failed := [name for name in cases if results.verdict(name) == FAILED]:
+        print(f"These failed: {' '.join(failed)}")
+    if counts[None]:
+        print("The time is up. Run it again, with the same file of results, to go on.")
+    return 1 if failed else UNFINISHED if counts[None] else 0
+
+
+def run(options, gpus, folder, deadline):
+    gpu_setup.use_checkout(folder, options.wheels)
+    from gpu_arrays import libraries
+    from gpu_cases import SECONDS, Cases
+
+    if not (names := libraries("cuda")):
+        sys.exit("This Python has neither CuPy nor a CUDA build of torch. Name one in PYTHON=.")
+    about = {"gpus": gpus, "hardware": hardware(), "python": platform.python_version()}
+    about |= {name: sys.modules[name].__version__ for name in names} | {"bytes": options.bytes}
+    source = gpu_setup.digest("aiocoll", "native", "plugins", "tests/gpu")
+    with closing(Cases(folder, gpus, options.bytes)) as every:
+        starts = tuple(options.only or [""])
+        cases = {name: case for name, case in every.by_name().items() if name.startswith(starts)}
+        if not cases:
+            sys.exit(f"No case begins with {' or '.join(options.only)}.")
+        if options.again:
+            options.results.unlink(missing_ok=True)
+        print(f"{about}\nThe results go to {options.results}", flush=True)
+        results = Results(options.results, f"{source} {about}", about)
+        return run_cases(cases, results, SECONDS + _GRACE_SECONDS, deadline)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the cases whose names begin with these")
     parser.add_argument("--results", type=Path, default=Path("build/gpu-results.json"))
+    parser.add_argument("--again", action="store_true", help="forget the earlier results")
+    parser.add_argument("--seconds", type=float, default=470, help="for the whole run")
     parser.add_argument("--bytes", type=int, default=64 * 2**20, help="of a large array")
-    parser.add_argument("--native", type=Path, help="a built aiocoll._native, to save building it")
+    parser.add_argument("--wheels", type=Path, default=gpu_setup.WHEELS)
     options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
     if not (gpus := count_gpus()):
         sys.exit("No NVIDIA GPU is visible, so nothing was run. `make test` uses a simulated one.")
     os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", NCCL_RAS_ENABLE="0")
     os.environ.setdefault("NCCL_DEBUG", "WARN")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each rank would compile what it imports.
     with tempfile.TemporaryDirectory(prefix="gpu-") as folder:
-        return run(options, gpus, Path(folder))
+        return run(options, gpus, Path(folder), deadline)
 
 
 if __name__ == "__main__":

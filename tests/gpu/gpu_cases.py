@@ -1,0 +1,134 @@
+"""The cases of ``make test-gpu``, with the most telling first."""
+
+import os
+import signal
+from functools import partial
+from unittest import SkipTest, mock
+
+import gpu_checklist as checklist
+import gpu_setup
+import gpu_training as training
+from device_scenarios import run_all
+from gpu_arrays import libraries
+from gpu_benchmark import benchmark, judge
+
+from aiocoll.testing import Conformance, Ranks
+
+SECONDS = 100
+"""The most that a case may take."""
+_CONFORMANCE_RANKS = 3
+
+
+class Cases:
+    """Each case raises, or returns what is worth keeping."""
+
+    def __init__(self, folder, gpus, nbytes):
+        self._folder, self._gpus, self._nbytes = folder, gpus, nbytes
+        # A suite keeps its processes from one feature to the next, and starts them when needed.
+        self._suites = {
+            name: Conformance(backend, device="cuda", timeout=SECONDS / 2)
+            for name, backend in {"nccl": "nccl", "staged": "shm"}.items()
+        }
+
+    def by_name(self):
+        def check(function, n):
+            return f"{function.__name__}-{n}", partial(self.check, function, n)
+
+        def train(function, n):
+            return f"{function.__name__}-{n}", partial(self.train, [function], n, "nccl")
+
+        def conformance(name):
+            for feature in Conformance.FEATURES:
+                yield f"conformance-{name}-{feature}", partial(self.conformance, name, feature)
+
+        staged = [training.torch_calls, training.ddp, training.fsdp2]
+        cases = [
+            check(checklist.one_rank, 1),
+            check(checklist.slow_producer, 2),
+            check(checklist.two_groups, 2),
+            train(training.ddp, 2),
+            train(training.fsdp2, 2),
+            check(checklist.killed_in_an_operation, 3),
+            check(checklist.reductions, 2),
+            check(checklist.head_to_head, 2),
+            train(training.torch_calls, 2),
+            train(training.torch_overlap, 2),
+            train(training.fsdp2_with_tp, 4),
+            ("torch_staged-2", partial(self.train, staged, 2, "shm")),
+            check(checklist.abort_and_join_again, 2),
+            check(checklist.exit_without_closing, 2),
+            check(checklist.dropped_input, 2),
+            check(checklist.late_peer, 2),
+            check(checklist.latencies, 1),
+            ("benchmark", self.benchmark),
+            check(checklist.killed_while_opening, 3),
+            check(checklist.killed_while_connecting, 3),
+            check(checklist.two_groups, 3),
+            check(checklist.reductions, 3),
+            ("join_devices", self.join_devices),
+            ("example", self.example),
+            *conformance("nccl"),
+            *conformance("staged"),
+        ]
+        return dict(cases)
+
+    def close(self, but=None):
+        for name, suite in self._suites.items():
+            if name != but:
+                suite.close()
+
+    def _variables(self, n):
+        return gpu_setup.sharing(self._folder) if n > self._gpus else {}
+
+    def _start(self, target, n, *arguments, **variables):
+        self.close()
+        return Ranks(target, n, *arguments, timeout=SECONDS, env=self._variables(n) | variables)
+
+    def _run(self, target, n, *arguments, **variables):
+        with self._start(target, n, *arguments, **variables) as job:
+            return job.results()
+
+    def check(self, function, n):
+        with self._start(function, n, self._nbytes) as job:
+            if not function.__name__.startswith("killed"):
+                return job.results()[0]
+            job.results(range(victim := checklist.VICTIM))
+            assert job.wait([victim]) == [-signal.SIGKILL], job.stderr(victim)
+
+    def train(self, scenarios, n, backend):
+        _require_torch()
+        found = self._run(training.run, n, scenarios, AIOCOLL_BACKEND=backend)[0]
+        assert found["backends"]["cuda"] == backend, found
+        return found
+
+    def join_devices(self):
+        devices = [[f"cuda:{(2 * p + i) % self._gpus}" for i in range(2)] for p in range(2)]
+        backends, _ = self._run(run_all, 2, devices)[0]
+        assert (backends["cuda"] == "nccl") == (self._gpus >= 4), backends
+        return {"devices": devices, "backends": backends}
+
+    def example(self):
+        width = 2 ** ((self._nbytes // 4).bit_length() // 2)
+        script = gpu_setup.ROOT / "examples" / "overlap_streams.py"
+        lines = self._run(script, 2, f"--width={width}")[0].splitlines()
+        lines = [line for line in lines if "overlap:" in line]
+        assert [line.split()[-1] for line in lines] == ["42", "42"], lines
+        return lines
+
+    def benchmark(self):
+        _require_torch()
+        n, sizes = min(max(self._gpus, 2), 8), [2**power for power in (12, 20, 24, 26, 28)]
+        if n > self._gpus:
+            sizes.pop()  # Over loopback it would take the whole time.
+        rows = judge(self._run(benchmark, n, sizes))
+        return {"ranks": n, "share a GPU": n > self._gpus, "rows": rows}
+
+    def conformance(self, name, feature):
+        self.close(but=name)
+        with mock.patch.dict(os.environ, self._variables(_CONFORMANCE_RANKS)):
+            self._suites[name].check(feature)
+
+
+def _require_torch():
+    if "torch" not in libraries("cuda"):
+        raise SkipTest("there is no CUDA build of torch")
