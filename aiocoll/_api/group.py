@@ -117,7 +117,13 @@ class Group:
             future = self._offer("allreduce", None, t, op, None, key, timeout, stream)
         if future is not None:
             return future
-        return self._collective("allreduce", key, timeout, stream, fixed_size.allreduce, t, op)
+        if self._fast_path.repeats and stream is None and not scoped_threads:
+            encoded = b"" if key is None else self._encode(key)
+            if future := self._fast_path.offer_repeat(t, op, encoded, timeout):
+                return future
+        future = self._collective("allreduce", key, timeout, stream, fixed_size.allreduce, t, op)
+        self._dispatcher.learn_repeat(t, op, future)
+        return future
 
     def reduce(
         self,

@@ -164,7 +164,7 @@ class GpuArrays:
     def call(self, like: Call, handoff: Promise[Handoff] | None, result: object) -> DeviceCall:
         """The call, to follow ``ready``. ``handoff`` is resolved once it is on the stream."""
         device = self.device
-        queued = partial(_hand_off, device, handoff, result)
+        queued = partial(hand_off, device, handoff, result)
         fields = like.kind, like.inputs, like.outputs, like.op, like.peer, like.key, like.signature
         made = DeviceCall(*fields, device=device, ready=tuple(self.ready), queued=queued)
         if self._batch is not None and like.kind in ("send", "recv"):
@@ -315,9 +315,9 @@ class GpuArrays:
         return Array(DeviceView(layout, device, given), dtype, FOREIGN)
 
 
-def _hand_off(
-    device: Device, handoff: Promise[Handoff] | None, result: object, done: Event
-) -> None:
+def hand_off(device: Device, handoff: Promise[Handoff] | None, result: object, done: Event) -> None:
+    """An operation's work is on the stream, and ``done`` follows it."""
+
     def precede(stream: int) -> None:
         with device.current():
             refuse_capture(device, stream)

@@ -29,10 +29,6 @@ class DeviceCall(Call, eq=False, kw_only=True):
     done: Event | None = None
     """Set if native code may launch it, and then records this."""
 
-    def is_ready(self) -> bool:
-        """Whether the caller's work that it follows has ended, or never will."""
-        return have_ended(self.device, self.ready)
-
 
 def have_ended(device: Device, events: Sequence[Event]) -> bool:
     """Also true if the device has failed."""

@@ -72,6 +72,8 @@ class Scheduler:
         self.pair_backend_name: str | None = None
         self.order: DeviceOrder | None = None
         self.ending: Aborted | Lost | None = None
+        self.error: Exception | None = None
+        """The engine's, if that is why the group ended."""
         self.interrupted = Interruption()
         self.released: concurrent.futures.Future[None] = concurrent.futures.Future()
         """Once the group has ended: nothing of it runs on the GPU any more."""
@@ -86,7 +88,7 @@ class Scheduler:
         self._agreements = Agreements(log, break_group)
         self._closed = closed
         self._ask_to_switch = ask_to_switch
-        self._was_alone = self._switching = False
+        self._was_alone = self.switching = False
         self._switch_at: int | None = None
         self._switched = threading.Event()
         self._on_end: Callable[[], object] | None = None
@@ -150,7 +152,7 @@ class Scheduler:
     def switch(self) -> None:
         """From a point that all ranks agree on, give every collective a place."""
         with self._lock:
-            again, self._switching = self._switching, True
+            again, self.switching = self.switching, True
         if not again:
             self._agreements.switch(self._switch_from)
 
@@ -172,10 +174,11 @@ class Scheduler:
                 return 1 + self.log.native.counters()[3], self._peers_of(launch)
         return 0, ()
 
-    def has_begun_directly(self, call: DeviceCall) -> bool:
-        """Of the oldest direct launch."""
-        oldest = self.direct.state().oldest
-        return all(each.sequence > oldest for each in self._running.copy()) and call.is_ready()
+    def has_begun_directly(self, ready: Sequence[Event]) -> bool:
+        """Of the oldest direct launch, which follows these events."""
+        oldest, gpu = self.direct.state().oldest, self.context
+        first = all(each.sequence > oldest or oldest < 0 for each in self._running.copy())
+        return first and gpu is not None and have_ended(gpu.device, ready)
 
     def waiting(self) -> list[Waiting]:
         now = monotonic()
@@ -195,7 +198,7 @@ class Scheduler:
             # An engine with nothing left to do gets to close in peace, and deliver what it sent.
             if launches or isinstance(ending, Lost) or self.direct.state().oldest >= 0:
                 self.interrupted.set()
-            self.ending = ending
+            self.ending, self.error = ending, error
             self._forget_launches()
         if self.order is not None:
             self.order.drop(self)
@@ -251,7 +254,7 @@ class Scheduler:
     def allow_direct(self) -> None:
         """Let native code launch the next match, if all before it have been launched."""
         with self._lock:
-            if self.direct.is_open and not (self._unstarted or self._switching):
+            if self.direct.is_open and not (self._unstarted or self.switching):
                 self.direct.allow(self._matches.next)
 
     def confirm(self, launch: Launch) -> None:
@@ -275,8 +278,6 @@ class Scheduler:
     def fail(self, error: Exception) -> None:
         """The engine is out of step with its peers."""
         lost = (self.control.rank,)
-        if self.ending is None and self.direct.state().oldest >= 0:
-            self.log.blamed_errors.append(error)
         self.end(Lost(lost), error)
         self.break_group(lost)
 
@@ -294,7 +295,7 @@ class Scheduler:
         run_last(self.engine, serve, "aiocoll-cuda-launch")
 
     def _is_alone(self) -> bool:
-        if self.order is None or len(self.order.members) > 1 or self._switching:
+        if self.order is None or len(self.order.members) > 1 or self.switching:
             return False
         self._was_alone = True  # A group that enters after this sees it; one before is seen now.
         return len(self.order.members) == 1

@@ -328,4 +328,5 @@ def _gpu_arrays() -> "type[GpuArrays]":
 
 def _queued(free: Future[Any]) -> Future[Any]:
     """Resolves once an earlier operation has ended, or all its work is on the group's stream."""
-    return first_settled([free, free.handoff]) if isinstance(free, _Free) and free.handoff else free
+    handoff = free.handoff if isinstance(free, _Free) else free._handoff
+    return first_settled([free, handoff]) if handoff else free

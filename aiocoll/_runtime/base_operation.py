@@ -57,7 +57,8 @@ class BaseOperation(Future[T]):
             outcome = overran(label, self._overran)
         elif self._closing and isinstance(outcome, Withdrawn):
             outcome = Aborted()
-        error = dispatcher.explain(outcome, label, receives=self._receives)
+        cause = self._direct and isinstance(outcome, Lost) and dispatcher.scheduler.load().error
+        error = dispatcher.explain(cause or outcome, label, receives=self._receives)
 
         def fail(_: object = None) -> None:
             self._release()

@@ -103,6 +103,14 @@ class Dispatcher(Submitter):
             operation._drive(PEEK)  # A closed log has no thread left to report it.
         return operation
 
+    def learn_repeat(self, t: object, op: object, future: Future[Any]) -> None:
+        """``future`` is that of an allreduce with a plan."""
+        if isinstance(future, Operation) and (call := future._direct):
+            from aiocoll._runtime.repeats import Repeats  # Host arrays never load it.
+
+            self.fast_path.repeats = self.fast_path.repeats or Repeats(self, call.device)
+            self.fast_path.repeats.learn(t, op, call, call.program)
+
     def require_open(self, action: str) -> None:
         if self.closed:
             raise GroupClosedError(

@@ -86,6 +86,8 @@ class FastPath:
         self._untimed: set[_Due] = set()
         self._sweep_at = math.inf
         self._timer: int | None = None
+        self.repeats: Any = None
+        """Its `Repeats`, once a call on a GPU has been launched directly."""
         self.allow(True)
 
     def allow(self, usable: bool) -> None:
@@ -103,15 +105,23 @@ class FastPath:
         out: object,
         timeout: object,
     ) -> Future[Any] | None:
+        return self._timed(timeout, self._take, self._dispatcher, kind, key, peer, t, option, out)
+
+    def offer_repeat(
+        self, t: object, op: object, key: bytes, timeout: object
+    ) -> Future[Any] | None:
+        if self._take is _decline:
+            return None
+        return self._timed(timeout, self.repeats.offer, t, op, key)
+
+    def _timed(self, timeout: object, take: Any, *call: object) -> Future[Any] | None:
         if timeout is None:
             timeout = self._op_timeout
         elif type(timeout) is not float and (type(timeout) is not int or timeout.bit_length() > 63):
             return None
         if not timeout >= 0:
             return None
-        future: FastPathFuture[Any] | None = self._take(
-            self._dispatcher, kind, key, peer, t, option, out
-        )
+        future: FastPathFuture[Any] | None = take(*call)
         if future is not None and timeout != math.inf:
             due = _Due(future, self._untimed.discard)
             due.at = monotonic() + timeout

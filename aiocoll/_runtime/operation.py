@@ -98,7 +98,8 @@ class Operation(BaseOperation[T]):
         if type(call) is not Call or (dispatcher.carries_host and not call.encrypted):
             carried, call = call, dispatcher.scheduler.load().stand_in(call)
             self._carried, self._stand_in = carried, call
-            self._direct = call.program and carried
+            if call.program:
+                self._direct, carried.program = carried, call.program
         dispatcher.native.submit(call, self)
         if self._direct and self._operands and (handoff := self._operands.handoff):
             handoff.when_wanted(self._watch_launch)
@@ -139,7 +140,7 @@ class Operation(BaseOperation[T]):
         if (handle := self._handle) is None:
             return self._dispatcher.scheduler.progress(self._finish)
         direct, scheduler = self._direct, self._dispatcher.scheduler
-        if direct and not scheduler.load().has_begun_directly(direct):
+        if direct and not scheduler.load().has_begun_directly(direct.ready):
             return 0, ()
         return self._dispatcher.native.progress(handle), ()
 

@@ -163,7 +163,8 @@ class StreamBackend(_Mover):
 
         It returns 0 or the code of `status_function`. Give None unless it does all of the call, and
         without waiting for other ranks. Any thread asks, of any collective with at most one input
-        and one output, which may be one that the backend lacks.
+        and one output, which may be one that the backend lacks. The answer for an allreduce serves
+        for others of its size too, with their addresses in place of the buffer's.
         """
         return None
 

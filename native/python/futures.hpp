@@ -51,7 +51,11 @@ inline PyObject* await_taken(PyObject* self) {
     if (now >= s.turn_ends_ns) {
       s.turn_ends_ns = now - now % kTurnNs + kTurnNs;
     } else if (!taken.seen && !s.inherited()) {
-      if (taken.slot && !s.endpoint->poll(taken.slot, Endpoint::Spin, now)) {
+      bool finished = taken.slot && s.endpoint->poll(taken.slot, Endpoint::Spin, now);
+      if (!finished && launch_matched(s)) {  // Other threads have run, and may have taken the call.
+        finished = taken.slot && s.endpoint->poll(taken.slot, Endpoint::Spin);
+      }
+      if (taken.slot && !finished) {
         taken.seen = taken.spun = true;
       } else if (taken.slot && s.take(*taken.slot) != s.done) {
         own(PyObject_CallMethodOneArg(self, NAME("finish"), taken.outcome));
@@ -81,6 +85,7 @@ inline int traverse_taken(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(taken.dispatcher);
   Py_VISIT(taken.value);
   Py_VISIT(taken.outcome);
+  Py_VISIT(taken.extra);
   Py_VISIT(Py_TYPE(self));
   return 0;
 }
@@ -90,6 +95,7 @@ inline int clear_taken(PyObject* self) {
   Py_CLEAR(taken.dispatcher);
   Py_CLEAR(taken.value);
   Py_CLEAR(taken.outcome);
+  Py_CLEAR(taken.extra);
   return 0;
 }
 
@@ -128,6 +134,7 @@ inline void make_future_types() {
       {"_key", T_OBJECT_EX, offsetof(FastFuture, key), READONLY, nullptr},
       {"_peer", T_OBJECT_EX, offsetof(FastFuture, peer), READONLY, nullptr},
       {"_value", T_OBJECT_EX, offsetof(FastFuture, value), 0, nullptr},
+      {"_extra", T_OBJECT, offsetof(FastFuture, extra), 0, nullptr},
       {"_outcome", T_OBJECT, offsetof(FastFuture, outcome), READONLY, nullptr},
       {},
   };

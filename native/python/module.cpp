@@ -163,7 +163,7 @@ PyObject* take_finished(PyObject*, State& s, Args) {
   for (int i = 0; i < kMostAtOnce; ++i) {
     Slot* slot = static_cast<Slot*>(s.endpoint->take_finished());
     if (!slot) break;
-    if (!slot->taken || slot->taken->seen || slot->outcome) {
+    if (!slot->taken || slot->taken->seen || slot->outcome || slot->outcome.order >= 0) {
       const auto [ticket, outcome] = s.retire(*slot);
       return PyTuple_Pack(2, ticket.get(), outcome.get());
     }
@@ -256,6 +256,7 @@ PyMethodDef endpoint_methods[] = {
     method<progress, 1>("progress"),
     method<progress_with, 1>("progress_with"),
     method<open_direct, 2>("open_direct"),
+    method<offer_direct, 9>("offer_direct"),
     method<close_direct, 0>("close_direct"),
     method<allow_direct, 1>("allow_direct"),
     method<direct_state, 0>("direct_state"),

@@ -23,6 +23,7 @@ struct FastFuture {
   PyObject_HEAD
   PyObject *endpoint, *dispatcher, *kind, *key, *peer, *value;
   PyObject* outcome;  // once a caller has taken it: Ctrl-C can lose a value that is returned
+  PyObject* extra;    // what a direct launch needs, until it has succeeded
   Slot* slot;         // until its outcome is taken
   bool seen;          // the core has asked about it, and so has to be told
   bool spun;          // awaiting it has just spun in vain
@@ -44,6 +45,7 @@ struct Slot : Op {
   std::vector<Pin> pins;
   Claims::Claim claim;
   Holder holder{};
+  Ref kit;  // the events of a direct launch, which the next can use again
 };
 
 struct State {
@@ -53,6 +55,7 @@ struct State {
   std::shared_ptr<char> memory;
   bool open = false, has_direct = false;
   Route array_route = Route::Cells, object_route = Route::Cells;
+  GpuBinding gpu{};
   Claims claims;
   Ref done, describe, abridge;
   Ref future_type, core_await;
@@ -102,6 +105,8 @@ struct State {
     const bool plain = slot.outcome.code == Code::Done && slot.outcome.order < 0;
     FastFuture* taken = std::exchange(slot.taken, nullptr);
     if (taken) taken->slot = nullptr;
+    if (taken && taken->extra && !plain) slot.kit.reset();
+    else if (taken && taken->extra) slot.held.emplace_back(std::exchange(taken->extra, nullptr));
     if (plain) return {std::move(ticket), share(done.get())};
     Outcome outcome = std::exchange(slot.outcome, {});
     if (taken && outcome.code == Code::Received) return {std::move(ticket), share(done.get())};
@@ -112,7 +117,9 @@ struct State {
   Ref take(Slot& slot) {
     FastFuture* taken = slot.taken;
     // Set first, since letting go of arrays can run other threads, which must not miss the end.
-    if (taken && slot.outcome.code <= Code::Received) taken->outcome = Py_NewRef(done.get());
+    if (taken && slot.outcome.code <= Code::Received && slot.outcome.order < 0) {
+      taken->outcome = Py_NewRef(done.get());
+    }
     auto [ticket, outcome] = retire(slot);
     if (taken && !taken->outcome) taken->outcome = Py_NewRef(outcome.get());
     return std::move(outcome);
@@ -125,6 +132,7 @@ struct State {
     slot.held.clear();
     slot.signature.clear();
     slot.program.clear();
+    slot.ordered = false;
     slot.inputs.clear();
     slot.outputs.clear();
     idle.push_back(&slot);
@@ -142,6 +150,13 @@ struct State {
 };
 
 inline State& state_of(PyObject* endpoint) { return *reinterpret_cast<EndpointObject*>(endpoint)->state; }
+
+// Launches what this thread has seen match. True if there was any.
+inline bool launch_matched(State& s) {
+  if (!s.has_direct || !s.endpoint->has_launches()) return false;
+  without_gil([&] { s.endpoint->launch(); });
+  return true;
+}
 
 inline Ref to_array(Outcome& outcome) {
   if (!outcome.data) return Ref(Py_NewRef(Py_None));
