@@ -8,7 +8,7 @@ import hashlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from time import monotonic
@@ -30,15 +30,15 @@ _QUIET_SECONDS = 0.25
 
 
 class Scopes:
-    """One rank's scopes of one kind, which are likely to use the same groups.
+    """One rank's scopes of one kind, which are likely to use the same groups, such as ``groups``.
 
     Keys and tags that start with ``unique`` pair as they are.
     """
 
-    def __init__(self, unique: str) -> None:
+    def __init__(self, unique: str, groups: Iterable[Group] = ()) -> None:
         self._unique = encode_key(unique)
         self._lock = new_lock()
-        self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
+        self._groups: weakref.WeakSet[Group] = weakref.WeakSet(groups)
         self._withdrawn: deque[str] = deque(maxlen=_REMEMBERED)
         self._complete = False  # Whether a scope has run to its end, and so shown the groups.
 
@@ -76,7 +76,7 @@ class Scope:
         self._scopes = scopes
         self._futures: deque[Future[Any]] = deque()
         self._used_at: float | None = None
-        self._withdrawn = False
+        self._has_communicated = self._withdrawn = False
 
     @staticmethod
     def current() -> "Scope | None":
@@ -86,6 +86,8 @@ class Scope:
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Put this thread's operations in the scope. One thread at a time may."""
+        if self._has_communicated:  # It may now wait for what it started then.
+            self.touch()
         with _switched_to(self):
             try:
                 yield
@@ -94,7 +96,7 @@ class Scope:
 
     def touch(self) -> None:
         """Note that the thread communicates by other means than a group."""
-        self._used_at = monotonic()
+        self._used_at, self._has_communicated = monotonic(), True
 
     def may_be_waiting(self) -> bool:
         """Whether the thread that is in it may be waiting for another rank. For any thread."""

@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -15,8 +17,10 @@ from pipeline_helpers import finish, squared_error
 
 import aiocoll
 import aiocoll.torch
+from aiocoll.lowlevel import unscoped
 from aiocoll.testing import Ranks, local_groups
 from aiocoll.torch import Pipeline, StageError
+from aiocoll.torch._process_group.operators import add_kernel
 
 torch.set_num_threads(1)
 PATIENCE = 60
@@ -87,6 +91,15 @@ def by_torch_messages(group, x):
     return x + received
 
 
+def by_shorter_messages(group, x):
+    """A receive into a larger buffer takes a second try."""
+    other, received = 1 - group.rank(), x.new_zeros(x.numel() + 1)
+    sent = dist.isend(x, group=group, group_dst=other)
+    dist.recv(received, group=group, group_src=other)
+    sent.wait()
+    return x + received[:-1].view_as(x)
+
+
 def summed(total):
     return lambda group, x: Summed.apply(x, partial(total, group))
 
@@ -104,7 +117,7 @@ def layers_of(line):
     return range(2) if line.world_size == 1 else [line.rank]
 
 
-def make_pipeline(line, total, name="default"):
+def make_pipeline(line, total, name="default", **options):
     """This rank's pipeline and weights. ``total`` sums over the halves."""
     own = [weights(layer)[int(line.name[-1])] for layer in layers_of(line)]
 
@@ -113,7 +126,7 @@ def make_pipeline(line, total, name="default"):
             x = total(x @ weight).tanh()
         return x
 
-    return Pipeline(stage, line, loss=half_error, name=name), own
+    return Pipeline(stage, line, loss=half_error, name=name, **options), own
 
 
 def half_error(output, target):
@@ -165,6 +178,120 @@ def test_concurrent_calls_in_any_order_give_the_results_of_one_process(layout, k
     for own, (line, _), (_, weight) in zip(calls, layout, made, strict=True):
         check(own, line, weight)
     assert "nobody read" not in caplog.text
+
+
+class Stateful(torch.nn.Module):
+    """Gives what ``total`` does, unless another call passes through meanwhile."""
+
+    def __init__(self, total):
+        super().__init__()
+        self.total = total
+
+    def forward(self, x):
+        self.kept = x
+        return self.total(x) + (self.kept - x)
+
+
+def test_with_a_stage_group_a_stage_may_keep_state(layout):
+    made = [
+        make_pipeline(line, Stateful(partial(SUMS["unkeyed"], stage)), stage_group=stage)
+        for line, stage in layout
+    ]
+    calls = [start_shuffled(each, range(6), seed) for seed, (each, _) in enumerate(made)]
+    for own, (line, _), (_, weight) in zip(calls, layout, made, strict=True):
+        check(own, line, weight)
+
+
+def start_crosswise(pipelines, start):
+    """Each rank is inside the stage with a key of its own before it has the other's call."""
+    calls = [start(each, key) for key, (each, _) in enumerate(pipelines)]
+    assert all(entered.wait(PATIENCE) for _, entered in pipelines)
+    return calls + [start(each, 1 - key) for key, (each, _) in enumerate(pipelines)]
+
+
+def noting(entered, group, x):
+    future = group.allreduce(x.clone())
+    entered.set()
+    return future.wait()
+
+
+def with_buffer(total):
+    buffer = torch.zeros(2)
+    return lambda x: total(buffer.copy_(x)) + (buffer - x)
+
+
+@pytest.mark.parametrize("make", [Stateful, with_buffer])
+def test_without_one_calls_that_disturb_each_others_state_fail(pair, make):
+    pipelines = []
+    for line, group in pair:
+        entered = threading.Event()
+        pipelines.append((Pipeline(make(partial(noting, entered, group)), line), entered))
+    calls = start_crosswise(pipelines, lambda p, key: p.forward([ONES[0] * key], key=key))
+    errors = []
+    for key, future in zip([0, 1, 1, 0], calls, strict=True):
+        try:
+            assert future.wait(PATIENCE)[0].tolist() == [2 * key] * 2
+        except StageError as error:
+            errors.append(str(error))
+    assert any("stage_group=" in each for each in errors)
+
+
+def test_a_pass_may_wait_for_what_an_earlier_one_started(pair):
+    def stage(group, started, entered, key):
+        if key not in started:
+            started[key] = group.allreduce(torch.tensor(key))
+            return None
+        entered.set()
+        return started[key].wait()
+
+    pipelines = []
+    for line, group in pair:
+        entered = threading.Event()
+        pipelines.append((Pipeline(partial(stage, group, {}, entered), line), entered))
+    calls = start_crosswise(pipelines, lambda p, key: p.forward([key, key], key=key))
+    assert [future.wait(PATIENCE)[1] for future in calls] == [0, 2, 2, 0]
+
+
+def test_a_stage_group_outlasts_the_groups_of_a_pipeline_that_failed():
+    with local_groups(2, "stage") as groups:
+        for inputs in None, ONES:
+            with local_groups(1, "a") as a, local_groups(1, "b") as b:
+                calls = [
+                    Pipeline(partial(SUMS["unkeyed"], group), line, stage_group=group).forward(own)
+                    for line, group, own in zip([a[0], b[0]], groups, [inputs, ONES], strict=True)
+                ]
+                for future in calls:
+                    if inputs:
+                        assert future.wait(PATIENCE)[0].tolist() == [2, 2]
+                    else:
+                        with pytest.raises(StageError):
+                            future.wait(PATIENCE)
+
+
+def exit_during_a_wait():
+    group, entered = aiocoll.join(rank=0, world_size=1).wait(), threading.Event()
+
+    @unscoped()  # So that no withdrawal ends it.
+    def stage(x):
+        try:
+            future = group.recv(0)
+            entered.set()
+            future.wait()
+        finally:
+            time.sleep(0.1)
+            print("ended", flush=True)
+
+    Pipeline(stage, group).forward(ONES)
+    entered.wait()
+
+
+def test_the_exit_ends_a_stages_wait_and_lets_its_pass_end():
+    code = f"import {__name__} as tests; tests.exit_during_a_wait()"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    ended = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=180, env=env
+    )
+    assert (ended.returncode, ended.stdout) == (0, "ended\n"), ended.stderr
 
 
 @pytest.mark.parametrize("key", [None, 7])
@@ -320,11 +447,15 @@ def serve_in_processes(folder):
     world, gloo = aiocoll.join().wait(), dist.new_group(backend="gloo")
     line = world.split(rank).wait()
     for i, group in enumerate([dist.group.WORLD, gloo]):
-        for total in by_torch, by_torch_messages:
+        for total in by_torch, by_torch_messages, by_shorter_messages:
             pipeline, own = make_pipeline(
                 line, partial(summed(total), group), f"{total.__name__}{i}"
             )
             check(start_shuffled(pipeline, range(4), rank), line, own)
+        add_kernel("allreduce")  # As a profiler causes. Gloo's calls must still be put in order.
+
+    pipeline, own = make_pipeline(line, Stateful(partial(summed(by_torch), gloo)), stage_group=gloo)
+    check(start_shuffled(pipeline, range(4), rank), line, own)
 
     # The first call fails in one pipeline, before anything shows which group the stage uses.
     for total, group in (by_torch, gloo), (by_sum, world):

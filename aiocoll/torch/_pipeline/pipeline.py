@@ -6,17 +6,21 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 
 from aiocoll import Future, Group, get_group
 from aiocoll.lowlevel import Scopes, derive
 from aiocoll.torch._autograd.tracking import BACKWARD_PREFIX
 from aiocoll.torch._pipeline.call import Call
-from aiocoll.torch._pipeline.other_backends import watch_other_backends
+from aiocoll.torch._pipeline.other_backends import ranks_of, watch_other_backends
+from aiocoll.torch._pipeline.overlap import OverlapCheck
 from aiocoll.torch._pipeline.stage import CallSpec
 from aiocoll.torch._pipeline.threads import PassThreads
+from aiocoll.torch._pipeline.turns import Turns
 
 Batch = Iterable[Any] | None
 Key = str | int | None
@@ -27,6 +31,8 @@ _MOST_KEYS = 2**16
 
 # How many calls each group has had with a name, method and key, by their hash, the latest last.
 _counts: weakref.WeakKeyDictionary[Group, OrderedDict[int, int]] = weakref.WeakKeyDictionary()
+# The order of the passes in each stage_group, by the pipeline's name.
+_turns: weakref.WeakKeyDictionary[Group, dict[str, Turns]] = weakref.WeakKeyDictionary()
 
 
 class Pipeline:
@@ -51,7 +57,9 @@ class Pipeline:
 
     A stage may communicate, as in tensor parallelism. Its operations pair with those that stages on
     other ranks make in the same call: one of the same ``name``, method and key. While it waits for
-    them, passes of other calls run on other threads, so it must keep no state of a call in itself.
+    them, passes of other calls run on other threads. A stage that keeps a call's state in itself
+    needs ``stage_group``, the ranks that share it: they then run passes in one order, and none
+    overlap. Given a process group, the constructor waits for all of its ranks.
 
     If a stage raises, every stage gets a `StageError` once the pass that it is in ends, and the
     pipeline stays usable. Cancelling a task ends only its wait; the future's ``withdraw()`` calls
@@ -67,6 +75,7 @@ class Pipeline:
         schedule: Literal["1f1b", "gpipe"] = "1f1b",
         max_in_flight: int = 2,
         name: str = "default",
+        stage_group: Group | dist.ProcessGroup | None = None,
     ) -> None:
         if not callable(stage):
             raise TypeError(f"stage must be a module or a callable, not {type(stage).__name__}")
@@ -78,13 +87,20 @@ class Pipeline:
             raise ValueError(f"max_in_flight must be an int of at least 1, not {max_in_flight!r}")
         if not isinstance(name, str):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
+        if not isinstance(stage_group, Group | dist.ProcessGroup | None):
+            raise TypeError(f"stage_group must be a group, not {type(stage_group).__name__}")
         self._stage, self._loss, self._schedule = stage, loss, schedule
         self._depth, self._name = max_in_flight, name
         self._group = get_group() if group is None else group
         self._worker = ThreadPoolExecutor(1, "aiocoll-pipeline")
         self._lock = threading.Lock()
         self._threads = PassThreads()
-        self._scopes = {method: Scopes(BACKWARD_PREFIX) for method in ("train", "forward")}
+        self._overlap = OverlapCheck(stage)
+        if isinstance(stage_group, dist.ProcessGroup):
+            stage_group = ranks_of(stage_group)
+        self._stage_group = stage_group
+        known = [] if stage_group is None else [stage_group]
+        self._scopes = {method: Scopes(BACKWARD_PREFIX, known) for method in ("train", "forward")}
         # For each tag, the end of its latest call. The call holds it while it lasts.
         self._ends: weakref.WeakValueDictionary[str, Future[None]] = weakref.WeakValueDictionary()
 
@@ -124,10 +140,19 @@ class Pipeline:
         label += f" in group {self._group.name!r}"
         watch_other_backends()
         with self._lock:
-            counts, kind = _counts.setdefault(self._group, OrderedDict()), hash((tag, method))
+            # The stage's ranks may outlast this pipeline's group, and a name must stay new to them.
+            ranks = self._stage_group
+            counts = _counts.setdefault(ranks or self._group, OrderedDict())
+            kind = hash((tag, method))
             number = counts.get(kind, 0)
             scope = self._scopes[method].open(f"{tag}/{method} {number}")
-            spec = CallSpec(self._stage, self._loss, schedule, self._depth, inputs, targets, scope)
+            guard: Any = self._overlap.entered
+            if ranks is not None:
+                turns = _turns.setdefault(ranks, {}).setdefault(self._name, Turns("turn of a pass"))
+                guard = partial(turns.taken, ranks, scope)
+            spec = CallSpec(
+                self._stage, self._loss, schedule, self._depth, inputs, targets, scope, guard
+            )
             call = Call(self._group, spec, tag, label, self._worker, self._threads)
             outcome = call.begin(self._ends.get(tag, _ALREADY_DONE), timeout)
             self._ends[tag] = call.ended

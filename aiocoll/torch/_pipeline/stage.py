@@ -3,14 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from aiocoll import WithdrawnError
-from aiocoll.lowlevel import Scope
+from aiocoll.lowlevel import Scope, unscoped
 from aiocoll.torch._pipeline.streams import Link, Tensors, Transfers
 
 _NO_MORE: Any = object()
@@ -30,6 +30,7 @@ class CallSpec:
     inputs: Iterable[Any] | None
     targets: Iterable[Any] | None
     scope: Scope  # For the stage's own operations.
+    guard: Callable[[], AbstractContextManager[None]]  # Around each pass, in the scope.
 
 
 class _Writable(torch.autograd.Function):
@@ -135,13 +136,15 @@ class StageRunner:
             for kind, dtype in self._autocast.items():
                 settings.enter_context(torch.autocast(kind, dtype))
             arguments = map(_writable, received) if self._previous else _several(microbatch)
-            with self._spec.scope.entered():
+            with self._spec.scope.entered(), self._spec.guard():
                 output = self._spec.stage(*arguments)
+                if training and not self._next:
+                    output = self._loss_of(output)
             if self._next:
                 outputs = _sendable(output)
                 self._next.put(outputs)
             elif training:
-                outputs = [self._loss_of(output)]
+                outputs = [output]
             else:
                 self.results.append(output)
         if training:
@@ -150,11 +153,12 @@ class StageRunner:
         return True
 
     def _loss_of(self, output: object) -> torch.Tensor:
-        if (target := next(self._targets, _NO_MORE)) is _NO_MORE:
+        with unscoped():
+            target = next(self._targets, _NO_MORE)
+        if target is _NO_MORE:
             raise ValueError(f"there are more microbatches than the {self._forwards} targets")
         assert self._spec.loss is not None
-        with self._spec.scope.entered():
-            loss = self._spec.loss(output, target)
+        loss = self._spec.loss(output, target)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise TypeError("the loss must be a tensor of one element: take its sum or mean")
         self.results.append(loss.detach())
@@ -170,13 +174,17 @@ class StageRunner:
 
     def _backward(self) -> bool:
         received, outputs = self._held[0]
+        used: list[tuple[Any, Any]]
         if self._next is None:
-            self._differentiate([loss for loss in outputs if loss is not None])
+            used = [(loss, None) for loss in outputs]
         elif (gradients := self._next.take()) is None:
             return False
-        elif used := [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]:
-            roots, seeds = zip(*used, strict=True)
-            self._differentiate(roots, seeds)
+        else:
+            used = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
+        # Even with nothing to do, since another rank of the stage may have, and waits for this one.
+        with self._spec.scope.entered(), self._spec.guard():
+            if used:
+                self._differentiate(*zip(*used, strict=True))
         self._held.popleft()
         # Not held to a depth, which could deadlock: each takes the place of a microbatch in _held.
         if self._previous:
@@ -184,12 +192,12 @@ class StageRunner:
             self._previous.put([None if t is None else t.grad for t in received])
         return True
 
-    def _differentiate(self, roots: Sequence[Any], seeds: Sequence[Any] | None = None) -> None:
+    def _differentiate(self, roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         _guard_gradients(roots)
         _backward.runner = self
         try:
             # A GPU's nodes would otherwise run on a thread that all passes share, in no scope.
-            with self._spec.scope.entered(), torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False):
                 torch.autograd.backward(roots, seeds)
         finally:
             _backward.runner = None

@@ -5,6 +5,7 @@ for other ranks, those may be in the pass of another call, so a further thread s
 """
 
 import atexit
+import os
 import threading
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from aiocoll.lowlevel import Scope
+from aiocoll.torch._exit import after_exit_handlers
 
 _IDLE_SECONDS = 10
 _EXIT_SECONDS = 10
@@ -115,7 +117,7 @@ class PassThreads:
         self._changed.release()
         more = job.step()
         self._changed.acquire()
-        _everywhere.remove(job)
+        _everywhere.discard(job)
         self._running.remove(job)
         if more and not job.cancelled:
             self._ready.append(job)
@@ -126,11 +128,19 @@ class PassThreads:
 
 
 @atexit.register
-def _let_passes_end() -> None:
-    """A thread that is in torch's code as the interpreter ends can abort the process."""
+def _begin_exit() -> None:
     _exiting.set()
     for job in _everywhere.copy():
         job.scope.withdraw()
+
+
+def _let_passes_end() -> None:
+    """A thread that is in torch's code as the interpreter ends can abort the process."""
     end = time.monotonic() + _EXIT_SECONDS
     while _everywhere and time.monotonic() < end:
         time.sleep(_LONGEST_PAUSE_SECONDS)
+
+
+# By then the groups are aborted, which ends the waits that a withdrawal cannot.
+after_exit_handlers(_let_passes_end)
+os.register_at_fork(after_in_child=_everywhere.clear)

@@ -1,6 +1,5 @@
 """torch futures that follow aiocoll's."""
 
-import atexit
 import functools
 import os
 import threading
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 import aiocoll
+from aiocoll.torch._exit import after_exit_handlers
 
 # Threads start only while all the others are busy.
 _MOST_BLOCKED_CALLBACKS = 256
@@ -96,12 +96,5 @@ class _AtExit:
             self._changed.wait_for(lambda: not self._running)
 
 
-class _AfterExitHandlers:
-    """Any of them may wait for a future. atexit drops their arguments after the last has run."""
-
-    def __del__(self) -> None:
-        _at_exit.close()
-
-
 _at_exit = _AtExit()
-atexit.register(lambda _: None, _AfterExitHandlers())
+after_exit_handlers(_at_exit.close)  # Any of those may wait for a future.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from aiocoll.torch._kernels import intercept
 from aiocoll.torch._process_group.backend import NAME, NATIVE, Backend
 from aiocoll.torch._process_group.work import Work, behind
 
@@ -77,7 +78,6 @@ OPERATORS = {
 }
 """By the name of the ``Backend`` method."""
 
-_library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
 _with_kernel: set[str] = set()
 _adding = threading.Lock()
 
@@ -125,8 +125,7 @@ def add_kernel(method: str) -> None:
         return
     with _adding:
         if method not in _with_kernel:
-            kernel = functools.partial(_kernel, method)
-            _library.impl(OPERATORS[method].name, kernel, "BackendSelect", with_keyset=True)
+            intercept(OPERATORS[method].name, functools.partial(_kernel, method))
             _with_kernel.add(method)
 
 
@@ -137,15 +136,14 @@ def _schema(method: str) -> tuple[Any, dict[str, Any]]:
     return operator, {each.name: each.default_value for each in operator._schema.arguments}
 
 
-def _kernel(method: str, keys: Any, *arguments: Any) -> Any:
+def _kernel(method: str, proceed: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
     operator, defaults = _schema(method)
     named = defaults | dict(zip(defaults, arguments, strict=False))
     group = named.pop("process_group")
     group = dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
-    keys = keys.remove(_Key.BackendSelect)
     device = _DEVICES.get(keys.highestPriorityTypeId())
     if not device or not isinstance(backend := group._get_backend(torch.device(device)), Backend):
-        return operator.redispatch(keys, *arguments)
+        return proceed(keys, *arguments)
     given = [named[name] for name in named if name not in _FIELDS and name != "sparse_indices"]
     if (kind := OPERATORS[method].options) is not None:
         given = [_options(kind, named)] if method == "barrier" else [*given, _options(kind, named)]

@@ -5,6 +5,7 @@ of them every call. If another form suits those, all try that, whether or not an
 """
 
 import functools
+import hashlib
 import re
 import threading
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 import aiocoll
-from aiocoll.lowlevel import Promise, derive
+from aiocoll.lowlevel import Promise, Scope, derive
 
 _PREFIX = "aiocoll.torch/again "
 # A callback on a running operation can triple its time, so a caller gets this long to wait for it.
@@ -133,11 +134,11 @@ class Retries:
         """Of tensors in equal shares, or of lists. If the ranks differ in that, all use lists."""
         group, even = self._group, isinstance(data, Tensor)
         first = group.alltoall(data, out=out, timeout=seconds)
-        stream = _stream_of(data if even else data[0])
+        stream, key = _stream_of(data if even else data[0]), _prefix()
 
         def with_lists() -> aiocoll.Future[Any]:
             parts, outs = (t.tensor_split(group.world_size) if even else t for t in (data, out))
-            return group.alltoall(parts, out=outs, key=_PREFIX, timeout=seconds, stream=stream)
+            return group.alltoall(parts, out=outs, key=key, timeout=seconds, stream=stream)
 
         def again(calls: dict[int, str]) -> Any:
             if any(not call.startswith("alltoall(") for call in calls.values()):
@@ -145,30 +146,32 @@ class Retries:
             forms = {call.startswith("alltoall(list of") for call in calls.values()}
             return (None, with_lists) if len(forms) == 2 else None
 
-        return self._follow(first, "alltoall", None, again, stream)
+        return self._follow(first, ("alltoall", key), None, again, stream)
 
     def send(self, data: Tensor, dst: int, tag: int) -> aiocoll.Future[None]:
         """Of bytes, which may be fewer than the receiver has room for."""
-        group, stream = self._group, _stream_of(data)
+        group, stream, second = self._group, _stream_of(data), f"{_prefix()}{tag}"
 
         def again(calls: dict[int, str]) -> Any:
             if dst == group.rank or _size(calls[dst]) <= len(data):
                 return None
-            return dst, lambda: group.send(data, dst, tag=f"{_PREFIX}{tag}", stream=stream)
+            return dst, lambda: group.send(data, dst, tag=second, stream=stream)
 
-        return self._follow(group.send(data, dst, tag=tag), ("send", tag), dst, again, stream)
+        return self._follow(group.send(data, dst, tag=tag), ("send", second), dst, again, stream)
 
     def recv(self, room: Tensor, src: int | None, tag: int) -> aiocoll.Future[None]:
-        group, stream = self._group, _stream_of(room)
+        group, stream, second = self._group, _stream_of(room), f"{_prefix()}{tag}"
 
         def again(calls: dict[int, str]) -> Any:
             source = next((rank for rank in calls if rank != group.rank), None)
             if source is None or (size := _size(calls[source])) >= len(room):
                 return None
             out = room[:size]
-            return source, lambda: group.recv(source, tag=f"{_PREFIX}{tag}", out=out, stream=stream)
+            return source, lambda: group.recv(source, tag=second, out=out, stream=stream)
 
-        return self._follow(group.recv(src, tag=tag, out=room), ("recv", tag), src, again, stream)
+        return self._follow(
+            group.recv(src, tag=tag, out=room), ("recv", second), src, again, stream
+        )
 
     def _follow(
         self, first: aiocoll.Future[Any], queue: object, peer: int | None, again: Again, stream: Any
@@ -223,6 +226,13 @@ class Retries:
     def _end(self, tries: _Tries, last: aiocoll.Future[Any]) -> None:
         del self._unfinished[tries]
         tries.end(last)
+
+
+def _prefix() -> str:
+    """A second try starts in a callback, which is not in the scope of the first."""
+    if (scope := Scope.current()) is None:
+        return _PREFIX
+    return f"{_PREFIX}{hashlib.sha256(scope.name.encode()).hexdigest()} "
 
 
 def _size(signature: str) -> int:
