@@ -1,10 +1,12 @@
 """DTensor, FSDP2 and distributed checkpoints."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from jobs import TIMEOUT, assert_death_is_named, assert_same_as_gloo, die, run
+from jobs import TIMEOUT, assert_same_as_gloo, die, outcomes, run
 from models import WIDE, assert_trained_alike, network, samples
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -121,5 +123,9 @@ def test_a_checkpoint_from_a_2_by_2_mesh_loads_on_3_ranks(tmp_path, in_backgroun
     torch.testing.assert_close(loaded, saved[:3], rtol=0, atol=0)
 
 
-def test_a_rank_that_dies_under_fsdp2_is_named():
-    assert_death_is_named(with_fsdp, 3, "flat", None, True)
+def test_a_rank_that_dies_in_a_2_by_2_mesh_is_named_by_its_global_rank():
+    apart, *beside, _ = outcomes(with_fsdp, 4, "aiocoll", "tensor", None, True)
+    for outcome in beside:
+        assert "rank 3" in outcome["error"]
+    # Rank 0 shares no subgroup with it, and may first miss a rank that has exited because of it.
+    assert re.search("Connection closed by peer: .*rank [123]", apart["error"]), apart["traceback"]
