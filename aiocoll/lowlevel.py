@@ -1,5 +1,6 @@
 """Building blocks for integrations that introduce ranks, or make futures, themselves."""
 
+import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -12,11 +13,12 @@ from aiocoll._arrays.dtypes import NativeOp
 from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
-from aiocoll._core.future import Promise
-from aiocoll._core.validation import check_name
+from aiocoll._core.future import Future, Promise
+from aiocoll._core.validation import check_name, check_seconds
 from aiocoll._launch.environment import discover
 from aiocoll._launch.launchers.reserving import reserve_address, socket_scope
 from aiocoll._launch.launchers.store import SharedStore
+from aiocoll._runtime.base_operation import BaseOperation
 
 __all__ = [
     "NativeOp",
@@ -29,6 +31,7 @@ __all__ = [
     "join_subgroup",
     "join_through_store",
     "reserve_address",
+    "set_timeout",
     "socket_scope",
     "unscoped",
 ]
@@ -52,3 +55,11 @@ def join_through_store(
     shared = SharedStore(lambda _: store, "aiocoll", os.environ.get("MASTER_ADDR", ""), advice)
     place = replace(discover(rank, world_size, shared), token=None, advice="")
     return join_at(name, place, join_timeout, heartbeat_timeout)
+
+
+def set_timeout(future: Future[Any], timeout: float) -> None:
+    """Give an operation that was started without a deadline one, counted from now."""
+    if not isinstance(future, BaseOperation):
+        raise TypeError(f"a group's operation is needed, not {type(future).__name__}")
+    if (seconds := check_seconds(timeout, "timeout")) != math.inf and not future.done():
+        future._set_deadline(seconds)

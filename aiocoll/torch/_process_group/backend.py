@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 import aiocoll
+from aiocoll.lowlevel import set_timeout
 from aiocoll.torch._process_group.batches import open_batch
 from aiocoll.torch._process_group.calls import Calls
 from aiocoll.torch._process_group.forming import abort, form
@@ -23,7 +24,6 @@ _c10d: Any = torch._C._distributed_c10d
 _log = logging.getLogger("aiocoll")
 
 _SUM = dist.ReduceOp.SUM
-_UNSET = _c10d.AllreduceOptions().timeout
 
 NATIVE = hasattr(_c10d.Backend, "split")
 """Whether torch's C++ can call a ``Backend`` that is written in Python, as it can from 2.14."""
@@ -79,8 +79,11 @@ class Backend(Calls, _Base):  # type: ignore[misc]
 
     allreduce_sparse = Calls.allreduce
 
-    def try_sum(self, tensors: list[torch.Tensor], opts: Any) -> Work | None:
-        """What `allreduce` does, in fewer steps, if it is a sum of one dense tensor on the CPU."""
+    def try_sum(self, tensors: list[torch.Tensor], opts: Any, waits: bool = False) -> Any:
+        """What `allreduce` does, in fewer steps, if it is a sum of one dense tensor on the CPU.
+
+        Otherwise False. A caller that ``waits`` at once gets None if the sum has succeeded by then.
+        """
         tensor = tensors[0]
         if not (
             tensor.is_cpu
@@ -89,13 +92,23 @@ class Backend(Calls, _Base):  # type: ignore[misc]
             and not (tensor.is_complex() or tensor.is_neg())
             and opts.reduceOp == _SUM
         ):
-            return None
+            return False
         data = tensor.data if tensor.ndim == 1 else tensor.data.view(-1)
-        seconds = self._timeout if opts.timeout == _UNSET else self._seconds(opts)
+        waits = waits and self._batch is None and self.late_failure is None
+        # A deadline and a handle cost as much as a small sum, which mostly ends at once.
+        seconds = None if waits else self._seconds(opts)
         try:
-            future = self._group.allreduce(data, timeout=seconds)
+            future = (self._formed or self._group).allreduce(data, timeout=seconds)
         except (aiocoll.CollectiveError, ValueError, TypeError) as error:
-            raise self.explain(error, seconds) from error.__cause__
+            raise self.explain(error, self._seconds(opts)) from error.__cause__
+        if seconds is None:
+            try:
+                future.wait(0)
+            except (TimeoutError, aiocoll.CollectiveError):
+                set_timeout(future, seconds := self._seconds(opts))
+            else:
+                self._issued += 1
+                return None
         return self._issue(Work(self, future, tensors, seconds))
 
     def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:

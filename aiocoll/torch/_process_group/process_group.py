@@ -4,6 +4,7 @@ It takes a call on plain tensors straight to the `Backend`, since the way throug
 is longer than a small collective. Before torch 2.14 it is also the only way to the `Backend`.
 """
 
+import inspect
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -29,6 +30,7 @@ _compiled_code_may_wait = _c10d._allow_inflight_collective_as_graph_input
 _AllreduceOptions = _c10d.AllreduceOptions
 # Before 2.13, a kernel in Python could not be sure to read a reduction or to return a handle.
 _HAS_OPERATORS = hasattr(_Base, "all_gather_single")
+_ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 # Those of torch before 2.13, which it still has.
@@ -118,9 +120,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 and len(tensors) == 1
                 and type(tensors[0]) is Tensor
                 and not self._is_watched()
-                and (work := self._backend.try_sum(tensors, opts)) is not None
             ):
-                return work
+                # Only torch's own function is known to do without a handle.
+                waits = sys._getframe(1).f_code is _ALL_REDUCE and not opts.asyncOp
+                if (work := self._backend.try_sum(tensors, opts, waits)) is not False:
+                    return work
         return self._allreduce(*arguments, **named)
 
     def _is_watched(self) -> bool:
