@@ -62,8 +62,9 @@ class DeviceComposer(Composer):
         memory, reads = self._memory, bool(like.inputs)
 
         def over(buffers: Sequence[Buffer], op: str) -> Call:
-            sides = (buffers, ()) if reads else ((), buffers)
-            return Call(like.kind, *sides, op=op, peer=like.peer)
+            return Call(
+                like.kind, buffers if reads else (), () if reads else buffers, op, like.peer
+            )
 
         if not batch[0].method.native:
             return self._compose(over(batch[0].buffers, batch[0].method.op))

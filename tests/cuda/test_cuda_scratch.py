@@ -86,7 +86,7 @@ def running_out_fails_one_call_and_not_the_group(patch):
     with pair() as groups:
         large = [upload(np.ones(2**14, "int16"), rank, "torch") for rank in range(2)]
         simulator.machine.memory.empty_cache(1)
-        simulator.limit_memory(0, device=1)
+        simulator.limit_memory(-(2**30), device=1)  # Whatever is freed meanwhile.
         innocent = groups[0].allreduce(large[0])
         with pytest.raises(torch.OutOfMemoryError):
             groups[1].allreduce(large[1])
@@ -105,11 +105,12 @@ def running_out_fails_one_call_and_not_the_group(patch):
         torch.empty(2**21, dtype=torch.uint8, device="cuda:1")
         for total in together(groups, lambda group: group.allreduce(large[group.rank])):
             assert (download(total) == 2).all()
+        simulator.limit_memory(None, device=1)
 
 
 test_scratch = in_one_process(
     scratch_comes_from_the_library_in_use,
+    running_out_fails_one_call_and_not_the_group,
     all_scratch_is_taken_before_the_match,
     also_for_an_engine_that_has_less,
-    running_out_fails_one_call_and_not_the_group,
 )

@@ -12,6 +12,7 @@ import aiocoll_nccl
 import pytest
 from aiocoll_nccl import NcclBackend, _library, _roster
 
+from aiocoll._core import exiting
 from aiocoll.backend import Buffer, Call, Context, Gpu
 
 COMM = "0xc0000000000c"
@@ -48,6 +49,7 @@ def stub(built, tmp_path, monkeypatch):
     path = shutil.copy(built, tmp_path)  # A copy has variables of its own.
     monkeypatch.setattr(_library, "load", lambda: _library.Library(str(path)))
     monkeypatch.setattr(_library, "this_context", lambda: lambda: None)  # There is no driver.
+    monkeypatch.setattr(exiting, "_holds", set())  # Most backends here are never closed.
     return Stub(path)
 
 
