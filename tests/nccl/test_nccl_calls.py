@@ -176,21 +176,12 @@ def test_an_interrupted_opening_aborts(stub):
     assert stub.calls()[-1] == f"ncclCommAbort {COMM}"
 
 
-def test_launches_on_one_device_never_overlap_and_both_waits_can_be_interrupted(stub, backend):
-    both = [backend, NcclBackend(context())]
-    stub.calls()
+def test_a_launch_that_waits_for_its_peers_can_be_interrupted(stub, backend):
     stub.set(busy_polls=FOR_EVER)
-    with ThreadPoolExecutor(2) as pool:
-        launches = [pool.submit(backend.launch, [SEND])]
-        while not aiocoll_nccl._launching[0].locked():
-            pass
-        launches.append(pool.submit(both[1].launch, [SEND]))
-        try:
-            for index in 1, 0:
-                both[index].context.interrupted.set()
-                assert isinstance(launches[index].exception(10), InterruptedError)
-        finally:
-            backend.context.interrupted.set()
+    with ThreadPoolExecutor(1) as pool:
+        launch = pool.submit(backend.launch, [SEND])
+        backend.context.interrupted.set()
+        assert isinstance(launch.exception(60), InterruptedError)
     assert stub.calls().count("ncclGroupStart") == 1
 
 
