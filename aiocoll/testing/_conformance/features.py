@@ -26,6 +26,7 @@ FEATURES = {
     "messages": Feature(results.messages),
     "ordering": Feature(results.ordering),
     "split": Feature(results.split),
+    "two-groups": Feature(results.two_groups),
     "unchecked": Feature(results.unchecked),
     "mismatch": Feature(timing.mismatch),
     "deadlines": Feature(timing.deadlines),

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from aiocoll._api.group import Group
+from aiocoll._core.future import Future
 from aiocoll.testing._conformance import cases
 from aiocoll.testing._conformance.rank_info import RankInfo
 from aiocoll.testing._conformance.reference import (
@@ -141,13 +143,45 @@ def split(me: RankInfo) -> None:
     with me.group.split(int(me.rank == 1 and me.n > 2), -me.rank) as part:
         parents = [rank for rank in part.parent_ranks or () if rank is not None]
         everyone = me.group.allreduce(me.full(1, 100_000))
-        if me.arrays.device:
-            everyone.wait()  # Two groups at work on one GPU may deadlock.
         first = part.broadcast(me.full(me.rank, 100_000))
         me.holds(first.wait(), max(parents), 100_000)
         me.holds(everyone.wait(), me.n, 100_000)
         me.usable(part)
         me.meet()
+
+
+def two_groups(me: RankInfo) -> None:
+    n, right, left = me.n, (me.rank + 1) % me.n, (me.rank - 1) % me.n
+
+    def start(group: Group, step: int) -> tuple[Future[Any], int, int]:
+        """Also what its result must hold, and how many of that."""
+        count = 100_000 if step % 4 < 2 else 5
+        array = me.full(step + me.rank, count)
+        if step % 3 == 0:
+            return group.allreduce(array, "max", key=step), step + me.last, count
+        if step % 3 == 1:
+            return group.broadcast(array, step % n, key=step), step + step % n, count
+        sends.append(group.send(array, right, tag=step))
+        return group.recv(left, tag=step), step + left, count
+
+    me.expecting("a second group opens while the first has calls under way")
+    sends: list[Future[Any]] = []
+    started = [start(me.group, step) for step in range(12, 15)]
+    with me.join() as other:
+        me.expecting("two groups work at once, though each rank calls them in its own order")
+        for step in np.random.default_rng(me.rank).permutation(12).tolist():
+            started.append(start(other if step % 2 else me.group, step))
+        for future, value, count in started:
+            me.holds(future.wait(), value, count)
+        for future in sends:
+            future.wait()
+
+        me.expecting("a call that waits for a rank holds up none of the other group")
+        waiting = me.group.allreduce(me.full(1)) if me.rank else None
+        me.holds(other.allreduce(me.full(2)).wait(), 2 * n)
+        me.holds((waiting or me.group.allreduce(me.full(1))).wait(), n)
+        me.meet()
+    me.usable()
 
 
 def unchecked(me: RankInfo) -> None:
