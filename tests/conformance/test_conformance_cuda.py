@@ -12,7 +12,7 @@ from aiocoll.testing import Conformance
 from aiocoll.testing._conformance.reference import FLOATS, dtype_of, is_near_average
 
 _MACHINES = {
-    "nccl": {"devices": 3, "libraries": ["cupy"], "one_kernel": True},
+    "nccl": {"devices": 3, "libraries": ["cupy"]},
     "shm": {"devices": 1, "libraries": ["torch"], "seed": 1},  # Staged, as the GPU is shared.
 }
 

@@ -1,14 +1,13 @@
-"""Each scenario passes on the product, and fails once one mistake is written into it."""
+"""Each scenario passes on the product, and fails once one mistake is patched into it."""
 
 import asyncio
 import gc
-import inspect
 import os
 import re
 import sys
-import textwrap
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -23,24 +22,29 @@ _PATIENCE = 30
 _OPTIONS = {"launch_seconds": 0.02, "call_seconds": 0.002}
 
 
-def rewrite(function, old, new):
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(old) == 1, f"{function.__qualname__} has changed: update this mutation"
-    scope = {}
-    exec(f"from __future__ import annotations\n{source.replace(old, new)}", scope)
-    function.__code__ = scope[function.__name__].__code__
+def wrap(owner, name):
+    """Replace a method by a function that takes the original first."""
+
+    def replace(function):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **options: function(original, *args, **options))
+
+    return replace
 
 
 def remove_the_ready_wait():
-    from aiocoll._cuda.running import Runner
+    from aiocoll._cuda.device import Event
 
-    rewrite(Runner._prepare, "event.precede(gpu.stream)", "pass")
+    Event.precede = lambda self, stream: None
 
 
 def record_done_while_in_progress():
     from aiocoll_nccl import NcclBackend
 
-    rewrite(NcclBackend.launch, "self._settle(", "slice(")
+    @wrap(NcclBackend, "_settle")
+    def _(settle, self, what, give_up):
+        if what != "a launch":
+            settle(self, what, give_up)
 
 
 def drop_references_on_cancel():
@@ -86,35 +90,66 @@ def ungroup_an_exchange():
 
 
 def swap_launch_order_on_one_rank():
-    from aiocoll._cuda.scheduler import Scheduler
+    from aiocoll_nccl import NcclBackend
 
-    rewrite(Scheduler.run, "add(match.sequence,", "add(match.sequence ^ self.control.rank,")
+    from aiocoll._cuda.launch_order import MatchOrder
+
+    NcclBackend.status_function = lambda self: None  # So native code launches nothing.
+
+    @wrap(MatchOrder, "add")
+    def _(add, self, sequence, part):
+        return add(self, sequence ^ self._rank, part)
 
 
-def resolve_after_abort():
+def launch_each_group_as_it_matches():
+    from aiocoll._cuda import device_order
+
+    @wrap(device_order, "enter")
+    def _(enter, ordinal, member):
+        return enter((ordinal, member.group_id), member)
+
+
+def do_not_follow_the_other_group():
     from aiocoll._cuda.launch_thread import LaunchThread
+
+    LaunchThread._follow_other_group = lambda self, launches: None
+
+
+def succeed_unconfirmed():
+    from aiocoll._cuda.agreements import Agreements
+
+    Agreements.confirm = lambda self, launch, then: then()
+
+
+def fail_before_the_abort():
     from aiocoll._cuda.scheduler import Scheduler
 
-    rewrite(Scheduler.end, "self.order.give_up()", "self.interrupted.set() or []")
-    reporting = "[self._scheduler.report(run.launch) for run in self._runs]"
-    rewrite(LaunchThread._shut_down, "self._runs.clear()", reporting)
+    @wrap(Scheduler, "end")
+    def _(end, self, *why):
+        self.wake = lambda: None
+        self.sleep = lambda seconds: time.sleep(_PATIENCE)
+        self.released = Future()
+        self.released.set_result(None)
+        end(self, *why)
 
 
 def poll_from_two_threads():
-    from aiocoll._cuda.launch_thread import LaunchThread
+    from aiocoll._cuda.running import Runner
 
-    rewrite(
-        LaunchThread._watch,
-        "run.done.wait()",
-        "while not run.done.done(): self._runner.engine.check()",
-    )
+    @wrap(Runner, "launch")
+    def _(launch, self, run):
+        with ThreadPoolExecutor(1) as pool:
+            launching = pool.submit(launch, self, run)
+            while not launching.done():
+                self.engine.check()
+        launching.result()
 
 
 @contextmanager
-def _pair():
-    address = f"{os.environ['AIOCOLL_ADDRESS']}.pair"
+def _pair(name="pair"):
+    address = f"{os.environ['AIOCOLL_ADDRESS']}.{name}"
     options = {"world_size": 2, "address": address, "backend": "nccl"}
-    joins = [aiocoll.join(rank=rank, device=f"cuda:{rank}", **options) for rank in range(2)]
+    joins = [aiocoll.join(name, rank=rank, device=f"cuda:{rank}", **options) for rank in range(2)]
     groups = [each.wait() for each in joins]
     try:
         yield groups
@@ -197,18 +232,55 @@ def two_in_flight(groups):
     assert all(np.all(each.wait(_PATIENCE).get() == 2) for each in futures), "wrong sums"
 
 
-def abort_mid_run(groups):
+def two_groups(groups):
+    with _pair("other") as others:
+        launched = len(simulator.kernels())
+        with simulator.held(device=0), simulator.held(device=1):
+            futures = [group.allreduce(_full(group.rank, 1)) for group in (*groups, *others)]
+            _until(lambda: simulator.violations() or len(simulator.kernels()) >= launched + 4)
+        _until(lambda: simulator.violations() or all(each.done() for each in futures))
+
+
+def _start_sums(groups):
+    arrays = [_full(rank, 1) for rank in range(2)]
+    return arrays, _until_launched(2, lambda: [g.allreduce(arrays[g.rank]) for g in groups])
+
+
+def abort_unheard(groups):
+    """Rank 1 hears of the break only once its kernel has ended, as if it had been cut off."""
+    deaf, endings, confirmed = groups[1]._dispatcher.scheduler.loaded, [], threading.Event()
+    deaf.end = lambda *why: endings.append(why)
+
+    @wrap(deaf, "confirm")
+    def _(confirm, launch):
+        confirm(launch)
+        confirmed.set()
+
     with simulator.held(device=1):
-        futures = _until_launched(
-            2, lambda: [group.allreduce(_full(rank, 1)) for rank, group in enumerate(groups)]
-        )
-        time.sleep(0.1)
+        _, futures = _start_sums(groups)
         groups[0].abort()
-        with suppress(aiocoll.CollectiveError):
-            raise AssertionError(f"it resolved to {futures[0].wait(_PATIENCE).tolist()}")
-        # Still held: until the abort, its kernel could finish with the right sum.
         with pytest.raises(aiocoll.CollectiveError):
-            futures[1].wait(_PATIENCE)
+            futures[0].wait(_PATIENCE)
+        _until(lambda: any(_has_garbage(comm) for comm in simulator.machine.communicators.values()))
+    assert confirmed.wait(_PATIENCE)
+    _until(lambda: endings)
+    del deaf.end
+    deaf.end(*endings[0])
+    with suppress(aiocoll.CollectiveError):
+        raise AssertionError(f"it resolved to {futures[1].wait(_PATIENCE).tolist()}")
+
+
+def _has_garbage(comm):
+    return any(key[1] == "data" and b"\xdb" in said[1] for key, said in dict(comm.inbox).items())
+
+
+def reuse_after_failure(groups):
+    with simulator.held(device=1):
+        arrays, futures = _start_sums(groups)
+        groups[0].abort()
+        with pytest.raises(aiocoll.CollectiveError):
+            futures[0].wait(_PATIENCE)
+        arrays[0].fill(7)
 
 
 _MUTATIONS = {
@@ -218,7 +290,10 @@ _MUTATIONS = {
     read_the_stream_in_a_worker: (slow_producer, "race: nothing orders NCCL's .* user's kernel"),
     ungroup_an_exchange: (exchange, r"rank 0 of 2: NCCL's send\(.* waits for its peers"),
     swap_launch_order_on_one_rank: (two_in_flight, r"mismatch: allreduce\(4 .* allreduce\(5 "),
-    resolve_after_abort: (abort_mid_run, r"it resolved to \[-606348325"),
+    launch_each_group_as_it_matches: (two_groups, "launch order: "),
+    do_not_follow_the_other_group: (two_groups, "nothing orders NCCL's .* another communicator's"),
+    succeed_unconfirmed: (abort_unheard, r"it resolved to \[-606348324"),
+    fail_before_the_abort: (reuse_after_failure, "race: nothing orders a user's kernel .* NCCL's"),
     poll_from_two_threads: (slow_producer, "two threads are inside calls on the communicator"),
 }
 

@@ -405,8 +405,7 @@ def check(*names):
     ids=["most", "errors", "order"],
 )
 def test_rules(rules):
-    strict = {"one_order": True, "one_kernel": True, "garbage_after_abort": True}
-    variables = simulator.environment(libraries=("cupy", "torch"), **strict)
+    variables = simulator.environment(libraries=("cupy", "torch"))
     Ranks.run(check, 1, *(each.__name__ for each in rules), env=variables)
 
 

@@ -15,7 +15,9 @@ device address from the host crashes. Ranks may be in one process or in many, an
 may call the driver and NCCL through function pointers.
 
 A first launch of each collective and size class, and to or from each peer, stays in progress
-until the other side has made its own.
+until the other side has made its own. A device's communicators must take turns, in the same order
+on all ranks, and it runs one of their kernels at a time. An aborted kernel lets its peers' kernels
+finish over garbage.
 
 The stand-in ``cupy`` and ``torch`` have the real names for making, slicing, copying and reading
 arrays, for ``+ - *``, and for devices, streams and events. Reading an array waits only for the

@@ -65,8 +65,7 @@ class Communicator:
                 needed.update((peer, "connect", task.connection) for peer in task.peers)
         if needed:
             machine.may_block("a first launch, which waits for its peers,")
-        if machine.options.one_order:
-            self._take_turn(tasks)
+        self._take_turn(tasks)
         for message in needed:
             self.post(*message)
         self._connected.update(task.connection for task in tasks)
@@ -87,7 +86,7 @@ class Communicator:
                 after=[self.last],
             )
             self.last.waits_for = kernel.waits_for
-            for other in self._neighbours() if machine.options.one_order else ():
+            for other in self._neighbours():
                 if other.last and not self.last.follows(other.last):
                     machine.violate(
                         f"launch order: nothing orders {kernel.label} after another "
@@ -112,8 +111,6 @@ class Communicator:
 
     def abort(self):
         self._stop()
-        if not machine.options.garbage_after_abort:
-            self._wire.close()
         # It frees memory, and so waits for its kernels, and for whatever is ahead of them.
         machine.lock.wait_for(self.drained)
         self._wire.close()

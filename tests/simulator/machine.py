@@ -35,12 +35,6 @@ class Options:
     """Whether a dead peer gives error 6, as over sockets, or silence, as over NVLink."""
     buffers_sends: bool = False
     """Whether a send, and a broadcast on its root, ends before it is received."""
-    one_kernel: bool = False
-    """Whether a device runs only one NCCL kernel at a time."""
-    one_order: bool = False
-    """Whether a device's communicators must take turns, in the same order on all ranks."""
-    garbage_after_abort: bool = False
-    """Whether an aborted kernel lets its peers' kernels finish, over garbage."""
     stall_seconds: float = 10
     log: str = ""
     """A file to which violations are appended at once."""

@@ -83,7 +83,7 @@ class Task:
 
     def abandon(self):
         """An aborted kernel skips its waits and goes on, so its peers take whatever it has."""
-        if machine.options.garbage_after_abort and not self.done:
+        if not self.done:
             self.start(garbage=True)
             if self.kind == "recv":
                 self.comm.post(self.peer, "taken", self.key)
@@ -143,7 +143,7 @@ class Kernel:
         return f"ranks {ranks} of {self.comm}"
 
     def _crowded_out(self):
-        return machine.options.one_kernel and any(
+        return any(
             other.running and other.device == self.comm.device and other is not self.comm
             for other in machine.communicators.values()
         )
