@@ -48,7 +48,7 @@ def choices():
             first, second = groups
             got = results([first.send(on(0, [1]), 1), second.recv(0, like=on(1, [0]))])[1]
             assert (read(got), got.device.id) == ([1], 1)
-            assert first.backends == {"cpu": "shm"}
+            assert first.backends == {"cpu": "shm", "cuda": "nccl"}
             assert_usable(groups)
             assert first.backends == second.backends == {"cpu": "shm", "cuda": "nccl"}
             assert read(results([first.send(on(0, [2]), 1), second.recv(0)])[1]) == [2]
@@ -92,7 +92,8 @@ def bystander():
         results([first.send(on(0, [1]), 1)])
         assert results([received])[0].device.id == 2
         assert len(cuda_threads()) == 4
-        assert simulator.calls("ncclCommInitRankConfig") == 0
+        assert simulator.calls("ncclCommInitRankConfig") == 2
+        assert simulator.contexts() == [0, 2]
 
 
 def test_a_message_troubles_no_bystander(simulate):
@@ -206,6 +207,12 @@ def test_a_build_without_cuda_stages(simulate):
     simulate(both_kinds)
 
 
+def cpu_seconds(clocks, seconds):
+    before = sum(map(time.clock_gettime, clocks))
+    time.sleep(seconds)
+    return sum(map(time.clock_gettime, clocks)) - before
+
+
 def two_groups():
     install("shm", "nccl")
     warnings = []
@@ -226,15 +233,12 @@ def two_groups():
             assert all(map(is_running, futures))
         assert list(map(read, results(futures))) == [[2]] * len(groups)
 
-        time.sleep(0.1)
         clocks = [time.pthread_getcpuclockid(each.ident) for each in cuda_threads()]
         assert len(clocks) == 8 < threading.active_count()
-        used = list(map(time.clock_gettime_ns, clocks))
-        time.sleep(0.2)
-        assert list(map(time.clock_gettime_ns, clocks)) == used
+        # A launch thread looks for errors of direct launches five times a second.
+        assert eventually(lambda: cpu_seconds(clocks, 0.2) < 0.002)
     return warnings
 
 
-def test_two_busy_groups_warn_once_and_idle_threads_sleep(simulate):
-    ((warning,),) = simulate(two_groups)
-    assert "'a'" in warning and "'b'" in warning and "deadlock" in warning
+def test_two_busy_groups_launch_ahead_and_idle_threads_sleep(simulate):
+    assert simulate(two_groups) == [[]]
