@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import contextmanager
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import simulator
@@ -254,22 +255,22 @@ def a_batch_is_one_nccl_group(rank):
             dist.irecv(column, peer)
         return manager.works
 
+    def apart():
+        received = dist.irecv(column, peer)
+        time.sleep(0.1)  # A send that waits for no other message would be launched by now.
+        return received, dist.isend(data, peer)
+
+    for work in batch():  # The first message to or from a peer goes alone.
+        work.wait()
+    patient = dict.fromkeys(("_MATCHED_SECONDS", "_UNMATCHED_SECONDS"), PATIENCE)
     for exchange in (batch, coalesced):
-        sizes = set()
-        # The messages wait for each other only briefly, so a slow rank can split them.
-        for _ in range(50):
-            column.fill_(9)
-            dist.barrier()
-            with stalled():
-                for work in exchange():
-                    work.wait()
-            assert column.tolist() == [peer, peer]
-            sizes.add(len(simulator.kernels()[-1]))
-            together = torch.tensor(int(2 in sizes))
-            dist.all_reduce(together, dist.ReduceOp.MIN)
-            if together:
-                break
-        assert 2 in sizes
+        column.fill_(9)
+        dist.barrier()
+        with mock.patch.multiple("aiocoll._cuda.launch_thread", **patient), stalled():
+            for work in apart() if rank else exchange():
+                work.wait()
+        assert column.tolist() == [peer, peer]
+        assert rank or len(simulator.kernels()[-1]) == 2
 
 
 @scenario

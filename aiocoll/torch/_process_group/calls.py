@@ -297,6 +297,8 @@ class Calls(Issuer):
         """The GPU whose current stream a barrier follows, if any."""
         if self._gpu is not None:
             return self._gpu.device
+        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            return None
         asked: torch.device | None = getattr(opts, "device", None)
         if asked is None or asked.type != "cuda":
             return device_in_use() if self.serves_cuda else None

@@ -242,10 +242,9 @@ class Gpu:
 
 def device_in_use() -> torch.device | None:
     """This thread's GPU, unless the process has done nothing there."""
-    if _cuda.is_initialized():
-        index = _cuda.current_device()
-        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
-            return torch.device("cuda", index)
+    index = _cuda.current_device()
+    if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+        return torch.device("cuda", index)
     return None
 
 
