@@ -15,11 +15,14 @@ from aiocoll._cuda.launch_order import have_ended
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
 _IDLE_SECONDS = 1.0
 
+_Watch = tuple[Device, Sequence[Event], Promise[None]]
+
 
 class _Poller:
+    """A thread that runs while there are events to look at."""
+
     def __init__(self) -> None:
-        self._new: queue.SimpleQueue[tuple[Device, Sequence[Event], Promise[None]]]
-        self._new = queue.SimpleQueue()
+        self._new: queue.SimpleQueue[_Watch] = queue.SimpleQueue()
         self._lock = new_lock()
         self._running = False
 
@@ -31,7 +34,8 @@ class _Poller:
                 self._running = True
 
     def _run(self) -> None:
-        waiting, since = [], monotonic()
+        waiting: list[_Watch] = []
+        since = monotonic()
         while True:
             pause = min(max((monotonic() - since) / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             with suppress(queue.Empty):
@@ -57,8 +61,14 @@ _poller = _Poller()
 
 def when_ended(device: Device, events: Sequence[Event]) -> Promise[None]:
     """Resolves once the events are done. Whoever resolves it sooner ends the watch."""
-    _poller.add(device, events, ended := Promise())
+    ended: Promise[None] = Promise()
+    _poller.add(device, events, ended)
     return ended
 
 
-os.register_at_fork(after_in_child=_poller.__init__)
+def _forget() -> None:
+    global _poller
+    _poller = _Poller()
+
+
+os.register_at_fork(after_in_child=_forget)

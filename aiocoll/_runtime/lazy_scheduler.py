@@ -79,7 +79,8 @@ class LazyScheduler:
 
     @property
     def backend_name(self) -> str | None:
-        return self.loaded and (self.loaded.backend_name or self.loaded.pair_backend_name)
+        loaded = self.loaded
+        return loaded.backend_name or loaded.pair_backend_name if loaded else None
 
     @property
     def released(self) -> concurrent.futures.Future[None] | None:
