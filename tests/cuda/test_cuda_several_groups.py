@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import random
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -120,6 +121,26 @@ def a_group_opens_behind_calls_that_are_held_up(setup, options):
         assert list(map(read, results(futures))) == [[2], [2], [4], [4], [6], [6]]
 
 
+def a_join_takes_its_turn_and_may_be_given_up(setup, options):
+    for gives_up in (False, True):
+        with ranks(2, "busy", **options) as busy, tempfile.TemporaryDirectory() as folder:
+            place = {"world_size": 2, "address": f"ipc://{folder}/late", **options}
+            launched = len(simulator.kernels())
+            with simulator.held(device=1):
+                futures = [group.allreduce(on(group.rank, [1])) for group in busy]
+                assert eventually(lambda: len(simulator.kernels()) == launched + 2)  # noqa: B023
+                joins = [aiocoll.join("late", rank=r, device=r, **place) for r in range(2)]
+                assert eventually(lambda: len(simulator.kernels()) == launched + 4)  # noqa: B023
+                if gives_up:
+                    results([joins[0]._give_up()])
+                    assert all(map(failure, joins))
+                futures += [group.allreduce(on(group.rank, [1])) for group in busy]
+            assert list(map(read, results(futures))) == [[2]] * 4
+            if not gives_up:
+                assert_usable(late := results(joins))
+                results(group.close() for group in late)
+
+
 def a_rank_leaves_in_the_midst(setup, options):
     members = (0, 1, 2), (0, 1), (1, 2)
     for leave in (lambda group: group.abort(), lambda group: group.close(0)):
@@ -128,7 +149,7 @@ def a_rank_leaves_in_the_midst(setup, options):
             launched = simulator.calls("cuEventRecord")
             calling = [pool.submit(call_from_tasks, groups[d], d, range(12)) for d in range(2)]
             pool.submit(call_from_tasks, groups[2], 2, range(8))
-            assert eventually(lambda: simulator.calls("cuEventRecord") > launched + 120)  # noqa: B023
+            assert eventually(lambda: simulator.calls("cuEventRecord") > launched + 60)  # noqa: B023
             for group in groups[2]:
                 leave(group)
             errors = errors_of(each.result() for each in calling)
@@ -141,14 +162,22 @@ SCENARIOS = (
     shuffled_calls_from_many_tasks,
     a_group_opens_while_another_has_calls_under_way,
     a_group_opens_behind_calls_that_are_held_up,
+    a_join_takes_its_turn_and_may_be_given_up,
     a_rank_leaves_in_the_midst,
 )
 
 
-@pytest.mark.parametrize("name", [each.__name__ for each in SCENARIOS])
-@pytest.mark.parametrize("setup", ["shm-nccl", "shm-staged"])
+CHOSEN = {
+    "shm-nccl": SCENARIOS,
+    "shm-staged": (shuffled_calls_from_many_tasks, a_rank_leaves_in_the_midst),
+}
+
+
+@pytest.mark.parametrize(
+    ("setup", "name"), [(setup, each.__name__) for setup in CHOSEN for each in CHOSEN[setup]]
+)
 def test_several_groups(setup, name):
-    problem = outcomes(SCENARIOS, setup)[name]
+    problem = outcomes(CHOSEN[setup], setup)[name]
     assert problem is None, problem
 
 

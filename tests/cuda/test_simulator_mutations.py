@@ -122,12 +122,14 @@ def succeed_unconfirmed():
 
 
 def fail_before_the_abort():
+    from aiocoll_nccl import NcclBackend
+
     from aiocoll._cuda.scheduler import Scheduler
+
+    NcclBackend.close = lambda self, abort: threading.Event().wait()  # The abort is slow.
 
     @wrap(Scheduler, "end")
     def _(end, self, *why):
-        self.wake = lambda: None
-        self.sleep = lambda seconds: time.sleep(_PATIENCE)
         self.released = Future()
         self.released.set_result(None)
         end(self, *why)
@@ -138,11 +140,10 @@ def poll_from_two_threads():
 
     @wrap(Runner, "launch")
     def _(launch, self, run):
-        with ThreadPoolExecutor(1) as pool:
-            launching = pool.submit(launch, self, run)
-            while not launching.done():
-                self.engine.check()
-        launching.result()
+        launch(self, run)
+        with ThreadPoolExecutor(2) as pool:
+            for _ in range(2):
+                pool.submit(_until, lambda: self.engine.check() or simulator.violations())
 
 
 @contextmanager
@@ -261,7 +262,7 @@ def abort_unheard(groups):
         groups[0].abort()
         with pytest.raises(aiocoll.CollectiveError):
             futures[0].wait(_PATIENCE)
-        _until(lambda: any(_has_garbage(comm) for comm in simulator.machine.communicators.values()))
+        _until(lambda: any(map(_has_garbage, list(simulator.machine.communicators.values()))))
     assert confirmed.wait(_PATIENCE)
     _until(lambda: endings)
     del deaf.end
