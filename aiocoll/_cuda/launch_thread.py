@@ -191,19 +191,20 @@ class LaunchThread:
     def _shut_down(self) -> None:
         scheduler = self._scheduler
         self._to_watch.put(None)
+        # Held to the end, or native code would ask the freed engine about a kernel that it ended.
         with self._direct.holding_engine():
             for runner in self._runners.opened():
                 try:
                     runner.engine.close(abort=self._gpu.interrupted.is_set())
                 except Exception:
                     _log.exception("group %r: its CUDA backend failed to close", scheduler.name)
-        self._order.drop(scheduler)
-        self._order.pass_turn(scheduler)
-        if self._runs or self._direct.state().oldest >= 0:
-            # An abort ends the engine's kernels, but not the copies that are queued among them.
-            with suppress(Exception):
-                Event(self._gpu.device, self._gpu.stream).wait()
-        self._direct.close()
+            self._order.drop(scheduler)
+            self._order.pass_turn(scheduler)
+            if self._runs or self._direct.state().oldest >= 0:
+                # An abort ends the engine's kernels, but not the copies that are queued among them.
+                with suppress(Exception):
+                    Event(self._gpu.device, self._gpu.stream).wait()
+            self._direct.close()
         self._order.leave(scheduler)
         self._runs.clear()
         self._failure = scheduler.engine = scheduler.context = None

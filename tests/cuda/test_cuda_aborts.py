@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from unittest import mock
 
 import pytest
 import simulator
@@ -53,7 +55,27 @@ def a_failed_call_writes_no_more(setup, options):
                     assert read(arrays[1]) == [8]
 
 
-SCENARIOS = (a_failed_call_writes_no_more,)
+def native_code_leaves_an_aborted_engine_alone(setup, options):
+    """The abort ends the kernel of a direct launch, perhaps before the log has ended."""
+    from aiocoll._cuda.direct import Direct
+
+    def close_late(self, close=Direct.close):
+        time.sleep(0.05)
+        close(self)
+
+    with ranks(2, **options) as groups, mock.patch.object(Direct, "close", close_late):
+        for _ in range(2):
+            assert_usable(groups)
+        with simulator.held(device=1):
+            futures = start_sums(groups, (on(0, [1]), on(1, [1])))
+            scheduler = groups[0]._dispatcher.scheduler
+            scheduler.close()
+            scheduler.released.result(PATIENCE)
+            groups[0].abort()
+        assert all(map(failure, futures))
+
+
+SCENARIOS = (a_failed_call_writes_no_more, native_code_leaves_an_aborted_engine_alone)
 
 
 @pytest.mark.parametrize("name", [each.__name__ for each in SCENARIOS])
