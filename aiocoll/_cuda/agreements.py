@@ -30,6 +30,8 @@ class Agreements:
     def compare(self, launch: Launch, own: int, then: Callable[[list[int]], None]) -> None:
         """Give ``then`` the highest of the ranks' numbers, or for a message those of both ends."""
         key, peer = _PROPOSAL + b"%d" % launch.index, launch.peer
+        if peer == self._rank:
+            return then([own])
         numbers = np.array([own] if peer is None else [own, 0], "<i8")
         mine, theirs = [Buffer(numbers[:1], "int64")], [Buffer(numbers[1:], "int64")]
         calls = [Call("allreduce", mine, (), "max", key=key, encrypted=True)]

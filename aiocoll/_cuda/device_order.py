@@ -70,11 +70,16 @@ class DeviceOrder:
             member.wake()
         return entry
 
+    def raise_to(self, entry: Entry, place: int) -> None:
+        """Its place is known, but it cannot have its turn yet."""
+        with _lock:
+            entry.place, self._clock = place, max(self._clock, place)
+            self._wake_next()
+
     def settle(self, entry: Entry, place: int) -> None:
         with _lock:
-            entry.place, entry.final = place, True
-            self._clock = max(self._clock, place)
-            self._wake_next()
+            entry.final = True
+            self.raise_to(entry, place)
 
     def next_of(self, member: Member) -> Launch | None:
         """The member's launch whose turn it is."""

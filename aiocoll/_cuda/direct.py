@@ -30,6 +30,8 @@ class DirectState(NamedTuple):
     """The sequence number of the oldest launch that it has not confirmed, or -1."""
     matches: int
     error: int
+    launching: bool
+    """Some that it has taken are not yet on the stream."""
 
 
 class Direct:
@@ -45,13 +47,17 @@ class Direct:
         return self._engine is not None
 
     def state(self) -> DirectState:
-        return DirectState(*self._native.direct_state() or (0, -1, 0, 0))
+        return DirectState(*self._native.direct_state() or (0, -1, 0, 0, False))
 
     def open(self, gpu: StreamContext, engine: StreamBackend) -> None:
         if (status := engine.status_function()) is not None:
             words = *map(address_of, _DRIVER), gpu.device.context, gpu.stream, *status
             self._native.open_direct(struct.pack(f"{len(words)}Q", *words), CONFIRMATION)
             self._engine = engine
+
+    def check(self) -> None:
+        if error := self.state().error:
+            raise RuntimeError(f"the driver or the engine gave error {error} in a launch")
 
     def stop(self) -> None:
         self.allow(-1)

@@ -85,6 +85,7 @@ class LaunchThread:
             self._scheduler.sleep(_BATCH_STEP_SECONDS)
         elif launches := self._take_turn(first):
             with self._direct.holding_engine():
+                self._direct.check()  # Or peers would take this launch for the one that failed.
                 self._launch(launches)
             # After an error the turn is kept until the abort, since the engine may yet launch.
             self._order.pass_turn(self._scheduler)
@@ -166,8 +167,7 @@ class LaunchThread:
             with self._direct.holding_engine():
                 for runner in runners:
                     runner.engine.check()
-        if direct.error:
-            raise RuntimeError(f"the driver or the engine gave error {direct.error} in a launch")
+        self._direct.check()
 
     def _watch(self) -> None:
         with self._gpu.device.in_background():
@@ -191,6 +191,7 @@ class LaunchThread:
     def _shut_down(self) -> None:
         scheduler = self._scheduler
         self._to_watch.put(None)
+        self._direct.stop()
         # Held to the end, or native code would ask the freed engine about a kernel that it ended.
         with self._direct.holding_engine():
             for runner in self._runners.opened():

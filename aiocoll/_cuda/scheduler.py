@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 
 import numpy as np
 
@@ -34,7 +34,6 @@ from aiocoll.backend import Buffer, Call, Done, Outcome, StreamBackend
 _log = logging.getLogger("aiocoll")
 
 _RELEASE_SECONDS = 2.5
-_NO_ROOM = -1
 # Where the log moves no data, a message's length travels in its signature.
 _SIZED = re.compile(r"(.*) \((\d+) bytes of (host|device) memory\)", re.DOTALL)
 
@@ -118,7 +117,9 @@ class Scheduler:
             alone = self._is_alone()
             match.kind, match.op, match.peer, match.ordered = "allreduce", "max", None, True
             match.inputs = [Buffer(np.array([not alone], np.uint8), "uint8")]
-            if alone and isinstance(call, DeviceCall):
+            # The next group to enter follows the last stream, which a direct launch cannot set.
+            last = self.order and self.order.last_stream
+            if alone and last and last[0] is self and isinstance(call, DeviceCall):
                 match.program = self.direct.program(call)
         return match
 
@@ -161,8 +162,9 @@ class Scheduler:
             self._ask_to_switch()
             while not (self._switched.wait(0.05) or give_up()):
                 pass
-            with self.direct.holding_engine():
-                pass  # What native code has taken is launched by now.
+            # Not by holding the engine: the launch that has it may wait for the newcomer.
+            while self.direct.state().launching and not (self.released.done() or give_up()):
+                sleep(0.001)
 
     def progress(self, finish: object) -> tuple[int, tuple[int, ...]]:
         """Once the call with this ``finish`` has begun: a count that grows, and its peers."""
@@ -322,18 +324,35 @@ class Scheduler:
             if self._switch_at is not None and self._matches.next >= self._switch_at:
                 self._switched.set()
         for entry in entries:
-            part = entry.launch.parts[-1]
-            if part.call.kind == "recv" and not (part.call.outputs or part.from_host):
-                run_soon(partial(self._make_room, entry, part))
-            elif not entry.final:
-                self._agree_on_place(entry, entry.place)
+            if not entry.final:
+                self._agree_on_place(entry)
 
     def _is_past_switch(self, launch: Launch) -> bool:
         return self._switch_at is not None and launch.sequence >= self._switch_at
 
+    def _agree_on_place(self, entry: Entry) -> None:
+        """A receiver that has yet to find room says so, with the lowest bit of its proposal.
+
+        The place comes first, since an allocation may wait for the kernels of all lower places.
+        """
+        part = entry.launch.parts[-1]
+        lacks_room = part.call.kind == "recv" and not (part.call.outputs or part.from_host)
+
+        def placed(proposals: list[int]) -> None:
+            assert self.order is not None
+            self.order.raise_to(entry, max(proposals) // 2)
+            if lacks_room:
+                run_soon(partial(self._make_room, entry, part))
+            elif any(each % 2 for each in proposals):
+                self._agreements.compare(entry.launch, 0, partial(self._settle, entry))
+            else:
+                self._settle(entry, ())
+
+        self._agreements.compare(entry.launch, 2 * entry.place + lacks_room, placed)
+
     def _make_room(self, entry: Entry, part: Part) -> None:
         """On a worker. Running out of memory here fails only this message."""
-        own, gpu = entry.place, self.context
+        failed, gpu = False, self.context
         try:
             if gpu is not None:
                 # Not on the group's stream, which only whoever launches may add to.
@@ -342,24 +361,18 @@ class Scheduler:
                     part.room = scratch(part.nbytes, gpu.device, spare.handle)
                     part.room_ready = Event(gpu.device, spare.handle)
         except Exception as error:
-            own, part.outcome = _NO_ROOM, error
-        self._agree_on_place(entry, own)
+            failed, part.outcome = True, error
+        self._agreements.compare(entry.launch, failed, partial(self._settle, entry))
 
-    def _agree_on_place(self, entry: Entry, own: int) -> None:
-        launch, order = entry.launch, self.order
-
-        def settle(places: list[int]) -> None:
-            if _NO_ROOM in places and (sent := launch.parts[0]).call.kind == "send":
-                assert sent.peer is not None
-                sent.outcome = Withdrawn(sent.peer, "refused", (), "it has no GPU memory for it")
-            if batch := launch.batch:
-                batch.placed += len(launch.parts)
-            assert order is not None
-            order.settle(entry, max(entry.place, *places))
-
-        if launch.peer == self.control.rank:
-            return settle([own])
-        self._agreements.compare(launch, own, settle)
+    def _settle(self, entry: Entry, no_room: Sequence[int]) -> None:
+        launch = entry.launch
+        if any(no_room) and (sent := launch.parts[0]).call.kind == "send":
+            assert sent.peer is not None
+            sent.outcome = Withdrawn(sent.peer, "refused", (), "it has no GPU memory for it")
+        if batch := launch.batch:
+            batch.placed += len(launch.parts)
+        assert self.order is not None
+        self.order.settle(entry, entry.place)
 
     def _report(self, launch: Launch) -> None:
         with self._lock:

@@ -29,6 +29,7 @@ class BaseOperation(Future[T]):
     _ending = False  # It has failed, which is reported once the engine has closed.
     _matched = False  # Known only once a first step has ended.
     _overran: tuple[int, ...] | None = None
+    _scheduled = False  # Its latest outcome was a match, for the GPU's scheduler.
     _withdrawal: str | None = None
 
     def withdraw(self) -> None:
@@ -76,6 +77,17 @@ class BaseOperation(Future[T]):
             self._ending = True
         else:
             fail()
+
+    def _lose_match(self) -> None:
+        """A signal handler raised while its match was on its way to the GPU's scheduler.
+
+        That may have the call or not, and all later launches would wait for one that it lacks.
+        """
+        self._dispatcher.give_up()
+        lost = Lost((self._dispatcher.rank,))
+        if (released := self._dispatcher.scheduler.released) is None:
+            return self._end_with(lost)
+        released.add_done_callback(lambda _: self._end_with(lost))
 
     def _release(self) -> None:
         if self._deadline is not None:

@@ -105,7 +105,9 @@ class LazyScheduler:
             self.loaded.peer_closed()
 
     def switch(self) -> None:
-        """Some rank has asked for it. On a worker, since CUDA code may have to be loaded."""
+        """Some rank has asked for it. Workers may be waiting for the GPU, so they only load."""
+        if self.loaded is not None:
+            return self.loaded.switch()
         run_soon(lambda: self.load().switch())
 
     def broken(self, lost: Sequence[int]) -> None:

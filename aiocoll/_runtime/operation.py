@@ -169,7 +169,11 @@ class Operation(BaseOperation[T]):
             self._complete()
         elif self._handle is not None:
             self._drive(WATCH)
-        elif self._moves <= move:  # Otherwise the move was whole, and some thread makes the next.
+        elif self._moves > move:
+            return  # The move was whole, and some thread makes the next.
+        elif self._scheduled:
+            self._lose_match()
+        else:
             self._break_off(InterruptedError("a signal handler raised in the middle of it"))
 
     def _finish(self, outcome: Outcome = DONE, /) -> None:
@@ -181,6 +185,7 @@ class Operation(BaseOperation[T]):
 
     def _resume(self, outcome: Outcome) -> None:
         self._moves += 1
+        self._scheduled = getattr(outcome, "sequence", None) is not None
         self._handle = None
         carried, stand_in = self._carried, self._stand_in
         self._carried = self._stand_in = None

@@ -10,6 +10,7 @@ from aiocoll import _native
 from aiocoll._arrays.adapter import library_of
 from aiocoll._core.future import PEEK, Handoff, Promise
 from aiocoll._core.outcomes import DONE, LAUNCHED, Done, Outcome
+from aiocoll._core.threads import run_soon
 from aiocoll._cuda.arrays import hand_off
 from aiocoll._cuda.device import Device, Event
 from aiocoll._cuda.driver import address_of
@@ -50,7 +51,6 @@ class RepeatFuture(FastPathFuture[Any]):
     # Until it ends: the template, the kit, the address, and what keeps and claims the memory.
     _extra: tuple[_Template, _Kit, int, object, object] | None
     _direct = True
-    _scheduled = False
 
     @property
     def _handoff(self) -> Promise[Handoff]:  # type: ignore[override]
@@ -67,8 +67,15 @@ class RepeatFuture(FastPathFuture[Any]):
                 self._queued(extra[1].device, extra[1].done)
         elif outcome is DONE or not isinstance(outcome, Done):
             self._end(outcome)
-        elif extra and vars(self).setdefault("_match", mine := object()) is mine:  # Only once.
-            self._schedule(*extra[:3], outcome)
+        elif extra is not None:
+            mine = object()
+            try:
+                if vars(self).setdefault("_match", mine) is mine:  # Only once.
+                    self._schedule(*extra[:3], outcome)
+            except BaseException:
+                if vars(self).get("_match") is mine:
+                    run_soon(self._lose_match)
+                raise
 
     def _schedule(self, template: _Template, kit: _Kit, address: int, match: Done) -> None:
         layout = layout_at(address, (template.count,), None, template.storage)

@@ -12,8 +12,10 @@ int take_context(const GpuBinding& gpu) {
   static thread_local uint64_t context = 0;
   if (context == gpu.context) return 0;
   int mode = kRelaxedCapture;
-  const int code = gpu.exchange_capture_mode(&mode);
-  return code ? code : gpu.set_context(context = gpu.context);
+  int code = gpu.exchange_capture_mode(&mode);
+  if (!code) code = gpu.set_context(gpu.context);
+  context = code ? 0 : gpu.context;
+  return code;
 }
 
 int status_of(const GpuBinding& gpu) {
@@ -77,7 +79,7 @@ DirectState Endpoint::direct_state() {
   Lock lock(control_);
   const auto& oldest = direct_.launched.empty() ? direct_.matched : direct_.launched;
   return {direct_.next_order, oldest.empty() ? -1 : oldest.front().order, int64_t(orders_),
-          direct_.error};
+          direct_.error, !direct_.matched.empty()};
 }
 
 bool Endpoint::take_direct(Op* op, uint64_t index) {
@@ -100,8 +102,9 @@ bool Endpoint::take_direct(Op* op, uint64_t index) {
 
 bool Endpoint::may_launch() const {
   const std::thread::id self = std::this_thread::get_id();
-  return !direct_.matched.empty() && !direct_.engine_busy && !direct_.error && !closing_ &&
-         ended_ == Code::Done && (self == thread_id_ || self == direct_.matched.front().caller);
+  return !direct_.matched.empty() && !direct_.engine_busy && !direct_.error &&
+         !direct_.closing && !closing_ && ended_ == Code::Done &&
+         (self == thread_id_ || self == direct_.matched.front().caller);
 }
 
 bool Endpoint::has_launches() {

@@ -64,6 +64,7 @@ struct Direct {
 struct DirectState {
   int64_t next_order, oldest_order, orders;  // the oldest is -1 if all are confirmed
   int error;
+  bool launching;  // some that were taken are not yet on the stream
 };
 
 }  // namespace aiocoll

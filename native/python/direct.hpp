@@ -59,7 +59,8 @@ inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
   if (address % form.element_bytes) Py_RETURN_NONE;
   State::Blank slot = s.blank();
   if (!slot->kit) slot->kit = own(PyObject_CallNoArgs(args[8]));
-  const Kit kit = unpack<Kit>(slot->kit.get(), 0);
+  const Ref held_kit = share(slot->kit.get());  // Another thread may close, and drop the slot's.
+  const Kit kit = unpack<Kit>(held_kit.get(), 0);
   uint64_t context = 0;
   int capturing = 0;
   if (form.get_context(&context) || context != s.gpu.context ||
@@ -89,7 +90,7 @@ inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
   Ref future = own(type->tp_alloc(type, 0));
   auto* claim = new PlanClaim{share(self), share(future.get()), {future.get(), nullptr}, {}};
   const Ref keeper = capsule(std::unique_ptr<PlanClaim>(claim));
-  Ref extra = own(PyTuple_Pack(5, args[4], slot->kit.get(), args[5], args[7], keeper.get()));
+  Ref extra = own(PyTuple_Pack(5, args[4], held_kit.get(), args[5], args[7], keeper.get()));
   Claims::add(claim->spans, {address, address + form.bytes, 0, form.bytes, true}, &claim->holder);
   bool races = false;
   if (!s.claims.empty()) s.claims.find(claim->spans, [&](void*) { races = true; });
@@ -111,9 +112,7 @@ inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
   s.start(std::move(slot), future.get());
   // Other ranks' GPUs wait while its match goes unnoticed.
   if (s.endpoint->poll(taken.slot, Endpoint::Watch)) {
-    if (s.take(*taken.slot) != s.done) {
-      own(PyObject_CallMethodOneArg(future.get(), NAME("finish"), taken.outcome));
-    }
+    if (s.take(*taken.slot) != s.done) tell_outcome(future.get());
   } else {
     launch_matched(s);
   }
@@ -144,9 +143,10 @@ inline PyObject* allow_direct(PyObject*, State& s, Args args) {
 
 inline PyObject* direct_state(PyObject*, State& s, Args) {
   const DirectState state = s.endpoint->direct_state();
-  return Py_BuildValue("LLLi", static_cast<long long>(state.next_order),
+  return Py_BuildValue("LLLiO", static_cast<long long>(state.next_order),
                        static_cast<long long>(state.oldest_order),
-                       static_cast<long long>(state.orders), state.error);
+                       static_cast<long long>(state.orders), state.error,
+                       state.launching ? Py_True : Py_False);
 }
 
 inline PyObject* hold_engine(PyObject*, State& s, Args) {

@@ -42,6 +42,18 @@ inline void delete_ready(PyObject* self) {
   Py_DECREF(ready_type);
 }
 
+// Gives a future the outcome that has been taken for it. A signal handler may raise before the first
+// step of that, and later launches on a GPU wait for every match, so it is then told once more.
+inline void tell_outcome(PyObject* future) {
+  PyObject* outcome = reinterpret_cast<FastFuture*>(future)->outcome;
+  if (Ref(PyObject_CallMethodOneArg(future, NAME("finish"), outcome))) return;
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  Py_XDECREF(PyObject_CallMethodOneArg(future, NAME("finish"), outcome));
+  PyErr_Restore(type, value, traceback);
+  throw PythonError{};
+}
+
 inline PyObject* await_taken(PyObject* self) {
   return guarded([&]() -> PyObject* {
     FastFuture& taken = *reinterpret_cast<FastFuture*>(self);
@@ -58,7 +70,7 @@ inline PyObject* await_taken(PyObject* self) {
       if (taken.slot && !finished) {
         taken.seen = taken.spun = true;
       } else if (taken.slot && s.take(*taken.slot) != s.done) {
-        own(PyObject_CallMethodOneArg(self, NAME("finish"), taken.outcome));
+        tell_outcome(self);
       } else if (taken.outcome == s.done.get()) {
         Ready* ready = PyObject_New(Ready, ready_type);
         if (ready) ready->value = Py_XNewRef(taken.value);

@@ -169,6 +169,27 @@ inline Ref to_array(Outcome& outcome) {
   return array;
 }
 
+// For a function that does nothing but give a value, which must not be lost. What a signal handler
+// raises in it is raised at the main thread's next step instead.
+inline Ref call_to_the_end(PyObject* function, PyObject* arguments) {
+  if (Ref result{PyObject_CallObject(function, arguments)}) return result;
+  if (PyErr_ExceptionMatches(PyExc_MemoryError) || PyErr_ExceptionMatches(PyExc_RecursionError)) {
+    throw PythonError{};
+  }
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Ref error(value), rest[] = {Ref(type), Ref(traceback)};
+  Ref result = own(PyObject_CallObject(function, arguments));
+  auto raise_it = [](void* held) {
+    const Ref error(static_cast<PyObject*>(held));
+    PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
+    return -1;
+  };
+  if (!Py_AddPendingCall(raise_it, error.get())) error.release();
+  return result;
+}
+
 inline Ref State::to_python(Outcome outcome) const {
   static const char* const codes[] = {"done", "received", "mismatch", "withdrawn",
                                       "gone", "lost",     "aborted",  "no memory",
@@ -179,9 +200,10 @@ inline Ref State::to_python(Outcome outcome) const {
   const Ref texts = to_tuple(outcome.texts, [](const std::string& text) {
     return PyUnicode_DecodeUTF8(text.data(), text.size(), "replace");
   });
-  return own(PyObject_CallFunction(describe.get(), "sisOOOL", codes[int(outcome.code)], outcome.rank,
-                                   reason, ranks.get(), texts.get(), to_array(outcome).get(),
-                                   static_cast<long long>(outcome.order)));
+  const Ref fields = own(Py_BuildValue("sisOOOL", codes[int(outcome.code)], outcome.rank, reason,
+                                       ranks.get(), texts.get(), to_array(outcome).get(),
+                                       static_cast<long long>(outcome.order)));
+  return call_to_the_end(describe.get(), fields.get());
 }
 
 }  // namespace aiocoll

@@ -82,13 +82,13 @@ class Rank {
   void start(std::vector<Job>& jobs, Random& random);
   void await(std::vector<Job>& jobs, Random& random);
   void submit(Call& call);
+  void poll(Call& call, Endpoint::Mode mode);
   void await(Call& call);
 
   Endpoint endpoint;
 
  private:
   void make(Call& call, Random& random);
-  void poll(Call& call, Endpoint::Mode mode);
   void collect();
   void take(Call& call);
 

@@ -270,6 +270,7 @@ constexpr Scenario kScenarios[] = {
     {"foreign lender", foreign_lender, 1},
     {"lender aborts", lender_aborts, 1},
     {"leaves while lending", leaves_while_lending, 1},
+    {"direct launches", direct_launches, 3, kEverywhere},
 };
 
 }  // namespace
