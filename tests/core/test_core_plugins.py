@@ -274,8 +274,8 @@ EXPORTS = {
         DeviceGroups join_devices Spawn SpawnError spawn
     """,
     aiocoll.backend: """
-        API_VERSION DONE Backend Buffer Call Context Done Gpu Outcome SharedMemoryBackend
-        StreamBackend
+        API_VERSION DONE Backend Buffer Call Context Done ExitHold Gpu Outcome
+        SharedMemoryBackend StreamBackend
     """,
     aiocoll.testing: "Conformance LocalGroups Ranks distributed_fixture local_groups",
 }

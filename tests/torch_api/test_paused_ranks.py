@@ -57,8 +57,7 @@ def test_a_stopped_rank_has_torchs_timeout_and_a_dead_one_has_none(tmp_path, apa
     with ExitStack() as stack:
         if apart:
             hosts = stack.enter_context(Hosts(2))
-            env = {"MASTER_ADDR": hosts.ips[0]}
-            job = hosts.ranks(reduce_through_pauses, [0, 1], str(tmp_path), timeout=120, env=env)
+            job = hosts.ranks(reduce_through_pauses, [0, 1], str(tmp_path), timeout=120)
         else:
             job = Ranks(reduce_through_pauses, 2, str(tmp_path), timeout=120)
         stack.enter_context(job)

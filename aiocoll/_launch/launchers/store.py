@@ -142,7 +142,10 @@ class _Introduction:
         if together:
             host = None if len({info.files for info in infos}) == 1 else network.LOOPBACK
         else:
-            host = _outward([info.landmark for info in infos])
+            landmarks = [info.landmark for info in infos]
+            # A file names no host, and this one's own name may lead only to loopback.
+            own = network.outward_ips()[:1] if landmarks[0] == socket.gethostname() else []
+            host = _outward([*landmarks, *own])
         invitation = _Invitation(self.held.enter_context(reserve_address(host)))
         address, token = parse_address(invitation.address), self._spec.token
         if not together and not token:

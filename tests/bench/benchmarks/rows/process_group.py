@@ -9,8 +9,9 @@ RANKS = 2
 LEAST_SPEEDUP = {8: 20, 2**10: 20, 2**16: 20, 2**20: 20, 2**24: 4}
 
 
-def measure(bench: Bench):
-    return against_gloo(bench, LEAST_SPEEDUP)
+async def measure(bench: Bench):
+    async for row in against_gloo(bench, LEAST_SPEEDUP):
+        yield row
 
 
 async def against_gloo(bench: Bench, least_speedup: dict[int, float]):
