@@ -20,7 +20,6 @@ from gpu_arrays import fetch
 
 import aiocoll
 from aiocoll._cuda.device import Allocation, Event, get_device
-from aiocoll.testing._conformance.reference import OPS, UFUNCS
 
 RANK = int(os.environ.get("AIOCOLL_RANK", 0))
 VICTIM = 2
@@ -65,6 +64,9 @@ async def one_rank(nbytes):
 
 async def reductions(nbytes):
     """Every op and dtype against NumPy, with integers that wrap and floats that are NaN."""
+    # Here, since it brings ml_dtypes, whose import takes longer than most cases.
+    from aiocoll.testing._conformance.reference import OPS, UFUNCS
+
     gpu, random, checked = Gpu(), np.random.default_rng(0), 0
     async with gpu.join() as group:
         for dtype in map(np.dtype, "?bBhHiIlLefdFD"):
