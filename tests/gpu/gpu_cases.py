@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from functools import partial
 from unittest import SkipTest, mock
 
@@ -125,7 +126,10 @@ class Cases:
 
     def conformance(self, name, feature):
         self.close(but=name)
-        with mock.patch.dict(os.environ, self._variables(_CONFORMANCE_RANKS)):
+        variables = self._variables(_CONFORMANCE_RANKS)
+        # Its processes get this one's sys.path, whatever PYTHONPATH says.
+        path = [*filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
+        with mock.patch.dict(os.environ, variables), mock.patch.object(sys, "path", path):
             self._suites[name].check(feature)
 
 

@@ -27,6 +27,7 @@ def run(scenarios, device_type="cuda"):
     dist.init_process_group("aiocoll", store, timedelta(seconds=120), size, rank)
     for scenario in scenarios:
         scenario(device)
+    dist.all_reduce(torch.zeros(1, device=device))  # A mesh may have used only its own groups.
     backends = dict(aiocoll.get_group(f"aiocoll.torch/{dist.group.WORLD.group_name}").backends)
     dist.barrier()
     dist.destroy_process_group()

@@ -32,7 +32,7 @@ SCRIPT = Path(__file__).with_name("run_on_gpus.py")
 # The stand-in for torch cannot train, and tests/cuda has the conformance suite.
 ELSEWHERE = ("torch_", "ddp", "fsdp2", "benchmark", "conformance")
 ON_MORE_RANKS = ("reductions-3", "two_groups-3")
-ON_ONE_GPU = ("one_rank-1", "head_to_head-2")
+ON_ONE_GPU = ("one_rank-1", "head_to_head-2", "conformance-nccl-objects")
 
 
 def start_suite(folder, *arguments, python=sys.executable, **options):
@@ -58,7 +58,7 @@ def expect_to_pass(folder, names, *arguments, **options):
 def test_the_checklist(tmp_path):
     every = Cases(tmp_path, 2, 4096).by_name()
     names = [name for name in every if not name.startswith(ELSEWHERE + ON_MORE_RANKS + ON_ONE_GPU)]
-    expect_to_pass(tmp_path, names, devices=2, libraries=("cupy", "torch"), one_order=True)
+    expect_to_pass(tmp_path, names, devices=2, libraries=("cupy", "torch"))
 
 
 @pytest.mark.timeout(500)

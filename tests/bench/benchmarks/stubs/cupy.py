@@ -6,7 +6,19 @@ from types import SimpleNamespace
 import numpy as np
 
 _driver = ctypes.CDLL("libcuda.so.1")
-_NULL = SimpleNamespace(ptr=0, device_id=-1)
+
+
+class Stream:
+    """Only the null stream is ever current, since no work here runs on any."""
+
+    def __init__(self, ptr=0, device_id=-1):
+        self.ptr, self.device_id = ptr, device_id
+
+    def use(self):
+        pass
+
+
+Stream.null = _NULL = Stream()
 
 
 class Device:
@@ -42,6 +54,7 @@ def empty(shape, dtype):
 
 cuda = SimpleNamespace(
     Device=Device,
-    Stream=SimpleNamespace(null=_NULL),
+    Stream=Stream,
+    ExternalStream=Stream,
     get_current_stream=lambda ordinal=-1: _NULL,
 )
