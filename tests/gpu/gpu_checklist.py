@@ -187,7 +187,6 @@ def _die_at(function):
 
     if RANK == VICTIM:
         _library.Library.call = calling
-        NcclBackend.launch_function = lambda *_: None  # The others' launches may be direct.
 
 
 async def killed_while_opening(nbytes):
@@ -197,6 +196,8 @@ async def killed_while_opening(nbytes):
 
 
 async def _survive(nbytes, healthy):
+    if RANK == VICTIM:  # A direct launch would get past `_die_at`. The others keep theirs.
+        NcclBackend.launch_function = lambda *_: None
     gpu = Gpu()
     async with gpu.join() as group:
         for _ in range(healthy):
