@@ -29,7 +29,7 @@ def main(library, folder, *chosen):
 
 
 def run_rank(native, folder, rank, chosen):
-    simulator.install(libraries=(), one_order=True, stall_seconds=30)
+    simulator.install(libraries=(), stall_seconds=30)
     simulated_cuda.install(native)
     import cuda_job
 

@@ -23,12 +23,22 @@ pytestmark = pytest.mark.timeout(500)
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    """Its exit status and output, and each rank's outcomes."""
+def library(tmp_path_factory):
     if pytest.importorskip("torch").backends.cuda.is_built():
         pytest.skip("this torch has a CUDA device of its own")
+    return simulated_cuda.build(tmp_path_factory.mktemp("device"))
+
+
+@pytest.fixture(scope="module")
+def job(library, tmp_path_factory):
+    """Its exit status and output, and each rank's outcomes."""
     folder = tmp_path_factory.mktemp("cuda")
-    command = [sys.executable, HERE / "cuda_ranks.py", simulated_cuda.build(folder), folder]
+    status, output = run("cuda_ranks.py", library, folder)
+    return status, output, [json.loads(path.read_text()) for path in sorted(folder.glob("?.json"))]
+
+
+def run(script, library, folder):
+    command = [sys.executable, HERE / script, library, folder]
     paths = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
     options = {"env": {**os.environ, "PYTHONPATH": paths}, "start_new_session": True}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
@@ -37,8 +47,7 @@ def job(tmp_path_factory):
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise
-    outcomes = [json.loads(path.read_text()) for path in sorted(folder.glob("?.json"))]
-    return process.returncode, output, outcomes
+    return process.returncode, output
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -51,3 +60,8 @@ def test_the_ranks_end_cleanly(job):
     status, output, _ = job
     assert status == 0, output
     assert "simulator:" not in output
+
+
+def test_fsdp2_with_tensor_parallelism_trains_as_one_process_does(library, tmp_path):
+    status, output = run("cuda_mesh_ranks.py", library, tmp_path)
+    assert status == 0, output

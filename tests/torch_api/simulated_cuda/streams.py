@@ -11,6 +11,9 @@ from simulator.machine import machine
 _events = [None]
 _storages = {}
 allocations = 0
+# A free counts as a write. With a dict here only the block's next use does, as in torch's cache.
+# FSDP2 relies on that: it frees gradients that another stream still reads, and orders that use.
+cached = None
 
 
 class _Calls:
@@ -50,12 +53,16 @@ class _Calls:
     def allocate(handle, index, nbytes):
         global allocations
         allocations += 1
-        storage = arrays.Storage(nbytes, machine.stream_of(handle, index))
+        stream = machine.stream_of(handle, index)
+        if cached:
+            cached.pop((stream, nbytes), None)
+        storage = arrays.Storage(nbytes, stream)
         _storages[storage.address] = storage
         return storage.address
 
     def free(address):
-        _storages.pop(address, None)
+        if (storage := _storages.pop(address, None)) and cached is not None:
+            cached.setdefault((storage.stream, storage.size), []).append(storage)
 
     def record_stream(handle, index, address):
         stream = machine.stream_of(handle, index)
