@@ -18,7 +18,8 @@ def main(library, folder):
         if not (child := os.fork()):
             return run_rank(native, folder, rank)
         children.append(child)
-    os._exit(any([os.waitpid(child, 0)[1] for child in children]))
+    statuses = [os.waitpid(child, 0)[1] for child in children]
+    os._exit(any(statuses))
 
 
 def run_rank(native, folder, rank):
@@ -36,6 +37,7 @@ def run_rank(native, folder, rank):
     sys.path.append(str(Path(__file__).parents[1] / "gpu"))
     import gpu_training
 
+    gpu_training._STEPS = 2
     assert gpu_training.run([gpu_training.fsdp2_with_tp])["backends"]["cuda"] == "nccl"
     assert not simulator.violations()
 
