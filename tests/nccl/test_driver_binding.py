@@ -37,6 +37,7 @@ def test_handles_addresses_and_sizes_keep_all_their_bits(driver_folder):
         """
 from aiocoll._cuda import device, driver
 
+device._MOST_SPARE_EVENTS = 0
 gpu = device.get_device(1)
 assert gpu.uuid == bytes(15) + b"\\1"
 stream = gpu.new_stream()

@@ -315,7 +315,7 @@ def no_context_is_started_on_another_gpu(rank):
 def the_memory_of_a_step_is_not_reused_before_it(rank):
     group, column = dist.new_group(), strided(1, 2)
     work = dist.all_reduce(column, group=group, async_op=True)
-    eventually(work._future.done)
+    eventually(work._operation.done)
     with torch.cuda.stream(torch.cuda.Stream()):
         work.wait()
     group._backend._gpu._with_steps.clear()  # As when the group is aborted and dropped.

@@ -18,7 +18,7 @@ listening: dict[object, Address] = {}
 dialled: dict[object, Address] = {}
 descriptors: set[int] = set()
 # libzmq closes a connection some time after its socket. These say when, and where it led.
-_closing: deque[tuple[float, Address]] = deque(maxlen=4096)
+_closing: deque[tuple[float, Address]] = deque(maxlen=64)
 _CLOSING_SECONDS = 5.0
 
 

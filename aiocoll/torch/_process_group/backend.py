@@ -146,7 +146,7 @@ class Backend(Calls, _Base):  # type: ignore[misc]
     def end_coalescing(self) -> Work:
         open_batch.end()
         works, self._batch = self._batch or [], None
-        futures = [work._future for work in works]
+        futures = [work._operation for work in works]
         if self._gpu is not None and any(isinstance(work, GpuWork) for work in works):
             return self._issue(self._gpu.batch(works, self._timeout), "a batch", futures)
         return self._work(futures, [], self._timeout, message="a batch", covers=futures)

@@ -89,7 +89,7 @@ class GpuWork(Work):
             stream.wait_event(steps.queue())
         if not self._ordered:
             self._ordered = True
-            self._gpu.watch(self._future, self._seconds, self.covers)
+            self._gpu.watch(self._operation, self._seconds, self.covers)
 
     def finish(self) -> None:
         """Once its operations have succeeded, wait on the host for the steps after them."""
@@ -187,7 +187,7 @@ class Gpu:
     def batch(self, works: Sequence[Work], seconds: float) -> GpuWork:
         parts, steps = list[Any](), list[Steps]()
         for work in works:
-            parts += work.parts if isinstance(work, GpuWork) else [work._future]
+            parts += work.parts if isinstance(work, GpuWork) else [work._operation]
             steps += getattr(work, "steps", ())
         return GpuWork(self, parts, steps, [t for work in works for t in work._outputs], seconds)
 

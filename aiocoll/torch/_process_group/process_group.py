@@ -81,7 +81,8 @@ def _call(name: str, method: str) -> Any:
 
     def bind_older_name(self: "ProcessGroup") -> Any:
         # Having skipped the override, C++ would try one by the older name.
-        if sys._getframe(1).f_code.co_name == newest and sys._getframe(1).f_globals is globals():
+        caller = sys._getframe().f_back
+        if caller is not None and caller.f_code.co_name == newest and caller.f_globals is globals():
             raise AttributeError(name)
         return MethodType(call, self)
 
@@ -122,7 +123,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 and not self._is_watched()
             ):
                 # Only torch's own function is known to do without a handle.
-                waits = sys._getframe(1).f_code is _ALL_REDUCE and not opts.asyncOp
+                caller = sys._getframe().f_back  # None on a thread of torch's C++.
+                waits = caller is not None and caller.f_code is _ALL_REDUCE and not opts.asyncOp
                 if (work := self._backend.try_sum(tensors, opts, waits)) is not False:
                     return work
         return self._allreduce(*arguments, **named)

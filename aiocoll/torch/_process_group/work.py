@@ -38,7 +38,7 @@ class Work(dist.Work):
     ) -> None:
         _init_handle(self)
         self._issuer = issuer
-        self._future = future
+        self._operation = future
         self._outputs = outputs
         self._seconds = seconds
 
@@ -47,7 +47,7 @@ class Work(dist.Work):
             self._wait(timeout)
         except aiocoll.CollectiveError as error:
             self._issuer.raise_late_failure()  # It came first.
-            ran_out = timeout and not self._future.done()
+            ran_out = timeout and not self._operation.done()
             seconds = timeout.total_seconds() if timeout and ran_out else self._seconds
             raise self._issuer.explain(error, seconds) from error.__cause__
         finally:
@@ -60,13 +60,13 @@ class Work(dist.Work):
         if timeout:  # Zero is torch's word for none.
             self._wait_at_most(timeout.total_seconds())
         elif self.message is None:
-            self._future.wait()
-        elif not ends_within(self._future, self._seconds):
+            self._operation.wait()
+        elif not ends_within(self._operation, self._seconds):
             with self._withdrawing():
-                self._future.wait()
+                self._operation.wait()
 
     def _wait_at_most(self, seconds: float) -> None:
-        if not ends_within(self._future, seconds):
+        if not ends_within(self._operation, seconds):
             raise aiocoll.CollectiveTimeout(
                 f"{self.message or 'the operation'} is not done after {seconds:g} s. "
                 "It goes on: wait again"
@@ -75,7 +75,7 @@ class Work(dist.Work):
     @contextlib.contextmanager
     def _withdrawing(self) -> Iterator[None]:
         """Around a last wait for a message whose time is up. It may have matched just now."""
-        self._future.withdraw()
+        self._operation.withdraw()
         try:
             yield
         except aiocoll.WithdrawnError:
@@ -86,37 +86,39 @@ class Work(dist.Work):
 
     def _seen(self) -> None:
         """The caller has been given the outcome, if there is one."""
-        self._issuer._outstanding.forget((self._future, *self.covers))
-        if self.registered and self._future.done():
+        self._issuer._outstanding.forget((self._operation, *self.covers))
+        if self.registered and self._operation.done():
             handles, self.registered = self.registered, ()
             for handle in handles:
                 unregister(handle)
 
     def is_completed(self) -> bool:
         # Reading the outcome puts staged results in place.
-        return self.is_success() or (self._future.done() and self._future.exception() is not None)
+        return self.is_success() or (
+            self._operation.done() and self._operation.exception() is not None
+        )
 
     def is_success(self) -> bool:
-        return bool(self._future.done()) and self._future.exception() is None
+        return bool(self._operation.done()) and self._operation.exception() is None
 
     def exception(self) -> Any:
-        if not self._future.done():
+        if not self._operation.done():
             return None
         self._seen()
-        error = self._future.exception()
+        error = self._operation.exception()
         return None if error is None else self._issuer.explain(error, self._seconds)
 
     def result(self) -> list[torch.Tensor]:
         if (error := self.exception()) is not None:
             raise error
-        self._future.result()
+        self._operation.result()
         return self._outputs
 
     def synchronize(self) -> None:
         self.wait()
 
     def source_rank(self) -> int:
-        source: int | None = self._future.source
+        source: int | None = self._operation.source
         if source is None:
             raise RuntimeError("only a receive that has finished has a source rank")
         return source
@@ -134,7 +136,7 @@ class Work(dist.Work):
         if self._is_probed():
             return torch.futures.Future()
         # C++, such as DDP's reducer, sees an error raised in then(), but not one that is set.
-        outcome = end_of(self._future).then(lambda _: self.result())
+        outcome = end_of(self._operation).then(lambda _: self.result())
         # DDP's built-in FP16_COMPRESS hook is the one caller that insists on a typed future. The
         # callbacks of those share torch's few threads, so Python's, which may block, get none.
         if self._outputs and self._outputs[0].dtype is torch.float16 and _called_from_cpp():
@@ -145,7 +147,7 @@ class Work(dist.Work):
         """Have the profiler's ``event`` last until the call is done."""
         ended: Any = torch.futures.Future()
         event._call_end_callbacks_on_future(ended)
-        self._future.add_done_callback(lambda _: ended.set_result(None))
+        self._operation.add_done_callback(lambda _: ended.set_result(None))
 
     def for_cpp(self) -> Any:
         """C++ holds only its own half of a handle, so it needs one that holds all of this."""
@@ -248,7 +250,7 @@ class Issuer:
         if covers:
             work.covers = covers
         if message is None:
-            self._outstanding.add(work._future)
+            self._outstanding.add(work._operation)
         else:
             work.message = f"group {self._group.name!r}: {message}"
         return work
