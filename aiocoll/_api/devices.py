@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
-from aiocoll._api.group import Group, Key
+from aiocoll._api.communicator import Key
+from aiocoll._api.group import Group
 from aiocoll._api.local_ranks import Cohort
 from aiocoll._api.pending_join import Join
 from aiocoll._arrays.dtypes import ReduceOp

@@ -14,7 +14,8 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from aiocoll._api.group import Group, open_groups, scoped_threads
+from aiocoll._api.communicator import scoped_threads
+from aiocoll._api.group import Group, open_groups
 from aiocoll._core.errors import CollectiveTimeout, WithdrawnError
 from aiocoll._core.future import Future, in_callback
 from aiocoll._core.limits import MAX_NAME_BYTES

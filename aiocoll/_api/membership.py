@@ -1,0 +1,138 @@
+"""`Membership`: who is in a group, and the calls that change that."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any, Self, overload
+
+from aiocoll._api.communicator import Communicator
+from aiocoll._api.pending_join import Join
+from aiocoll._core.future import Future, all_settled
+from aiocoll._core.validation import check_count, check_seconds, encode_key, integer
+from aiocoll._ops import fixed_size
+from aiocoll._ops.steps import Plan
+from aiocoll._runtime.lifecycle import GroupRuntime
+from aiocoll._runtime.regrouping import grow, shrink
+
+
+class Membership(Communicator):
+    """The base class that lets a group be split, shrunk, grown and closed."""
+
+    def __init__(
+        self, runtime: GroupRuntime, parent_ranks: Sequence[int | None] | None = None
+    ) -> None:
+        super().__init__(runtime)
+        self._parent_ranks = None if parent_ranks is None else list(parent_ranks)
+        # A shrink or grow that was cancelled when it had succeeded: this group's, by its call, and
+        # the one that formed this group.
+        self._kept: dict[str, Join[Self]] = {}
+        self._kept_by: Join[Self] | None = None
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among the group's ranks on its host."""
+        hosts = self._runtime.control.hosts
+        return hosts[: self.rank].count(hosts[self.rank])
+
+    @property
+    def local_world_size(self) -> int:
+        hosts = self._runtime.control.hosts
+        return hosts.count(hosts[self.rank])
+
+    @property
+    def closed(self) -> bool:
+        return self._dispatcher.closed
+
+    @property
+    def parent_ranks(self) -> list[int | None] | None:
+        """For each rank, its rank in the group that this one was made from; None if it is new."""
+        return None if self._parent_ranks is None else list(self._parent_ranks)
+
+    @overload
+    def split(self, color: int | str, order: int | None = None) -> Join[Self]: ...
+
+    @overload
+    def split(self, color: int | str | None, order: int | None = None) -> Join[Self | None]: ...
+
+    def split(self, color: int | str | None, order: int | None = None) -> Join[Any]:
+        """Form a group of the ranks that give the same ``color``, numbered by ``order``, then rank.
+
+        Every rank calls it; one that gives None gets None. The new group is named ``name/color``.
+        """
+
+        def plan() -> Plan[None]:
+            if color is not None:
+                encode_key(color, "color")
+            if order is not None:
+                integer(order, "order")
+            yield from fixed_size.barrier("split")
+
+        # Matched like any collective, so a rank that calls something else is an error, not a hang.
+        settings = self._runtime.settings
+        deadline = monotonic() + settings.join_timeout
+        timeout = min(settings.op_timeout, settings.join_timeout)
+        agreed = self._start("split", b"", None, plan(), timeout, None)
+
+        async def form() -> Any:
+            formed = await self._runtime.split(agreed, color, order, deadline)
+            return None if formed is None else type(self)(*formed)
+
+        return Join(form)
+
+    def shrink(self, min_size: int | None = None) -> Join[Self]:
+        """Form a group of the survivors, in order, and close this one. Every live rank calls it.
+
+        By default they must be a majority, so that two sides of a partition never both go on.
+        """
+        least = None if min_size is None else check_count(min_size, "min_size")
+        return self._regroup("shrink()", partial(shrink, self._runtime, least))
+
+    def grow(self, count: int = 1) -> Join[Self]:
+        """Admit processes that wait in `aiocoll.join_running`, and close this group.
+
+        Every rank calls it. The newcomers come last in the new group.
+        """
+        wanted = check_count(count, "count")
+        return self._regroup(f"grow({wanted})", partial(grow, self._runtime, wanted))
+
+    def wait_joiners(self, timeout: float | None = None) -> Future[int]:
+        """Wait until a process waits to join, and give how many do; 0 after ``timeout``.
+
+        It is not a collective: any one rank may ask.
+        """
+        self._dispatcher.require_open("wait_joiners")
+        return self._runtime.wait_joiners(check_seconds(timeout, "timeout"))
+
+    def close(self, timeout: float = 10) -> Future[None]:
+        """Let this rank's operations finish for up to ``timeout``, receives apart, then `abort`."""
+        closed = self._runtime.close(check_seconds(timeout, "timeout"))
+        others = [group.close(timeout) for group in self._unclaimed()]
+        return all_settled([closed, *others]) if others else closed
+
+    def abort(self) -> None:
+        """Close at once. Unfinished operations fail, here and on the ranks that need them."""
+        self._runtime.abort()
+        for group in self._unclaimed():
+            group.abort()
+
+    def _regroup(
+        self,
+        call: str,
+        start: Callable[[float], Awaitable[tuple[GroupRuntime, Sequence[int | None]]]],
+    ) -> Join[Self]:
+        if call in self._kept and any(not group.closed for group in self._unclaimed()):
+            return self._kept[call]
+        self._dispatcher.require_open(call)
+        deadline = monotonic() + self._runtime.settings.join_timeout
+
+        async def form() -> Self:
+            return type(self)(*await start(deadline))
+
+        def keep(join: Join[Self]) -> None:
+            self._kept[call] = join._outcome.result()._kept_by = join
+
+        return Join(form, keep)
+
+    def _unclaimed(self) -> list[Self]:
+        """The group that has replaced this one, if nobody has been given it to close."""
+        return [join._outcome.result() for join in list(self._kept.values()) if not join._claimed]
