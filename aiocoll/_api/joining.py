@@ -13,6 +13,7 @@ from aiocoll._arrays.binding import parse_device
 from aiocoll._backends.discovery import AUTO, make_offer
 from aiocoll._control import JoinSpec, join_running_channel
 from aiocoll._control.deadline import until, with_grace
+from aiocoll._control.labels import check_label
 from aiocoll._core.errors import BackendUnavailableError, GroupClosedError, RendezvousError
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import check_name, check_seconds, integer
@@ -29,6 +30,7 @@ def join(
     rank: int | None = None,
     world_size: int | None = None,
     address: str | None = None,
+    label: str | None = None,
     backend: str | Mapping[str, str] = AUTO,
     device: object = None,
     token: str | None = None,
@@ -45,7 +47,7 @@ def join(
     check_name(name)
     place = discover(rank, world_size, address, token)
     settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)
-    return _start(name, place, settings)
+    return _start(name, place, settings, check_label(label))
 
 
 def join_at(
@@ -96,9 +98,12 @@ def join_subgroup(
     return Join(form)
 
 
-def _start(name: str, place: Placement, settings: Settings, running: bool = False) -> Join[Group]:
+def _start(
+    name: str, place: Placement, settings: Settings, label: str | None = None, running: bool = False
+) -> Join[Group]:
     timeouts = settings.join_timeout, settings.heartbeat_timeout
     spec = JoinSpec(name, place.rank, place.world_size, place.address, place.token, *timeouts)
+    spec = replace(spec, label=label)
 
     async def form() -> Group:
         offer, parents = await _offer(spec, settings), None
@@ -115,6 +120,7 @@ def join_running(
     name: str = "default",
     *,
     address: str | None = None,
+    label: str | None = None,
     backend: str | Mapping[str, str] = AUTO,
     device: object = None,
     token: str | None = None,
@@ -127,7 +133,7 @@ def join_running(
     check_name(name)
     place = discover_address(address, token)
     settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)
-    return _start(name, place, settings, running=True)
+    return _start(name, place, settings, check_label(label), running=True)
 
 
 def _settings(

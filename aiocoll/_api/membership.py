@@ -48,6 +48,37 @@ class Membership(Communicator):
         """For each rank, its rank in the group that this one was made from; None if it is new."""
         return None if self._parent_ranks is None else list(self._parent_ranks)
 
+    @property
+    def labels(self) -> list[str]:
+        """Each rank's label, which it keeps through `shrink`, `grow`, `replace` and `split`.
+
+        It is the ``label`` that the rank joined with, or else its host and process id.
+        """
+        return list(self._runtime.control.labels)
+
+    @property
+    def lost_ranks(self) -> list[int]:
+        """The ranks that have closed, died or been cut off, known with no operation pending.
+
+        It also has those that a broken group's `PeerLostError` names, and so this rank itself if
+        the others gave it up. It stops changing when this rank closes the group.
+        """
+        return self._dispatcher.losses.ranks
+
+    def wait_lost(self) -> Future[list[int]]:
+        """Wait until `lost_ranks` is not empty, and give it. Any one rank may ask.
+
+        Raises:
+            GroupClosedError: This rank closed the group first, as `shrink` and `grow` also do.
+
+        Example::
+
+            await group.wait_lost()
+            group = await group.replace()
+        """
+        self._dispatcher.require_open("wait_lost")
+        return self._dispatcher.losses.wait()
+
     @overload
     def split(self, color: int | str, order: int | None = None) -> Join[Self]: ...
 

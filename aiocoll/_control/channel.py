@@ -7,9 +7,10 @@ import socket
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
-from aiocoll._control import subgroups
+from aiocoll._control import labels, subgroups
 from aiocoll._control.deadline import ANSWER_SECONDS, to_the_end, until, with_grace
 from aiocoll._control.listener import ControlListener
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS
@@ -64,6 +65,7 @@ class ControlChannel:
         self.ips: Sequence[str] = tuple(ip.decode() for ip in roster.ips.values)  # Each once.
         self.local_address = roster.ips.of(rank).decode()
         self.hub = 0
+        self.has_successor = False  # Whether a shrink or a grow has come as far as a new channel.
         self._connections = connections
         self._options, listener = connections.options_of(roster.id), connections.listener
         self._rendezvous = rendezvous
@@ -98,6 +100,11 @@ class ControlChannel:
         if rendezvous is not None and listener is not None and rank == 0:
             rendezvous.advertise(roster, self._state.gone)
         self._tidy()
+
+    @cached_property
+    def labels(self) -> Sequence[str]:
+        """For any thread."""
+        return tuple(map(labels.decode, self._roster.labels.unpack()))
 
     def listen(self, listener: ControlListener) -> None:
         """Start delivering events, beginning with those that have already happened."""
@@ -328,6 +335,7 @@ class ControlChannel:
             own = Connections(self._options, listener)
             channel = ControlChannel(self.name, rank, roster, own, rendezvous, self._lineage)
             channel._members = len(parents)
+            self.has_successor = True
         return await channel.once_connected(deadline), parents
 
     @contextlib.asynccontextmanager

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from aiocoll._control import labels
 from aiocoll._control.channel import ControlChannel
 from aiocoll._control.deadline import ANSWER_SECONDS, for_callers, to_the_end, until
 from aiocoll._control.rendezvous.calls import Call
@@ -42,6 +43,7 @@ class JoinSpec:
     job: str = ""  # Ranks of different jobs never form a group, though they share a rendezvous.
     hosts: bool | None = None  # Whether this rank starts the rendezvous. By default rank 0 does.
     outlasts_refusals: bool = False  # For an address at which another job may listen for a while.
+    label: str | None = None
     began: float = field(default_factory=time.monotonic)  # When the user called.
 
     @property
@@ -60,7 +62,8 @@ async def join_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
             message = f"rank {spec.rank} could not join group {spec.name!r}{where}: {error}"
             raise RendezvousError(message) from None
     own = options.keys or from_secret(new_secret())  # It listens if it grows.
-    member = msg.Member(network.LOOPBACK.encode(), 0, network.host_identity(), offer, own.secret)
+    host, label = network.host_identity(), labels.encode(spec.label)
+    member = msg.Member(network.LOOPBACK.encode(), 0, host, offer, own.secret, label)
     rendezvous = None
     if spec.address is not None and (spec.address.path or spec.address.port):
         rendezvous = RendezvousClient(spec.name, Locator(spec.address, options.keys), hosting=True)
@@ -169,10 +172,12 @@ class _Joiner:
         ip = call.endpoint.local_ip
         self._listener = Listener(network.listen_tcp(ip), self._options)
         port, secret = self._listener.address.port, call.keys.secret if call.keys else b""
-        member = msg.Member(ip.encode(), port, network.host_identity(), self._offer, secret)
-        claim: msg.Message = msg.Claim(spec.name, spec.rank, spec.world_size, member, spec.job)
+        label, labelled = labels.encode(spec.label), spec.label is not None
+        member = msg.Member(ip.encode(), port, network.host_identity(), self._offer, secret, label)
+        claim: msg.Message
+        claim = msg.Claim(spec.name, spec.rank, spec.world_size, member, spec.job, labelled)
         if self._newcomer:
-            claim = msg.Apply(spec.name, member, time.monotonic() - spec.began)
+            claim = msg.Apply(spec.name, member, time.monotonic() - spec.began, labelled)
         if (size := len(msg.encode(claim))) > MAX_RENDEZVOUS_MESSAGE_BYTES:
             raise RendezvousError(
                 f"its claim takes {size} bytes, and a message to the rendezvous may take "

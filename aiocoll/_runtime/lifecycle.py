@@ -238,6 +238,7 @@ class GroupRuntime:
     def close(self, timeout: float) -> Future[None]:
         if not self.dispatcher.closed:
             self.dispatcher.stop_admitting()
+            self.dispatcher.losses.close()
             _spawn(self._finish_and_abort(timeout))
         return self.ended
 
@@ -247,6 +248,7 @@ class GroupRuntime:
                 return
             self._leaving = True
         self.dispatcher.stop_admitting()
+        self.dispatcher.losses.close()
         self.dispatcher.close()
         _spawn(self._leave())
 
@@ -260,14 +262,19 @@ class GroupRuntime:
     def peer_closed(self, rank: int) -> None:
         self._link.peer_closed(rank)
         self._scheduler.peer_closed(rank)
+        # A rank that is first to finish a shrink or a grow closes this group, and is not lost.
+        if self.regrouping is None or not self.control.has_successor:
+            self.dispatcher.losses.add([rank])
 
     def peers_lost(self, ranks: Sequence[int]) -> None:
+        self.dispatcher.losses.add(ranks)
         self.dispatcher.break_group(ranks)
         if self._trace:
             run_soon(self._trace.write)  # A launcher may kill this rank before it closes.
 
     def evicted(self) -> None:
         self._link.log.blamed_errors.clear()  # The engine failed because the others hung up.
+        self.dispatcher.losses.add([self.control.rank])
         self.dispatcher.give_up()
 
     def report(self) -> list[tuple[str, float, list[int]]]:

@@ -66,4 +66,5 @@ def _only_successor(parent: GroupRuntime, call: str) -> Iterator[None]:
         yield
     except BaseException:
         parent.regrouping = None
+        parent.dispatcher.losses.add(parent.control.gone)
         raise

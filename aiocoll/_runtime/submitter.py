@@ -7,12 +7,13 @@ from typing import Any, Protocol
 from aiocoll._core.errors import CollectiveError
 from aiocoll._core.future import WATCH
 from aiocoll._core.locks import new_lock
-from aiocoll._core.outcomes import Lost, Outcome
+from aiocoll._core.outcomes import Gone, Lost, Outcome
 from aiocoll._core.timers import Deadlines
 from aiocoll._core.validation import decode_key
 from aiocoll._log.link import LogLink
 from aiocoll._runtime.failures import cut, explain
 from aiocoll._runtime.lazy_scheduler import LazyScheduler
+from aiocoll._runtime.losses import Losses
 from aiocoll._runtime.stats import Tally
 
 _MESSAGES = {"send": "send", "send_object": "send", "recv": "recv", "recv_object": "recv"}
@@ -55,6 +56,7 @@ class Submitter:
         """The unfinished ones that have a plan."""
         self.deadlines = Deadlines()
         self.tally = Tally()
+        self.losses = Losses(name, self.rank)
         self.queued: set[Queued] = set()
         self._queues: dict[object, deque[Queued]] = {}
         link.on_break = scheduler.break_group = self.break_group
@@ -88,6 +90,8 @@ class Submitter:
         self.break_group([self.rank])
 
     def break_group(self, lost: Sequence[int]) -> None:
+        if not self.broken:  # Later breaks only follow from the first.
+            self.losses.add(lost)
         with self.lock:
             self.broken = True
             self._state_changed()
@@ -111,6 +115,8 @@ class Submitter:
     def explain(self, outcome: Outcome, label: str, *, receives: bool = False) -> CollectiveError:
         if isinstance(outcome, Lost) and not self.broken:
             self.break_group(outcome.ranks)
+        elif isinstance(outcome, Gone):  # The log can be ahead of the control channel.
+            self.losses.add(outcome.ranks)
         error: CollectiveError
         if isinstance(outcome, Lost) and (ends := self.link.cuts.ends_of(outcome)):
             error = cut(label, *map(self.link.paths.ranks_on, sorted(ends)))

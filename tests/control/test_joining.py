@@ -229,8 +229,8 @@ async def test_a_rendezvous_of_another_version_or_of_no_known_user_gives_a_clear
         monkeypatch.setenv("AIOCOLL_INSECURE", "1")
         task = join(address, 1, 2)
         await readable(sock)
-        sock.send_multipart([sock.recv_multipart()[0], b"aiocoll\x07"])
-        with pytest.raises(RendezvousError, match="protocol version 7"):
+        sock.send_multipart([sock.recv_multipart()[0], b"aiocoll\xff"])
+        with pytest.raises(RendezvousError, match="protocol version 255"):
             await task
 
 

@@ -7,7 +7,7 @@ from aiocoll._control.rendezvous.state import Rendezvous
 from aiocoll._control.transport import messages as m
 
 COLUMN = m.Column.pack([b"127.0.0.1"] * 2)
-ROSTER = m.Roster("id", COLUMN, (1, 2), COLUMN, COLUMN, COLUMN)
+ROSTER = m.Roster("id", COLUMN, (1, 2), COLUMN, COLUMN, COLUMN, COLUMN)
 APPLY = m.Apply("g", m.Member(b"127.0.0.1", 2, b"host", b"offer"), 0.5)
 REGISTER = m.Register("g", ROSTER, {1: False})
 SAMPLES = [

@@ -69,7 +69,7 @@ def test_impossible_claims_are_refused(state, bad):
 def test_damaged_frames_decode_or_are_rejected():
     rng = random.Random(0)
     column = messages.Column.pack([b"a", b"b"])
-    samples = [claim(0, 2), Roster("id", column, (1, 2), column, column, column)]
+    samples = [claim(0, 2), Roster("id", column, (1, 2), column, column, column, column)]
     assert [messages.decode(messages.encode(sample)) for sample in samples] == samples
     rejected = 0
     for _ in range(5000):

@@ -14,7 +14,7 @@ from aiocoll._control.membership.vote import Decision, Intake, Proposal, Regroup
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.endpoints import check_reachable, settle
-from aiocoll._control.transport.messages import Abandoned, Admission, Report, Roster
+from aiocoll._control.transport.messages import Abandoned, Admission, Report, Roster, Watch
 from aiocoll._control.transport.network import is_wildcard
 from aiocoll._core.errors import (
     CollectiveError,
@@ -159,9 +159,11 @@ class Reconfiguration:
 
     async def _recruit(self) -> None:
         assert self._rendezvous is not None
+        labels, gone = self._roster.labels.unpack(), self._state.gone
+        taken = [label for rank, label in enumerate(labels) if rank not in gone]
         try:
             self._reservation, recruits = await self._rendezvous.recruit(
-                self._count, self._deadline
+                Watch(self._name, self._count, taken), self._deadline
             )
             intake = Intake(recruits.joiners, recruits.outward)
         except RendezvousError as error:

@@ -91,15 +91,15 @@ class RendezvousClient:
                 self._watch[0].cancel()
                 self._watch = None
 
-    async def recruit(self, count: int, deadline: float) -> tuple[Call, Recruits]:
+    async def recruit(self, wanted: Watch, deadline: float) -> tuple[Call, Recruits]:
         """Reserve newcomers, until the caller admits them or hangs the call up."""
-        waiting = None
+        waiting, count = None, wanted.count
         async with self._for_newcomers() as attempts:
             with suppress(TimeoutError):
                 async with until(with_grace(deadline)):
                     async for call in attempts:
                         waiting = None
-                        answer = await call.ask(Watch(self._name, count))
+                        answer = await call.ask(wanted)
                         while isinstance(answer, Joiners):
                             waiting = answer.count
                             answer = await call.receive()

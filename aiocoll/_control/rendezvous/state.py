@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from aiocoll._control import labels
 from aiocoll._control.rendezvous.waitlist import Reply, Waitlist
 from aiocoll._control.transport import messages as msg
 from aiocoll._core.limits import MAX_NAME_BYTES
@@ -14,6 +15,7 @@ class _Forming:
     size: int
     peers: dict[int, bytes] = field(default_factory=dict)
     timed_out: set[int] = field(default_factory=set)
+    chosen: set[bytes] = field(default_factory=set)  # The labels that users gave.
 
     def absent(self) -> set[int]:
         return set(range(self.size)) - self.peers.keys()
@@ -54,6 +56,8 @@ class Rendezvous:
         if claim := self._claims.pop(peer, None):
             group = self._forming[claim.job, claim.name]
             del group.peers[claim.rank]
+            if claim.labelled:
+                group.chosen.remove(claim.member.label)
             if not group.peers:
                 del self._forming[claim.job, claim.name]
         return self.waitlist.disconnected(peer)
@@ -87,6 +91,10 @@ class Rendezvous:
                 f"rank {claim.rank} is claimed twice: another joiner already waits as that rank. "
                 "Give each its own rank, and stop any process left from an earlier run"
             )
+        if claim.labelled:
+            if claim.member.label in group.chosen:
+                return [peer], msg.Refused(labels.in_use(claim.member.label, "another rank"))
+            group.chosen.add(claim.member.label)
         self._claims[peer], group.peers[claim.rank] = claim, peer
         if len(group.peers) < group.size:
             return [peer], msg.Waiting([])
@@ -109,5 +117,6 @@ class Rendezvous:
 
     def _dissolve(self, claim: msg.Claim) -> dict[bytes, msg.Member]:
         """Forget a group, and return its peers in the order of their ranks."""
-        peers = self._forming.pop((claim.job, claim.name)).peers
-        return {peer: self._claims.pop(peer).member for _, peer in sorted(peers.items())}
+        group = self._forming.pop((claim.job, claim.name))
+        claims = {peer: self._claims.pop(peer) for _, peer in sorted(group.peers.items())}
+        return dict(zip(claims, labels.settle(claims.values(), ()), strict=True))

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+from aiocoll._control import labels
 from aiocoll._control.transport import messages as msg
 
 # One message, and the peers that get it.
@@ -60,11 +61,27 @@ class Waitlist:
         queue.sort(key=lambda peer: self._waiting[peer][0])
         replies: list[Reply] = []
         for peer in list(watchers):
-            count = self._watchers[peer].count
+            count, taken = self._watchers[peer].count, self._watchers[peer].taken
+            if count:
+                replies += self._refuse_duplicates(queue, taken)
             if 0 < count <= len(queue):
                 watchers.remove(peer)
                 del self._watchers[peer]
                 self.reserved[peer], queue = queue[:count], queue[count:]
-                chosen = [self._waiting.pop(joiner)[1].member for joiner in self.reserved[peer]]
-                replies.append(([peer], msg.Recruits(chosen)))
+                chosen = [self._waiting.pop(joiner)[1] for joiner in self.reserved[peer]]
+                replies.append(([peer], msg.Recruits(labels.settle(chosen, taken))))
         return [*replies, (watchers, msg.Joiners(len(queue)))] if watchers else replies
+
+    def _refuse_duplicates(self, queue: list[bytes], taken: list[bytes]) -> list[Reply]:
+        """Take out of the queue those whose label a member or an earlier newcomer has."""
+        holders = dict.fromkeys(taken, "a live rank of the group")
+        replies: list[Reply] = []
+        for peer in list(queue):
+            if not (application := self._waiting[peer][1]).labelled:
+                continue
+            if (label := application.member.label) in holders:
+                queue.remove(peer)
+                del self._waiting[peer]
+                replies.append(([peer], msg.Refused(labels.in_use(label, holders[label]))))
+            holders.setdefault(label, "an earlier newcomer")
+        return replies

@@ -9,9 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from aiocoll._control.transport.address import Address
-from aiocoll._core.limits import MAX_NAME_BYTES, MAX_RANKS
+from aiocoll._core.limits import MAX_LABEL_BYTES, MAX_NAME_BYTES, MAX_RANKS
 
-VERSION = 6
+VERSION = 7
 # Every version keeps this header, so that any two can tell that they differ.
 _MAGIC = b"aiocoll"
 HEADER = _MAGIC + bytes([VERSION])
@@ -19,6 +19,7 @@ HEADER = _MAGIC + bytes([VERSION])
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 _Short = Annotated[bytes, msgspec.Meta(max_length=64)]
+Label = Annotated[bytes, msgspec.Meta(max_length=MAX_LABEL_BYTES)]
 # An exchange's tag, and how many times that tag had been used before.
 Key = tuple[str, int]
 _PLACE = np.dtype("<u2")
@@ -36,6 +37,7 @@ class Member(msgspec.Struct, array_like=True, gc=False):
     host: _Short
     offer: bytes
     secret: _Short = b""  # What its keys follow from. Empty with a token, or with no encryption.
+    label: Label = b""
 
 
 class Column(msgspec.Struct, array_like=True):
@@ -100,6 +102,7 @@ class Claim(Message):
     world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
     member: Member
     job: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    labelled: bool = False  # Whether the user chose the label. If not, it may be changed.
 
 
 class Withdraw(Message):
@@ -135,11 +138,15 @@ class Roster(Message):
     hosts: Column
     offers: Column
     secrets: Column
+    labels: Column
 
     def __post_init__(self) -> None:
-        columns = (self.ips, self.hosts, self.offers, self.secrets)
-        if any(len(it.packed_index) != len(self.ports) * _PLACE.itemsize for it in columns):
+        if any(len(it.packed_index) != len(self.ports) * _PLACE.itemsize for it in self._columns):
             raise ValueError("the columns differ in length")
+
+    @property
+    def _columns(self) -> tuple[Column, ...]:
+        return self.ips, self.hosts, self.offers, self.secrets, self.labels
 
     @classmethod
     def pack(cls, group_id: str, members: Sequence[Member]) -> Self:
@@ -147,13 +154,12 @@ class Roster(Message):
         return cls(group_id, Column.pack(ips), ports, *map(Column.pack, rest))
 
     def unpack(self) -> list[Member]:
-        rest = (column.unpack() for column in (self.hosts, self.offers, self.secrets))
-        return list(map(Member, self.ips.unpack(), self.ports, *rest))
+        ips, *rest = (column.unpack() for column in self._columns)
+        return list(map(Member, ips, self.ports, *rest))
 
     def select(self, group_id: str, ranks: Sequence[int]) -> Self:
         """The roster of a subgroup of these ranks."""
-        columns = (self.ips, self.hosts, self.offers, self.secrets)
-        ips, *rest = (column.select(ranks) for column in columns)
+        ips, *rest = (column.select(ranks) for column in self._columns)
         return type(self)(group_id, ips, tuple(self.ports[rank] for rank in ranks), *rest)
 
     def address(self, rank: int) -> Address:
@@ -169,6 +175,7 @@ class Apply(Message):
     name: Annotated[str, msgspec.Meta(max_length=MAX_NAME_BYTES)]
     member: Member
     waited: Annotated[float, msgspec.Meta(ge=0)]
+    labelled: bool = False  # As in ``Claim``.
 
 
 class Watch(Message):
@@ -176,6 +183,7 @@ class Watch(Message):
 
     name: str
     count: Rank
+    taken: list[Label] = []  # The labels of the ranks that stay.
 
 
 class Joiners(Message):
