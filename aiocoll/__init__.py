@@ -21,6 +21,7 @@ from aiocoll._core.errors import (
     WithdrawnError,
 )
 from aiocoll._core.future import Future
+from aiocoll._ops.object_types import register_type
 from aiocoll._runtime.stats import Stats
 
 __version__ = "0.1.0"
@@ -51,6 +52,7 @@ __all__ = [
     "join",
     "join_devices",
     "join_running",
+    "register_type",
     "spawn",
 ]
 

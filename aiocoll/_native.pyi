@@ -15,10 +15,19 @@ def convert(source: npt.NDArray[Any], target: npt.NDArray[Any], half: str, /) ->
     """Copy between float32 and the 16-bit float that ``half`` names, in either direction."""
 
 def encode_object(
-    value: object, convert: Callable[[object, bool], object], max_bytes: int, max_depth: int, /
+    value: object,
+    convert: Callable[[object, bool], object],
+    path: list[tuple[Any, Any]],
+    max_bytes: int,
+    max_depth: int,
+    /,
 ) -> bytearray: ...
 def decode_some(
-    tokens: memoryview, stack: list[object], restore: Callable[[bytes], object], /
+    tokens: memoryview,
+    stack: list[object],
+    restore: Callable[[bytes], object],
+    build: Callable[[bytes, object], object],
+    /,
 ) -> int:
     """Run the first few tokens on the stack, and return how many bytes they took."""
 

@@ -24,6 +24,10 @@ _DLPACK_CUDA = (2, 13)  # plain and managed
 _DLPACK_HOST = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 
 
+class NotAnArray(TypeError):
+    """The value is no array at all, as opposed to one that cannot be used."""
+
+
 @functools.lru_cache(maxsize=1024)
 def _spell(dtype: str, shape: tuple[int, ...]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
@@ -95,7 +99,10 @@ class Array(Struct, eq=False, gc=False):
         return _spell(self.dtype, self.data.shape)
 
     def buffer(self) -> Buffer:
-        return Buffer(self.data.ravel(), self.dtype)
+        flat = self.data.ravel()
+        if flat.dtype.kind == "V":  # Backends know only numbers.
+            return Buffer(flat.view(np.uint8), "uint8")
+        return Buffer(flat, self.dtype)
 
     def blank(self) -> "Array":
         """A plain array of the same shape and dtype, with nothing in it yet."""
@@ -126,25 +133,25 @@ class Array(Struct, eq=False, gc=False):
 def adapt(given: object, name: str, library: str) -> Array:
     """View a host array of that `library_of`. ``name`` is the argument's, for errors."""
     if type(given) is np.ndarray:
-        dtype, carrier = identify(given.dtype)  # Spelled out, for speed.
-        return Array(given if carrier is None else given.view(carrier), dtype)
+        return _from_numpy(given, name)
     if library == "torch":
         return from_torch(given, name)
     if isinstance(given, np.ndarray):
         if hasattr(given, "mask"):
             raise TypeError(f"{name} is a masked array, whose mask would be lost. Pass its .data")
-        return _from_numpy(np.asarray(given))
+        return _from_numpy(np.asarray(given), name)
     if isinstance(given, np.generic):
         scalar = np.asarray(given)
         scalar.flags.writeable = False
-        return _from_numpy(scalar)
+        return _from_numpy(scalar, name)
     try:
-        return _from_numpy(np.asarray(memoryview(given)))  # type: ignore[arg-type]
+        return _from_numpy(np.asarray(memoryview(given)), name)  # type: ignore[arg-type]
     except (BufferError, TypeError):
         if not hasattr(given, "__dlpack__"):
-            raise TypeError(
-                f"{name} must be an array of numbers (NumPy, torch, CuPy, buffer protocol, DLPack "
-                f"or CUDA array interface), not {type(given).__name__}"
+            raise NotAnArray(
+                f"{name} must be an array (NumPy, torch, CuPy, buffer protocol, DLPack or CUDA "
+                f"array interface), not {type(given).__name__}. Other values travel by "
+                "send_object, broadcast_object and allgather_object"
             ) from None
     return _from_dlpack(given, name)
 
@@ -185,8 +192,11 @@ def present(array: Array, library: str) -> Any:
     return array.data if dtype is array.data.dtype else array.data.view(dtype)
 
 
-def _from_numpy(data: npt.NDArray[Any]) -> Array:
-    dtype, carrier = identify(data.dtype)
+def _from_numpy(data: npt.NDArray[Any], name: str) -> Array:
+    try:
+        dtype, carrier = identify(data.dtype)
+    except TypeError as error:
+        raise TypeError(f"{name} is an array whose {error}") from None
     return Array(data if carrier is None else data.view(carrier), dtype)
 
 
@@ -194,7 +204,7 @@ def _from_dlpack(given: Any, name: str) -> Array:
     if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] not in _DLPACK_HOST:
         raise _out_of_reach(name, "an accelerator")
     try:
-        return _from_numpy(np.from_dlpack(given))
+        return _from_numpy(np.from_dlpack(given), name)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read through DLPack: {error}") from error
 

@@ -1,9 +1,10 @@
 """Element types, by the names that NumPy and torch share, and the reductions that suit them."""
 
+import ast
 import functools
 import re
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -28,6 +29,10 @@ class NativeOp(StrEnum):
     MAX = "max"
 
 
+Op: TypeAlias = (
+    ReduceOp | NativeOp | Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"]
+)
+
 _ORDERED = ("sum", "prod", "min", "max")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _REDUCTIONS: dict[str, tuple[str, ...]] = {
@@ -36,6 +41,7 @@ _REDUCTIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["complex64", "complex128"], ("sum", "avg")),
 }
 _OPS = frozenset(map(str, ReduceOp))
+_NUMBERS = "biufc"  # NumPy's kinds
 
 # The names of types that NumPy lacks, and the integers that carry their bits.
 _FOREIGN = {
@@ -65,33 +71,57 @@ def _carrier(name: str) -> str | None:
     return next((bits for names, bits in _FOREIGN.items() if re.fullmatch(names, name)), None)
 
 
-@functools.cache
-def storage_of(name: str) -> np.dtype[Any]:
-    """The NumPy dtype in which elements of this name are held."""
+def _parse(name: str) -> np.dtype[Any]:
+    """The dtype of which NumPy prints that name."""
     try:
-        dtype = np.dtype(_carrier(name) or name)
-    except TypeError:
-        dtype = None
-    if dtype is None or dtype.kind not in "biufc":
-        raise TypeError(f"dtype {name} is not a fixed-size number; send_object takes other values")
+        dtype: np.dtype[Any] = np.dtype(ast.literal_eval(name) if name[0] in "[{" else name)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"dtype {name} cannot be sent. View it as integers") from None
+    if dtype.hasobject or not dtype.itemsize:
+        raise _no_bits(dtype)
     return dtype
+
+
+def _no_bits(dtype: np.dtype[Any]) -> TypeError:
+    return TypeError(
+        f"dtype {dtype} does not hold values of a fixed size. Send its .tolist() with send_object, "
+        "broadcast_object or allgather_object"
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def storage_of(name: str) -> np.dtype[Any]:
+    """The NumPy dtype in which elements of this name are held.
+
+    For records, strings and times that is raw bytes, so that a copy also keeps a record's padding.
+    """
+    dtype = _parse(_carrier(name) or name)
+    return dtype if dtype.kind in _NUMBERS else np.dtype((np.void, dtype.itemsize))
 
 
 @functools.lru_cache(maxsize=256)
 def identify(dtype: np.dtype[Any]) -> tuple[str, np.dtype[Any] | None]:
-    """Name a NumPy dtype. If it is a foreign one, also give the dtype to view it as."""
+    """Name a NumPy dtype. Unless it is a plain number, also give the dtype to view it as."""
     name = dtype.names[0] if dtype.names and len(dtype.names) == 1 else dtype.name
     if _carrier(name) and dtype.itemsize == storage_of(name).itemsize and not dtype.hasobject:
         return name, storage_of(name).newbyteorder("=" if dtype.isnative else "S")
-    storage_of(dtype.name)
-    return dtype.name, None
+    if dtype.kind in _NUMBERS:
+        storage_of(dtype.name)
+        return dtype.name, None
+    if dtype.hasobject:
+        raise _no_bits(dtype)
+    printed = str(np.dtype((np.void, dtype)) if dtype.names else dtype)  # Not as a numpy.record.
+    name = printed.encode("ascii", "backslashreplace").decode()
+    if _parse(name) != dtype:
+        raise TypeError(f"dtype {name} cannot be sent. View it as integers")
+    return name, storage_of(name)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """The dtype that a NumPy user sees. Raw bits are labelled, so they cannot pass for integers."""
     if not _carrier(name):
-        return storage_of(name)
+        return _parse(name)
     try:
         import ml_dtypes
 

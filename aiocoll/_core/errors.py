@@ -50,6 +50,10 @@ class BrokenTimeout(CollectiveTimeout, PeerLostError):
 WithdrawnTimeout.__name__ = BrokenTimeout.__name__ = CollectiveTimeout.__name__
 
 
+class ResultError(CollectiveError, TypeError):
+    """All has arrived, but this rank cannot make the result from it. The group is unharmed."""
+
+
 class GroupClosedError(CollectiveError):
     """This rank's group is closed."""
 

@@ -346,7 +346,9 @@ def _identify(described: np.dtype[Any], name: str) -> tuple[str, np.dtype[Any]]:
     if not described.isnative:
         raise TypeError(f"{name} is big-endian, which a GPU cannot compute with. Convert it")
     dtype = identify(described)[0]
-    return dtype, storage_of(dtype)
+    if (storage := storage_of(dtype)).kind == "V":
+        raise TypeError(f"{name} is on a GPU, and dtype {dtype} is no number. View it as integers")
+    return dtype, storage
 
 
 def _load(library: str) -> None:

@@ -28,6 +28,8 @@ from aiocoll.backend import Call
 if TYPE_CHECKING:
     from aiocoll._cuda.arrays import GpuArrays
 
+_MAX_DTYPE_BYTES = 7000  # It has to fit in a signature.
+
 
 class Fresh(Struct):
     """A result made of new arrays, each to be given in its library: one array, or a list."""
@@ -101,6 +103,11 @@ class Operands:
     def adapt(self, given: object, name: str) -> Array:
         """View an array, which must be in the same kind of memory as those before it."""
         array = self.adapt_freely(given, name)
+        if len(array.dtype) > _MAX_DTYPE_BYTES:
+            raise ValueError(
+                f"the dtype of {name} takes over {_MAX_DTYPE_BYTES} bytes to spell. Send it with "
+                "send_object, broadcast_object or allgather_object"
+            )
         if (on_cuda := array.library in ON_CUDA) is not self.on_cuda:
             if self.on_cuda is not None:
                 there, here = (name, self._first) if on_cuda else (self._first, name)
@@ -265,6 +272,10 @@ class Operands:
         """Hand plain arrays to the user, moving those that are in the wrong memory."""
         if all(array.native is not None for array in arrays):
             return [array.native for array in arrays]
+        libraries = [
+            "numpy" if array.data.dtype.kind == "V" else library  # No other has such dtypes.
+            for array, library in zip(arrays, libraries, strict=True)
+        ]
         if "torch" in libraries and imported("torch") is None:
             yield partial(import_quietly, "torch")  # That takes seconds.
         if any(array.on_cuda for array in arrays) or any(map(makers, libraries)):

@@ -14,7 +14,7 @@ from aiocoll._ops.steps import NOTHING, Plan, copy
 from aiocoll.backend import Buffer, Call
 
 # "on cuda" comes first, so that what a host array asks for is no prefix of it.
-_ARRAY = re.compile(r"array (?:on cuda )?(\w+)\[([\d,]*)\] from ([\w.]+)")
+_ARRAY = re.compile(r"array (?:on cuda )?(.+)\[([\d,]*)\] from ([\w.]+)")
 _OBJECT = re.compile(r"object of (\d+) bytes")
 # An object's arrays arrive in one block of memory, and each has to start at a sound address.
 _PADDING = np.zeros(64, np.uint8)

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from aiocoll._arrays.adapter import Array, Description, new_array
+from aiocoll._arrays.fusion import abridge
 from aiocoll._core.validation import check_rank, internal_key
 from aiocoll._ops import codec
 from aiocoll._ops.fixed_size import spread
@@ -147,7 +148,7 @@ def alltoall(operands: Operands, t: object, out: object) -> Plan[object]:
         raise ValueError(f"out[{rank}] is {targets[rank]}, but the result is {parts[rank]}")
     inputs, outputs = operands.stage(parts, apart_from=targets), operands.stage(targets)
     yield from operands.claim(inputs)
-    dtypes = ", ".join(sorted({part.dtype for part in parts}))
+    dtypes = abridge(", ".join(sorted({part.dtype for part in parts})), len(parts))
     call = Call("alltoallv", signature=f"alltoall(list of {dtypes}{operands.suffix})")
     coming = yield from _agree(info, call, range(info.size), parts, targets)
     if out is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from aiocoll._core.errors import ResultError
 from aiocoll._core.future import WATCH, Future
 from aiocoll._core.outcomes import DONE, LAUNCHED, Done, Mismatch, Outcome, Received, Withdrawn
 from aiocoll._core.threads import run_soon
@@ -251,7 +252,9 @@ class Operation(BaseOperation[T]):
 
     def _break_off(self, error: Exception) -> None:
         """A local step failed. The other ranks must not be left waiting for the next one."""
-        if self in self._dispatcher.queued:
+        if isinstance(error, ResultError):  # There is none.
+            error.add_note(f"In {self._label()}, on rank {self._dispatcher.rank}.")
+        elif self in self._dispatcher.queued:
             self._blocked, self._first = False, Refusal.of(error)
             self._dispatcher.advance(self)
         elif self._signature and self._dispatcher.counts_as(self._kind) == "barrier":

@@ -17,6 +17,7 @@ enum Kind : uint8_t {
   kText, kBytes, kExtension,              // that many bytes follow
   kList, kTuple,                          // made of that many items of the stack
   kDict, kEntries,                        // an empty dict, and that many pairs to move into it
+  kInstance,                              // a type's name of that many bytes, for the top item
 };
 
 // These bound the work of one token, and of one call of `decode_some`.
@@ -24,8 +25,8 @@ constexpr size_t kEntriesAtOnce = 256, kTokensAtOnce = 65536;
 
 class Encoder {
  public:
-  Encoder(PyObject* convert, size_t max_bytes, int max_depth)
-      : convert_(convert), max_bytes_(max_bytes), max_depth_(max_depth) {}
+  Encoder(PyObject* convert, PyObject* path, size_t max_bytes, int max_depth)
+      : convert_(convert), path_(path), max_bytes_(max_bytes), max_depth_(max_depth) {}
 
   Ref encode(PyObject* value) {
     add(value, 0, false);
@@ -35,14 +36,44 @@ class Encoder {
 
  private:
   void add(PyObject* value, int depth, bool in_key) {
-    if (add_plain(value, depth, in_key)) return;
+    if (!add_plain(value, depth, in_key)) add_converted(value, depth, in_key);
+  }
+
+  // `convert_` gives an extension, the value as a built-in type, or a type's name and a state.
+  void add_converted(PyObject* value, int depth, bool in_key) {
     const Ref plain = own(PyObject_CallFunctionObjArgs(
         convert_, share(value).get(), in_key ? Py_True : Py_False, nullptr));
     if (PyByteArray_CheckExact(plain.get())) {
       add_data(kExtension, PyByteArray_AS_STRING(plain.get()), PyByteArray_GET_SIZE(plain.get()));
-    } else if (!add_plain(plain.get(), depth, in_key)) {
-      raise(PyExc_TypeError, "the value has no plain form");
+      return;
     }
+    PyObject *name, *state;
+    if (!PyArg_ParseTuple(plain.get(), "OO", &name, &state)) throw PythonError{};
+    if (!PyBytes_Check(name)) {
+      if (!add_plain(state, depth, in_key)) raise(PyExc_TypeError, "the value has no plain form");
+      return;
+    }
+    if (!add_plain(state, depth, false)) {
+      check_depth(depth);
+      add_converted(state, depth + 1, false);
+    }
+    add_data(kInstance, PyBytes_AS_STRING(name), PyBytes_GET_SIZE(name));
+  }
+
+  void check_depth(int depth) const {
+    if (depth < max_depth_) return;
+    PyErr_Format(PyExc_ValueError, "an object has at most %d levels, and no cycles", max_depth_);
+    throw PythonError{};
+  }
+
+  // While an error is on its way out, each container adds itself and the key or index to `path_`.
+  [[noreturn]] void fail_at(PyObject* container, PyObject* key, Py_ssize_t index) const {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    const Ref step(key ? Py_BuildValue("OO", container, key) : Py_BuildValue("On", container, index));
+    if (step) PyList_Append(path_, step.get());
+    PyErr_Restore(type, error, traceback);
+    throw PythonError{};
   }
 
   bool add_plain(PyObject* value, int depth, bool in_key) {
@@ -65,8 +96,8 @@ class Encoder {
       add_token(value == Py_None ? kNone : kBool, value == Py_True);
     } else if (PyBytes_CheckExact(value)) {
       add_data(kBytes, PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
-    } else if (PyTuple_Check(value) ||
-               (!in_key && (PyList_Check(value) || PyDict_CheckExact(value)))) {
+    } else if (PyTuple_CheckExact(value) ||
+               (!in_key && (PyList_CheckExact(value) || PyDict_CheckExact(value)))) {
       add_container(share(value), depth, in_key);
     } else {
       return false;
@@ -77,10 +108,7 @@ class Encoder {
   // `convert_` runs Python, which may change the container, so its size is read afresh each time.
   void add_container(Ref held, int depth, bool in_key) {
     PyObject* const value = held.get();
-    if (depth >= max_depth_) {
-      PyErr_Format(PyExc_ValueError, "an object has at most %d levels, and no cycles", max_depth_);
-      throw PythonError{};
-    }
+    check_depth(depth);
     const std::pair place{value, 2 * depth + in_key};
     if (const auto found = walked_.find(place); found != walked_.end()) {
       char* const to = grow(found->second.size);
@@ -93,15 +121,23 @@ class Encoder {
       add_token(kDict, 0);
       size_t pairs = 0;
       for (PyObject *key, *item; PyDict_Next(value, &at, &key, &item);) {
-        const Ref kept = share(item);
-        add(key, depth + 1, true);
-        add(item, depth + 1, false);
+        const Ref kept_key = share(key), kept_item = share(item);
+        try {
+          add(key, depth + 1, true);
+          add(item, depth + 1, false);
+        } catch (const PythonError&) {
+          fail_at(value, key, 0);
+        }
         if (++pairs == kEntriesAtOnce) add_token(kEntries, std::exchange(pairs, 0));
       }
       if (pairs) add_token(kEntries, pairs);
     } else {
       for (; at < PySequence_Fast_GET_SIZE(value); ++at) {
-        add(PySequence_Fast_GET_ITEM(value, at), depth + 1, in_key);
+        try {
+          add(PySequence_Fast_GET_ITEM(value, at), depth + 1, in_key);
+        } catch (const PythonError&) {
+          fail_at(value, nullptr, at);
+        }
       }
       add_token(PyList_Check(value) ? kList : kTuple, at);
     }
@@ -136,6 +172,7 @@ class Encoder {
   }
 
   PyObject* const convert_;
+  PyObject* const path_;
   const size_t max_bytes_;
   const int max_depth_;
   Ref out_ = own(PyByteArray_FromStringAndSize(nullptr, 256));
@@ -162,7 +199,7 @@ struct CollectionPause {
 };
 
 // Runs the first token of `data`, and removes it.
-inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore) {
+inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore, PyObject* build) {
   const auto take = [&](uint64_t bytes) {
     require(bytes <= data.size());
     return std::exchange(data, data.substr(bytes)).data();
@@ -179,7 +216,7 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
   for (int i = 0; i < (head & 15) - 7; ++i) number |= uint64_t(uint8_t(*take(1))) << 8 * i;
   double real;
   std::memcpy(&real, &number, sizeof real);
-  const CollectionPause pause{head >> 4 != kExtension && PyGC_Disable()};
+  const CollectionPause pause{head >> 4 != kExtension && head >> 4 != kInstance && PyGC_Disable()};
   PyObject* value = nullptr;
   switch (head >> 4) {
     case kNone: value = Py_NewRef(Py_None); break;
@@ -204,26 +241,40 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
       value = Py_NewRef(items[0]);
       break;
     }
+    case kInstance: {
+      const Ref state = pop(1);
+      value = PyObject_CallFunction(build, "y#O", take(number), number,
+                                    PyList_GET_ITEM(state.get(), 0));
+      break;
+    }
     default: require(false);
   }
   if (PyList_Append(stack, own(value).get())) throw PythonError{};
 }
 
 inline PyObject* encode(PyObject*, PyObject* args) {
-  PyObject *value, *convert;
+  PyObject *value, *convert, *path;
   Py_ssize_t max_bytes;
   int max_depth;
-  if (!PyArg_ParseTuple(args, "OOni", &value, &convert, &max_bytes, &max_depth)) return nullptr;
-  return guarded([&] { return Encoder(convert, max_bytes, max_depth).encode(value).release(); });
+  if (!PyArg_ParseTuple(args, "OOO!ni", &value, &convert, &PyList_Type, &path, &max_bytes,
+                        &max_depth)) {
+    return nullptr;
+  }
+  return guarded(
+      [&] { return Encoder(convert, path, max_bytes, max_depth).encode(value).release(); });
 }
 
 inline PyObject* decode_some(PyObject*, PyObject* args) {
   Py_buffer view;
-  PyObject *stack, *restore;
-  if (!PyArg_ParseTuple(args, "y*O!O", &view, &PyList_Type, &stack, &restore)) return nullptr;
+  PyObject *stack, *restore, *build;
+  if (!PyArg_ParseTuple(args, "y*O!OO", &view, &PyList_Type, &stack, &restore, &build)) {
+    return nullptr;
+  }
   PyObject* const used = guarded([&] {
     std::string_view data(static_cast<const char*>(view.buf), view.len);
-    for (size_t i = 0; i < kTokensAtOnce && !data.empty(); ++i) run_token(data, stack, restore);
+    for (size_t i = 0; i < kTokensAtOnce && !data.empty(); ++i) {
+      run_token(data, stack, restore, build);
+    }
     return PyLong_FromSize_t(view.len - data.size());
   });
   PyBuffer_Release(&view);

@@ -271,7 +271,7 @@ EXPORTS = {
         BackendError BackendInfo BackendUnavailableError CollectiveError CollectiveTimeout Future
         Group GroupClosedError Join MismatchError PeerLostError ReduceOp RendezvousError
         Stats WithdrawnError backends destroy_group get_group is_initialized join join_running
-        DeviceGroups join_devices Spawn SpawnError spawn
+        DeviceGroups join_devices Spawn SpawnError spawn register_type
     """,
     aiocoll.backend: """
         API_VERSION DONE Backend Buffer Call Context Done ExitHold Gpu Outcome

@@ -172,9 +172,8 @@ def doubling():
 UNSENDABLE = {
     "instance": (lambda: [Picklable()], TypeError, "Picklable"),
     "function": (lambda: {"f": print}, TypeError, "builtin_function"),
-    "set": (lambda: {1}, TypeError, "set"),
+    "tensor in a set": (lambda: {torch.ones(1)}, TypeError, "member of a set"),
     "array of objects": (lambda: np.array([Picklable()]), TypeError, "object"),
-    "date": (lambda: np.datetime64("2020"), TypeError, "datetime64"),
     "tensor as key": (lambda: {(1, torch.ones(1)): 1}, TypeError, "key"),
     "dict as key": (lambda: {HashableDict(): 1}, TypeError, "key"),
     "too deep": (lambda: nested(65), ValueError, "64 levels"),
