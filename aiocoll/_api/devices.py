@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
-from aiocoll._api.communicator import Key
 from aiocoll._api.group import Group
+from aiocoll._api.hints import Key
 from aiocoll._api.local_ranks import Cohort
 from aiocoll._api.pending_join import Join
-from aiocoll._arrays.dtypes import ReduceOp
+from aiocoll._arrays.dtypes import Op
 from aiocoll._core.derived import derive
 from aiocoll._core.future import Future, all_settled
 from aiocoll._core.limits import MAX_RANKS
@@ -87,9 +87,7 @@ class DeviceGroups(Sequence[Group]):
         name, size, ranks = self[0].name, self[0].world_size, [group.rank for group in self]
         return f"<aiocoll.DeviceGroups {name!r}, ranks {ranks} of {size}>"
 
-    def allreduce(
-        self, t: Sequence[T], op: ReduceOp | str = "sum", **options: Any
-    ) -> Future[list[T]]:
+    def allreduce(self, t: Sequence[T], op: Op = "sum", **options: Any) -> Future[list[T]]:
         return self._start("allreduce", t=t, op=op, **options)
 
     def reduce(self, t: Sequence[T], root: int = 0, **options: Any) -> Future[list[T]]:
@@ -107,9 +105,7 @@ class DeviceGroups(Sequence[Group]):
     def allgatherv(self, t: Sequence[Any], **options: Any) -> Future[list[Any]]:
         return self._start("allgatherv", t=t, **options)
 
-    def reduce_scatter(
-        self, t: Sequence[Any], op: ReduceOp | str = "sum", **options: Any
-    ) -> Future[list[Any]]:
+    def reduce_scatter(self, t: Sequence[Any], op: Op = "sum", **options: Any) -> Future[list[Any]]:
         return self._start("reduce_scatter", t=t, op=op, **options)
 
     def scatter(

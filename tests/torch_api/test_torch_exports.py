@@ -48,6 +48,6 @@ def test_it_uses_no_private_attribute_of_the_core(path):
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             ours.add(node.attr)
     theirs = {name for name in vars(aiocoll) if name.startswith("_")}
-    for module in ("_api/communicator", "_api/membership", "_api/group", "_core/future"):
-        theirs |= private_attributes(CORE / f"{module}.py")
+    for cls in *aiocoll.Group.__mro__[1:-1], aiocoll.Group.withdraw, aiocoll.Future.done:
+        theirs |= private_attributes(Path(sys.modules[cls.__module__].__file__))
     assert not (private_attributes(path) - ours) & theirs

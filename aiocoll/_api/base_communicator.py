@@ -1,0 +1,97 @@
+"""`BaseCommunicator`: how any operation of a rank is started."""
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, TypeVarTuple
+
+from aiocoll._core.future import Future
+from aiocoll._core.validation import check_rank, encode_key
+from aiocoll._ops.operands import Operands
+from aiocoll._ops.steps import Plan
+from aiocoll._runtime.lifecycle import GroupRuntime
+
+Arguments = TypeVarTuple("Arguments")
+
+# The `Scope` of each thread that is in one. Its operations do not take the fast path.
+scoped_threads: dict[int, Any] = {}
+
+
+class BaseCommunicator:
+    """A rank's place in its group, and the two ways to start a call: the fast path, or a plan."""
+
+    def __init__(self, runtime: GroupRuntime) -> None:
+        self._runtime = runtime
+        self._dispatcher = runtime.dispatcher
+        self._fast_path = runtime.dispatcher.fast_path
+        self._info = runtime.dispatcher.info
+        self._check = runtime.settings.check
+
+    @property
+    def rank(self) -> int:
+        return self._info.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._info.size
+
+    def _offer(
+        self,
+        kind: str,
+        root: object,
+        t: object,
+        option: object,
+        out: object,
+        key: object,
+        timeout: object,
+        stream: object,
+    ) -> Future[Any] | None:
+        """Start a collective on the fast path, if that takes it."""
+        if stream is not None or (key is not None and not self._check):
+            return None
+        if scoped_threads and get_ident() in scoped_threads:
+            return None
+        return self._fast_path.offer(kind, key, root, t, option, out, timeout)
+
+    def _collective(
+        self,
+        kind: str,
+        key: object,
+        timeout: object,
+        stream: object,
+        make_plan: Callable[[Operands, *Arguments], Plan[Any]],
+        *arguments: *Arguments,
+    ) -> Future[Any]:
+        operands = Operands(self._info, stream)
+        plan = make_plan(operands, *arguments)
+        encoded = b"" if key is None else self._encode(key)
+        return self._start(kind, encoded, None, plan, timeout, operands)
+
+    def _start(
+        self,
+        kind: str,
+        key: bytes,
+        peer: int | None,
+        plan: Plan[Any],
+        timeout: object,
+        operands: Operands | None,
+    ) -> Future[Any]:
+        future: Future[Any]
+        if scoped_threads and (scope := scoped_threads.get(get_ident())):
+            future = scope.start(self, kind, key, peer, plan, timeout, operands)
+        else:
+            future = self._dispatcher.start(kind, key, peer, plan, timeout, operands)
+        if operands is not None:
+            future._made = operands.made
+            if operands.handoff is not None:
+                future._handoff = operands.handoff
+        return future
+
+    def _peer(self, value: object, name: str) -> int:
+        return check_rank(value, name, self._info.size)
+
+    def _encode(self, key: object) -> bytes:
+        if not self._check:
+            raise ValueError(
+                f"group {self._dispatcher.name!r} was joined with check=False, which refuses keys"
+            )
+        return encode_key(key)
