@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
+from typing import Literal
 
 from aiocoll._api.group import Group
 from aiocoll._api.pending_join import Join
@@ -14,10 +15,10 @@ from aiocoll._backends.discovery import AUTO, make_offer
 from aiocoll._control import JoinSpec, join_running_channel
 from aiocoll._control.deadline import until, with_grace
 from aiocoll._control.labels import check_label
-from aiocoll._core.errors import BackendUnavailableError, GroupClosedError, RendezvousError
+from aiocoll._core.errors import BackendUnavailableError, GroupClosedError, PeerLostError, RendezvousError
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import check_name, check_seconds, integer
-from aiocoll._launch.environment import Placement, discover, discover_address, meet
+from aiocoll._launch.environment import Placement, discover, discover_address, discover_auto, meet
 from aiocoll._runtime.lifecycle import GroupRuntime, Settings
 from aiocoll._runtime.stalls import stall_seconds
 
@@ -27,7 +28,7 @@ HEARTBEAT = 10
 def join(
     name: str = "default",
     *,
-    rank: int | None = None,
+    rank: int | Literal["auto"] | None = None,
     world_size: int | None = None,
     address: str | None = None,
     label: str | None = None,
@@ -42,10 +43,24 @@ def join(
     """Start joining a group. What is not given comes from torch.distributed or the launcher; with
     neither, the group has this one rank.
 
-    ``address`` is ``tcp://host:port``, ``host:port``, ``ipc://path`` or ``file://path``.
+    Args:
+        rank: With ``"auto"``, as for a web server's workers, the rendezvous gives out the numbers
+            and the first process to come hosts it. That needs ``world_size`` and an address. One
+            that comes to a running group which has lost a rank waits for `Group.replace`.
+        address: ``tcp://host:port``, ``host:port``, ``ipc://path`` or ``file://path``.
+        label: This rank's name in `Group.labels`, errors and traces: up to 128 bytes of printable
+            text that no other rank of the group has. By default its host and process id.
+
+    Raises:
+        RendezvousError: The group could not form, the label is taken, or no place is left.
     """
     check_name(name)
-    place = discover(rank, world_size, address, token)
+    if not isinstance(rank, str):
+        place = discover(rank, world_size, address, token)
+    elif rank == "auto":
+        place = discover_auto(world_size, address, token)
+    else:
+        raise TypeError(f'rank must be an int or "auto", not the str {reprlib.repr(rank)}')
     settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)
     return _start(name, place, settings, check_label(label))
 
@@ -103,15 +118,23 @@ def _start(
 ) -> Join[Group]:
     timeouts = settings.join_timeout, settings.heartbeat_timeout
     spec = JoinSpec(name, place.rank, place.world_size, place.address, place.token, *timeouts)
-    spec = replace(spec, label=label)
+    spec = replace(spec, label=label, auto=place.auto)
 
     async def form() -> Group:
-        offer, parents = await _offer(spec, settings), None
-        if running:
-            control, parents = await join_running_channel(spec, offer)
-        else:
-            control = await meet(spec, offer, place.store or place.derived, place.advice)
-        return Group(await GroupRuntime.open(control, name, settings, spec.deadline), parents)
+        offer = await _offer(spec, settings)
+        while True:
+            if running:
+                control = await join_running_channel(spec, offer)
+            else:
+                control = await meet(spec, offer, place.store or place.derived, place.advice)
+            try:
+                runtime = await GroupRuntime.open(control, name, settings, spec.deadline)
+            except PeerLostError:
+                # The group that admitted this process starts again without the rank that died.
+                if control.admitted_to is None or monotonic() >= spec.deadline:
+                    raise
+            else:
+                return Group(runtime, control.admitted_to)
 
     return Join(form)
 
@@ -129,7 +152,10 @@ def join_running(
     join_timeout: float = 300,
     heartbeat_timeout: float = HEARTBEAT,
 ) -> Join[Group]:
-    """Wait at a group's rendezvous until its ranks call `Group.grow`. Arguments as in `join`."""
+    """Wait at a group's rendezvous until its ranks call `Group.grow` or `Group.replace`.
+
+    The arguments are as in `join`.
+    """
     check_name(name)
     place = discover_address(address, token)
     settings = _settings(place, backend, device, check, op_timeout, join_timeout, heartbeat_timeout)

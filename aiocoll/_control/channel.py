@@ -65,6 +65,8 @@ class ControlChannel:
         self.ips: Sequence[str] = tuple(ip.decode() for ip in roster.ips.values)  # Each once.
         self.local_address = roster.ips.of(rank).decode()
         self.hub = 0
+        self.admitted_to: list[int | None] | None = None
+        """On a newcomer: each rank's number in the group that admitted it."""
         self.has_successor = False  # Whether a shrink or a grow has come as far as a new channel.
         self._connections = connections
         self._options, listener = connections.options_of(roster.id), connections.listener
@@ -429,6 +431,8 @@ class ControlChannel:
         """Act on an event that is for the listener too."""
         if name in ("peer_closed", "peers_lost", "evicted") and not self.departed.done():
             self.departed.set_result(None)
+            if self._rendezvous is not None:
+                self._rendezvous.refresh()
         if name in ("peer_closed", "peers_lost"):
             self._reconfiguration.review()
         elif name == "hub_changed":

@@ -12,6 +12,7 @@ from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.endpoints import check_reachable
 from aiocoll._control.rendezvous.locator import Locator
+from aiocoll._control.rendezvous.server import HEARTBEAT_TIMEOUT
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
@@ -27,6 +28,8 @@ _OCCUPANT_PATIENCE = 2.0
 # One refusal may come from a rendezvous that is closing, or making way for another.
 _REFUSAL_PATIENCE, _MIN_REFUSALS = 0.5, 3
 _CANCEL_TIMEOUT = 0.1
+# A group that is full may be closing, or about to hear that a rank has died.
+_FULL_PATIENCE = 2.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class JoinSpec:
     hosts: bool | None = None  # Whether this rank starts the rendezvous. By default rank 0 does.
     outlasts_refusals: bool = False  # For an address at which another job may listen for a while.
     label: str | None = None
+    auto: bool = False  # Whether the rendezvous chooses the rank. Then ``rank`` means nothing.
     began: float = field(default_factory=time.monotonic)  # When the user called.
 
     @property
@@ -54,12 +58,13 @@ class JoinSpec:
 async def join_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
     """Meet the other ranks, on the reactor. However it fails, it leaves nothing open."""
     options = Options(spec.heartbeat_timeout, await derive(spec.token), metered=is_measurable())
-    if spec.world_size > 1:
+    if spec.world_size > 1 or spec.auto:
+        who = "this process" if spec.auto else f"rank {spec.rank}"
         where = "" if spec.address is None else f" at {spec.address}"
         try:
             return await _Joiner(spec, offer, options).join()
         except (OSError, RendezvousError) as error:
-            message = f"rank {spec.rank} could not join group {spec.name!r}{where}: {error}"
+            message = f"{who} could not join group {spec.name!r}{where}: {error}"
             raise RendezvousError(message) from None
     own = options.keys or from_secret(new_secret())  # It listens if it grows.
     host, label = network.host_identity(), labels.encode(spec.label)
@@ -72,21 +77,14 @@ async def join_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
     return ControlChannel(spec.name, 0, roster, connections, rendezvous)
 
 
-async def join_running_channel(
-    spec: JoinSpec, offer: bytes
-) -> tuple[ControlChannel, list[int | None]]:
-    """Wait to be admitted, whatever rank and size ``spec`` has.
-
-    Also return each rank's place in the group that grew.
-    """
+async def join_running_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
+    """Wait to be admitted, whatever rank and size ``spec`` has."""
     options = Options(spec.heartbeat_timeout, await derive(spec.token), metered=is_measurable())
     try:
-        joiner = _Joiner(replace(spec, hosts=False), offer, options, newcomer=True)
-        channel = await joiner.join()
+        return await _Joiner(replace(spec, hosts=False), offer, options, newcomer=True).join()
     except (OSError, RendezvousError) as error:
         message = f"could not join the running group {spec.name!r} at {spec.address}: {error}"
         raise RendezvousError(message) from None
-    return channel, [*joiner.parents, *[None] * (channel.size - len(joiner.parents))]
 
 
 class _Joiner:
@@ -104,15 +102,16 @@ class _Joiner:
             raise RendezvousError("the other ranks could not find port 0. Choose a port")
         self._spec, self._offer, self._options, self._newcomer = spec, offer, options, newcomer
         self._rank = spec.rank
-        self.parents: list[int] = []
-        self._hosts = spec.rank == 0 if spec.hosts is None else spec.hosts
+        self._parents: list[int | None] | None = None
+        self._hosts = (spec.auto or spec.rank == 0) if spec.hosts is None else spec.hosts
         self._locator = Locator(spec.address, options.keys)
-        self._client = RendezvousClient(spec.name, self._locator)
+        self._client = RendezvousClient(spec.name, self._locator, hosting=spec.auto)
         self._attempts = self._client.attempts(self._hosts, on_move=self._end)
         self._claimed_on: Call | None = None
         self._listener: Listener | None = None  # Open while a claim that names it is out.
         self._refusals: list[tuple[float, str]] = []  # In a row: when, and why.
         self._missing: list[int] = []
+        self._full: tuple[float, int] | None = None  # Since when, and with how many ranks.
 
     async def join(self) -> ControlChannel:
         spec = self._spec
@@ -122,6 +121,7 @@ class _Joiner:
             check_reachable(roster)
             connections = Connections(self._options, self._listener)
             channel = ControlChannel(spec.name, self._rank, roster, connections, self._client)
+            channel.admitted_to = self._parents
         except (Exception, asyncio.CancelledError):
             await to_the_end(self._abandon())
             raise
@@ -135,6 +135,8 @@ class _Joiner:
                 return await self._keep_claiming()
         if roster := await self._withdraw(timed_out=True):
             return roster
+        if self._full:
+            raise self._no_place()
         if self._refusals:
             raise RendezvousError(self._refusals[-1][1])
         why = await self._obstacle()
@@ -143,6 +145,8 @@ class _Joiner:
     async def _keep_claiming(self) -> msg.Roster:
         endpoint, heard = None, 0.0  # When a rendezvous was last known to be there.
         patience = for_callers(_OCCUPANT_PATIENCE, self._spec.world_size)
+        if self._spec.auto:  # Its host may be one of many processes that are just starting.
+            patience = max(patience, HEARTBEAT_TIMEOUT)
         while True:
             call = await anext(self._attempts)
             if endpoint is not call.endpoint:
@@ -156,6 +160,7 @@ class _Joiner:
                 call.hang_up()
                 # If the group formed and only our roster was lost, this tells its other ranks.
                 await self._stop_listening()
+                await self._check_full()
             await self._check_refusal(call.refusal)
             if call.answered or call.refusal:
                 heard = time.monotonic()
@@ -174,8 +179,8 @@ class _Joiner:
         port, secret = self._listener.address.port, call.keys.secret if call.keys else b""
         label, labelled = labels.encode(spec.label), spec.label is not None
         member = msg.Member(ip.encode(), port, network.host_identity(), self._offer, secret, label)
-        claim: msg.Message
-        claim = msg.Claim(spec.name, spec.rank, spec.world_size, member, spec.job, labelled)
+        rank = None if spec.auto else spec.rank
+        claim: msg.Message = msg.Claim(spec.name, rank, spec.world_size, member, spec.job, labelled)
         if self._newcomer:
             claim = msg.Apply(spec.name, member, time.monotonic() - spec.began, labelled)
         if (size := len(msg.encode(claim))) > MAX_RENDEZVOUS_MESSAGE_BYTES:
@@ -189,19 +194,47 @@ class _Joiner:
 
     async def _answer(self, call: Call) -> msg.Roster | None:
         while isinstance(message := await call.receive(), msg.Waiting):
-            self._missing = message.missing
+            self._missing, self._full = message.missing, None
         self._claimed_on = None
         match message:
             case msg.Refused(reason):
                 raise RendezvousError(reason)
             case msg.Released(missing):
                 self._missing = missing
-            case msg.Admission() if self._newcomer:
-                self._rank, self.parents = message.rank, message.parents
+            case msg.Full(size):
+                self._full = self._full[0] if self._full else time.monotonic(), size
+            case msg.Admission() if self._newcomer or self._spec.auto:
+                newcomers = len(message.roster.ports) - len(message.parents)
+                self._rank, self._parents = message.rank, [*message.parents, *[None] * newcomers]
                 return message.roster
             case msg.Roster() if not self._newcomer and len(message.ports) == self._spec.world_size:
+                if self._spec.auto:
+                    self._take_place(message, call)
                 return message
         return None
+
+    def _take_place(self, roster: msg.Roster, call: Call) -> None:
+        assert self._listener is not None
+        own = self._listener.address.port, network.host_identity()
+        self._rank = list(zip(roster.ports, roster.hosts.unpack(), strict=True)).index(own)
+        if self._rank == 0:
+            self._client.keep_open(call)  # For so long, the rendezvous knows that the group runs.
+
+    async def _check_full(self) -> None:
+        if self._full:
+            # A host outlasts the others that found no place, or they could form a second group.
+            patience = _FULL_PATIENCE * (1 if self._client.server is None else 2)
+            if time.monotonic() - self._full[0] >= patience:
+                raise self._no_place()
+            await asyncio.sleep(_FULL_PATIENCE / 10)
+
+    def _no_place(self) -> RendezvousError:
+        assert self._full is not None
+        return RendezvousError(
+            f'there are more processes with rank="auto" than places: world_size is '
+            f"{self._spec.world_size}, and the group already runs with {self._full[1]} live ranks. "
+            "Start fewer processes, raise world_size on all, or use join_running() and grow()"
+        )
 
     async def _check_refusal(self, why: str | None) -> None:
         """Raise if calls keep failing because the two sides differ in token or user."""
@@ -232,6 +265,12 @@ class _Joiner:
         return None
 
     async def _obstacle(self) -> str:
+        if self._missing and self._spec.auto:
+            return (
+                f"{len(self._missing)} of {self._spec.world_size} processes did not arrive. Check "
+                "that all were started, with this name, address and token, or that the ranks of a "
+                "group that still runs call replace()"
+            )
         if self._missing:
             return (
                 f"{name_ranks(self._missing)} of {self._spec.world_size} did not arrive. Check "

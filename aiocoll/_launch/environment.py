@@ -10,7 +10,7 @@ from aiocoll._core.errors import RendezvousError
 from aiocoll._core.limits import MAX_RANKS
 from aiocoll._core.validation import check_count, integer
 from aiocoll._launch.launchers import slurm
-from aiocoll._launch.launchers.known import Meeting
+from aiocoll._launch.launchers.known import OWN, Meeting
 from aiocoll._launch.launchers.ports import DerivedAddress, join_derived
 from aiocoll._launch.launchers.sources import check_alone, sources
 from aiocoll._launch.launchers.store import SharedStore, introduced
@@ -28,6 +28,7 @@ class Placement:
     backend: str | None
     store: SharedStore | None = None  # In place of the address, which `meet` gets from it.
     derived: DerivedAddress | None = None  # More about the address, if nobody chose its port.
+    auto: bool = False  # Whether the rendezvous chooses the rank, in place of this one.
     # Where "rank", "world size" and "address" came from.
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)
     advice: str = field(default="", compare=False)  # For the message of a join that fails.
@@ -91,8 +92,8 @@ def discover(
         backend,
         where if isinstance(where, SharedStore) and not alone else None,
         derived,
-        origins,
-        _advice(origins, derived, environ),
+        origins=origins,
+        advice=_advice(origins, derived, environ),
     )
 
 
@@ -113,6 +114,22 @@ def discover_address(
         )
     where = found[0]
     return replace(alone, address=where.address if isinstance(where, DerivedAddress) else where)
+
+
+def discover_auto(
+    world_size: int | None, address: str | None, token: str | None, environ: Environ = os.environ
+) -> Placement:
+    """For ``rank="auto"``. A launcher's variables describe the workers' parent, so none counts."""
+    if world_size is None:
+        raise ValueError('rank="auto" needs world_size=, the number of processes that will join')
+    size = check_count(world_size, "world_size")
+    place = discover(0, 1, address, token, environ)
+    where = place.address
+    if where is None and (found := OWN.meeting(environ, bool(place.token))):
+        where = found[0] if isinstance(found[0], Address) else None
+    if where is None and size > 1:
+        raise RendezvousError('cannot join with rank="auto" without address= or AIOCOLL_ADDRESS')
+    return replace(place, world_size=size, address=where, auto=where is not None)
 
 
 async def meet(

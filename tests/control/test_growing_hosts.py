@@ -18,7 +18,7 @@ async def grow(name, size, inside, outside):
     rank = int(os.environ["AIOCOLL_RANK"])
     if rank == 2:
         spec = JoinSpec(name, 0, 1, parse_address(outside), TOKEN, 30, 10)
-        channel, _ = await join_running_channel(spec, b"")
+        channel = await join_running_channel(spec, b"")
     elif rank < size:
         spec = JoinSpec(name, rank, size, parse_address(inside), TOKEN, 30, 10)
         first = await join_channel(spec, b"")

@@ -12,6 +12,10 @@ APPLY = m.Apply("g", m.Member(b"127.0.0.1", 2, b"host", b"offer"), 0.5)
 REGISTER = m.Register("g", ROSTER, {1: False})
 SAMPLES = [
     APPLY,
+    m.Claim("g", None, 2, APPLY.member),
+    m.Claim("g", None, 3, APPLY.member, "", True),
+    m.Claim("g", 1, 2, APPLY.member, "", True),
+    m.Full(2),
     m.Watch("g", 1),
     m.Watch("g", 0),
     m.Joiners(1),

@@ -54,10 +54,8 @@ def apply(address, timeout=20):
 
 
 async def grow(channels, newcomer):
-    grown = [
-        channel
-        for channel, _ in await asyncio.gather(*(t.grow(1, soon()) for t in channels), newcomer)
-    ]
+    *old, new = await asyncio.gather(*(t.grow(1, soon()) for t in channels), newcomer)
+    grown = [*(channel for channel, _ in old), new]
     assert await gather_ranks(grown) == [[bytes([r]) for r in range(len(grown))]] * len(grown)
     return grown
 

@@ -6,14 +6,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
-from msgspec.structs import replace
-
 from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.rendezvous import server
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.listing import Listing
 from aiocoll._control.rendezvous.locator import Locator
-from aiocoll._control.transport.messages import Column, Joiners, Recruits, Register, Roster, Watch
+from aiocoll._control.transport.messages import Joiners, Recruits, Register, Roster, Watch
 from aiocoll._core.errors import RendezvousError
 
 # Between attempts: the least pause, its share of the time without an answer, and the most.
@@ -36,6 +34,7 @@ class RendezvousClient:
         self.server: server.RendezvousServer | None = None  # In which it has a share.
         self._name = name
         self._calls: set[Call] = set()
+        self._kept: list[Call] = []
         self._refusal: str | None = None  # Why the last call was turned down, if it was.
         # One watch serves all who wait for joiners. Its future says that none has come so far.
         self._watch: tuple[asyncio.Task[int], asyncio.Future[None]] | None = None
@@ -62,10 +61,18 @@ class RendezvousClient:
     def advertise(self, roster: Roster, gone: dict[int, bool]) -> None:
         """From now on, keep the group listed for ``aiocoll status``."""
         if self._listed is None and self._closing is None:
-            # Offers that differ could be too long for a message to the rendezvous.
-            no_offers = Column.pack([b""] * len(roster.ports))
             self._listed = roster.id
-            self._listing.add(Register(self._name, replace(roster, offers=no_offers), gone))
+            self._listing.add(Register(self._name, roster.without_offers(), gone))
+
+    def refresh(self) -> None:
+        """If this rank keeps the group listed, tell the rendezvous that it has lost a rank."""
+        if self._listed is not None and self._closing is None:
+            self._listing.resend(self._listed)
+
+    def keep_open(self, call: Call) -> None:
+        """Let one of `attempts` last until this is closed."""
+        self._calls.remove(call)
+        self._kept.append(call)
 
     async def local_ip(self, deadline: float) -> str:
         """Where to listen so that those who come to the rendezvous can call."""
@@ -157,7 +164,7 @@ class RendezvousClient:
         return self._closing
 
     async def _close(self) -> None:
-        for call in self._calls:
+        for call in (*self._calls, *self._kept):
             call.hang_up()
         if self._listed is not None:
             await self._listing.remove(self._listed)

@@ -31,6 +31,10 @@ class Listing:
         elif self._call is not None:
             self._call.send(entry)
 
+    def resend(self, group_id: str) -> None:
+        if self._call is not None:
+            self._call.send(self._entries[group_id])
+
     async def remove(self, group_id: str) -> None:
         del self._entries[group_id]
         if self._entries:

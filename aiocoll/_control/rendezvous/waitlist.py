@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable, Container
 
 from aiocoll._control import labels
 from aiocoll._control.transport import messages as msg
@@ -11,15 +12,20 @@ Reply = tuple[list[bytes], msg.Message]
 
 
 class Waitlist:
-    """A queue for each name. A group first reserves its newcomers, and later admits them."""
+    """A queue for each name. A group first reserves its newcomers, and later admits them.
 
-    def __init__(self) -> None:
+    ``on_taken`` is told of each peer that it takes out of a queue, to reserve or to refuse it.
+    """
+
+    def __init__(self, on_taken: Callable[[bytes], object]) -> None:
+        self._on_taken = on_taken
         self._waiting: dict[bytes, tuple[float, msg.Apply]] = {}  # Since when, and for what.
         self._watchers: dict[bytes, msg.Watch] = {}
         self.reserved: dict[bytes, list[bytes]] = {}  # By the peer that reserved them.
 
-    def counts(self) -> dict[str, int]:
-        return dict(Counter(each.name for _, each in self._waiting.values()))
+    def counts(self, without: Container[bytes]) -> dict[str, int]:
+        waiting = self._waiting.items()
+        return dict(Counter(each.name for peer, (_, each) in waiting if peer not in without))
 
     def receive(self, peer: bytes, message: msg.Message) -> list[Reply]:
         if isinstance(message, msg.Withdraw):
@@ -44,14 +50,23 @@ class Waitlist:
     def disconnected(self, peer: bytes) -> list[Reply]:
         self._watchers.pop(peer, None)
         if peer in self._waiting:
-            return self._review(self._waiting.pop(peer)[1].name)
+            return self.remove([peer])
         if peer in self.reserved:
             # The group may be calling their ports, so they must close those and apply again.
             return [(self.reserved.pop(peer), msg.Released([]))]
         return []
 
+    def remove(self, peers: list[bytes]) -> list[Reply]:
+        """Take those of these that wait out of their queues."""
+        names = {self._waiting.pop(peer)[1].name for peer in peers if peer in self._waiting}
+        return [reply for name in names for reply in self._review(name)]
+
     def _has(self, peer: bytes) -> bool:
         return peer in self._waiting or peer in self._watchers or peer in self.reserved
+
+    def _take(self, peer: bytes) -> msg.Apply:
+        self._on_taken(peer)
+        return self._waiting.pop(peer)[1]
 
     def _review(self, name: str) -> list[Reply]:
         watchers = [peer for peer, watch in self._watchers.items() if watch.name == name]
@@ -68,7 +83,7 @@ class Waitlist:
                 watchers.remove(peer)
                 del self._watchers[peer]
                 self.reserved[peer], queue = queue[:count], queue[count:]
-                chosen = [self._waiting.pop(joiner)[1] for joiner in self.reserved[peer]]
+                chosen = [self._take(joiner) for joiner in self.reserved[peer]]
                 replies.append(([peer], msg.Recruits(labels.settle(chosen, taken))))
         return [*replies, (watchers, msg.Joiners(len(queue)))] if watchers else replies
 
@@ -81,7 +96,7 @@ class Waitlist:
                 continue
             if (label := application.member.label) in holders:
                 queue.remove(peer)
-                del self._waiting[peer]
+                self._take(peer)
                 replies.append(([peer], msg.Refused(labels.in_use(label, holders[label]))))
             holders.setdefault(label, "an earlier newcomer")
         return replies

@@ -95,10 +95,13 @@ class Message(msgspec.Struct, array_like=True, tag=True):
 
 
 class Claim(Message):
-    """Asks for a rank's place in the next generation of a group."""
+    """Asks for a rank's place in the next generation of a group.
+
+    With no ``rank`` it asks for any place, also as a newcomer to the generation that runs.
+    """
 
     name: str
-    rank: Rank
+    rank: Rank | None
     world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
     member: Member
     job: Annotated[str, msgspec.Meta(max_length=64)] = ""
@@ -127,6 +130,12 @@ class Refused(Message):
     """The rendezvous will not take the claim."""
 
     reason: str
+
+
+class Full(Message):
+    """Turns down a claim with no rank: a running group of ``size`` live ranks has that name."""
+
+    size: int
 
 
 class Roster(Message):
@@ -161,6 +170,10 @@ class Roster(Message):
         """The roster of a subgroup of these ranks."""
         ips, *rest = (column.select(ranks) for column in self._columns)
         return type(self)(group_id, ips, tuple(self.ports[rank] for rank in ranks), *rest)
+
+    def without_offers(self) -> Self:
+        """Offers that differ could be too long for a message to the rendezvous."""
+        return msgspec.structs.replace(self, offers=Column.pack([b""] * len(self.ports)))
 
     def address(self, rank: int) -> Address:
         return Address("tcp", self.ips.of(rank).decode(errors="replace"), self.ports[rank])
