@@ -113,8 +113,12 @@ class Runner(DeviceComposer):
         if part.room_ready is not None:
             part.room_ready.precede(gpu.stream)
         inputs, outputs, peer = call.inputs, call.outputs, call.peer
+        # The engine pairs messages buffer by buffer, so a list of host arrays travels as one.
+        if call.kind == "send" and len(inputs) > 1:
+            inputs = [Buffer(np.concatenate([as_bytes(each).array for each in inputs]), "uint8")]
         if call.kind == "recv":
             assert part.peer is not None
+            outputs = outputs if len(outputs) == 1 else ()
             data: Any = (
                 np.empty(part.nbytes, np.uint8) if part.from_host and not outputs else part.room
             )

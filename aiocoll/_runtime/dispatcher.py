@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from aiocoll._core.errors import GroupClosedError
@@ -60,12 +61,15 @@ class Dispatcher(Submitter):
         plan: Plan[T],
         timeout: object,
         operands: Operands | None,
+        make: Callable[..., Operation[T]] | None = None,
     ) -> Future[T]:
+        """``make`` stands in for the operation's class, in a call that is not the user's own."""
         self.require_open(kind)
         receiving = self.counts_as(kind) == "recv"
-        if kind in _UNPROMPTED:
+        if kind in _UNPROMPTED and make is None:
             self.gpu.note_caller()
-        operation = (Receive if receiving else Operation)(self, kind, key, peer, plan, operands)
+        make = make or (Receive if receiving else Operation)
+        operation = make(self, kind, key, peer, plan, operands)
         if isinstance(operation, Receive):
             operation._inbox = self.inbox
         try:
