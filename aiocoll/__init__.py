@@ -5,6 +5,7 @@ from aiocoll._api.group import Group
 from aiocoll._api.joining import join, join_running
 from aiocoll._api.pending_join import Join
 from aiocoll._api.registry import destroy_group, get_group, is_initialized
+from aiocoll._api.services.channel import Channel
 from aiocoll._api.spawn import Spawn, SpawnError, spawn
 from aiocoll._arrays.dtypes import ReduceOp
 from aiocoll._backends.discovery import BackendInfo, backends
@@ -30,6 +31,7 @@ __all__ = [
     "BackendError",
     "BackendInfo",
     "BackendUnavailableError",
+    "Channel",
     "CollectiveError",
     "CollectiveTimeout",
     "DeviceGroups",

@@ -95,15 +95,18 @@ class Composer:
             yield Last(self._by_messages(call))
 
     def message(self, call: Call, nbytes: int) -> Plan:
-        """A message to oneself has both inputs and an output. A receive may lack the memory."""
+        """A message to oneself has both inputs and outputs. A receive may lack the memory."""
         if call.kind == "send":
             yield Last([_send(joined(call.inputs, HOST).array, call.peer)])
             return
-        target = call.outputs[0].array if call.outputs else np.empty(nbytes, "u1")
+        outputs = call.outputs or [bytes_of(np.empty(nbytes, "u1"))]
+        target = room_for(outputs, HOST)
         if call.peer == self._rank:
-            target.view("u1")[:] = joined(call.inputs, HOST).array.view("u1")
+            target.array.view("u1")[:] = joined(call.inputs, HOST).array.view("u1")
         else:
-            yield Last([_receive(target, call.peer)])
+            step = [_receive(target.array, call.peer)]
+            yield step if len(outputs) > 1 else Last(step)
+        unpack(target, outputs, HOST)
 
     def has_own(self, kind: str, dtype: str, op: str) -> bool:
         """Whether the engine itself does the arithmetic of this reduction."""

@@ -17,13 +17,14 @@ class Messages(BaseCommunicator):
     def send(
         self, t: Any, dst: int, *, tag: Key = 0, timeout: float | None = None, stream: Any = None
     ) -> Future[None]:
-        """Send an array to one rank.
+        """Send an array, or a list or dict of arrays, to one rank.
 
         The future resolves once a receive has taken it. So to exchange, start both calls before
         awaiting either.
 
         Args:
-            t: An array. It belongs to the call until that is done.
+            t: An array, or a list or dict of them, which is one message. A dict's keys are str or
+                int. The arrays belong to the call until that is done.
             dst: The rank to send to.
             tag: Only a send and a receive with the same tag meet. Those meet in order.
             timeout: Seconds for the other end to come. None takes the group's ``op_timeout``.
@@ -85,21 +86,21 @@ class Messages(BaseCommunicator):
         timeout: float | None = None,
         stream: Any = None,
     ) -> Future[Any]:
-        """Take the next array that a rank sends.
+        """Take the next array, or list or dict of arrays, that a rank sends.
 
         Cancelling the task that awaits it withdraws it.
 
         Args:
             src: The rank to take from, or None for any. The future's ``source`` then tells which.
             tag: Only a send and a receive with the same tag meet. Those meet in order.
-            out: Where it goes: an array of the sender's shape and dtype.
+            out: Where it goes: an array of the sender's shape and dtype, or a list or dict of them.
             like: An array of the library and device that new arrays are to have. By default the
                 sender's.
             timeout: Seconds for the other end to come. None takes the group's ``op_timeout``.
             stream: The CUDA stream whose work it follows. By default the library's current one.
 
         Returns:
-            A future of ``out``, or of a new array.
+            A future of ``out``, or of new arrays, arranged as the sender had them.
 
         Raises:
             TypeError, ValueError: At the call, for a bad argument.

@@ -1,14 +1,13 @@
 """Sends and receives. A send's signature tells the receiver all that it needs to know."""
 
 import re
-from typing import Any
 
 import numpy as np
 
 from aiocoll._arrays.adapter import Array, Description, present
-from aiocoll._arrays.dtypes import storage_of
 from aiocoll._core.outcomes import Received
-from aiocoll._ops import codec
+from aiocoll._ops import array_lists, codec
+from aiocoll._ops.array_lists import is_array_list, view_as
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import NOTHING, Plan, copy
 from aiocoll.backend import Buffer, Call
@@ -21,6 +20,8 @@ _PADDING = np.zeros(64, np.uint8)
 
 
 def send(operands: Operands, t: object, dst: int) -> Plan[None]:
+    if is_array_list(t):
+        return (yield from array_lists.send(operands, t, dst))
     array = operands.adapt(t, "t")
     call = Call("send", peer=dst, signature=f"array{operands.suffix} {array} from {array.library}")
     yield from operands.run(call, operands.stage([array]), NOTHING, None)
@@ -30,10 +31,9 @@ def recv(operands: Operands, src: int | None, out: object, like: object) -> Plan
     library = operands.expect(like)
     if out is None:
         received = yield Call("recv", peer=src, signature="array")
-        array = _array_in(received)
-        if not array.on_cuda and (library or array.library) == "numpy":
-            return present(array, "numpy")
-        return (yield from operands.deliver([array], [library or array.library]))[0]
+        return (yield from unpack_arrays(operands, received, library))
+    if is_array_list(out):
+        return (yield from array_lists.recv_into(operands, src, out))
 
     target = operands.adapt(out, "out")
     target.prepare_write("out")
@@ -50,7 +50,22 @@ def recv(operands: Operands, src: int | None, out: object, like: object) -> Plan
     return out
 
 
+def unpack_arrays(operands: Operands, received: Received, library: str | None) -> Plan[object]:
+    """What `send` was given, from a receive that had no output."""
+    if received.signature.startswith(array_lists.PREFIX):
+        return (yield from array_lists.unpack(operands, received.signature, received.data, library))
+    array = _array_in(received)
+    if not array.on_cuda and (library or array.library) == "numpy":
+        return present(array, "numpy")
+    return (yield from operands.deliver([array], [library or array.library]))[0]
+
+
 def send_object(operands: Operands, o: object, dst: int) -> Plan[None]:
+    yield (yield from pack_object(operands, o, dst))
+
+
+def pack_object(operands: Operands, o: object, dst: int) -> Plan[Call]:
+    """Returns the call that sends it."""
     operands.expect(None)
     encoded, arrays = codec.encode(operands, o)
     staged = operands.stage((yield from operands.to_host(arrays)))
@@ -59,19 +74,23 @@ def send_object(operands: Operands, o: object, dst: int) -> Plan[None]:
     for buffer in staged.buffers:
         buffers += Buffer(_PADDING[: -buffers[-1].nbytes % len(_PADDING)], "uint8"), buffer
     signature = f"object of {len(encoded)} bytes"
-    yield Call("send", buffers, peer=dst, signature=signature, encrypted=True)
+    return Call("send", buffers, peer=dst, signature=signature, encrypted=True)
 
 
 def recv_object(operands: Operands, src: int | None, like: object) -> Plan[object]:
     library = operands.expect(like)
     received = yield Call("recv", peer=src, signature="object", encrypted=True)
+    return (yield from unpack_object(operands, received, library))
+
+
+def unpack_object(operands: Operands, received: Received, library: str | None) -> Plan[object]:
     end = int(_fields(_OBJECT, received)[0])
     parcel = codec.Parcel(received.data[:end].data)
     arrays = []
     for description in parcel.descriptions:
         begin = end + -end % len(_PADDING)
         end = begin + description.nbytes
-        arrays.append(_view(received.data[begin:end], description))
+        arrays.append(view_as(received.data[begin:end], description))
     return (yield from parcel.open(operands, arrays, library))
 
 
@@ -85,13 +104,4 @@ def _fields(pattern: re.Pattern[str], received: Received) -> tuple[str, ...]:
 def _array_in(received: Received) -> Array:
     dtype, dimensions, library = _fields(_ARRAY, received)
     shape = tuple(map(int, dimensions.split(","))) if dimensions else ()
-    return _view(received.data, Description(dtype, shape, library))
-
-
-def _view(data: Any, description: Description) -> Array:
-    storage = storage_of(description.dtype)
-    if isinstance(data, np.ndarray):
-        view = np.ndarray(description.shape, storage, data)
-    else:
-        view = data.view(storage).reshape(*description.shape)
-    return Array(view, description.dtype, description.library)
+    return view_as(received.data, Description(dtype, shape, library))

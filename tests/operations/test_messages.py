@@ -96,3 +96,36 @@ def test_arrays_and_objects_do_not_meet(ranks):
     futures += [first.send_object(np.ones(1), 1), second.recv(0)]
     for future in futures:
         assert "object" in str(failure(future, aiocoll.MismatchError))
+
+
+@pytest.mark.parametrize("size", [0, 5, 300_000])
+def test_a_list_or_a_dict_of_arrays_is_one_message(ranks, size):
+    first, second = ranks(2)
+    arrays = [np.arange(3, dtype="int8"), np.arange(2.0 * size)[::2], np.array(7, "float32")]
+    named = dict(zip(["z", 4, "a"], arrays, strict=True))
+    many = {f"layer.{index}.weight": np.full(2, index) for index in range(1000)}
+    for given in arrays, tuple(arrays), named, many, [], [arrays[1]] * 2:
+        got = results([first.send(given, 1), second.recv(0)])[1]
+        assert type(got) is type(given)
+        np.testing.assert_equal(got, given)
+        if isinstance(given, dict):
+            assert list(got) == list(given)
+            assert all(got[k].dtype == given[k].dtype and got[k].flags.aligned for k in got)
+
+    out = {"a": np.array(0, "float32"), 4: np.zeros(size), "z": np.zeros(6, "int8")[::2]}
+    assert results([first.send(named, 1), second.recv(0, out=out)])[1] is out
+    np.testing.assert_equal(out, named)
+
+
+def test_lists_that_differ_leave_out_untouched(ranks):
+    groups = first, second = ranks(2)
+    out = {"a": np.zeros(2)}
+    for given in {"b": np.ones(2)}, {"a": np.ones(3)}, [np.ones(2)], np.ones(2):
+        for future in [first.send(given, 1), second.recv(0, out=out)]:
+            assert "{'a': float64[2]}" in str(failure(future, aiocoll.MismatchError))
+    assert not out["a"].any()
+    with pytest.raises(ValueError, match=r"out\[1\] and out\[0\] overlap"):
+        second.recv(0, out=[out["a"]] * 2)
+    with pytest.raises(TypeError, match="key of type float"):
+        first.send({1.5: np.ones(1)}, 1)
+    assert_usable(groups)

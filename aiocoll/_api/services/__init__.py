@@ -1,0 +1,1 @@
+"""What async services are built from: scopes, served calls and channels."""

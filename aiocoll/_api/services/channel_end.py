@@ -1,0 +1,241 @@
+"""`ChannelEnd`: one rank's side of a channel, as messages. It belongs to no loop and no thread.
+
+The reader keeps ``capacity`` receives posted, and a send ends when one of them has taken it. So
+nothing is copied, and nothing but the items is sent while a channel runs.
+
+The start and the end of a stream are *notices*: refused sends, whose reason is their text. The log
+keeps those in order, also after their rank has closed its group, and nobody has to wait for them.
+The first notice has the name as its tag, which pairs the k-th opening here with the k-th there.
+It gives the capacity, and a tag for this opening's items that no other uses.
+"""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from aiocoll._core.errors import CollectiveError, MismatchError
+from aiocoll._core.future import Future, Promise
+from aiocoll._core.locks import new_lock
+from aiocoll._core.outcomes import Mismatch, Outcome, Withdrawn
+from aiocoll._core.threads import run_soon
+from aiocoll._core.validation import encode_key
+from aiocoll._ops import channel_items, p2p
+from aiocoll._ops.operands import Operands
+from aiocoll._ops.steps import Plan
+from aiocoll._runtime.dispatcher import Dispatcher
+from aiocoll._runtime.operation import Operation
+from aiocoll.backend import Call
+
+_END = "end of stream"
+# Of a name, the characters that go into the tag of the items, for stall warnings and traces.
+_NAME_SHOWN = 40
+
+_openings = itertools.count()
+_opening_lock = new_lock()
+
+
+class _Notice:
+    """Takes its turn behind the sends that are still being packed."""
+
+    _ready = True
+
+    def __init__(self, dispatcher: Dispatcher, peer: int, key: bytes, text: str) -> None:
+        self._queue = "send", peer, key
+        self._post = partial(dispatcher.native.refuse, "send", key, peer, "refused", text)
+
+    def _enter_log(self) -> None:
+        self._post()
+
+    def _drive(self, mode: int) -> None:
+        pass
+
+
+class _Receive(Operation[object]):
+    """A receive that no cancellation withdraws. Meeting no item is its result, and no failure."""
+
+    _call: Call | None = None  # until its outcome is known
+
+    def __init__(self, on_miss: Callable[[Outcome], None], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._on_miss = on_miss
+
+    def _submit(self, call: Call) -> None:
+        self._call = call
+        super()._submit(call)
+
+    def _resume(self, outcome: Outcome) -> None:
+        call, self._call = self._call, None
+        if is_miss(outcome) and not (self._matched or self._scheduled):
+            self._moves += 1
+            self._handle, self._matched = None, True
+            self._advance(outcome)
+            return self._on_miss(outcome)
+        if getattr(outcome, "sequence", None) is not None:
+            self._carried = call  # Only the match of a message for the GPU.
+        elif (data := getattr(outcome, "data", None)) is not None:
+            self._dispatcher.tally.bytes += data.nbytes
+        super()._resume(outcome)
+
+    def _fail(self, error: BaseException, *, expected: bool = False) -> None:
+        super()._fail(error, expected=True)  # The reader need never come this far.
+
+
+def is_miss(result: object) -> bool:
+    """Whether a receive has met no item: a notice, a send that was called off, or nothing."""
+    return type(result) is Withdrawn or type(result) is Mismatch
+
+
+def is_end(result: object) -> bool:
+    """Whether a receive has met the end of the stream."""
+    return type(result) is Withdrawn and result.why == _END
+
+
+def _is_spent(receive: Future[object]) -> bool:
+    return receive._done and is_miss(receive._value) and not is_end(receive._value)
+
+
+class ChannelEnd:
+    """It starts to open when it is made."""
+
+    def __init__(self, dispatcher: Dispatcher, peer: int, name: str, capacity: int) -> None:
+        self.label = f"group {dispatcher.name!r}: channel {name!r} with rank {peer}"
+        self.opened: Promise[object] = Promise()
+        """Done once the peer has opened its end, or never will, or this end has closed."""
+        self.closed = self.sent_end = False
+        self._dispatcher, self._peer, self._name, self._capacity = dispatcher, peer, name, capacity
+        self._lock = new_lock()
+        self._receives: deque[Future[object]] = deque()  # In the order of their items.
+        self._peer_key: bytes | None = None
+        self._saw_end = False
+        self._refusing: Future[object] | None = None  # Once closed, it fails the peer's next send.
+        self._tag = self._tag_of(number := next(_openings))
+        self._key = encode_key(self._tag)
+
+        dispatcher.require_open("a channel")
+        dispatcher.gpu.note_caller()
+        key = encode_key("channel ") + name.encode(errors="surrogatepass")
+        with _opening_lock:  # Threads that open one name must make both calls in one order.
+            greeting = self._post(key, channel_items.receive_nothing(peer), None)
+            self._notify(key, f"{capacity} {number}")
+        greeting.add_done_callback(lambda _: run_soon(partial(self._open, greeting)))
+
+    def send(self, item: object) -> Future[Any]:
+        dispatcher, peer = self._dispatcher, self._peer
+        is_array = channel_items.is_array(item)
+        if is_array and (
+            sent := dispatcher.fast_path.offer("send", self._tag, peer, item, None, None, math.inf)
+        ):
+            return sent
+        operands = Operands(dispatcher.info, None)
+        if is_array or channel_items.is_batch(item):
+            kind, plan = "send", p2p.send(operands, item, peer)
+        else:
+            kind, plan = "send_object", channel_items.send_object(operands, item, peer, self._key)
+        return dispatcher.start(kind, self._key, peer, plan, math.inf, operands)
+
+    def send_end(self) -> None:
+        with self._lock:
+            if not self.sent_end:
+                self.sent_end = True
+                self._notify(self._key, _END)
+
+    def next_receive(self) -> Future[object]:
+        """That of the oldest item, or `opened` if another thread has just closed this end."""
+        self._dispatcher.gpu.note_caller()
+        with self._lock:
+            if not self._receives:
+                self._fill()
+            return self._receives[0] if self._receives else self.opened
+
+    def take(self, receive: Future[object]) -> bool:
+        """Make room for one more item. False if that receive is no longer the next."""
+        with self._lock:
+            if not (self._receives and self._receives[0] is receive):
+                return False
+            self._receives.popleft()
+            self._try_to_fill()
+        return True
+
+    def close(self) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+            self.send_end()
+            while self._receives:
+                receive = self._receives.pop()
+                receive.withdraw()
+            self.opened._complete()
+            self._tidy()
+
+    def _fill(self) -> None:
+        """Post the receives that are lacking. The lock is held."""
+        key, receives = self._peer_key, self._receives
+        while key and len(receives) < self._capacity and not (self._saw_end or self.closed):
+            operands = Operands(self._dispatcher.info, None)
+            plan = channel_items.receive(operands, self._peer, key)
+            receives.append(self._post(key, plan, operands))
+
+    def _try_to_fill(self) -> None:
+        try:
+            self._fill()
+        except (CollectiveError, ValueError):
+            return  # The reader gets this error when it has run out of receives.
+
+    def _tag_of(self, number: int) -> str:
+        return f"channel {self._name[:_NAME_SHOWN]} #{number}"
+
+    def _notify(self, key: bytes, text: str) -> None:
+        if not self._dispatcher.closed:
+            self._dispatcher.admit(_Notice(self._dispatcher, self._peer, key, text))
+
+    def _post(self, key: bytes, plan: Plan[object], operands: Operands | None) -> Future[object]:
+        make = partial(_Receive, self._missed)
+        return self._dispatcher.start("recv", key, self._peer, plan, math.inf, operands, make)
+
+    def _open(self, greeting: Future[Any]) -> None:
+        with self._lock:
+            try:
+                notice = greeting.result()
+                self._dispatcher.require_open("a channel")
+                capacity, number = map(int, notice.why.split())
+                self._peer_key = encode_key(self._tag_of(number))
+                if capacity != self._capacity:
+                    mismatch, self._capacity = self._mismatch(capacity), 0
+                    raise mismatch
+            except Exception as error:
+                self.opened._fail(error, expected=True)
+            self._tidy()
+            self.opened._complete()
+
+    def _mismatch(self, theirs: int) -> MismatchError:
+        capacities = {self._dispatcher.rank: self._capacity, self._peer: theirs}
+        calls = {rank: f"capacity={capacities[rank]}" for rank in sorted(capacities)}
+        differences = " and ".join(f"{call} on rank {rank}" for rank, call in calls.items())
+        return MismatchError(
+            f"{self.label} was opened with {differences}. Give both ends the same", calls
+        )
+
+    def _missed(self, outcome: Outcome) -> None:
+        if is_end(outcome):
+            self._saw_end = True
+        run_soon(self._tidy)  # Not here: a long row of sends that were called off would recurse.
+
+    def _tidy(self) -> None:
+        """Leave posted just what this state needs. After the peer's last notice that is nothing."""
+        with self._lock, suppress(CollectiveError, ValueError):
+            refusing = self._refusing
+            if self._saw_end:
+                for receive in filter(None, [*self._receives, refusing]):
+                    receive.withdraw()
+            elif not self.closed:
+                for receive in list(filter(_is_spent, self._receives)):
+                    self._receives.remove(receive)
+                self._fill()
+            elif self._peer_key and (refusing is None or _is_spent(refusing)):
+                plan = channel_items.receive_nothing(self._peer)
+                self._refusing = self._post(self._peer_key, plan, None)

@@ -1,0 +1,62 @@
+"""The plans that move a channel's items, whose receiver does not know what kind comes next."""
+
+import itertools
+
+import numpy as np
+
+from aiocoll._arrays.adapter import library_of
+from aiocoll._arrays.libraries import ON_CUDA
+from aiocoll._core.outcomes import Received
+from aiocoll._ops import p2p
+from aiocoll._ops.operands import Operands
+from aiocoll._ops.steps import Plan
+from aiocoll.backend import Call
+
+# A message up to this size always travels with its match: Log::kAlwaysRoom.
+_INLINE_BYTES = 4096
+# Objects take another route than arrays, and a receive has chosen its route before it meets a
+# send. So a larger object is announced in its place, and follows under a tag of its own.
+_ANNOUNCEMENT = "announcement "
+_announcements = itertools.count()
+
+
+def is_array(item: object) -> bool:
+    """Whether it arrives as the same kind of array. bytes, for one, are an object."""
+    return type(item) is np.ndarray or library_of(item) != "numpy"
+
+
+def is_batch(item: object) -> bool:
+    """Whether it is a plain list or dict of arrays in one kind of memory."""
+    if type(item) is dict and all(type(key) is str and key.isprintable() for key in item):
+        item = list(item.values())
+    if type(item) is not list and type(item) is not tuple:
+        return False
+    return all(map(is_array, item)) and len({library_of(each) in ON_CUDA for each in item}) == 1
+
+
+def send_object(operands: Operands, item: object, dst: int, tag: bytes) -> Plan[None]:
+    call = yield from p2p.pack_object(operands, item, dst)
+    if sum(buffer.nbytes for buffer in call.inputs) > _INLINE_BYTES:
+        number = next(_announcements)
+        yield Call("send", peer=dst, signature=f"{_ANNOUNCEMENT}{number}", encrypted=True)
+        call.key = b"%s/%d" % (tag, number)
+    yield call
+
+
+def receive(operands: Operands, src: int, tag: bytes) -> Plan[object]:
+    """Resolves to the item, or to the outcome of a receive that has met none."""
+    operands.expect(None)
+    received = yield Call("recv", peer=src)
+    if type(received) is not Received:
+        return received
+    if received.signature.startswith("array"):
+        return (yield from p2p.unpack_arrays(operands, received, None))
+    if received.signature.startswith(_ANNOUNCEMENT):
+        key = b"%s/%d" % (tag, int(received.signature.removeprefix(_ANNOUNCEMENT)))
+        received = yield Call("recv", peer=src, key=key, encrypted=True)
+    return (yield from p2p.unpack_object(operands, received, None))
+
+
+def receive_nothing(src: int) -> Plan[object]:
+    """A receive that matches no item, so that a send which meets it fails. Gives its outcome."""
+    return (yield Call("recv", peer=src, signature="nothing, as the channel is not open"))

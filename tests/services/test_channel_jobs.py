@@ -1,0 +1,146 @@
+"""Channels and lists of arrays between processes: on each engine, across hosts, and on GPUs."""
+
+import os
+import secrets
+import signal
+import tempfile
+
+import anyio
+import numpy as np
+import pytest
+from components import require
+from hosts import Hosts
+from simulator.jobs import simulate
+
+import aiocoll
+from aiocoll.testing import Ranks
+
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
+LARGE = 100_000
+
+
+def items(make):
+    large, small = make(np.arange(LARGE, dtype="float64")), make(np.arange(3, dtype="int8"))
+    batch = {"b": small, "a": large[::2], "empty": small[:0]}
+    return [large, small, batch, {"step": 1, "x": large}, None, (small, large), "text" * 30_000]
+
+
+def on_host(item):
+    if isinstance(item, dict):
+        return {key: on_host(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(on_host, item))
+    return item.get() if hasattr(item, "get") else item
+
+
+async def relay(group, make=np.asarray):
+    """Rank 0's items go round the ring, and a list of arrays goes straight to the last rank."""
+    rank, size = group.rank, group.world_size
+    source = group.channel((rank - 1) % size, name=f"to {rank}")
+    sink = group.channel((rank + 1) % size, name=f"to {(rank + 1) % size}")
+
+    async def feed():
+        for item in items(make):
+            await sink.send(item)
+        await sink.send_eof()
+
+    async with source, sink, anyio.create_task_group() as tasks:
+        if rank == 0:
+            tasks.start_soon(feed)
+            got = [item async for item in source]
+            assert list(map(type, got)) == list(map(type, items(make)))
+            assert list(map(type, got[2].values())) == [type(got[0])] * 3
+            np.testing.assert_equal(on_host(got), on_host(items(np.asarray)))
+        else:
+            async for item in source:
+                await sink.send(item)
+
+    if rank == 0:
+        await group.send(items(make)[2], size - 1)
+    elif rank == size - 1:
+        out = {"empty": np.zeros(0, "int8"), "a": np.zeros(LARGE), "b": np.zeros(3, "int8")}
+        out = {key: make(value) for key, value in out.items()}
+        out["a"] = out["a"][::2]
+        assert await group.recv(0, out=out) is out
+        np.testing.assert_equal(on_host(out), items(np.asarray)[2])
+
+
+def relay_then_lose_a_rank(backend):
+    async def main():
+        group = await aiocoll.join(backend=backend)
+        await relay(group)
+        channels = [group.channel(peer) for peer in ((0, 2) if group.rank == 1 else (1,))]
+        for channel in channels:
+            await channel.send("last")
+        await group.barrier()
+        Ranks.report("ready")
+        if group.rank == 1:
+            Ranks.hear("die")
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(anyio.BrokenResourceError) as caught:
+            while group.rank == 0:
+                await channels[0].send(np.ones(LARGE))
+            assert await channels[0].receive() == "last"
+            await channels[0].receive()
+        return isinstance(caught.value, aiocoll.PeerLostError) and 1 in caught.value.ranks
+
+    return anyio.run(main, backend="trio" if os.environ["AIOCOLL_RANK"] == "2" else "asyncio")
+
+
+def finish(job):
+    with job:
+        job.expect("ready")
+        job.tell("die")
+        assert job.results([0, 2]) == [True, True]
+
+
+@pytest.mark.parametrize("backend", ["shm", "zmq"])
+def test_on_one_host(backend):
+    finish(Ranks(relay_then_lose_a_rank, 3, backend))
+
+
+@pytest.mark.parametrize("backend", ["zmq", "gloo", "ucc"])
+def test_across_hosts(backend, request):
+    if backend != "zmq":
+        require(backend)
+    if backend == "gloo":
+        request.getfixturevalue("forked_with_torch")
+    with Hosts(2) as hosts:
+        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
+        finish(hosts.ranks(relay_then_lose_a_rank, [0, 1, 1], backend, env=env))
+
+
+def relay_on_gpus():
+    import cupy
+    import simulator
+
+    async def one_rank(group, make):
+        await relay(group, make or (lambda array: to_gpu(group.rank, array)))
+
+    def to_gpu(device, array):
+        with cupy.cuda.Device(device):
+            return cupy.asarray(array)
+
+    async def main(backend, make):
+        with tempfile.TemporaryDirectory() as folder:
+            given = {"world_size": 3, "address": f"ipc://{folder}/r", "backend": backend}
+            joins = [aiocoll.join(rank=rank, device=rank, **given) for rank in range(3)]
+            groups = [await each for each in joins]
+            before = len(simulator.kernels())
+            async with anyio.create_task_group() as tasks:
+                for group in groups:
+                    tasks.start_soon(one_rank, group, make)
+            for closing in [group.close() for group in groups]:
+                await closing
+        return sum(call.startswith("send") for each in simulator.kernels()[before:] for call in each)
+
+    through_nccl = anyio.run(main, {"cpu": "shm", "cuda": "nccl"}, None)
+    staged = anyio.run(main, {"cpu": "shm", "cuda": "shm"}, None, backend="trio")
+    host_arrays = anyio.run(main, {"cpu": "nccl", "cuda": "nccl"}, np.asarray)
+    return through_nccl, staged, host_arrays
+
+
+def test_arrays_and_lists_of_them_stay_on_the_gpus():
+    # Four of the items make three hops each, and one more list is sent.
+    assert simulate(relay_on_gpus, 1, devices=3) == [(13, 0, 13)]
