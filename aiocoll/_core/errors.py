@@ -50,6 +50,27 @@ class BrokenTimeout(CollectiveTimeout, PeerLostError):
 WithdrawnTimeout.__name__ = BrokenTimeout.__name__ = CollectiveTimeout.__name__
 
 
+class ScopeWithdrawn(WithdrawnError):
+    """The call's scope has ended on another rank. ``reason`` and ``why`` are as in `Withdrawn`."""
+
+    reason = why = ""
+
+
+ScopeWithdrawn.__name__ = WithdrawnError.__name__
+
+
+class RemoteError(CollectiveError):
+    """A served handler, or the block of `Group.serve`, raised an exception on another rank.
+
+    ``rank`` is that rank, and ``traceback`` the text that Python would have printed there.
+    """
+
+    def __init__(self, message: str, rank: int = 0, traceback: str = "") -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.traceback = traceback
+
+
 class ResultError(CollectiveError, TypeError):
     """All has arrived, but this rank cannot make the result from it. The group is unharmed."""
 

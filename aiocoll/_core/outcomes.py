@@ -39,6 +39,7 @@ class Withdrawn(Struct, frozen=True):
     """``rank`` called it off before the match, when ``missing`` had not arrived.
 
     ``reason`` is ``"timeout"``, ``"withdrawn"``, ``"key"``, or ``"refused"`` with its ``why``.
+    In a scope it may also be ``"deadline"``, ``"left"``, or ``"scope"`` with its ``why``.
     """
 
     rank: int

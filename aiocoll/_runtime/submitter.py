@@ -9,7 +9,7 @@ from aiocoll._core.future import WATCH
 from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Gone, Lost, Outcome
 from aiocoll._core.timers import Deadlines
-from aiocoll._core.validation import decode_key
+from aiocoll._core.validation import DRAINED, OUTCOME, decode_key, describe_scope, split_scope
 from aiocoll._log.link import LogLink
 from aiocoll._runtime.failures import cut, explain
 from aiocoll._runtime.lazy_scheduler import LazyScheduler
@@ -54,6 +54,7 @@ class Submitter:
         self.lock = new_lock()
         self.operations: dict[Any, None] = {}
         """The unfinished ones that have a plan."""
+        self.open_scopes: set[bytes] = set()
         self.deadlines = Deadlines()
         self.tally = Tally()
         self.losses = Losses(name, self.rank)
@@ -100,7 +101,12 @@ class Submitter:
 
     def label(self, kind: str, key: bytes, peer: int | None) -> str:
         """Name the group and an operation, for a message."""
+        scope, key = split_scope(key)
+        if key in (OUTCOME, DRAINED):
+            return f"group {self.name!r}: the end of {describe_scope(scope)}"
         text = f"group {self.name!r}: {kind}"
+        if scope:
+            text += f" in {describe_scope(scope)}"
         if kind not in _MESSAGES:
             return f"{text} with key {decode_key(key)!r}" if key else text
         direction = "to" if _MESSAGES[kind] == "send" else "from"
