@@ -55,6 +55,14 @@ def _no_launcher(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def _no_summed_warnings():
+    """A test's warnings are not held back because an earlier test repeated them."""
+    yield
+    if floods := sys.modules.get("aiocoll._diagnostics.floods"):
+        floods.report_floods()
+
+
 @pytest.fixture
 def forked_ranks():
     """The test's ranks are forked from processes that have done the imports: see forking.py."""

@@ -1,10 +1,13 @@
 """`Group`: one rank of a group."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from threading import get_ident
 
 from aiocoll._api.communicator import Key, scoped_threads
 from aiocoll._api.membership import Membership
+from aiocoll._core.future import Future
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll._runtime.stats import Stats
 
@@ -53,3 +56,22 @@ class Group(Membership):
     def stats(self) -> Stats:
         """Counts, bytes, and the time spent waiting for each other rank."""
         return self._dispatcher.stats()
+
+    def dump_trace(self, path: str | os.PathLike[str]) -> Future[Path]:
+        """Write this rank's last 10,000 operations and its pending ones, for Perfetto.
+
+        It needs no setting and no other rank, and works on a broken or closed group too. The
+        future gives the file's path once that is written, which is done off the loop.
+
+        Args:
+            path: The file. For a folder, one that exists or ends with a slash, each rank names
+                its own file in it, and ``aiocoll trace`` merges them.
+
+        Raises:
+            OSError: From the future, if the file cannot be written.
+
+        Example::
+
+            await group.dump_trace("traces/")
+        """
+        return self._runtime.trace.dump(path)

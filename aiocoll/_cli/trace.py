@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from aiocoll._runtime.trace import SUFFIX
+from aiocoll._diagnostics.trace import SUFFIX
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -16,7 +16,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.argument("paths", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("-o", "--output", type=_FILE, default="trace.json", help="The merged file.")
 def trace(paths: tuple[Path, ...], output: Path) -> None:
-    """Merge what the ranks wrote under AIOCOLL_TRACE, for Perfetto or chrome://tracing.
+    """Merge what the ranks wrote by AIOCOLL_TRACE or dump_trace(), for Perfetto or Chrome.
 
     PATHS are trace files, or folders of them. The default is the folder in AIOCOLL_TRACE.
     """

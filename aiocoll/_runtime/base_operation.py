@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from aiocoll._core.future import Future
 from aiocoll._core.outcomes import Aborted, Lost, Outcome, Withdrawn
+from aiocoll._diagnostics.history import record
 from aiocoll._runtime.failures import overran
 from aiocoll._runtime.submitter import Submitter
 
@@ -23,6 +24,7 @@ class BaseOperation(Future[T]):
     _key: bytes
     _peer: int | None
 
+    _began_ns = 0  # Only until it is in the history.
     _closing = False
     _deadline: int | None = None
     _direct: Any = None  # Its call, if native code may launch that on a GPU.
@@ -30,6 +32,7 @@ class BaseOperation(Future[T]):
     _matched = False  # Known only once a first step has ended.
     _overran: tuple[int, ...] | None = None
     _scheduled = False  # Its latest outcome was a match, for the GPU's scheduler.
+    _signature = ""
     _withdrawal: str | None = None
 
     def withdraw(self) -> None:
@@ -60,6 +63,7 @@ class BaseOperation(Future[T]):
             outcome = Aborted()
         cause = self._direct and isinstance(outcome, Lost) and dispatcher.scheduler.load().error
         error = dispatcher.explain(cause or outcome, label, receives=self._receives)
+        record(dispatcher.native, self, type(error).__name__)
 
         def fail(_: object = None) -> None:
             self._release()
@@ -90,6 +94,8 @@ class BaseOperation(Future[T]):
         released.add_done_callback(lambda _: self._end_with(lost))
 
     def _release(self) -> None:
+        if self._began_ns:
+            record(self._dispatcher.native, self, "ok")
         if self._deadline is not None:
             self._dispatcher.deadlines.clear(self._deadline)
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from time import monotonic_ns
 from typing import Any, TypeVar
 
 from aiocoll._core.errors import GroupClosedError
@@ -12,6 +13,7 @@ from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Aborted
 from aiocoll._core.threads import run_soon
 from aiocoll._core.validation import check_seconds
+from aiocoll._diagnostics import history
 from aiocoll._log.endpoint import Waiting
 from aiocoll._log.link import LogLink
 from aiocoll._ops.operands import Operands
@@ -23,7 +25,6 @@ from aiocoll._runtime.operation import Operation, Refusal
 from aiocoll._runtime.receive import Inbox, Receive
 from aiocoll._runtime.stats import Stats
 from aiocoll._runtime.submitter import Submitter
-from aiocoll._runtime.trace import Trace
 
 T = TypeVar("T")
 
@@ -43,15 +44,13 @@ class Dispatcher(Submitter):
         *,
         op_timeout: float,
         heartbeat_timeout: float,
-        trace: Trace | None,
     ) -> None:
         super().__init__(name, link, scheduler, heartbeat_timeout)
         self.info = info
         self.gpu = info.gpu
         self.inbox = Inbox(self)
-        self._trace = trace
         self._op_timeout = op_timeout
-        self.fast_path = FastPath(self, op_timeout, allowed=not (trace or self.carries_host))
+        self.fast_path = FastPath(self, op_timeout, allowed=not self.carries_host)
 
     def start(
         self,
@@ -65,6 +64,7 @@ class Dispatcher(Submitter):
     ) -> Future[T]:
         """``make`` stands in for the operation's class, in a call that is not the user's own."""
         self.require_open(kind)
+        began_ns = monotonic_ns()
         receiving = self.counts_as(kind) == "recv"
         if kind in _UNPROMPTED and make is None:
             self.gpu.note_caller()
@@ -90,10 +90,9 @@ class Dispatcher(Submitter):
                 operation._release()
                 operation._done = True
                 raise
+            operation._began_ns = began_ns
             self.operations[operation] = None
             self.tally.operations[kind] += 1
-            if self._trace:
-                self._trace.follow(operation)
             operation._launch(step, None if seconds == math.inf else seconds)
             if receiving:
                 self.inbox.sort(key)
@@ -161,17 +160,18 @@ class Dispatcher(Submitter):
         self.stop_admitting()
 
     def stats(self) -> Stats:
-        # Counted one by one while the log may also hold the parts of a staged array or an object.
-        in_parts = self.scheduler.pending() or self.operations
-        pending = len(self.waiting()) + len(self.queued) if in_parts else self._pending()
-        waited, calls, nbytes, _ = self.native.counters()
+        waited, calls, nbytes, _, on_fast_path = self.native.counters()
         return Stats(
-            operations=dict(self.tally.operations + Counter(calls)),
+            # Copied first, since other threads add to it.
+            operations=dict(Counter(dict(self.tally.operations)) + Counter(calls)),
             failures=dict(self.tally.failures),
             bytes=self.tally.bytes + nbytes,
-            pending=pending,
+            pending=len(self.operations) + on_fast_path,
             waited={peer: seconds for peer, seconds in enumerate(waited) if peer != self.rank},
         )
+
+    def recent(self) -> Iterator[history.Span]:
+        return history.recent(self.native, list(self.operations))
 
     def _pending(self) -> int:
         return self.native.pending() + len(self.queued) + self.scheduler.pending()

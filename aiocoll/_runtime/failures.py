@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from aiocoll._arrays.abridging import unabridge
 from aiocoll._core.errors import (
     BackendError,
     BrokenTimeout,
@@ -15,9 +16,9 @@ from aiocoll._core.errors import (
     name_ranks,
 )
 from aiocoll._core.outcomes import Gone, Lost, Mismatch, Withdrawn
+from aiocoll._diagnostics.differences import describe_mismatch
 from aiocoll.backend import Outcome
 
-_CALLS_SHOWN = 8
 _UNTOUCHED = "Its arrays are untouched and the group is usable"
 
 
@@ -70,14 +71,11 @@ def overran(label: str, ranks: Sequence[int]) -> CollectiveTimeout:
 
 
 def _mismatch(calls: Sequence[tuple[int, str]], label: str) -> MismatchError:
-    ranks_by_call: dict[str, list[int]] = {}
-    for rank, call in calls:
-        ranks_by_call.setdefault(call, []).append(rank)
-    lines = [f"  {name_ranks(ranks)}: {call}" for call, ranks in ranks_by_call.items()]
-    if len(lines) > _CALLS_SHOWN:
-        lines[_CALLS_SHOWN:] = [f"  and {len(lines) - _CALLS_SHOWN} more, in the error's .calls"]
+    whole = {call: unabridge(call) for call in {call for _, call in calls}}
+    by_rank = {rank: whole[call] for rank, call in calls}
+    shown = describe_mismatch([(rank, whole[call]) for rank, call in calls])
     advice = "Make the calls agree. If their order can vary, give each its own key or tag."
-    return MismatchError("\n".join([f"{label}: the ranks disagree.", *lines, advice]), dict(calls))
+    return MismatchError(f"{label}: the ranks disagree{shown}\n{advice}", by_rank)
 
 
 def _timed_out(outcome: Withdrawn, label: str, *, counted: bool) -> CollectiveTimeout:

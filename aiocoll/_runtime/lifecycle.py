@@ -17,7 +17,10 @@ from aiocoll._control.deadline import until, with_grace
 from aiocoll._core import reactor
 from aiocoll._core.errors import CollectiveError, RendezvousError
 from aiocoll._core.future import Future, Promise, all_settled
-from aiocoll._core.threads import run_alone, run_soon
+from aiocoll._core.threads import run_alone
+from aiocoll._diagnostics import termination
+from aiocoll._diagnostics.floods import report_floods
+from aiocoll._diagnostics.trace import Trace
 from aiocoll._log.collector import Collector
 from aiocoll._log.endpoint import Threads
 from aiocoll._log.link import LogLink
@@ -26,7 +29,6 @@ from aiocoll._ops.steps import RankInfo
 from aiocoll._runtime.dispatcher import Dispatcher
 from aiocoll._runtime.lazy_scheduler import SWITCH, LazyScheduler
 from aiocoll._runtime.stalls import StallWatch, longest_waits
-from aiocoll._runtime.trace import Trace
 
 if TYPE_CHECKING:
     from aiocoll._cuda.stream_context import StreamContext
@@ -35,6 +37,8 @@ _log = logging.getLogger("aiocoll")
 
 # After a join's deadline: the time for a step's own error, which says more, to reach every rank.
 _REPORT_SECONDS = 0.5
+# How long a close waits for the traces that dump_trace() is writing.
+_DUMP_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -81,8 +85,6 @@ class GroupRuntime:
             join_timeout=settings.join_timeout,
             carries_host=carries_host,
         )
-        folder = settings.trace_folder
-        self._trace = Trace(folder, name, control.id, control.rank) if folder else None
         self.dispatcher = Dispatcher(
             name,
             RankInfo(control.rank, control.size, gpu, link.log.native),
@@ -90,8 +92,17 @@ class GroupRuntime:
             self._scheduler,
             op_timeout=settings.op_timeout,
             heartbeat_timeout=settings.heartbeat_timeout,
-            trace=self._trace,
         )
+        self.trace = Trace(
+            settings.trace_folder,
+            name,
+            control.id,
+            control.rank,
+            control.labels,
+            self.dispatcher.recent,
+        )
+        if self.trace.folder:
+            termination.save_on_sigterm(self.trace)
         StallWatch(self.dispatcher, settings.stall_seconds)
         self.ended: Promise[None] = Promise()
         self.regrouping: str | None = None  # A shrink or grow that is under way, or has succeeded.
@@ -269,8 +280,8 @@ class GroupRuntime:
     def peers_lost(self, ranks: Sequence[int]) -> None:
         self.dispatcher.losses.add(ranks)
         self.dispatcher.break_group(ranks)
-        if self._trace:
-            run_soon(self._trace.write)  # A launcher may kill this rank before it closes.
+        if self.trace.folder:  # A launcher may kill this rank before it closes.
+            run_alone(partial(self.trace.save, hurry=False), "aiocoll-trace")
 
     def evicted(self) -> None:
         self._link.log.blamed_errors.clear()  # The engine failed because the others hung up.
@@ -317,10 +328,14 @@ class GroupRuntime:
             await asyncio.gather(self.control.close(), self._scheduler.wait_released())
             # Whoever has awaited the close finds every operation ended.
             await _until_done(self.dispatcher.unfinished(), monotonic() + 1)
-            if self._trace:
-                await asyncio.wrap_future(run_alone(self._trace.write, "aiocoll-trace"))
+            if self.trace.folder:
+                save = partial(self.trace.save, hurry=self.dispatcher.exiting)
+                await asyncio.wrap_future(run_alone(save, "aiocoll-trace"))
+            await _until_done(list(self.trace.dumps), monotonic() + _DUMP_SECONDS)
         except Exception:
             _log.exception("group %r did not close cleanly", self.dispatcher.name)
+        termination.forget(self.trace)
+        report_floods()  # A forked worker ends with no exit handlers.
         self._link.release()
         self.dispatcher.deadlines.close()
         self.ended._succeed(None)

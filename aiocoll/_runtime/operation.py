@@ -34,7 +34,6 @@ class Refusal(NamedTuple):
 class Operation(BaseOperation[T]):
     """One thread at a time moves it on: whichever learns that its current step has ended."""
 
-    _signature = ""
     # The call that takes this operation's place in the log, or why there is none, until it does.
     _first: Call | Refusal | None = None
     _handle: object = None

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import Mismatch, Received, Withdrawn
+from aiocoll._diagnostics.history import record
 from aiocoll._runtime.operation import Operation
 from aiocoll._runtime.submitter import Submitter
 from aiocoll.backend import Call, Outcome
@@ -46,6 +47,11 @@ class Receive(Operation[T]):
     def _disown(self, inbox: Any) -> None:
         super()._disown(inbox)
         self._inbox = inbox
+
+    def _release(self) -> None:
+        if self._began_ns and not self._has_result:  # Its task was cancelled.
+            record(self._dispatcher.native, self, "WithdrawnError")
+        super()._release()
 
     def _enter_log(self) -> None:
         if not isinstance(self._first, Call):

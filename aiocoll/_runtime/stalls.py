@@ -6,8 +6,10 @@ import math
 import os
 import weakref
 from time import monotonic
+from typing import Any
 
 from aiocoll._core.errors import name_ranks
+from aiocoll._runtime.base_operation import BaseOperation
 from aiocoll._runtime.dispatcher import Dispatcher
 
 _log = logging.getLogger("aiocoll")
@@ -53,7 +55,9 @@ class StallWatch:
 
     def _look(self) -> None:
         dispatcher = self._dispatcher
-        stalled, oldest = [], 0.0
+        # By the ranks that they wait for, which get one warning for all of them.
+        stalled: dict[tuple[int, ...], list[tuple[float, BaseOperation[Any]]]] = {}
+        oldest = 0.0
         if (moves := dispatcher.moves()) != self._moves:
             self._moves, self._moved_at = moves, monotonic()
         moving = monotonic() < self._moved_at + self._seconds
@@ -65,18 +69,17 @@ class StallWatch:
                 oldest = max(oldest, entry.seconds)
             else:
                 self._warned.add(future)
-                stalled.append((future, entry))
-        for future, entry in stalled[:_MOST_SHOWN]:
+                stalled.setdefault(entry.ranks, []).append((entry.seconds, future))
+        for ranks, found in stalled.items():
+            seconds, future = max(found, key=lambda pair: pair[0])
             _log.warning(
-                "%s has waited %.1f s on rank %d for %s. See what they are doing, or give it a "
+                "%s has waited %.1f s on rank %d for %s%s. See what they are doing, or give it a "
                 "timeout",
                 future._label(),
-                entry.seconds,
+                seconds,
                 dispatcher.rank,
-                name_ranks(entry.ranks) if entry.ranks else "the other ranks",
+                name_ranks(ranks) if ranks else "the other ranks",
+                f", and so have {len(found) - 1} more operations" if len(found) > 1 else "",
             )
-        if len(stalled) > _MOST_SHOWN:
-            more = len(stalled) - _MOST_SHOWN
-            _log.warning("group %r: %d more operations have stalled", dispatcher.name, more)
         if not dispatcher.closed:
             dispatcher.deadlines.set(max(self._seconds - oldest, self._seconds / 60), self._look)

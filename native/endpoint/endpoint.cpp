@@ -69,9 +69,11 @@ void Endpoint::submit(Op* op) {
   op->attended = op->polled = op->begun = op->faulted = op->launched = op->launch_watched = false;
   if (!op->program.empty()) op->caller = std::this_thread::get_id();
   op->partner = kAnyRank;
+  op->ended_ns = 0;
   op->serial = ++serial_;
   fresh_.adopt(op);
   if (ended_ != Code::Done) {
+    op->posted_ns = now_ns();
     failed(op, ending(*op));
     return attend(op);
   }
@@ -253,7 +255,7 @@ void Endpoint::matched(const Match& match) {
     match.sink->outcome.order = orders_++;
     if (take_direct(match.sink, ordered_collectives_++)) return;
   }
-  match.flags & Record::kInlined ? finish(match.sink) : start_transfer(match);
+  match.flags & Record::kInlined ? finish(match.sink, match.arrived_ns) : start_transfer(match);
 }
 
 void Endpoint::paired(const Match& match, std::string_view signature, std::string_view payload) {
@@ -278,8 +280,8 @@ void Endpoint::paired(const Match& match, std::string_view signature, std::strin
     op->outputs.fill_from(payload.data(), 0, payload.size());
   }
   if (!(match.flags & Record::kInlined)) return start_transfer(match);
-  if (match.source) finish(match.source);
-  if (match.sink) finish(match.sink);
+  if (match.source) finish(match.source, match.arrived_ns);
+  if (match.sink) finish(match.sink, match.arrived_ns);
 }
 
 void Endpoint::failed(Op* op, const Failure& failure) {
@@ -301,8 +303,10 @@ void Endpoint::append(Record header, std::string_view key, std::string_view text
   if (ended_ == Code::Done || header.type == Record::Leave) log_->append(header, key, text, op);
 }
 
-void Endpoint::finish(Op* op) {
+// An inlined call ends when its last rank arrives, so only that rank has to read the clock.
+void Endpoint::finish(Op* op, uint64_t arrived_ns) {
   op->state = Op::Finished;
+  if (op->timed && !op->ended_ns) op->ended_ns = arrived_ns > op->posted_ns ? arrived_ns : now_ns();
   if (op->launch_watched) {
     auto& ops = direct_.unreported;
     ops.erase(std::remove(ops.begin(), ops.end(), op), ops.end());

@@ -98,6 +98,16 @@ class Endpoint final : Listener, ProgressThread::Visited {
   // The same for the transfers that involve that rank.
   uint64_t progress_with(int rank);
   std::vector<Waiting> waiting();
+  // Calls visit(op), under the lock, for operations that have not been handed back. Those that
+  // have not finished come first, and the oldest of them.
+  template <class Visit>
+  void for_oldest(size_t most, Visit visit) {
+    Lock lock(control_);
+    log_->read();
+    for (OpList* list : {&attended_, &unhurried_, &fresh_, &finished_}) {
+      for (Op* op = list->front(); op && most; op = op->next, --most) visit(*op);
+    }
+  }
   // Between hosts, waiting() knows only as much about absent ranks as this has asked for.
   void ask_who_is_missing();
   Counters counters();
@@ -157,7 +167,7 @@ class Endpoint final : Listener, ProgressThread::Visited {
 
   Record header(Record::Type type, Kind kind, std::string_view key, int peer) const;
   void append(Record header, std::string_view key, std::string_view text = {}, Op* op = nullptr);
-  void finish(Op* op);
+  void finish(Op* op, uint64_t arrived_ns = 0);
   void post_work();
   void attend(Op* op);
   void listen();

@@ -17,6 +17,7 @@ struct Match {
   int sender, receiver;  // kAnyRank in a collective
   uint64_t extent, first_step;
   uint8_t flags;
+  uint64_t arrived_ns = 0;  // when its last rank came, if this host's clock tells
 
   Op& either() const { return sink ? *sink : *source; }
 };

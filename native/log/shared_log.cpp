@@ -137,12 +137,14 @@ void SharedLog::relax(uint64_t idle_ns) const {
 
 void SharedLog::matched(const Round& round, uint64_t first_step) {
   announce(kAnyRank);
+  uint64_t arrived_ns = 0;
   for (int r = 0; r < segment.size(); ++r) {
     note_wait(r, round.arrivals[rank_].time_ns, round.arrivals[r].time_ns);
+    arrived_ns = std::max(arrived_ns, round.arrivals[r].time_ns);
   }
   if (round.flags & Record::kInlined) run_inlined(round, *round.mine, rank_, reducer_);
-  listener_.matched(
-      {round.mine, round.mine, kAnyRank, kAnyRank, round.extent, first_step, round.flags});
+  listener_.matched({round.mine, round.mine, kAnyRank, kAnyRank, round.extent, first_step,
+                     round.flags, arrived_ns});
 }
 
 void SharedLog::paired(const Post& send, const Post& receive, uint64_t first_step) {
@@ -151,9 +153,9 @@ void SharedLog::paired(const Post& send, const Post& receive, uint64_t first_ste
   if (send.mine) note_wait(receive.rank, send.time_ns, receive.time_ns);
   if (receive.mine) note_wait(send.rank, receive.time_ns, send.time_ns);
   if (!send.mine && !receive.mine) return;
-  listener_.paired(
-      {send.mine, receive.mine, send.rank, receive.rank, send.extent, first_step, send.flags},
-      send.signature, send.payload);
+  listener_.paired({send.mine, receive.mine, send.rank, receive.rank, send.extent, first_step,
+                    send.flags, std::max(send.time_ns, receive.time_ns)},
+                   send.signature, send.payload);
 }
 
 void SharedLog::failed(const Caller& caller, const Failure& failure) {

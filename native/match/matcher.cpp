@@ -141,6 +141,7 @@ void Matcher::arrive(const Record& record, Op* mine) {
 void Matcher::conclude(Round& round) {
   for (int rank = 1; rank < size_; ++rank) {
     if (round.signature(rank) == round.signature(0)) continue;
+    if (without_listing(round.signature(rank)) == without_listing(round.signature(0))) continue;
     Failure mismatch;
     mismatch.code = Code::Mismatch;
     for (int each = 0; each < size_; ++each) {

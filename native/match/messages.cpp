@@ -4,6 +4,13 @@
 #include "match/matcher.hpp"
 
 namespace aiocoll {
+namespace {
+
+bool starts_with(std::string_view text, std::string_view start) {
+  return text.substr(0, start.size()) == start;
+}
+
+}  // namespace
 
 const std::string& Matcher::channel_key(const Record& record) {
   const int16_t receiver = record.kind == Kind::Send ? record.peer : record.rank;
@@ -61,7 +68,8 @@ void Matcher::pair(const Post& send, const Post& receive) {
   if (send.failure || receive.failure) {
     if (!send.failure) verdicts_.failed(send, receive.failure);
     if (!receive.failure) verdicts_.failed(receive, send.failure);
-  } else if (send.signature.compare(0, receive.signature.size(), receive.signature) == 0) {
+  } else if (starts_with(send.signature, receive.signature) ||
+             starts_with(without_listing(send.signature), without_listing(receive.signature))) {
     if (is_external(send.flags) && send.rank != receive.rank) {
       ++external_messages_[send.rank];
       ++external_messages_[receive.rank];

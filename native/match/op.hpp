@@ -147,6 +147,7 @@ struct Op {
   void* owner = nullptr;
   bool ordered = false;    // its match is numbered, here and at the receiver, for a GPU's launches
   bool last_step = false;  // no call follows from it, and its sizes are in its signature
+  bool timed = false;      // `ended_ns` is wanted
   std::string program;     // what launches it on a GPU, if that can be done directly
 
   Outcome outcome;
@@ -160,7 +161,7 @@ struct Op {
   bool launched = false, launch_watched = false;  // of a direct launch
   std::thread::id caller;
   int partner = kAnyRank;  // of a message that has matched
-  uint64_t serial = 0, posted_ns = 0, unfinished_slices = 0, logged_bytes = 0;
+  uint64_t serial = 0, posted_ns = 0, ended_ns = 0, unfinished_slices = 0, logged_bytes = 0;
   OpList* list = nullptr;
   Op *previous = nullptr, *next = nullptr;
 

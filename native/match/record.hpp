@@ -10,6 +10,15 @@ namespace aiocoll {
 constexpr size_t kMaxKey = 1 * KiB;
 constexpr size_t kMaxText = 8 * KiB;
 
+// An abridged signature lists its arrays between these two bytes, compressed, for the message of a
+// mismatch. Ranks may compress differently, so only the rest has to agree: it has their digest.
+inline std::string without_listing(std::string_view signature) {
+  std::string rest(signature);
+  const size_t begin = rest.rfind('\x02'), end = rest.find('\x03', begin);
+  if (end != rest.npos) rest.erase(begin, end - begin);
+  return rest;
+}
+
 // The key, the text and the payload follow this header.
 struct Record {
   enum Type : uint8_t {

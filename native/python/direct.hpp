@@ -80,7 +80,8 @@ inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
   slot->route = s.array_route;
   slot->peer = kAnyRank;
   slot->key = to_key(args[2]);
-  slot->signature = to_text(own(PySequence_GetItem(args[4], 0)).get());
+  Ref signature = own(PySequence_GetItem(args[4], 0));
+  slot->signature = to_text(signature.get());
   slot->ordered = true;
   slot->last_step = slot->uneven = false;
   *kit.flag = 0;
@@ -107,6 +108,8 @@ inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
   taken.peer = Py_NewRef(Py_None);
   taken.value = Py_NewRef(args[3]);
   taken.extra = extra.release();
+  taken.signature = signature.release();
+  taken.began_ns = now_ns();
   ++s.fast_path_calls[size_t(Kind::Allreduce)];
   s.fast_path_bytes += form.bytes;
   s.start(std::move(slot), future.get());

@@ -115,7 +115,9 @@ inline void delete_taken(PyObject* self) {
   PyObject_GC_UnTrack(self);
   clear_taken(self);
   const FastFuture& taken = *reinterpret_cast<FastFuture*>(self);
-  for (PyObject* field : {taken.endpoint, taken.kind, taken.key, taken.peer}) Py_XDECREF(field);
+  for (PyObject* field : {taken.endpoint, taken.kind, taken.key, taken.peer, taken.signature}) {
+    Py_XDECREF(field);
+  }
   PyTypeObject* type = Py_TYPE(self);
   type->tp_free(self);
   Py_DECREF(type);
@@ -146,6 +148,8 @@ inline void make_future_types() {
       {"_key", T_OBJECT_EX, offsetof(FastFuture, key), READONLY, nullptr},
       {"_peer", T_OBJECT_EX, offsetof(FastFuture, peer), READONLY, nullptr},
       {"_value", T_OBJECT_EX, offsetof(FastFuture, value), 0, nullptr},
+      {"_signature", T_OBJECT, offsetof(FastFuture, signature), READONLY, nullptr},
+      {"_began_ns", T_ULONGLONG, offsetof(FastFuture, began_ns), 0, nullptr},
       {"_extra", T_OBJECT, offsetof(FastFuture, extra), 0, nullptr},
       {"_outcome", T_OBJECT, offsetof(FastFuture, outcome), READONLY, nullptr},
       {},

@@ -6,7 +6,9 @@
 #include "python/network.hpp"
 #include "python/objects.hpp"
 #include "python/operands.hpp"
+#include "python/recording.hpp"
 #include "python/slices.hpp"
+#include "python/termination.hpp"
 #include "python/threads.hpp"
 
 namespace aiocoll {
@@ -163,7 +165,7 @@ PyObject* take_finished(PyObject*, State& s, Args) {
   for (int i = 0; i < kMostAtOnce; ++i) {
     Slot* slot = static_cast<Slot*>(s.endpoint->take_finished());
     if (!slot) break;
-    if (!slot->taken || slot->taken->seen || slot->outcome || slot->outcome.order >= 0) {
+    if (!slot->taken || slot->taken->seen || !has_succeeded(*slot)) {
       const auto [ticket, outcome] = s.retire(*slot);
       return PyTuple_Pack(2, ticket.get(), outcome.get());
     }
@@ -218,7 +220,8 @@ PyObject* counters(PyObject*, State& s, Args) {
       throw PythonError{};
     }
   }
-  return Py_BuildValue("OOKK", waited.get(), calls.get(), s.fast_path_bytes, counted.moves);
+  return Py_BuildValue("OOKKn", waited.get(), calls.get(), s.fast_path_bytes, counted.moves,
+                       Py_ssize_t(s.fast_path_pending));
 }
 
 PyObject* close(PyObject*, State& s, Args args) {
@@ -275,6 +278,10 @@ PyMethodDef endpoint_methods[] = {
     method<waiting, 0>("waiting"),
     method<pending, 0>("pending"),
     method<counters, 0>("counters"),
+    method<record, 6>("record"),
+    method<record_fast_path, 1>("record_fast_path"),
+    method<history, 0>("history"),
+    method<latencies, 0>("latencies"),
     method<close, 1>("close"),
     {},
 };
@@ -405,6 +412,10 @@ PyMethodDef functions[] = {
     {"work_queue", work_queue, METH_NOARGS, nullptr},
     {"await_work", await_work, METH_O, nullptr},
     {"begin_exit", begin_exit, METH_NOARGS, nullptr},
+    {"hold_sigterm", termination::hold, METH_O, nullptr},
+    {"await_sigterm", termination::await_held, METH_NOARGS, nullptr},
+    {"release_sigterm", termination::release_held, METH_NOARGS, nullptr},
+    {"stop_holding_sigterm", termination::stop_holding, METH_NOARGS, nullptr},
     {"pin", pin, METH_O, nullptr},
     {"encode_object", objects::encode, METH_VARARGS, nullptr},
     {"decode_some", objects::decode_some, METH_VARARGS, nullptr},

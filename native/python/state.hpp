@@ -3,6 +3,7 @@
 
 #include "python/calls.hpp"
 #include "python/claims.hpp"
+#include "python/history.hpp"
 #include "python/pins.hpp"
 
 namespace aiocoll {
@@ -24,6 +25,9 @@ struct FastFuture {
   PyObject *endpoint, *dispatcher, *kind, *key, *peer, *value;
   PyObject* outcome;  // once a caller has taken it: Ctrl-C can lose a value that is returned
   PyObject* extra;    // what a direct launch needs, until it has succeeded
+  // Set for a direct launch, and for Python to record a call that has not plainly succeeded.
+  PyObject* signature;
+  uint64_t began_ns;
   Slot* slot;         // until its outcome is taken
   bool seen;          // the core has asked about it, and so has to be told
   bool spun;          // awaiting it has just spun in vain
@@ -48,6 +52,20 @@ struct Slot : Op {
   Ref kit;  // the events of a direct launch, which the next can use again
 };
 
+// Nothing is left for Python to explain, or to launch.
+inline bool has_succeeded(const Op& op) { return !op.outcome && op.outcome.order < 0; }
+
+// Of a call that the fast path took. A direct launch turns its operation into a barrier on the way.
+inline HistoryEntry entry_of(const Slot& slot, uint64_t ended_ns, uint16_t outcome) {
+  const FastFuture& taken = *slot.taken;
+  if (taken.signature) {
+    return {{taken.began_ns, ended_ns, uint16_t(Kind::Allreduce), outcome, kAnyRank},
+            to_bytes(taken.key), to_text(taken.signature)};
+  }
+  const int peer = is_message(slot.kind) ? slot.peer : kAnyRank;
+  return {{slot.posted_ns, ended_ns, uint16_t(slot.kind), outcome, peer}, slot.key, slot.signature};
+}
+
 struct State {
   unsigned forks_at_birth = forks;
   int rank = 0, size = 0;
@@ -63,8 +81,10 @@ struct State {
   std::deque<Slot> slots;
   std::vector<Slot*> idle;
   uint64_t fast_path_calls[size_t(Kind::Recv) + 1] = {}, fast_path_bytes = 0;
+  History history;
+  bool records_fast_path = true;
   std::unique_ptr<Endpoint> endpoint;
-  size_t pending = 0;
+  size_t pending = 0, fast_path_pending = 0;
 
   bool inherited() const { return forks_at_birth != forks; }
 
@@ -91,7 +111,9 @@ struct State {
   void start(Blank blank, PyObject* ticket) {
     Slot& slot = *blank.release();
     slot.owner = Py_NewRef(ticket);
+    slot.timed = slot.taken && records_fast_path;
     ++pending;
+    fast_path_pending += bool(slot.taken);
     endpoint->submit(&slot);
   }
 
@@ -103,7 +125,9 @@ struct State {
     ++slot.use;
     --pending;
     const bool plain = slot.outcome.code == Code::Done && slot.outcome.order < 0;
+    if (slot.timed) record(slot);
     FastFuture* taken = std::exchange(slot.taken, nullptr);
+    fast_path_pending -= bool(taken);
     if (taken) taken->slot = nullptr;
     if (taken && taken->extra && !plain) slot.kit.reset();
     else if (taken && taken->extra) slot.held.emplace_back(std::exchange(taken->extra, nullptr));
@@ -117,12 +141,26 @@ struct State {
   Ref take(Slot& slot) {
     FastFuture* taken = slot.taken;
     // Set first, since letting go of arrays can run other threads, which must not miss the end.
-    if (taken && slot.outcome.code <= Code::Received && slot.outcome.order < 0) {
-      taken->outcome = Py_NewRef(done.get());
-    }
+    if (taken && has_succeeded(slot)) taken->outcome = Py_NewRef(done.get());
     auto [ticket, outcome] = retire(slot);
     if (taken && !taken->outcome) taken->outcome = Py_NewRef(outcome.get());
     return std::move(outcome);
+  }
+
+  // Runs no Python code. A lack of memory costs the entry, and not the call.
+  void record(const Slot& slot) {
+    FastFuture& taken = *slot.taken;
+    if (has_succeeded(slot)) {
+      try {
+        history.add(entry_of(slot, slot.ended_ns, History::kOk));
+      } catch (const std::bad_alloc&) {
+      }
+      taken.began_ns = 0;
+    } else if (!taken.signature) {
+      taken.signature = PyUnicode_FromString(slot.signature.c_str());
+      if (taken.signature) taken.began_ns = slot.posted_ns;
+      else PyErr_Clear();
+    }
   }
 
   void recycle(Slot& slot) {

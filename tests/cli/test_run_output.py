@@ -52,6 +52,20 @@ def test_an_unfinished_line_shows_and_another_stream_does_not_cut_into_it(cli):
     assert job.stdout.read() == "[0] done\n"
 
 
+def test_every_redraw_of_a_progress_bar_is_tagged(cli):
+    script = cli.script(r"""
+        for text in "\r1 of 3", "\r2 of 3\r", "3 of 3\r":
+            print(text, end="")
+            input()
+        print()
+    """)
+    job = cli.start("run", "-n", 1, script, stdin=subprocess.PIPE)
+    for expected in b"[0] \r[0] 1 of 3", b"\r[0] 2 of 3\r", b"[0] 3 of 3\r":
+        assert job.stdout.buffer.read(len(expected)) == expected
+        print(file=job.stdin, flush=True)
+    assert job.stdout.buffer.read() == b"\n"
+
+
 def test_a_reader_that_leaves_ends_the_job_quietly(cli):
     job = cli.start("run", "-n", 2, cli.script("while True: print('more')"))
     assert job.stdout.readline().endswith("] more\n")

@@ -63,6 +63,20 @@ def repeated_calls_never_reach_the_launch_thread(setup, options):
         assert (after.bytes - before.bytes, after.pending) == (24, 0)
 
 
+def direct_launches_are_in_the_history(setup, options):
+    with warm(options) as groups:
+        planned = next(groups[0]._dispatcher.recent())
+        results(sums(groups, key="k"))
+        late = call(groups[0], "allreduce", on(0, [1, 1]), key="late", timeout=0)
+        assert is_repeat(late) and isinstance(failure(late), aiocoll.CollectiveTimeout)
+        spans = [each for each in groups[0]._dispatcher.recent() if each.key]
+        assert [(each.kind, each.key, each.signature, each.outcome) for each in spans] == [
+            ("allreduce", b"sk", planned.signature, "ok"),
+            ("allreduce", b"slate", planned.signature, "CollectiveTimeout"),
+        ]
+        assert planned.ended_ns < spans[0].began_ns < spans[0].ended_ns <= spans[1].began_ns
+
+
 def other_collectives_are_launched_directly_too(setup, options):
     def run():
         gathered = results(call(g, "allgather", on(g.rank, [g.rank])) for g in groups)
@@ -155,6 +169,7 @@ def nothing_is_left(setup, options):
 
 SCENARIOS = (
     repeated_calls_never_reach_the_launch_thread,
+    direct_launches_are_in_the_history,
     other_collectives_are_launched_directly_too,
     a_repeat_behind_another_kind_of_call_is_launched_by_the_scheduler,
     more_calls_than_native_code_takes,

@@ -21,12 +21,16 @@ class Sink:
     def __init__(self, put: Callable[[bytes], object]) -> None:
         self._put = put
         self._unfinished: _Source | None = None
+        self._returned = False  # The last byte was a carriage return.
 
     def write(self, source: "_Source", text: bytearray) -> None:
         tag = b"[%d] " % source.rank
         if self._unfinished is not source:
             self.end_line(self._unfinished)
-        start = b"" if self._unfinished else tag
+        # A progress bar draws over the start of its line, and so over the tag.
+        redraws = self._returned and not text.startswith(b"\n")
+        start = b"" if self._unfinished and not redraws else tag
+        self._returned = text.endswith(b"\r")
         self._unfinished = None if text.endswith(b"\n") else source
         self._put(start + tag.join(text.splitlines(keepends=True)))
 
