@@ -7,6 +7,7 @@ from threading import get_ident
 
 from aiocoll._api.communicator import Key, scoped_threads
 from aiocoll._api.membership import Membership
+from aiocoll._api.services.channel import Channel
 from aiocoll._core.future import Future
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll._runtime.stats import Stats
@@ -44,6 +45,30 @@ class Group(Membership):
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"on {self._runtime.backend_name}"
         return f"<aiocoll.Group {self.name!r}, rank {self.rank} of {self.world_size}, {state}>"
+
+    def channel(self, peer: int, *, name: str = "default", capacity: int = 2) -> Channel:
+        """Open a two-way stream of arrays and objects with one rank, which opens it too.
+
+        It waits for nothing. A name may be opened again: the k-th opening here meets the k-th
+        there. ``op_timeout`` does not apply to a channel, so use a cancel scope for a deadline.
+
+        Args:
+            peer: The rank at the other end.
+            name: Tells the channels between two ranks apart.
+            capacity: How many items may travel ahead of the reader in each direction, from 1 to
+                1,024. Both ends give the same.
+
+        Raises:
+            TypeError, ValueError: For a bad argument.
+            GroupClosedError: This rank has closed the group.
+
+        Example::
+
+            async with group.channel(group.rank - 1) as source:
+                async for batch in source:
+                    ...
+        """
+        return Channel(self._dispatcher, peer, name, capacity)
 
     def withdraw(self, key: Key) -> None:
         """Give up a key on every rank: its unmatched uses, and all later ones."""
