@@ -9,7 +9,7 @@ from aiocoll._api.group import Group
 from aiocoll._api.joining import HEARTBEAT, join_at, join_subgroup
 from aiocoll._api.pending_join import Join
 from aiocoll._api.scopes import Scope, Scopes, unscoped
-from aiocoll._arrays.dtypes import NativeOp
+from aiocoll._arrays.dtypes import NativeOp, Op
 from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
@@ -22,6 +22,7 @@ from aiocoll._runtime.base_operation import BaseOperation
 
 __all__ = [
     "NativeOp",
+    "Op",
     "Promise",
     "Scope",
     "Scopes",

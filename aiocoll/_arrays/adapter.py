@@ -16,6 +16,7 @@ import numpy.typing as npt
 from msgspec import Struct, structs
 
 from aiocoll._arrays.dtypes import identify, numpy_dtype, storage_of
+from aiocoll._arrays.jax_arrays import is_jax, require_readable
 from aiocoll._arrays.libraries import FOREIGN, ON_CUDA
 from aiocoll.backend import Buffer
 
@@ -26,6 +27,9 @@ _DLPACK_HOST = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 
 class NotAnArray(TypeError):
     """The value is no array at all, as opposed to one that cannot be used."""
+
+
+NotAnArray.__name__ = TypeError.__name__  # As the other ranks are told.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -147,6 +151,9 @@ def adapt(given: object, name: str, library: str) -> Array:
     try:
         return _from_numpy(np.asarray(memoryview(given)), name)  # type: ignore[arg-type]
     except (BufferError, TypeError):
+        if is_jax(given):  # Such as one of bfloat16, or on several devices.
+            require_readable(given, name)
+            return _from_numpy(np.asarray(given), name)
         if not hasattr(given, "__dlpack__"):
             raise NotAnArray(
                 f"{name} must be an array (NumPy, torch, CuPy, buffer protocol, DLPack or CUDA "
@@ -173,7 +180,10 @@ def dlpack_gpu(given: Any) -> int | None:
     """The ordinal of the GPU on which DLPack says that it is."""
     if not (hasattr(given, "__dlpack__") and hasattr(given, "__dlpack_device__")):
         return None
-    kind, ordinal = given.__dlpack_device__()
+    try:
+        kind, ordinal = given.__dlpack_device__()
+    except BufferError:  # It is on several devices.
+        return None
     return int(ordinal) if kind in _DLPACK_CUDA else None
 
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ from msgspec import Struct
 from numpy.lib.array_utils import byte_bounds
 
 from aiocoll._arrays.adapter import Array
+from aiocoll._arrays.nesting import Leaves, is_container
 
-_LISTS = (list, tuple)
+_NUMBER = "number"
 _MAX_TEXT_BYTES = 4000
 _ADDRESSES = 2**64
 _MAX_PERIODS = 4
 
-_Adapt = Callable[[object, str], Array]
+_Adapt = Callable[[object, str], Array | None]
 
 
 class _Span(Struct, gc=False):
@@ -40,21 +41,11 @@ class Bundle(Struct):
 
 
 def bundle(given: object, adapt: _Adapt, *, writable: bool) -> Bundle:
-    """Take one array, or a list or dict of them."""
-    if isinstance(given, _LISTS):
-        names = [f"t[{index}]" for index in range(len(given))]
-        return _fuse(list(map(adapt, given, names)), names, [""] * len(given), "[]", writable)
-    if type(given) is not np.ndarray and isinstance(given, Mapping):  # The latter is slow.
-        # Ranks may have filled their dicts in different orders.
-        items = sorted(((repr(key), value) for key, value in given.items()), key=lambda kv: kv[0])
-        names = [f"t[{key}]" for key, _ in items]
-        for name, following in itertools.pairwise(names):
-            if name == following:
-                raise ValueError(f"two keys read as {name}, so ranks cannot pair them. Use names")
-        labels = [f"{key}: " for key, _ in items]
-        arrays = [adapt(value, name) for (_, value), name in zip(items, names, strict=True)]
-        return _fuse(arrays, names, labels, "{}", writable)
-    array = adapt(given, "t")
+    """Take one array, or lists and dicts of them. ``adapt`` gives None for a Python number."""
+    if is_container(given):
+        return _fuse(Leaves(given, "t"), adapt, writable)
+    if (array := adapt(given, "t")) is None:
+        return Bundle([], _NUMBER)
     if writable:
         array.prepare_write("t")
     return Bundle([array], str(array))
@@ -76,20 +67,23 @@ def require_apart(arrays: Sequence[Array], names: Sequence[str]) -> None:
         raise _overlap(names[index], names[owner])
 
 
-def _fuse(
-    arrays: list[Array], names: list[str], labels: list[str], brackets: str, writable: bool
-) -> Bundle:
+def _fuse(leaves: Leaves, adapt: _Adapt, writable: bool) -> Bundle:
+    adapted = list(map(adapt, leaves.values, leaves.names))
+    parts = [_NUMBER if array is None else str(array) for array in adapted]
+    places = [index for index, array in enumerate(adapted) if array is not None]
+    arrays = [array for array in adapted if array is not None]
+    names = [leaves.names[index] for index in places]
     if writable:
         for array, name in zip(arrays, names, strict=True):
             array.prepare_write(name)
-    parts = [f"{label}{array}" for label, array in zip(labels, arrays, strict=True)]
     # Ties are part of the text, since a rank without one would have more data than the others.
     ties = _find_ties(arrays, names)
     for index, (owner, place) in ties.items():
-        parts[index] += f" tied to {names[owner]}{place}"
+        parts[places[index]] += f" tied to {names[owner]}{place}"
     if ties:
         arrays = [array for index, array in enumerate(arrays) if index not in ties]
-    return Bundle(arrays, brackets[0] + abridge(", ".join(parts), len(parts)) + brackets[1])
+    text = leaves.spell(parts)
+    return Bundle(arrays, text[0] + abridge(text[1:-1], len(parts)) + text[-1])
 
 
 def _find_ties(arrays: Sequence[Array], names: Sequence[str]) -> dict[int, tuple[int, str]]:

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
 from aiocoll import Group
+from aiocoll._arrays.dtypes import Op
 from aiocoll._cli._sizes import format_size
 from aiocoll._cli._workloads import Workload
 
@@ -33,7 +35,7 @@ class Sweep:
     """One operation at each of ``sizes``, in bytes, for about ``seconds`` each."""
 
     def __init__(self, name: str, dtype: str, op: str, sizes: list[int], seconds: float) -> None:
-        self.name, self.op = name, op if "reduce" in name else None
+        self.name, self.op = name, cast(Op, op) if "reduce" in name else None
         self._sizes, self._seconds = [0] if name == "barrier" else sizes, seconds
         try:
             # The workloads' reference has imported ml_dtypes, which teaches NumPy its names.

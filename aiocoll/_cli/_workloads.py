@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from aiocoll import Group
+from aiocoll._arrays.dtypes import Op
 from aiocoll.testing._conformance.reference import Array, reduced
 
 # Prime, so that data misplaced by a chunk or a vector does not look right.
@@ -17,7 +18,7 @@ class Workload:
     """One operation on ``count`` elements, which are all the pieces if each rank has one."""
 
     def __init__(self, group: Group, name: str, count: int, dtype: np.dtype[Any], op: str) -> None:
-        self._group, self._name, self._dtype, self._op = group, name, dtype, op
+        self._group, self._name, self._dtype, self._op = group, name, dtype, cast(Op, op)
         self._count, self._piece = count, count // group.world_size
         unused = name == "scatter" and group.rank != 0
         self._input = self._zeros(0 if unused else self._piece if "gather" in name else count)

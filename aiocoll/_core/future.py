@@ -9,9 +9,10 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Final, Generic, Self, TypeVar
 
+from aiocoll._core.errors import WithdrawnError
 from aiocoll._core.locks import locks_released, new_lock
 from aiocoll._core.validation import stream_handle
-from aiocoll._core.wakeups import Alarm, yield_to_loop
+from aiocoll._core.wakeups import Alarm, OnLoop, yield_to_loop
 
 T = TypeVar("T")
 Handoff = tuple[Callable[[int], None], Any]
@@ -51,6 +52,10 @@ def in_callback() -> bool:
     return bool(getattr(_reporting, "depth", 0))
 
 
+def _is_asyncios(callback: object) -> bool:
+    return getattr(callback, "__module__", None) == "asyncio.tasks"
+
+
 class _Failure:
     """Holds an error, and logs it if it is dropped unread."""
 
@@ -73,14 +78,17 @@ class _Failure:
 class Future(Generic[T]):
     """Awaitable on asyncio and trio, any number of times, and usable from any thread.
 
-    Cancelling a task that awaits it ends only the wait, except for a receive.
+    Cancelling a task that awaits it ends only the wait, except for a receive. asyncio's ``wait``,
+    ``gather``, ``as_completed``, ``wait_for`` and ``shield`` take it as it is.
     """
 
     # No slots, so that the fast path's compiled class can be mixed in.
     _callbacks: list[Callable[[Any], object]] | None = None
+    _cancel_called = False
     _done = False
     _failure: _Failure | None = None
     _handoff: "Future[Handoff] | None" = None  # Only an operation that may be on a GPU has one.
+    _left_pending = False  # By the latest asyncio.wait.
     _made: "Sequence[StreamUse]" = ()
     _value: Any = None
 
@@ -119,9 +127,43 @@ class Future(Generic[T]):
         """Have ``callback(future)`` called when it is done, on any thread. It must not block."""
         if not callable(callback):
             raise TypeError(f"a callback must be callable, not {type(callback).__name__}")
+        # asyncio.wait gives a callback that is not thread-safe. A user's cannot be put off in the
+        # same way, since the loop's thread may be blocked until it has run.
+        if _is_asyncios(callback):
+            callback = OnLoop(callback)
         self._subscribe(callback)
         if not self._done:
             self._drive(WATCH)
+
+    def remove_done_callback(self, callback: Callable[[Self], object]) -> int:
+        """Take back a callback that has not been called. Returns how often it had been added."""
+        if _is_asyncios(callback):
+            self._left_pending = not self.done()
+        with _lock:
+            added = list(self._callbacks or ())
+        found = [c for c in added if (c.callback if type(c) is OnLoop else c) == callback]
+        return sum(map(self._unsubscribe, found))
+
+    def cancel(self, msg: object = None) -> bool:
+        """As `withdraw`, for what ``asyncio.wait`` leaves pending. False if it is too late.
+
+        Awaiting it then raises `WithdrawnError`, unless it had matched. A receive with no ``out``
+        leaves its message for the next one. ``msg`` is ignored.
+        """
+        # Unlike asyncio's own, it can end between the wait and this call, with a message unseen.
+        if self.done() and not self._left_pending:
+            return False
+        self._cancel_called, self._left_pending = True, False
+        self._wait_cancelled()
+        self.withdraw()
+        return not self._done or self.cancelled()
+
+    def cancelled(self) -> bool:
+        """Whether `cancel` has ended it."""
+        if not (self._cancel_called and self.done()):
+            return False
+        self._prepare_outcome()
+        return self._failure is not None and isinstance(self._failure.error, WithdrawnError)
 
     def withdraw(self) -> None:
         """Call the operation off on every rank, unless it has matched. Awaiting it tells which."""
@@ -219,10 +261,12 @@ class Future(Generic[T]):
         if self._done:
             self._run_callbacks()
 
-    def _unsubscribe(self, callback: Callable[[Any], object]) -> None:
+    def _unsubscribe(self, callback: Callable[[Any], object]) -> bool:
         with _lock:
             if self._callbacks and callback in self._callbacks:
                 self._callbacks.remove(callback)
+                return True
+        return False
 
     def _succeed(self, value: T) -> None:
         self._value = value

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 # What one turn of the loop takes on, so that a burst of completions does not stall it.
@@ -18,10 +19,10 @@ class _Waker:
 
     def __init__(self, loop: Any) -> None:
         self.loop = weakref.ref(loop)
-        self._due: deque[Callable[[], None]] = deque()
+        self._due: deque[Callable[[], object]] = deque()
         self._scheduled = False
 
-    def call(self, function: Callable[[], None]) -> None:
+    def call(self, function: Callable[[], object]) -> None:
         self._due.append(function)
         if not self._scheduled:
             self._schedule()
@@ -69,6 +70,19 @@ def yield_to_loop() -> Iterable[Any]:
     """What an awaitable yields to let the loop take a turn. To asyncio, that is None."""
     trio = _trio()
     return trio.lowlevel.checkpoint().__await__() if trio else (None,)
+
+
+class OnLoop:
+    """A done callback that has to run on the asyncio loop of the thread that gave it."""
+
+    __slots__ = ("_waker", "callback")
+
+    def __init__(self, callback: Callable[[Any], object]) -> None:
+        self.callback = callback
+        self._waker = _waker(asyncio.get_running_loop())
+
+    def __call__(self, future: object) -> None:
+        self._waker.call(partial(self.callback, future))
 
 
 class Alarm:

@@ -165,10 +165,11 @@ class Parcel:
             libraries = [library or description.library for description in self.descriptions]
             presented = yield from operands.deliver(arrays, libraries)
         if len(self._tokens) > _INLINE_BYTES:
-            return (yield functools.partial(self._decode, presented))
-        return self._decode(presented)
+            return (yield functools.partial(self.decode, presented))
+        return self.decode(presented)
 
-    def _decode(self, arrays: Sequence[object]) -> object:
+    def decode(self, arrays: Sequence[object] = ()) -> Any:
+        """Build it on this thread, around arrays that are as the user is to have them."""
         rest, restore = self._tokens, functools.partial(_restore, arrays)
         stack: list[object] = []
         try:

@@ -1,9 +1,9 @@
-"""Collectives whose shapes every rank knows: each is one call to the backend."""
+"""Collectives whose shapes every rank knows: the arrays of each move in one call."""
 
 from aiocoll._arrays.adapter import Array
 from aiocoll._arrays.dtypes import NativeOp, check_reduction
-from aiocoll._arrays.fusion import bundle
 from aiocoll._core.validation import check_rank
+from aiocoll._ops.in_place import InPlace
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import NOTHING, Plan, share_of
 from aiocoll.backend import Call
@@ -14,30 +14,27 @@ def barrier(name: str = "barrier") -> Plan[None]:
 
 
 def allreduce(operands: Operands, t: object, op: object) -> Plan[object]:
-    fused = bundle(t, operands.adapt, writable=True)
-    name = _reduction(operands, op, fused.arrays)
-    staged = operands.stage(fused.arrays)
-    call = Call("allreduce", op=name, signature=f"allreduce({fused.text}{operands.suffix}, {name})")
-    return (yield from operands.run(call, staged, staged, t))
+    values = InPlace(operands, t, written=True)
+    name = _reduction(operands, op, values.arrays)
+    call = Call("allreduce", op=name, signature=f"allreduce({values.text}, {name})")
+    return (yield from values.run(call, read=True))
 
 
 def reduce(operands: Operands, t: object, root: object, op: object) -> Plan[object]:
     root = check_rank(root, "root", operands.info.size)
-    is_root = operands.info.rank == root
-    fused = bundle(t, operands.adapt, writable=is_root)
-    name = _reduction(operands, op, fused.arrays)
-    staged = operands.stage(fused.arrays)
-    signature = f"reduce({fused.text}{operands.suffix}, {name}, root={root})"
+    values = InPlace(operands, t, written=operands.info.rank == root)
+    name = _reduction(operands, op, values.arrays)
+    signature = f"reduce({values.text}, {name}, root={root})"
     call = Call("reduce", op=name, peer=root, signature=signature)
-    return (yield from operands.run(call, staged, staged if is_root else NOTHING, t))
+    return (yield from values.run(call, read=True))
 
 
 def broadcast(operands: Operands, t: object, root: object) -> Plan[object]:
     root = check_rank(root, "root", operands.info.size)
-    fused = bundle(t, operands.adapt, writable=operands.info.rank != root)
-    signature = f"broadcast({fused.text}{operands.suffix}, root={root})"
-    call = Call("broadcast", peer=root, signature=signature)
-    return (yield from spread(operands, call, fused.arrays, t))
+    is_root = operands.info.rank == root
+    values = InPlace(operands, t, written=not is_root)
+    call = Call("broadcast", peer=root, signature=f"broadcast({values.text}, root={root})")
+    return (yield from values.run(call, read=is_root))
 
 
 def spread(operands: Operands, call: Call, arrays: list[Array], result: object) -> Plan[object]:

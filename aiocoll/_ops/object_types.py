@@ -190,7 +190,8 @@ def _build_model(cls: Any, state: dict[str, Any]) -> object:
 def _clock_state(value: dt.time | dt.datetime) -> tuple[str, int, object]:
     zone: Any = value.tzinfo
     if zone is not None and type(zone) not in by_class:
-        if isinstance(zone, getattr(sys.modules.get("zoneinfo"), "ZoneInfo", ())) and zone.key:
+        named: Any = getattr(sys.modules.get("zoneinfo"), "ZoneInfo", ())
+        if isinstance(zone, named) and zone.key:
             zone = zone.key
         else:
             zone = None if (offset := value.utcoffset()) is None else dt.timezone(offset)

@@ -251,17 +251,26 @@ class Operands:
 
         return Fresh((yield allocate), libraries)
 
-    def run(self, call: Call, inputs: Staged, outputs: Staged, result: object) -> Plan[Any]:
+    def run(
+        self,
+        call: Call,
+        inputs: Staged,
+        outputs: Staged,
+        result: object,
+        first: Plan[None] | None = None,
+    ) -> Plan[Any]:
         """Load the inputs, make the call that moves the data, store the outputs, and resolve.
 
-        In a reduction in place, ``outputs`` is ``inputs``.
+        In a reduction in place, ``outputs`` is ``inputs``. ``first`` runs just before the call, in
+        an operation that makes its own result afterwards.
         """
         call.inputs, call.outputs = inputs.buffers, () if outputs is inputs else outputs.buffers
         if self.on_cuda:
-            yield from self._run_on_gpu(call, inputs, outputs, result)
+            yield from self._run_on_gpu(call, inputs, outputs, result, first)
         else:
             yield from self.claim(sending=call.kind == "send")
             yield from inputs.load()
+            yield from first or ()
             yield call
             yield from outputs.store()
         if type(result) is Fresh:
@@ -301,7 +310,9 @@ class Operands:
     def _use_gpu(self) -> None:
         self.on_cuda, self.suffix = True, " on cuda"
 
-    def _run_on_gpu(self, call: Call, inputs: Staged, outputs: Staged, result: Any) -> Plan[None]:
+    def _run_on_gpu(
+        self, call: Call, inputs: Staged, outputs: Staged, result: Any, first: Plan[None] | None
+    ) -> Plan[None]:
         gpu, to_store = self.gpu, list(outputs.stand_ins)
         kernels = gpu.reserve(call, self.info.rank, self.info.size)
         yield from self.claim(inputs)
@@ -309,8 +320,9 @@ class Operands:
             yield partial(gpu.load_kernels, kernels)
         if self._unpacked:
             yield partial(gpu.pack_slowly, self._unpacked)
+        yield from first or ()
         # `Future.on_stream` may return early only if the result needs no step after the call.
-        handoff = None if to_store else self.handoff
+        handoff = None if to_store or first else self.handoff
         if isinstance(result, Fresh):
             if any(array.native is None for array in result.arrays):
                 handoff = None

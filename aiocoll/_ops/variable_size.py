@@ -4,26 +4,19 @@ The first call takes the user's key and is the match. The calls after it take a 
 made up, so that they pair up however many operations are under way.
 """
 
-import itertools
-import struct
 from collections.abc import Sequence
 
 import msgspec
-import numpy as np
 
 from aiocoll._arrays.adapter import Array, Description, new_array
 from aiocoll._arrays.fusion import abridge
-from aiocoll._core.validation import check_rank, internal_key
+from aiocoll._core.validation import check_rank
 from aiocoll._ops import codec
 from aiocoll._ops.fixed_size import spread
+from aiocoll._ops.notes import share_notes
 from aiocoll._ops.operands import EarlyResult, Operands
 from aiocoll._ops.steps import Disagreement, Plan, RankInfo, share_of
-from aiocoll.backend import Buffer, Call
-
-# A note's length and its sender's ticket, then as much of the note as fits.
-_HEADER = struct.Struct("<QQ")
-_INLINE_BYTES = 240
-_tickets = itertools.count()
+from aiocoll.backend import Call
 
 
 class _Blocks(msgspec.Struct, array_like=True):
@@ -37,33 +30,6 @@ _blocks = msgspec.msgpack.Decoder(_Blocks)
 _description = msgspec.msgpack.Decoder(Description)
 
 
-def _bytes(data: bytes | bytearray) -> Buffer:
-    return Buffer(np.frombuffer(data, np.uint8), "uint8")
-
-
-def _room(nbytes: int) -> Buffer:
-    return Buffer(np.empty(nbytes, np.uint8), "uint8")
-
-
-def _share_notes(
-    info: RankInfo, note: bytes | bytearray, signature: str
-) -> Plan[tuple[list[memoryview], bytes]]:
-    """Gather a note of any length from every rank. Also returns the key for further calls."""
-    width = _HEADER.size + _INLINE_BYTES
-    header = (_HEADER.pack(len(note), next(_tickets)) + note[:_INLINE_BYTES]).ljust(width, b"\0")
-    table = _room(info.size * width)
-    yield Call("allgather", [_bytes(header)], [table], signature=signature, encrypted=True)
-    rows = table.array.data
-    key = internal_key(_HEADER.unpack_from(rows)[1])
-    starts = range(0, len(rows), width)
-    lengths = [_HEADER.unpack_from(rows, at)[0] for at in starts]
-    if max(lengths) <= _INLINE_BYTES:
-        return [rows[at + _HEADER.size :][:n] for at, n in zip(starts, lengths, strict=True)], key
-    notes = list(map(_room, lengths))
-    yield Call("allgatherv", [_bytes(note)], notes, key=key, signature=signature, encrypted=True)
-    return [each.array.data for each in notes], key
-
-
 def _agree(
     info: RankInfo, call: Call, senders: Sequence[int], parts: list[Array], targets: list[Array]
 ) -> Plan[list[Description]]:
@@ -72,7 +38,7 @@ def _agree(
     Returns what each sender has for this rank.
     """
     mine = _Blocks([part.describe() for part in parts], [each.describe() for each in targets])
-    notes, call.key = yield from _share_notes(info, msgspec.msgpack.encode(mine), call.signature)
+    notes, call.key = yield from share_notes(info, msgspec.msgpack.encode(mine), call.signature)
     blocks = list(map(_blocks.decode, notes))
     for to, each in enumerate(blocks):
         for sender, wanted in zip(senders, each.expected, strict=False):
@@ -102,7 +68,7 @@ def allgatherv(operands: Operands, t: object) -> Plan[object]:
     inputs = operands.stage([array])
     yield from operands.claim(inputs)
     note = msgspec.msgpack.encode(array.describe())
-    notes, key = yield from _share_notes(operands.info, note, signature)
+    notes, key = yield from share_notes(operands.info, note, signature)
     coming = list(map(_description.decode, notes))
     fresh = yield from operands.blanks(coming, [array.library] * len(coming), key)
     call = Call("allgatherv", key=key, signature=signature)
@@ -174,7 +140,7 @@ def _share_objects(
     library = operands.expect(like)
     note, own_arrays = codec.encode(operands, o) if info.rank in senders else (b"", [])
     arrays = {info.rank: (yield from operands.to_host(own_arrays))}
-    notes, key = yield from _share_notes(info, note, signature)
+    notes, key = yield from share_notes(info, note, signature)
     parcels = {sender: codec.Parcel(notes[sender]) for sender in senders if sender != info.rank}
     for sender, parcel in parcels.items():
         arrays[sender] = [new_array(each.dtype, each.shape) for each in parcel.descriptions]

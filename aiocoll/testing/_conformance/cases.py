@@ -55,7 +55,7 @@ class Draw:
     def moved(self) -> str:
         return self._fixed.get("dtype") or self.dtype(MOVABLE)
 
-    def reduction(self) -> tuple[str, str]:
+    def reduction(self) -> tuple[str, Any]:
         dtype = self._fixed.get("dtype") or self.dtype(OPS)
         return dtype, self._fixed.get("op") or self.pick(OPS[dtype])
 
@@ -134,7 +134,7 @@ def allreduce(d: Draw) -> None:
 
 
 def allreduce_list(d: Draw) -> None:
-    op = d.pick(["sum", "prod", "min", "max"])
+    op: Any = d.pick(["sum", "prod", "min", "max"])
     dtypes = [d.dtype(name for name in OPS if op in OPS[name]) for _ in range(3)]
     inputs = [d.each(operands, dtype, d.shape(dtype)) for dtype in dtypes]
     t = [d.place(each[d.rank]) for each in inputs]

@@ -46,7 +46,7 @@ def reductions(me: RankInfo) -> None:
         for case in cases.REDUCTIONS[0], cases.REDUCTIONS[1 + (seed + me.n) % 2]:
             me.compare(case, seed, dtype=dtype, op=op, shape=(131,), layout="plain")
 
-    def allreduce(row: Any, dtype: str, op: str) -> Any:
+    def allreduce(row: Any, dtype: str, op: Any) -> Any:
         array = me.arrays.make(np.asarray(row).astype(dtype_of(dtype)))
         return me.group.allreduce(array, op).wait()
 

@@ -16,8 +16,8 @@ from typing import Any, Unpack, overload
 import torch
 from torch import Tensor
 
-from aiocoll import Future, ReduceOp
-from aiocoll.lowlevel import derive
+from aiocoll import Future
+from aiocoll.lowlevel import Op, derive
 from aiocoll.torch._autograd.graph import Present, first
 from aiocoll.torch._autograd.tracking import Collective, Options, handle, snapshot
 
@@ -29,7 +29,7 @@ _NONLINEAR: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 
 
-def allreduce(t: Tensor, op: ReduceOp | str = "sum", **options: Unpack[Options]) -> Future[Tensor]:
+def allreduce(t: Tensor, op: Op = "sum", **options: Unpack[Options]) -> Future[Tensor]:
     """The reduction of every rank's ``t``.
 
     For floats, ``prod``, ``min`` and ``max`` gather the values, which takes ``world_size`` times
@@ -43,7 +43,7 @@ def allreduce(t: Tensor, op: ReduceOp | str = "sum", **options: Unpack[Options])
 
 
 def reduce(
-    t: Tensor, root: int = 0, *, op: ReduceOp | str = "sum", **options: Unpack[Options]
+    t: Tensor, root: int = 0, *, op: Op = "sum", **options: Unpack[Options]
 ) -> Future[Tensor]:
     """As `allreduce` on the root. Elsewhere a handle: a zero to call ``backward()`` on."""
     with Collective(f"reduce({_op_name(op)})", options) as call:
@@ -111,9 +111,7 @@ def scatter(
         return call.start(inputs, partial(call.group.scatter, data, root), backward)
 
 
-def reduce_scatter(
-    t: Tensor, op: ReduceOp | str = "sum", **options: Unpack[Options]
-) -> Future[Tensor]:
+def reduce_scatter(t: Tensor, op: Op = "sum", **options: Unpack[Options]) -> Future[Tensor]:
     """This rank's share of dimension 0 of what `allreduce` would give."""
     with Collective(f"reduce_scatter({_op_name(op)})", options) as call:
         if combine := _nonlinear(t, op):

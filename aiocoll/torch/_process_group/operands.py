@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aiocoll.lowlevel import NativeOp
+from aiocoll.lowlevel import NativeOp, Op
 
 _KINDS: Any = dist.ReduceOp.RedOpType
-_OPS = {
+_OPS: dict[int, Op] = {
     _KINDS.SUM.value: "sum",
     _KINDS.AVG.value: "avg",
     _KINDS.PRODUCT.value: "prod",
@@ -39,7 +39,7 @@ _PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def reduction(opts: Any) -> tuple[str, Any]:
+def reduction(opts: Any) -> tuple[Op, Any]:
     """The name of the op in some options, or of a bare op, and a factor to apply first, or None."""
     if opts is None:
         return "sum", None
@@ -155,7 +155,7 @@ class Operands:
         self.used += (source, *tensors)
         return source
 
-    def average(self, total: Tensor, count: int) -> str:
+    def average(self, total: Tensor, count: int) -> Op:
         """The op that leaves a mean in ``total``. That of integers rounds towards zero."""
         if total.dtype in _INTEGERS:
             self.steps += (functools.partial(total.div_, count, rounding_mode="trunc"),)
