@@ -13,6 +13,7 @@ from hosts import Hosts
 from simulator.jobs import simulate
 
 import aiocoll
+from aiocoll._backends import discovery
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -137,7 +138,9 @@ def relay_on_gpus():
 
     through_nccl = anyio.run(main, {"cpu": "shm", "cuda": "nccl"}, None)
     staged = anyio.run(main, {"cpu": "shm", "cuda": "shm"}, None, backend="trio")
-    host_arrays = anyio.run(main, {"cpu": "nccl", "cuda": "nccl"}, np.asarray)
+    only_nccl = {"nccl": discovery._entry_points()["nccl"]}  # It then carries host arrays too.
+    discovery._entry_points = lambda rescan=False: only_nccl
+    host_arrays = anyio.run(main, "auto", np.asarray)
     return through_nccl, staged, host_arrays
 
 
