@@ -1,12 +1,11 @@
 """Lists, tuples and dicts, nested to any depth: their leaves, and copies with other leaves."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 from aiocoll._core.limits import MAX_OBJECT_DEPTH
 
@@ -17,10 +16,12 @@ Rebuild = Callable[[Mapping[str, object]], object]
 
 
 def is_container(given: object) -> bool:
-    # Asking Mapping is slow.
-    return isinstance(given, _LISTS) or (
-        type(given) is not np.ndarray and isinstance(given, Mapping)
-    )
+    return _is_container(type(given))
+
+
+@functools.lru_cache(maxsize=256)  # Asking Mapping is slow.
+def _is_container(kind: type) -> bool:
+    return issubclass(kind, (*_LISTS, Mapping))
 
 
 class Leaves:
@@ -55,7 +56,7 @@ class Leaves:
         for key, value in items:
             gaps[-1] += comma if is_list else f"{comma}{key}: "
             comma = ", "
-            if is_container(value):
+            if _is_container(type(value)):
                 self._add(value, f"{name}[{key}]", depth + 1)
             else:
                 self.values.append(value)

@@ -61,6 +61,8 @@ class InPlace:
         return self._operands.run(call, inputs, outputs, self._t)
 
     def _adapt(self, given: Any, name: str) -> Array | None:
+        if type(given) is np.ndarray:  # First, for speed.
+            return self._operands.adapt(given, name)
         if isinstance(given, _SCALARS):
             if not isinstance(given, np.generic):
                 self._numbers[name] = given

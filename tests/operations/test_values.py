@@ -44,6 +44,7 @@ def test_records_strings_and_times_move_bit_for_bit(ranks):
         check(results(g.scatter(a, like=like) for g in groups), a)
         check(results([first.send(a, 1), second.recv(0)])[1:], a)
         check(results([first.send(a, 1), second.recv(0, out=np.empty(rows, dtype))])[1:], a)
+        check(results([first.send([a, b], 1), second.recv(0)])[1], a, b)
         check(results(g.broadcast_object([a], like=like) for g in groups)[1], a)
         results(g.broadcast({"x": mine[g.rank], "y": np.ones(1)}) for g in groups)
         check([b], random_bits(dtype, rows, 0))
