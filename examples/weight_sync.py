@@ -35,7 +35,7 @@ async def train(address: str) -> None:
             await group.broadcast(weights)
             print(f"version {version} sent to {group.world_size - 1} servers", flush=True)
             if joiners:
-                group = await group.grow(joiners)
+                group = await group.grow(None)
         except aiocoll.PeerLostError:
             # No majority is needed: the side that has the trainer is the one that goes on.
             group = await group.shrink(min_size=1)
@@ -53,7 +53,7 @@ async def serve(address: str) -> None:
             means = [float(array.mean(dtype=float)) for array in weights.values()]
             print(f"serving version {version}, means {means}", flush=True)
             if joiners:
-                group = await group.grow(joiners)
+                group = await group.grow(None)
         except aiocoll.PeerLostError:
             group = await group.shrink(min_size=1)
             if group.parent_ranks[0] != 0:

@@ -1,14 +1,16 @@
 """`Membership`: who is in a group, and the calls that change that."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, Self, overload
 
 from aiocoll._api.communicator import Communicator
 from aiocoll._api.pending_join import Join
+from aiocoll._control.membership.reconfiguration import describe
+from aiocoll._control.membership.vote import Count
 from aiocoll._core.future import Future, all_settled
-from aiocoll._core.validation import check_count, check_seconds, encode_key, integer
+from aiocoll._core.validation import check_count, check_rank, check_seconds, encode_key, integer
 from aiocoll._ops import fixed_size
 from aiocoll._ops.steps import Plan
 from aiocoll._runtime.lifecycle import GroupRuntime
@@ -110,21 +112,63 @@ class Membership(Communicator):
 
         return Join(form)
 
-    def shrink(self, min_size: int | None = None) -> Join[Self]:
+    def shrink(self, min_size: int | None = None, *, exclude: Iterable[int] = ()) -> Join[Self]:
         """Form a group of the survivors, in order, and close this one. Every live rank calls it.
 
-        By default they must be a majority, so that two sides of a partition never both go on.
-        """
-        least = None if min_size is None else check_count(min_size, "min_size")
-        return self._regroup("shrink()", partial(shrink, self._runtime, least))
+        Args:
+            min_size: How many must be left. By default a majority of the ranks that have not
+                closed, so that two sides of a partition never both go on.
+            exclude: Ranks to drop although they live, and without their help: they may be stuck.
+                That happens at once and breaks this group, and they get `PeerLostError`. If the
+                ranks name different ones, all of those are dropped.
 
-    def grow(self, count: int = 1) -> Join[Self]:
+        Raises:
+            ValueError: ``exclude`` has this rank, or one that does not exist.
+            PeerLostError: Too few ranks are left, or the others have given this one up.
+            CollectiveTimeout: A live rank did not call within ``join_timeout``.
+        """
+        leaving = self._check_leaving(min_size, exclude)
+        return self._regroup(0, partial(shrink, self._runtime, *leaving))
+
+    def grow(self, count: int | None = 1) -> Join[Self]:
         """Admit processes that wait in `aiocoll.join_running`, and close this group.
 
-        Every rank calls it. The newcomers come last in the new group.
+        Every live rank calls it. The newcomers come last in the new group, and lost ranks are left
+        out as by `shrink`. A newcomer that dies on its way in is passed over.
+
+        Args:
+            count: How many to wait for, up to ``join_timeout``. None admits whoever waits now. If
+                that is nobody, and this group is whole and works, the result is this same group.
+
+        Raises:
+            RendezvousError: Too few newcomers came, or the group has no address.
+            PeerLostError: Too few ranks are left, or one left during the wait for ``count``.
+
+        Example::
+
+            group = await group.grow(None)
         """
-        wanted = check_count(count, "count")
-        return self._regroup(f"grow({wanted})", partial(grow, self._runtime, wanted))
+        wanted: Count = "waiting" if count is None else check_count(count, "count")
+        return self._regroup(wanted, partial(grow, self._runtime, wanted, None, ()))
+
+    def replace(self, min_size: int | None = None, *, exclude: Iterable[int] = ()) -> Join[Self]:
+        """Form a group of the same size, with a newcomer for each lost rank, and close this one.
+
+        Every live rank calls it, and keeps its number. It waits up to ``join_timeout`` for
+        processes in `aiocoll.join_running`, also for the places of ranks that are lost meanwhile.
+        One that has a lost rank's label gets its number.
+
+        Args:
+            min_size: How many old ranks must be left. By default half of those that have not
+                closed: of two halves that are cut off from each other, only one gets newcomers.
+            exclude: Live ranks to replace too, as in `shrink`.
+
+        Raises:
+            RendezvousError: Too few newcomers came, or the group has no address.
+            PeerLostError: Too few ranks are left, or the others have given this one up.
+        """
+        leaving = self._check_leaving(min_size, exclude)
+        return self._regroup("vacant", partial(grow, self._runtime, "vacant", *leaving))
 
     def wait_joiners(self, timeout: float | None = None) -> Future[int]:
         """Wait until a process waits to join, and give how many do; 0 after ``timeout``.
@@ -146,18 +190,31 @@ class Membership(Communicator):
         for group in self._unclaimed():
             group.abort()
 
+    def _check_leaving(self, min_size: object, exclude: object) -> tuple[int | None, set[int]]:
+        least = None if min_size is None else check_count(min_size, "min_size")
+        if not isinstance(exclude, Iterable) or isinstance(exclude, str | bytes):
+            raise TypeError(f"exclude must be a list of ranks, not {type(exclude).__name__}")
+        ranks = {check_rank(rank, "exclude", self.world_size) for rank in exclude}
+        if len(ranks) == self.world_size:
+            raise ValueError("exclude has every rank, so no group would be left. Call close()")
+        if self.rank in ranks:
+            raise ValueError(f"rank {self.rank} cannot exclude itself. To leave, call close()")
+        return least, ranks
+
     def _regroup(
         self,
-        call: str,
+        count: Count,
         start: Callable[[float], Awaitable[tuple[GroupRuntime, Sequence[int | None]]]],
     ) -> Join[Self]:
-        if call in self._kept and any(not group.closed for group in self._unclaimed()):
-            return self._kept[call]
+        kept = self._kept.get(call := describe(count))
+        if kept is not None and not kept._claimed and not kept._outcome.result().closed:
+            return kept
         self._dispatcher.require_open(call)
         deadline = monotonic() + self._runtime.settings.join_timeout
 
         async def form() -> Self:
-            return type(self)(*await start(deadline))
+            runtime, parents = await start(deadline)
+            return self if runtime is self._runtime else type(self)(runtime, parents)
 
         def keep(join: Join[Self]) -> None:
             self._kept[call] = join._outcome.result()._kept_by = join
@@ -166,4 +223,5 @@ class Membership(Communicator):
 
     def _unclaimed(self) -> list[Self]:
         """The group that has replaced this one, if nobody has been given it to close."""
-        return [join._outcome.result() for join in list(self._kept.values()) if not join._claimed]
+        kept = [join._outcome.result() for join in list(self._kept.values()) if not join._claimed]
+        return [group for group in kept if group is not self]

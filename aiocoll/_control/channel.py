@@ -11,12 +11,14 @@ from functools import cached_property
 from typing import Any
 
 from aiocoll._control import labels, subgroups
-from aiocoll._control.deadline import ANSWER_SECONDS, to_the_end, until, with_grace
+from aiocoll._control.deadline import to_the_end, until, with_grace
 from aiocoll._control.listener import ControlListener
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.links import Lineage, Links
+from aiocoll._control.membership.pacing import Pacing
 from aiocoll._control.membership.reconfiguration import Reconfiguration
-from aiocoll._control.membership.vote import Proposal
+from aiocoll._control.membership.vote import Count, Proposal
+from aiocoll._control.membership.waiters import Waiters
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
@@ -35,12 +37,6 @@ from aiocoll._core.errors import (
 _log = logging.getLogger("aiocoll")
 
 _GOODBYE_TIMEOUT = 1.0
-# How long a new hub waits for its spokes before it calls them: a base, and more for each rank.
-_GRACE, _GRACE_PER_RANK = 0.02, 0.005
-_SEARCH_INTERVAL = 0.1
-# A hub that closes waits for its spokes to close: a step for every so many ranks after the last one
-# did, and a longest time in all. In a small group, a change of hub costs less than the wait.
-_LINGER_STEP, _RANKS_PER_STEP, _LONGEST_LINGER = 0.005, 32, 0.75
 
 
 class ControlChannel:
@@ -68,6 +64,7 @@ class ControlChannel:
         self.admitted_to: list[int | None] | None = None
         """On a newcomer: each rank's number in the group that admitted it."""
         self.has_successor = False  # Whether a shrink or a grow has come as far as a new channel.
+        self.quorum = 0  # How many old ranks it took to form this group, if it replaced one.
         self._connections = connections
         self._options, listener = connections.options_of(roster.id), connections.listener
         self._rendezvous = rendezvous
@@ -77,28 +74,26 @@ class ControlChannel:
         self._listener: ControlListener | None = None
         self._events: deque[tuple[Any, ...]] = deque()
         self._unheard: deque[tuple[Any, ...]] = deque()
-        self._exchanges: dict[msg.Key, asyncio.Future[list[bytes]]] = {}
-        self._polls: list[asyncio.Future[list[int]]] = []
         self._connected = asyncio.Event()
         self._left = asyncio.Event()
         self.departed: asyncio.Future[None] = self._loop.create_future()
         """Done once `departure` would not wait. It is shared, so nobody may cancel it."""
-        self._grace: asyncio.TimerHandle | None = None
         self._tidy_due = False
-        self._lingering = False
         self._closing: asyncio.Task[None] | None = None
         self._links = Links(
             rank, roster, origin, connections, self._emit, self._on_input, self._report, self._asked
         )
-        self._state = self._links.state
+        self._state, hosts = self._links.state, self.hosts
+        self._state.shares_host = lambda other: hosts[other] == hosts[rank]
+        self._pacing = Pacing(self._state, self.size)
+        self._waiters = Waiters(name, self._state)
         self._reconfiguration = Reconfiguration(
-            name, roster, self._state, rendezvous, self._late_for
+            name, roster, self._state, rendezvous, self._waiters.late_for
         )
         self._roster = roster
         self._lineage = lineage or Lineage()
         self._lineage.open += 1
-        # The ranks below this are members. Newcomers are not, until the group is put to use.
-        self._members = self.size
+        self._newcomers: Collection[int] = ()  # They are no members until the group is put to use.
         if rendezvous is not None and listener is not None and rank == 0:
             rendezvous.advertise(roster, self._state.gone)
         self._tidy()
@@ -113,7 +108,7 @@ class ControlChannel:
         if self._listener is None:
             self.hub = 0  # The listener is about to hear of every change, and must stay in step.
         self._listener = listener
-        self._members = self.size
+        self._newcomers = ()
         self._events.extendleft(reversed(self._unheard))
         self._unheard.clear()
         self._tidy_soon()
@@ -150,9 +145,7 @@ class ControlChannel:
     async def exchange(self, tag: str, data: bytes) -> list[bytes]:
         """Gather ``data`` from every rank. The k-th use of a tag meets its k-th use elsewhere."""
         self._check_open()
-        outcome: asyncio.Future[list[bytes]] = self._loop.create_future()
-        self._exchanges[self._state.contribute(tag, data)] = outcome
-        return await outcome
+        return await self._waiters.exchange(tag, data)
 
     @contextlib.asynccontextmanager
     async def within(self, deadline: float, step: str) -> AsyncIterator[None]:
@@ -163,7 +156,7 @@ class ControlChannel:
         except TimeoutError:
             if not limit.expired():
                 raise
-            late = self.awaited() or await self._late_for("")
+            late = self.awaited() or await self._waiters.late_for("")
             raise RendezvousError(
                 f"group {self.name!r} timed out on rank {self.rank} while {step}: "
                 f"{name_ranks(late or [self.rank])} did not finish in time. Look there for the "
@@ -241,6 +234,11 @@ class ControlChannel:
         self._connections.allow_silence(group_id, heartbeat_timeout)
         return ControlChannel(name, rank, roster, self._connections, rendezvous, None, origin)
 
+    def exclude(self, ranks: Collection[int], count: Count, min_size: int | None) -> None:
+        """Have all give these ranks up, ahead of a shrink or grow with these arguments."""
+        self._check_open()
+        self._reconfiguration.exclude(ranks, count, min_size)
+
     async def shrink(
         self, min_size: int | None, deadline: float, cut_off: Iterable[int] = ()
     ) -> "tuple[ControlChannel, list[int]]":
@@ -248,14 +246,26 @@ class ControlChannel:
 
         ``cut_off`` has the lowest rank of each host that this rank cannot reach.
         """
-        return await self._regroup(0, min_size, self._bound, deadline, tuple(cut_off))
+        channel, parents = await self._regroup(0, min_size, self._bound, deadline, tuple(cut_off))
+        return channel, [rank for rank in parents if rank is not None]
 
-    async def grow(self, count: int, deadline: float) -> "tuple[ControlChannel, list[int | None]]":
-        """Form a group of the survivors and ``count`` newcomers. This group stays open."""
-        rendezvous = self._need_rendezvous()
-        ip = self._bound or await rendezvous.local_ip(deadline)
-        channel, parents = await self._regroup(count, None, ip, deadline)
-        return channel, [*parents, *[None] * count]
+    async def grow(
+        self, count: Count, deadline: float, min_size: int | None = None, broken: bool = False
+    ) -> "tuple[ControlChannel, list[int | None]]":
+        """Form a group of the survivors and newcomers. This group stays open.
+
+        With "waiting", it is this very group if nobody waits, and it is whole and not ``broken``.
+        """
+        rendezvous, hurried = self._need_rendezvous(), count == "waiting"
+        try:
+            ip = self._bound or await rendezvous.local_ip(0 if hurried else deadline)
+        except RendezvousError as error:
+            self._check_open()
+            if not hurried:
+                raise
+            rendezvous.warn_of_silence(error)
+            return self, [self.rank]  # Only a group of one does not listen yet.
+        return await self._regroup(count, min_size, ip, deadline, broken=broken)
 
     def number_as(self, parents: Sequence[int], size: int) -> None:
         """Make a shrink's errors speak of the group of ``size`` ranks that this one came from."""
@@ -282,63 +292,47 @@ class ControlChannel:
         self._connections.drain()
         self._deliver()
         # In an exchange, a shrink or a grow, the others need to know at once.
-        idle = not self._exchanges and self._reconfiguration.is_idle
+        idle = self._waiters.is_idle and self._reconfiguration.is_idle
         if clean and idle and self.hub == self.rank and self._state.connected:
-            await self._linger()
-        self._state.leave(clean)
+            await self._pacing.linger(self._options.heartbeat_timeout)
+        self._state.leave(clean, retires=clean and not self.has_successor)
         self._fail_exchanges()
         self._tidy()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GOODBYE_TIMEOUT):
                 await self._left.wait()
         self._listener = None
-        lost = (rank for rank, closed in self._state.gone.items() if not closed)
-        await self._lineage.leave(self._links, any(rank < self._members for rank in lost))
+        lost = {rank for rank, closed in self._state.gone.items() if not closed}
+        await self._lineage.leave(self._links, not lost.issubset(self._newcomers))
         if self._rendezvous is not None:
             await self._rendezvous.close()
 
-    async def _linger(self) -> None:
-        """Stay the hub while spokes keep closing, and keep that news until the end.
-
-        Ranks tend to close together. Otherwise each would hear of all that closed before it, and
-        call one new hub after another.
-        """
-        state, patience = self._state, self.size // _RANKS_PER_STEP * _LINGER_STEP
-        count, latest = len(state.gone), time.monotonic()
-        # Its log has closed by now, which must not pass for a link that has failed.
-        end = latest + min(_LONGEST_LINGER, self._options.heartbeat_timeout / 4)
-        self._lingering = True
-        while count < self.size - 1 and time.monotonic() < min(latest + patience, end):
-            await asyncio.sleep(_LINGER_STEP)
-            if len(state.gone) > count:
-                count, latest = len(state.gone), time.monotonic()
-        self._lingering = False
-
     async def _regroup(
         self,
-        count: int,
+        count: Count,
         min_size: int | None,
         bound: str | None,
         deadline: float,
         cut_off: tuple[int, ...] = (),
-    ) -> "tuple[ControlChannel, list[int]]":
+        broken: bool = False,
+    ) -> "tuple[ControlChannel, list[int | None]]":
         self._check_open()
         # A rank that only its own host has called so far may now be called from others.
         ip = bound if bound and network.is_loopback(self.local_address) else self.local_address
-        least = self.size // 2 + 1 if min_size is None else min_size
         async with self._new_listener(bound) as listener:
             port = listener.address.port if listener else 0
-            host = self.hosts.index(self.hosts[self.rank])
-            proposal = Proposal(msg.new_id(), ip.encode(), port, count, least, host, cut_off)
-            roster, parents = await self._reconfiguration.agree(proposal, deadline)
+            host, least = self.hosts.index(self.hosts[self.rank]), min_size or 0
+            call = Proposal(msg.new_id(), ip.encode(), port, count, least, host, cut_off, broken)
+            if (agreed := await self._reconfiguration.agree(call, deadline)) is None:
+                return self, list(range(self.size))
             self._check_open()
-            rank = parents.index(self.rank)
+            rank, roster = agreed.parents.index(self.rank), agreed.roster
             rendezvous = self._rendezvous and self._rendezvous.successor()
             own = Connections(self._options, listener)
             channel = ControlChannel(self.name, rank, roster, own, rendezvous, self._lineage)
-            channel._members = len(parents)
-            self.has_successor = True
-        return await channel.once_connected(deadline), parents
+            channel._newcomers = {r for r, parent in enumerate(agreed.parents) if parent is None}
+            channel.quorum, self.has_successor = agreed.quorum, True
+        return await channel.once_connected(deadline), agreed.parents
 
     @contextlib.asynccontextmanager
     async def _new_listener(self, ip: str | None) -> AsyncIterator[Listener | None]:
@@ -349,14 +343,6 @@ class ControlChannel:
         finally:
             if listener is not None and not listener.started:
                 await listener.close()
-
-    async def _late_for(self, tag: str) -> list[int]:
-        """The ranks that an exchange waits for, which is the hub if it does not say."""
-        if not self._state.poll(tag):
-            return []
-        self._polls.append(answer := self._loop.create_future())
-        await asyncio.wait([answer], timeout=ANSWER_SECONDS)
-        return answer.result() if answer.done() else [self._state.hub]
 
     def _need_rendezvous(self) -> RendezvousClient:
         self._check_open()
@@ -391,26 +377,12 @@ class ControlChannel:
     def _tidy(self) -> None:
         """Do what can wait for the end of a batch of inputs."""
         self._tidy_due = False
-        state = self._state
         self._deliver()
-        if not self._lingering or state.has_bad_news:
-            state.announce()
-        if state.left:
+        self._pacing.review()
+        if self._state.left:
             self._left.set()
-        if state.connected:
+        if self._state.connected:
             self._connected.set()
-            if self._grace is not None:
-                self._grace.cancel()
-                self._grace = None
-        elif state.hub == self.rank and self._grace is None:
-            delay = _GRACE + _GRACE_PER_RANK * self.size
-            self._grace = self._loop.call_later(delay, self._search)
-
-    def _search(self, before: int | None = None) -> None:
-        # While spokes keep coming, a call to the others would only slow a busy hub further.
-        if before in (None, spokes := self._state.spoke_count):
-            self._state.look_for(self._state.awaited())
-        self._grace = self._loop.call_later(_SEARCH_INTERVAL, self._search, spokes)
 
     def _deliver(self) -> None:
         while self._events:
@@ -418,10 +390,9 @@ class ControlChannel:
                 case "outcome", msg.Result((tag, _)) as result if tag == AMONG_SURVIVORS:
                     self._reconfiguration.advance(result.parts)
                 case "outcome", outcome:
-                    self._finish_exchange(outcome)
+                    self._waiters.finish(outcome)
                 case "lacking", ranks:
-                    while self._polls:
-                        self._polls.pop().set_result(ranks)
+                    self._waiters.answer_polls(ranks)
                 case "abandoned", timed_out:
                     self._reconfiguration.abandoned(timed_out)
                 case _:
@@ -451,25 +422,9 @@ class ControlChannel:
         except Exception:
             _log.exception("group %r, rank %d: handling %s failed", self.name, self.rank, name)
 
-    def _finish_exchange(self, outcome: msg.Result | msg.Failure) -> None:
-        waiter = self._exchanges.pop(outcome.key, None)
-        if waiter is None or waiter.done():
-            return
-        if isinstance(outcome, msg.Result):
-            waiter.set_result(outcome.parts)
-        else:
-            message = (
-                f"group {self.name!r}: {name_ranks(outcome.ranks)} closed or died without taking "
-                f"part in the exchange {outcome.key[0]!r}. Look there for the cause, and join again"
-            )
-            waiter.set_exception(PeerLostError(message, outcome.ranks))
-
     def _fail_exchanges(self) -> None:
         self._reconfiguration.finish(self._why_closed())
-        waiters, self._exchanges = self._exchanges, {}
-        for waiter in waiters.values():
-            if not waiter.done():
-                waiter.set_exception(self._why_closed())
+        self._waiters.fail(self._why_closed)
 
     def _check_open(self) -> None:
         if not self.is_open:
@@ -480,7 +435,8 @@ class ControlChannel:
             return GroupClosedError(f"group {self.name!r} is closed on rank {self.rank}")
         rank = self._reconfiguration.known_as[self.rank]
         return PeerLostError(
-            f"group {self.name!r}: the other ranks gave up on rank {rank}, which was frozen or cut "
-            "off for longer than heartbeat_timeout, or cancelled a shrink too late. Join again",
+            f"group {self.name!r}: the other ranks gave up on rank {rank}, which was excluded, was "
+            "frozen or cut off for longer than heartbeat_timeout, or cancelled a shrink too late. "
+            "Join again",
             [rank],
         )

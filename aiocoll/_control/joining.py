@@ -10,7 +10,7 @@ from aiocoll._control.channel import ControlChannel
 from aiocoll._control.deadline import ANSWER_SECONDS, for_callers, to_the_end, until
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
-from aiocoll._control.rendezvous.endpoints import check_reachable
+from aiocoll._control.rendezvous.endpoints import Endpoint, check_reachable
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.rendezvous.server import HEARTBEAT_TIMEOUT
 from aiocoll._control.transport import messages as msg
@@ -28,6 +28,8 @@ _OCCUPANT_PATIENCE = 2.0
 # One refusal may come from a rendezvous that is closing, or making way for another.
 _REFUSAL_PATIENCE, _MIN_REFUSALS = 0.5, 3
 _CANCEL_TIMEOUT = 0.1
+# How long a newcomer leaves it to a group's ranks to host the rendezvous again.
+_HOSTING_DELAY = 1.0
 # A group that is full may be closing, or about to hear that a rank has died.
 _FULL_PATIENCE = 2.0
 
@@ -169,6 +171,13 @@ class _Joiner:
                     "the address is in use by another program, which does not answer as a "
                     "rendezvous. Stop that program, or choose another port or path"
                 )
+            elif self._newcomer and time.monotonic() - heard >= _HOSTING_DELAY:
+                self._host_for_the_group(call.endpoint)
+
+    def _host_for_the_group(self, endpoint: Endpoint) -> None:
+        """If the address is of a dead rank's host, only its replacement may be able to listen."""
+        if endpoint.address.scheme == "tcp" and not network.is_loopback(endpoint.address.host):
+            self._client.host(endpoint)
 
     async def _claim(self, call: Call) -> msg.Roster | None:
         """Claim the rank and wait. ``None`` means that the rendezvous is not there any more."""
@@ -204,8 +213,7 @@ class _Joiner:
             case msg.Full(size):
                 self._full = self._full[0] if self._full else time.monotonic(), size
             case msg.Admission() if self._newcomer or self._spec.auto:
-                newcomers = len(message.roster.ports) - len(message.parents)
-                self._rank, self._parents = message.rank, [*message.parents, *[None] * newcomers]
+                self._rank, self._parents = message.rank, message.parents
                 return message.roster
             case msg.Roster() if not self._newcomer and len(message.ports) == self._spec.world_size:
                 if self._spec.auto:

@@ -1,10 +1,12 @@
-"""Replaces a group with a smaller or a larger one of the same name."""
+"""Replaces a group with another of the same name, which has other ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
 from aiocoll._control.deadline import with_grace
+from aiocoll._control.membership.reconfiguration import describe
+from aiocoll._control.membership.vote import Count
 from aiocoll._core.errors import CollectiveError, PeerLostError
 from aiocoll._runtime.lifecycle import GroupRuntime
 
@@ -13,13 +15,14 @@ _HANDOVER_SECONDS = 10
 
 
 async def shrink(
-    parent: GroupRuntime, min_size: int | None, deadline: float
+    parent: GroupRuntime, min_size: int | None, exclude: Collection[int], deadline: float
 ) -> tuple[GroupRuntime, list[int]]:
     name, settings = parent.dispatcher.name, parent.settings
-    least = parent.control.size // 2 + 1 if min_size is None else min_size
     with _only_successor(parent, "shrink()"):
+        parent.control.exclude(exclude, 0, min_size)
         cut_off = await parent.dispatcher.link.paths.unreachable((deadline - monotonic()) / 2)
-        control, parents = await parent.control.shrink(least, deadline, cut_off)
+        control, parents = await parent.control.shrink(min_size, deadline, cut_off)
+        least = control.quorum
         try:
             while True:
                 try:
@@ -42,13 +45,28 @@ async def shrink(
 
 
 async def grow(
-    parent: GroupRuntime, count: int, deadline: float
+    parent: GroupRuntime,
+    count: Count,
+    min_size: int | None,
+    exclude: Collection[int],
+    deadline: float,
 ) -> tuple[GroupRuntime, list[int | None]]:
-    with _only_successor(parent, f"grow({count})"):
-        control, parents = await parent.control.grow(count, deadline)
-        runtime = await GroupRuntime.open(
-            control, parent.dispatcher.name, parent.settings, deadline
-        )
+    """Admit newcomers. The result is ``parent`` itself if nothing would change."""
+    name, old = parent.dispatcher.name, parent.control
+    with _only_successor(parent, describe(count)):
+        old.exclude(exclude, count, min_size)
+        while True:
+            control, parents = await old.grow(count, deadline, min_size, parent.dispatcher.broken)
+            if control is old:
+                _call_off(parent)
+                return parent, parents
+            try:
+                runtime = await GroupRuntime.open(control, name, parent.settings, deadline)
+                break
+            except PeerLostError:
+                # As in a shrink, all learn it at this point. The other newcomers apply again.
+                if monotonic() >= deadline:
+                    raise
     parent.close(_HANDOVER_SECONDS)
     return runtime, parents
 
@@ -65,6 +83,10 @@ def _only_successor(parent: GroupRuntime, call: str) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        parent.regrouping = None
-        parent.dispatcher.losses.add(parent.control.gone)
+        _call_off(parent)
         raise
+
+
+def _call_off(parent: GroupRuntime) -> None:
+    parent.regrouping = None
+    parent.dispatcher.losses.add(parent.control.gone)  # Some may have seemed to be moving on.

@@ -7,7 +7,8 @@ import time
 import pytest
 from control_helpers import Recorder, close, form, free_address, join, on_reactor, soon
 
-from aiocoll._control import ControlChannel, channel, joining, parse_address
+from aiocoll._control import ControlChannel, joining, parse_address
+from aiocoll._control.membership import pacing
 from aiocoll._control.membership.exchange import Collector
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
@@ -82,8 +83,8 @@ async def test_the_largest_group_is_listed_though_its_ranks_differ_in_everything
 @pytest.fixture
 def patient_hub(monkeypatch):
     """Four ranks count as a large group, whose hub waits until all its spokes have gone."""
-    monkeypatch.setattr(channel, "_RANKS_PER_STEP", 1e-4)
-    monkeypatch.setattr(channel, "_LONGEST_LINGER", 60)
+    monkeypatch.setattr(pacing, "_RANKS_PER_STEP", 1e-4)
+    monkeypatch.setattr(pacing, "_LONGEST_LINGER", 60)
 
 
 @on_reactor
@@ -125,7 +126,7 @@ async def test_a_hub_that_closes_in_the_middle_of_a_call_does_not_wait(patient_h
 @pytest.mark.parametrize("bound", ["_RANKS_PER_STEP", "_LONGEST_LINGER"])
 @on_reactor
 async def test_a_hub_does_not_wait_for_spokes_that_stay(patient_hub, monkeypatch, bound):
-    monkeypatch.setattr(channel, bound, 0.1)
+    monkeypatch.setattr(pacing, bound, 0.1)
     hub, closed, *staying = await form(4, heartbeat=240)
     heard = Recorder(staying[-1])
     await close(hub, closed)
@@ -138,7 +139,7 @@ async def test_a_hub_does_not_wait_for_spokes_that_stay(patient_hub, monkeypatch
 
 
 def test_a_result_holds_equal_parts_once():
-    collector, usual = Collector(1024), bytes(1000)
+    collector, usual = Collector(1024, ()), bytes(1000)
     parts = [b"other" if rank == 7 else usual for rank in range(1024)]
     for rank, part in enumerate(parts):
         collector.add(msg.Part(("tag", 0), rank, part, 0))

@@ -20,7 +20,7 @@ class Link:
 class Node:
     def __init__(self, world, rank, size):
         self.world, self.rank = world, rank
-        self.alive = True
+        self.alive, self.frozen = True, False
         self.dialled, self.accepted = {}, {}
         self.events = deque()
         self.state = Membership(rank, size, self, lambda *it: self.events.append(it))
@@ -56,16 +56,26 @@ class World:
     def __init__(self, size, seed=0):
         self.rng = random.Random(seed)
         self.links = []
+        self.apart = set()  # These ranks and the others cannot reach each other.
         self.nodes = [Node(self, rank, size) for rank in range(size)]
         self.settle()
 
     def step(self):
-        ready = [(link, s) for link in self.links for s in (link.up, link.down) if s]
+        ready = [
+            (link, stream)
+            for link in self.links
+            for stream, reader in ((link.up, link.callee), (link.down, link.caller))
+            if stream and not self.nodes[reader].frozen
+        ]
         if not ready:
             return False
         link, stream = self.rng.choice(ready)
         frame = stream.popleft()
         node = self.nodes[link.callee if stream is link.up else link.caller]
+        if (link.caller in self.apart) != (link.callee in self.apart):
+            self.links.remove(link)
+            self.time_out(link)
+            return True
         if not node.alive:
             if stream is link.up:
                 link.down.append(None)
@@ -86,12 +96,26 @@ class World:
             node.stop()
         return True
 
+    def cut(self, ranks):
+        self.apart = set(ranks)
+        for link in self.links:
+            if (link.caller in self.apart) != (link.callee in self.apart):
+                link.up.append(None)
+
+    def time_out(self, link):
+        caller, callee = self.nodes[link.caller], self.nodes[link.callee]
+        if callee.alive and callee.accepted.get(link.caller) is link:
+            callee.state.caller_down(link.caller)
+        if caller.alive and caller.dialled.get(link.callee) is link:
+            # A firewall may refuse the call, which looks like a rank that has closed.
+            caller.state.callee_down(link.callee, silent=self.rng.random() < 0.5)
+
     def settle(self):
         while True:
             for node in self.nodes:
                 if node.alive and node.state.left:
                     node.stop()
-                elif node.alive:
+                elif node.alive and not node.frozen:
                     node.state.announce()
                     node.state.look_for(node.state.awaited())
             if not self.step():

@@ -1,11 +1,12 @@
-"""Drives shrink and grow through seeded schedules of delay, giving up and death, with no sockets.
+"""Drives shrink, grow and replace through seeded schedules, with no sockets.
 
-AIOCOLL_SCHEDULES sets how many.
+Ranks are slow, give up, die, close, freeze and are cut off. AIOCOLL_SCHEDULES sets how many.
 """
 
 import os
 from collections import Counter
 
+import pytest
 from test_membership_state import World
 
 from aiocoll._control.membership.vote import Intake, Proposal, Regroup
@@ -23,10 +24,11 @@ class Caller:
         self.calls = 0
         self.recruiting = False
         self.outcome = None
+        self.has_successor = False
 
     @property
     def active(self):
-        return self.node.alive and not self.node.state.leaving
+        return self.node.alive and not self.node.frozen and not self.node.state.leaving
 
     def call(self):
         """Call, or give up on the last call and call again."""
@@ -46,19 +48,56 @@ class Caller:
                 self.recruiting = True
             elif step is not None:
                 assert self.outcome is None
-                self.outcome = step
+                self.outcome, self.has_successor = step, not step.refusal
             if name == "abandoned":
                 self.regroup.recruited(Intake())
             self.regroup.departed()
         elif self.recruiting:
             self.recruiting = False
             newcomer = Member(b"", rng.randrange(65536), b"", b"")
-            self.regroup.recruited(Intake([newcomer] * self.count))
-        elif self.outcome is not None:
-            self.node.state.leave(clean=True)
+            count = rng.randrange(3) if self.count == "waiting" else self.regroup.search.count
+            self.regroup.recruited(Intake([newcomer] * count))
+        elif self.has_successor or (
+            self.outcome is not None and self.outcome.refusal != "unchanged"
+        ):
+            self.close()
         else:
             return False
         return True
+
+    def close(self):
+        self.node.state.leave(clean=True, retires=not self.has_successor)
+
+
+def run_a_little(world, callers):
+    rng = world.rng
+    for _ in range(rng.randrange(rng.choice([4, 30 * len(callers)]))):
+        if (caller := rng.choice(callers)).active:
+            caller.work(rng)
+            caller.node.state.announce()
+        world.step()
+
+
+def run_to_rest(world, callers):
+    for _ in range(1000):
+        world.settle()
+        if not sum(caller.work(world.rng) for caller in callers if caller.active):
+            return
+    raise AssertionError("it never came to rest")
+
+
+def in_any_order(world, callers, actions):
+    world.rng.shuffle(actions)
+    for caller, action in actions:
+        if caller.active:
+            action(caller)
+        run_a_little(world, callers)
+    run_to_rest(world, callers)
+
+
+def begin(seed, count=0, min_size=0):
+    world = World(2 + seed % 6, seed)
+    return world, [Caller(node, count, min_size) for node in world.nodes]
 
 
 def play(seed):
@@ -76,16 +115,9 @@ def play(seed):
             callers[rank].node.stop(lose_unsent=True)
         elif action == "call" and callers[rank].active:
             callers[rank].call()
-        for _ in range(rng.randrange(rng.choice([4, 30 * size]))):
-            if (caller := rng.choice(callers)).active:
-                caller.work(rng)
-                caller.node.state.announce()
-            world.step()
-    for _ in range(1000):
-        world.settle()
-        if not sum(caller.work(rng) for caller in callers if caller.active):
-            return callers, victims, fickle
-    raise AssertionError(f"seed {seed} never came to rest")
+        run_a_little(world, callers)
+    run_to_rest(world, callers)
+    return callers, victims, fickle
 
 
 def test_survivors_agree_on_one_new_channel_or_on_a_refusal():
@@ -115,3 +147,76 @@ def test_survivors_agree_on_one_new_channel_or_on_a_refusal():
             assert caller.outcome.refusal in {None, "too few", *excuses}, seed
             endings["refusal" if caller.outcome.refusal else "plan"] += 1
     assert SCHEDULES < 100 or (endings["plan"] and endings["refusal"])
+
+
+@pytest.mark.parametrize("count", ["vacant", "waiting"])
+def test_deaths_do_not_end_a_replace_or_a_grow_by_whoever_waits(count):
+    for seed in range(SCHEDULES // 2):
+        world, callers = begin(seed, count, min_size=1)
+        victims = world.rng.sample(callers, world.rng.randrange(len(callers)))
+        deaths = [(each, lambda it: it.node.stop(lose_unsent=True)) for each in victims]
+        in_any_order(world, callers, deaths + [(each, Caller.call) for each in callers])
+        plan, *others = [each.outcome for each in callers if each not in victims]
+        assert all(other == plan for other in others), seed
+        assert {each.node.rank for each in callers if each not in victims} <= plan.members.keys()
+        size = len(plan.members) + len(plan.intake.joiners)
+        same = count == "waiting" and size == len(plan.members) == len(callers)
+        assert plan.refusal == ("unchanged" if same else None), seed
+        assert count == "waiting" or size == len(callers), seed
+
+
+def test_all_drop_the_union_of_the_excluded_whether_those_answer_or_not():
+    for seed in range(SCHEDULES // 2):
+        world, callers = begin(seed, min_size=1)
+        rng = world.rng
+        dropped = rng.sample(range(len(callers)), rng.randrange(1, len(callers)))
+        kept = [each for each in callers if each.node.rank not in dropped]
+        names = {each: set(rng.sample(dropped, rng.randrange(len(dropped) + 1))) for each in kept}
+        names[rng.choice(kept)].update(dropped)
+        for rank in dropped:
+            world.nodes[rank].frozen = rng.random() < 0.5
+
+        def call(caller, names=names):
+            caller.node.state.exclude(names.get(caller, ()))
+            caller.call()
+
+        in_any_order(world, callers, [(each, call) for each in callers])
+        for each in kept:
+            assert each.outcome and not each.outcome.refusal, seed
+            assert list(each.outcome.members) == [it.node.rank for it in kept], seed
+        for rank in dropped:
+            assert callers[rank].outcome is None, seed
+            # Behind a frozen hub, it takes a heartbeat timeout to hear of it.
+            deaf = any(node.frozen for node in world.nodes[: rank + 1])
+            assert deaf or world.nodes[rank].state.leaving, seed
+
+
+def test_ranks_that_closed_do_not_count_against_the_majority():
+    for seed in range(SCHEDULES // 2):
+        world, callers = begin(seed)
+        for node in world.nodes:
+            node.state.shares_host = lambda rank: True
+        closing = world.rng.sample(callers, world.rng.randrange(len(callers)))
+        actions = [(each, Caller.close if each in closing else Caller.call) for each in callers]
+        in_any_order(world, callers, actions)
+        ranks = [each.node.rank for each in callers if each not in closing]
+        for rank in ranks:
+            assert callers[rank].outcome.refusal is None, seed
+            assert list(callers[rank].outcome.members) == ranks, seed
+
+
+def test_two_sides_never_both_go_on_whoever_has_closed():
+    went_on = 0
+    for seed in range(SCHEDULES):
+        world, callers = begin(seed)
+        rng = world.rng
+        side = rng.sample(range(len(callers)), rng.randrange(1, len(callers)))
+        actions = [(each, rng.choice([Caller.close, Caller.call, Caller.call])) for each in callers]
+        actions.append((rng.choice(callers), lambda _, world=world, side=side: world.cut(side)))
+        in_any_order(world, callers, actions)
+        # A group works only if every one of its ranks has begun it.
+        plans = Counter(tuple(each.outcome.members) for each in callers if each.has_successor)
+        whole = [members for members, ranks in plans.items() if ranks == len(members)]
+        assert len(whole) <= 1, seed
+        went_on += len(whole)
+    assert went_on > SCHEDULES // 10

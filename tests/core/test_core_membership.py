@@ -1,14 +1,15 @@
-"""Labels, lost ranks and automatic numbering, with ranks that share this process."""
+"""Labels, lost ranks, and the calls that change a group's ranks, all in this process."""
 
 import os
 import socket
-
 
 import anyio
 import pytest
 from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port, results
 
 import aiocoll
+from aiocoll._control.rendezvous.state import Rendezvous
+from aiocoll._control.transport.messages import Apply, Member, Recruits, Refused, Watch
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -106,3 +107,82 @@ def test_ranks_that_move_on_to_a_grown_group_are_not_lost(site):
     waits = [group.wait_lost() for group in groups]
     results([*(group.grow() for group in groups), site.newcomer()])
     assert [type(failure(wait)) for wait in waits] == [aiocoll.GroupClosedError] * 3
+
+
+def test_growing_by_whoever_waits(site):
+    groups = site.form([None] * 2)
+    assert results([group.grow(None) for group in groups]) == groups
+    assert_usable(groups)
+    late = [site.newcomer(), site.newcomer()]
+    waiting(groups[0], 2)
+    grown = results([*(group.grow(None) for group in groups), *late])
+    assert [group.parent_ranks for group in grown] == [[0, 1, None, None]] * 4
+    grown.pop(0).close().wait(PATIENCE)
+    left = results([group.grow(None) for group in grown])
+    assert [group.parent_ranks for group in left] == [[1, 2, 3]] * 3
+    assert_usable(left)
+
+
+def test_growing_by_whoever_waits_does_not_wait_for_a_rendezvous(site, log):
+    with socket.create_server(("127.0.0.1", int(site.address.split(":")[1]))):
+        (alone,) = site.form([None])
+        assert alone.grow(None).wait(PATIENCE) is alone
+    assert "admits nobody while it cannot ask the rendezvous" in log.text
+
+
+def test_newcomers_take_the_lost_numbers_by_label(site):
+    groups = site.form(list("abcde"))
+    results([groups[0].close(), groups[3].close()])
+    late = []
+    for label in "xya":
+        late.append(site.newcomer(label))
+        waiting(groups[1], len(late))
+    replaced = results(
+        [late[2], *(groups[r].replace() for r in (1, 2)), late[0], groups[4].replace()]
+    )
+    for rank, group in enumerate(replaced):
+        assert (group.rank, group.labels, group.lost_ranks) == (rank, list("abcxe"), [])
+        assert group.parent_ranks == [None, 1, 2, None, 4]
+    assert_usable(replaced)
+    # A rank that goes while the others wait is replaced too.
+    replaced.pop().close().wait(PATIENCE)
+    replaced.pop().close().wait(PATIENCE)
+    pending = [group.replace() for group in replaced]
+    replaced[0].abort()
+    failure(pending.pop(0))
+    again = results([*pending, late[1], site.newcomer("e"), site.newcomer("a")])
+    assert again[0].labels == list("abcye")
+
+
+def test_bad_exclusions_leave_the_group_usable(site):
+    groups = site.form([None] * 3)
+    for call in groups[0].shrink, groups[0].replace:
+        for exclude, words in ([0], "itself"), (range(3), "every rank"), ([3], "out of range"):
+            with pytest.raises(ValueError, match=words):
+                call(exclude=exclude)
+        for exclude in 1, "1", [True], [1.0]:
+            with pytest.raises(TypeError, match="exclude must be"):
+                call(exclude=exclude)
+        assert "so it has excluded none" in str(failure(call(exclude=[1, 2])))
+    assert_usable(groups)
+
+
+def test_ranks_that_closed_do_not_count_against_the_majority(site):
+    *closing, last = site.form([None] * 4)
+    results([group.close() for group in closing])
+    assert last.shrink().wait(PATIENCE).parent_ranks == [3]
+
+
+def test_only_one_half_is_given_newcomers():
+    state, member = Rendezvous(), Member(b"", 1, b"", b"")
+    for peer in b"x", b"y":
+        state.receive(peer, Apply("g", member, 0))
+
+    def answer(peer, ranks):
+        return type(state.receive(peer, Watch("g", 1, half=("id", ranks)))[0][1])
+
+    assert [answer(b"a", [0]), answer(b"b", [1]), answer(b"c", [0])] == [
+        Recruits,
+        Refused,
+        Recruits,
+    ]

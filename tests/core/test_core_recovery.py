@@ -95,30 +95,6 @@ def test_a_second_rank_dies_during_the_shrink(backend, second, moment):
         assert job.results(survivors) == [(survivors, sum(10**r for r in survivors))] * 2
 
 
-def grow_twice(backend):
-    group = aiocoll.join(backend=backend).wait()
-    error = failure(group.grow())
-    Ranks.report("failed", (type(error), total(group, 1)))
-    with group.grow() as big:
-        return total(big, 1)
-
-
-def die_once_admitted(backend):
-    ControlChannel.connected = die
-    aiocoll.join_running(backend=backend).wait()
-
-
-def test_a_newcomer_that_dies_leaves_the_group_usable(backend):
-    env = {"AIOCOLL_ADDRESS": f"127.0.0.1:{free_port()}"}
-    with (
-        Ranks(grow_twice, 2, backend, env=env) as job,
-        Ranks(die_once_admitted, 1, backend, env=env),
-    ):
-        assert job.expect("failed") == [(aiocoll.PeerLostError, 2)] * 2
-        with Ranks(newcomer, 1, backend, env=env):
-            assert job.results() == [3, 3]
-
-
 def be_a_minority(backend):
     group = aiocoll.join(backend=backend, heartbeat_timeout=600).wait()
     work_until_broken(group)

@@ -11,6 +11,8 @@ Verdict = tuple[list[int], Result | Failure]
 
 # An exchange with this tag goes on without the ranks that have gone, whose parts are left empty.
 AMONG_SURVIVORS = "aiocoll.regroup"
+# But a rank that has retired gets this part, so that all count the same majority.
+RETIRED = b"\xc1"  # No MessagePack value begins with it.
 
 
 class Contributor:
@@ -54,7 +56,8 @@ class _Round:
 class Collector:
     """The hub's side: gathers parts, and decides each exchange."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, retired: Collection[int]) -> None:
+        self._retired = retired
         self._size = size
         self._rounds: dict[Key, _Round] = {}
         self._recovered: dict[Key, Result] = {}
@@ -107,5 +110,6 @@ class Collector:
         return waiting, Failure(key, round_.blamed)
 
     def _result(self, key: Key, parts: dict[int, Part]) -> Result:
-        data = Column.pack(parts[rank].data if rank in parts else b"" for rank in range(self._size))
+        given = dict.fromkeys(self._retired, RETIRED) | {r: it.data for r, it in parts.items()}
+        data = Column.pack(given.get(rank, b"") for rank in range(self._size))
         return Result(key, data, min(part.seen for part in parts.values()))

@@ -1,16 +1,24 @@
-"""Drives one rank through a shrink or a grow, up to the new group's roster."""
+"""Drives one rank through a shrink, a grow or a replacement, up to the new group's roster."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from aiocoll._control.deadline import ANSWER_SECONDS
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.state import Membership
-from aiocoll._control.membership.vote import Decision, Intake, Proposal, Regroup
+from aiocoll._control.membership.vote import (
+    Count,
+    Decision,
+    Intake,
+    Proposal,
+    Regroup,
+    default_quorum,
+)
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.endpoints import check_reachable, settle
@@ -29,6 +37,14 @@ from aiocoll._core.limits import MAX_RANKS
 _OVERTIME_STEP = 0.05
 # Once all have called: for a last look for newcomers, and then for the votes.
 _OVERTIME_SECONDS = 1.5 * ANSWER_SECONDS
+
+
+class Successor(NamedTuple):
+    """A group that was agreed on. ``parents`` has each rank's old one, and none for a newcomer."""
+
+    roster: Roster
+    parents: list[int | None]
+    quorum: int
 
 
 class Reconfiguration:
@@ -56,7 +72,8 @@ class Reconfiguration:
         self.known_size = len(roster.ports)
         # Of the call that is under way.
         self._outcome: asyncio.Future[Decision | CollectiveError] | None = None
-        self._count, self._label = 0, ""
+        self._count: Count = 0
+        self._label = ""
         self._began = self._deadline = 0.0
         self._recruiting: asyncio.Task[None] | None = None
         self._reservation: Call | None = None
@@ -65,8 +82,24 @@ class Reconfiguration:
     def is_idle(self) -> bool:
         return self._regroup.step == "idle"
 
-    async def agree(self, proposal: Proposal, deadline: float) -> tuple[Roster, list[int]]:
-        """Return the new roster, and the ranks of this group that come first in it."""
+    def exclude(self, ranks: Collection[int], count: Count, min_size: int | None) -> None:
+        """Have all give these ranks up, unless too few would be left for the call that follows."""
+        state, size = self._state, len(self._roster.ports)
+        without = state.gone.keys() | ranks
+        if len(without) == len(state.gone):
+            return
+        least = min_size or default_quorum(count, size - len(state.retired))
+        if size - len(without) < least:
+            raise PeerLostError(
+                f"group {self._name!r}: {describe(count)} needs {least} ranks, and would have "
+                f"{size - len(without)} of {size} without {name_ranks(without)}, so it has "
+                "excluded none. If they cannot go on by themselves, give a lower min_size",
+                without,
+            )
+        state.exclude(ranks)
+
+    async def agree(self, proposal: Proposal, deadline: float) -> Successor | None:
+        """Return the new group, or nothing if it would be the same as this one."""
         assert self._outcome is None
         self._outcome = asyncio.get_running_loop().create_future()
         self._count, self._began, self._deadline = proposal.count, time.monotonic(), deadline
@@ -78,15 +111,18 @@ class Reconfiguration:
                 raise outcome
             if outcome.refusal == "dropped":
                 self._state.drop_out()  # Or it could go on by itself, once the others have left.
+            if outcome.refusal == "unchanged":
+                return None
             if outcome.refusal:
                 raise self._explain(outcome)
-            roster, parents = self._roster_of(outcome), list(outcome.members)
+            parents = self._parents_of(outcome)
+            roster = self._roster_of(outcome, parents)
             if self._reservation is not None and outcome.intake.joiners:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(ANSWER_SECONDS):
-                        await self._reservation.ask(Admission(roster, parents, len(parents)))
+                        await self._reservation.ask(Admission(roster, parents, parents.index(None)))
             check_reachable(roster)
-            return roster, parents
+            return Successor(roster, parents, outcome.quorum)
         finally:
             self._outcome = None
             self._stop_recruiting()
@@ -159,12 +195,16 @@ class Reconfiguration:
 
     async def _recruit(self) -> None:
         assert self._rendezvous is not None
-        labels, gone = self._roster.labels.unpack(), self._state.gone
-        taken = [label for rank, label in enumerate(labels) if rank not in gone]
+        search, labels = self._regroup.search, self._roster.labels.unpack()
+        wanted = Watch(self._name, search.count, [labels[rank] for rank in search.members])
+        wanted.at_once = self._count == "waiting"
+        if self._count == "vacant":
+            staying = set(search.members)
+            wanted.vacant = [label for rank, label in enumerate(labels) if rank not in staying]
+        if search.is_half:
+            wanted.half = self._roster.id, search.members
         try:
-            self._reservation, recruits = await self._rendezvous.recruit(
-                Watch(self._name, self._count, taken), self._deadline
-            )
+            self._reservation, recruits = await self._rendezvous.recruit(wanted, self._deadline)
             intake = Intake(recruits.joiners, recruits.outward)
         except RendezvousError as error:
             intake = Intake(error=str(error))
@@ -177,13 +217,18 @@ class Reconfiguration:
             self._reservation.hang_up()
         self._recruiting = self._reservation = None
 
-    def _roster_of(self, decision: Decision) -> Roster:
-        old, proposals = self._roster.unpack(), decision.members
-        kept = [replace(old[rank], ip=it.ip, port=it.port) for rank, it in proposals.items()]
-        members = kept + decision.intake.joiners
+    def _parents_of(self, decision: Decision) -> list[int | None]:
+        if self._count == "vacant":
+            return [r if r in decision.members else None for r in range(len(self._roster.ports))]
+        return [*decision.members, *[None] * len(decision.intake.joiners)]
+
+    def _roster_of(self, decision: Decision, parents: list[int | None]) -> Roster:
+        old, proposals, new = self._roster.unpack(), decision.members, iter(decision.intake.joiners)
+        kept = {rank: replace(old[rank], ip=it.ip, port=it.port) for rank, it in proposals.items()}
+        members = [next(new) if rank is None else kept[rank] for rank in parents]
         # Ranks that listen everywhere share a host, whose address a member there may have.
         unsettled = {it.host for it in members if is_wildcard(it.ip.decode(errors="replace"))}
-        known = [it.ip.decode(errors="replace") for it in kept if it.host in unsettled]
+        known = [it.ip.decode(errors="replace") for it in kept.values() if it.host in unsettled]
         roster = Roster.pack(proposals[min(proposals)].id, members)
         settle(roster, [*known, decision.intake.outward])
         return roster
@@ -212,7 +257,7 @@ class Reconfiguration:
                 [*here, *host],
             )
         if decision.refusal == "too few":
-            least = decision.quorum
+            least, retry = decision.quorum, "replace()" if self._count == "vacant" else "shrink()"
             without = f", without {name_ranks(gone)}" if gone else ""
             if decision.dropped:
                 across = set().union(*decision.dropped.values())
@@ -222,7 +267,7 @@ class Reconfiguration:
                 )
             return PeerLostError(
                 f"{label} needs {least} ranks and found {len(members)} of {size}{without}. If the "
-                "others cannot be going on by themselves, call shrink() with a lower min_size",
+                f"others cannot be going on by themselves, call {retry} with a lower min_size",
                 gone,
             )
         if gone and not all(each.count for each in members.values()):
@@ -240,5 +285,7 @@ class Reconfiguration:
         return MismatchError(message, calls)
 
 
-def describe(count: int) -> str:
+def describe(count: Count) -> str:
+    if isinstance(count, str):
+        return "replace()" if count == "vacant" else "grow(None)"
     return f"grow({count})" if count else "shrink()"

@@ -3,7 +3,7 @@
 The ranks form a star around the hub, the lowest rank that has not gone. Each of the others, the
 spokes, keeps one link to it. The hub sees a spoke go and tells the rest; each spoke sees the hub go
 for itself, and calls the next rank. No rank takes another's word that the hub has gone, so one that
-was cut off cannot depose it.
+was cut off cannot depose it. The exception is a rank that a user excludes, which all give up.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -47,6 +47,9 @@ class Membership:
         self.rank = rank
         self.hub = 0
         self.gone: dict[int, bool] = {}  # Whether each closed cleanly.
+        # Those known to have closed with no successor, which cannot be going on without the rest.
+        self.retired: set[int] = set()
+        self.shares_host: Callable[[int], bool] = lambda rank: False  # Set by the driver.
         self.leaving = False
         self.was_paused = False  # Set by the driver: it just stood still for a heartbeat timeout.
         # Set by the driver. Rather than lose one of the first, a hub drops out with the second.
@@ -55,10 +58,12 @@ class Membership:
         self._size = size
         self._transport = transport
         self._contributor = Contributor(rank)
-        self._collector = Collector(size)
+        self._collector = Collector(size, self.retired)
+        self._excluded: set[int] = set()
         # Whether ranks stay until they are called, so that one that refuses a call has died. Not so
         # after a hub's clean close, when waiting would make all close one after another.
         self._strict = True
+        self._last_hub = 0
         # As a caller.
         self._dialled: set[int] = set()
         self._welcomed = False
@@ -130,6 +135,18 @@ class Membership:
         if not self.leaving:
             self._depart(dict.fromkeys(ranks, False))
 
+    def exclude(self, ranks: Iterable[int]) -> None:
+        """Have every rank give these up. None of them need answer, not even the hub."""
+        fresh = set(ranks) - self.gone.keys()
+        if self.leaving or not fresh:
+            return
+        self._excluded |= fresh
+        if self.hub != self.rank:
+            self._transport.tell(self.hub, msg.Exclude(sorted(fresh)))
+        self.evict(fresh)
+        if self.rank in fresh and not self.leaving:
+            self.drop_out()
+
     def to_hub(self, message: msg.Message) -> None:
         if self.hub == self.rank:
             self._from_spoke(self.rank, message)
@@ -144,7 +161,7 @@ class Membership:
         """Tell the spokes who has gone; in batches, since ranks tend to leave together."""
         if self._news:
             news, self._news = self._news, {}
-            self._transport.answer(sorted(self._spokes), msg.Left(news))
+            self._transport.answer(sorted(self._spokes), self._left(news))
 
     def look_for(self, ranks: Iterable[int]) -> None:
         """Call spokes that have not called, to learn whether they are slow or gone."""
@@ -154,19 +171,19 @@ class Membership:
             if rank in self._absent and rank not in self._dialled and rank not in self._callers:
                 self._dial(rank)
 
-    def leave(self, clean: bool) -> None:
+    def leave(self, clean: bool, retires: bool = False) -> None:
         if self.leaving:
             return
         suspects = self._deserters | self._queued | self._asked - self._callers
         self._depart(dict.fromkeys(suspects, False))
         self.announce()
         self.leaving = True
-        self._bye = msg.Bye(clean, self._collector.parts_of({self.rank, *self.gone}))
+        self._bye = msg.Bye(clean, self._collector.parts_of({self.rank, *self.gone}), retires)
         told = {rank for rank in self._callers if rank > self.rank and rank not in self.gone}
         for rank in sorted(told):
             self._say_bye(rank)
         if self.hub in self._dialled:
-            self._transport.tell(self.hub, msg.Bye(clean, []))
+            self._transport.tell(self.hub, msg.Bye(clean, [], retires))
             self._unconfirmed.add(self.hub)
         # If a spoke that calls too late takes this rank as closed, wait only to say more.
         assumed = clean and not self._strict
@@ -179,6 +196,9 @@ class Membership:
     def from_caller(self, rank: int, message: msg.Message) -> None:
         if isinstance(message, msg.Hello):
             self._greet(rank)
+        elif isinstance(message, msg.Exclude):
+            if rank in self._callers and rank not in self.gone:
+                self.exclude(message.ranks)
         elif rank > self.rank and rank in self._callers:
             if isinstance(message, msg.Bye):
                 self._transport.answer([rank], msg.Farewell())
@@ -200,7 +220,7 @@ class Membership:
             return
         if isinstance(message, msg.Stranger):
             self.callee_down(rank)
-        elif self.leaving:
+        elif self.leaving or rank in self.gone:
             if isinstance(message, msg.Farewell | msg.Bye | msg.Evicted):
                 self.callee_down(rank)
         elif rank in self._asked and self.was_paused:
@@ -221,7 +241,7 @@ class Membership:
         if rank not in self._dialled:
             return
         self._hang_up(rank)
-        if self.leaving:
+        if self.leaving or rank in self.gone:
             self._unconfirmed.discard(rank)
         elif rank in self._asked:
             self._conclude(rank, deserted=False)
@@ -229,7 +249,11 @@ class Membership:
             if rank == self.hub:
                 self.drop_out()
         elif rank != self.hub or not self._welcomed:
-            self._depart({rank: not silent and not self._strict})
+            closed = not silent and not self._strict
+            # From another host, a refusal may be a firewall's. In a pause, much may have happened.
+            certain = self.shares_host(rank) and not self.was_paused
+            retired = closed and certain and self._last_hub in self.retired
+            self._depart({rank: closed}, [rank] if retired else [])
         elif not self._redialled:
             # A rank that wakes from a freeze sees the same as one whose hub died. Ask which it is.
             self._redialled = True
@@ -299,9 +323,12 @@ class Membership:
 
     def _catch_up(self, rank: int) -> None:
         if self.gone:
-            self._transport.answer([rank], msg.Left(dict(self.gone)))
+            self._transport.answer([rank], self._left(dict(self.gone)))
         for message in self._owed.pop(rank, ()):
             self._transport.answer([rank], message)
+
+    def _left(self, gone: dict[int, bool]) -> msg.Left:
+        return msg.Left(gone, [rank for rank in gone if rank in self.retired])
 
     def _from_spoke(self, rank: int, message: msg.Message | None) -> None:
         """Handle what a spoke sent to its hub; ``None`` is the end of its link."""
@@ -317,7 +344,7 @@ class Membership:
         elif isinstance(message, msg.Attach):
             self._admit(rank, message)
         elif isinstance(message, msg.Bye):
-            self._depart({rank: message.clean})
+            self._depart({rank: message.clean}, [rank] if message.retires else [])
         elif isinstance(message, msg.Poll):
             self._to_spokes([rank], msg.Lacking(self._collector.lacking(message.key, self.gone)))
         elif isinstance(message, msg.Abandoned):
@@ -337,7 +364,7 @@ class Membership:
         for part in attach.parts:
             self._collector.add(part)
         self._absent.discard(rank)
-        self._depart(attach.gone)
+        self._depart(attach.gone, attach.retired)
         self._decide(self._collector.undecided())
 
     def _from_hub(self, message: msg.Message) -> None:
@@ -351,15 +378,16 @@ class Membership:
         elif isinstance(message, msg.Welcome):
             self._welcomed = True
         elif isinstance(message, msg.Left):
-            self._depart(message.gone)
+            self._depart(message.gone, message.retired)
         elif isinstance(message, msg.Bye):
             for part in message.parts:
                 self._collector.add(part, waiting=False)
             if self.hub == 0:
                 self._contributor.results.clear()  # It sent each to everyone before this.
-            self._depart({self.hub: message.clean})
+            self._depart({self.hub: message.clean}, [self.hub] if message.retires else [])
 
-    def _depart(self, ranks: Mapping[int, bool]) -> None:
+    def _depart(self, ranks: Mapping[int, bool], retired: Iterable[int] = ()) -> None:
+        self.retired.update(rank for rank in retired if rank != self.rank)
         fresh = {
             rank: clean
             for rank, clean in sorted(ranks.items())
@@ -374,7 +402,9 @@ class Membership:
             return self.drop_out()
         self.gone.update(fresh)
         for rank, clean in fresh.items():
-            self._hang_up(rank)
+            # Hanging up could lose the word to an excluded hub, which would then evict this rank.
+            if rank != self.hub or rank not in self._excluded:
+                self._hang_up(rank)
             for group in (self._spokes, self._absent, self._asked, self._queued, self._deserters):
                 group.discard(rank)
             self._owed.pop(rank, None)
@@ -388,7 +418,7 @@ class Membership:
             self._news.update(fresh)
             self._decide(self._collector.undecided())
         elif self.hub in self.gone:
-            self._strict = not self.gone[self.hub]
+            self._strict, self._last_hub = not self.gone[self.hub], self.hub
             while self.hub in self.gone:
                 self.hub += 1
             self._emit("hub_changed", self.hub)
@@ -401,7 +431,7 @@ class Membership:
         else:
             self._dial(self.hub)
         pending, results = self._contributor.pending.values(), self._contributor.results
-        self.to_hub(msg.Attach(dict(self.gone), list(pending), list(results)))
+        self.to_hub(msg.Attach(dict(self.gone), list(pending), list(results), sorted(self.retired)))
         if self.hub == self.rank:
             early, self._early = self._early, []
             for rank, message in early:
@@ -430,6 +460,8 @@ class Membership:
         self._dialled.add(rank)
         self._transport.dial(rank, briefly)
         self._transport.tell(rank, msg.Hello(self.rank, rank))
+        if self._excluded:  # The callee may still be waiting for one of them, as its hub.
+            self._transport.tell(rank, msg.Exclude(sorted(self._excluded)))
 
     def _hang_up(self, rank: int) -> None:
         if rank in self._dialled:

@@ -5,7 +5,7 @@ them leaves:
 
 1. Propose. The result lists the members, and the hosts that cannot reach each other. One end of
    each such path is dropped, but its ranks take part until the end.
-2. Recruit, for a grow only. The lowest member brings the newcomers, or stops looking
+2. Recruit, except for a shrink. The lowest member brings the newcomers, or stops looking
    when a member leaves or gives up.
 3. Vote. A rank votes for one list only, so two sides of a partition cannot both find a majority.
    One that has stopped waiting votes against, and the others start again.
@@ -20,13 +20,18 @@ from typing import Literal
 
 import msgspec
 
-from aiocoll._control.membership.exchange import AMONG_SURVIVORS
+from aiocoll._control.membership.exchange import AMONG_SURVIVORS, RETIRED
 from aiocoll._control.membership.state import Membership
 from aiocoll._control.transport.messages import Abandoned, Member
 from aiocoll._core.limits import MAX_RANKS
 
 _Step = Literal["idle", "propose", "lead", "recruit", "vote", "release"]
-_Refusal = Literal["too few", "counts differ", "too many", "no joiners", "lost", "dropped"]
+_Refusal = Literal[
+    "too few", "counts differ", "too many", "no joiners", "lost", "dropped", "unchanged"
+]
+Count = int | Literal["waiting", "vacant"]
+"""How many newcomers a call admits: so many, all that are waiting, or one for each vacant place."""
+
 _AGAINST = b"-"
 # Up to this many cut paths, every choice of their ends is tried.
 _FEW_CUTS = 10
@@ -38,12 +43,24 @@ class Proposal(msgspec.Struct, array_like=True, frozen=True):
     id: str
     ip: bytes
     port: int
-    count: int
+    count: Count
     min_size: int
+    """Zero for the default, a majority."""
     host: int = 0
     """A host goes by its lowest rank."""
     cut_off: tuple[int, ...] = ()
     """The hosts that this rank cannot reach."""
+    broken: bool = False
+    """Whether the old group is of no more use, even if it has all of its ranks."""
+
+
+class Search(msgspec.Struct, frozen=True):
+    """What the leader is to find: ``count`` newcomers, to join these ``members``."""
+
+    count: int
+    members: list[int]
+    is_half: bool = False
+    """Whether the members are no majority, and may go on only if the other half does not."""
 
 
 class Intake(msgspec.Struct, array_like=True):
@@ -64,7 +81,15 @@ class Decision:
     dropped: dict[int, list[int]] = field(default_factory=dict)
     """The live ranks that were left out, each with those that it is cut off from."""
     quorum: int = 0
-    """How many members it takes, if there are too few."""
+    """How many members it takes."""
+
+
+def default_quorum(count: Count, size: int) -> int:
+    """A majority of ``size``, the ranks that have not retired.
+
+    Half may replace the rest, since they need a rendezvous, which serves only one of the halves.
+    """
+    return (size + 1) // 2 if count == "vacant" else size // 2 + 1
 
 
 def choose_dropped(proposals: dict[int, Proposal]) -> dict[int, list[int]]:
@@ -98,8 +123,8 @@ class Regroup:
     """One rank's part in the agreement.
 
     The driver gives each exchange's result to ``advance``. Only at the ``step`` "propose" does this
-    rank wait for others to call. At "lead" the driver must find newcomers and call ``recruited``,
-    for which the other ranks wait at "recruit".
+    rank wait for others to call. At "lead" the driver must do the ``search`` and call
+    ``recruited``, for which the other ranks wait at "recruit".
     """
 
     def __init__(self, state: Membership) -> None:
@@ -108,6 +133,7 @@ class Regroup:
         self._proposal: Proposal | None = None
         self._members: dict[int, Proposal] = {}
         self._found = Intake()
+        self.search = Search(0, [])
 
     @property
     def needs_newcomers(self) -> bool:
@@ -158,28 +184,32 @@ class Regroup:
         self._enter("propose", msgspec.msgpack.encode(self._proposal))
         parts = yield
         decode = msgspec.msgpack.Decoder(Proposal).decode
-        members = self._members = {rank: decode(part) for rank, part in enumerate(parts) if part}
+        members = {r: decode(part) for r, part in enumerate(parts) if part not in (b"", RETIRED)}
+        self._members, size = members, len(parts)
         leader, intake = min(members), Intake()
         count, ballot = members[leader].count, members[leader].id.encode()
-        quorum = max(each.min_size for each in members.values())
+        quorum = self._quorum(count, parts)
         objection: _Refusal | None = None
         dropped = choose_dropped(members)
         if any(each.count != count for each in members.values()):
             objection, dropped = "counts differ", {}
         members = {rank: each for rank, each in members.items() if rank not in dropped}
+        limit = size if count == "vacant" else MAX_RANKS
+        places = count if isinstance(count, int) else limit - len(members)
         if not objection and len(members) < quorum:
             objection = "too few"
-        elif not objection and len(members) + count > MAX_RANKS:
+        elif not objection and len(members) + places > MAX_RANKS:
             objection = "too many"
 
-        if count and not objection:
+        if places and not objection:
             if self._state.rank == leader and self._stands():
                 self.step = "lead"
+                self.search = Search(places, list(members), len(members) < self._quorum(0, parts))
             else:
                 self._enter("recruit", msgspec.msgpack.encode(intake))
             if not self._stands():
                 self._recall_leader()
-            if part := (yield)[leader]:
+            if (part := (yield)[leader]) not in (b"", RETIRED):
                 intake = msgspec.msgpack.decode(part, type=Intake)
 
         self._enter("vote", ballot if self._stands() else _AGAINST)
@@ -192,19 +222,25 @@ class Regroup:
             return None if patient else Decision(members, intake, objection, dropped, quorum)
         voters = {rank: each for rank, each in members.items() if votes[rank] == ballot}
         if count and len(voters) < len(members):
-            return Decision(voters, intake, "lost")
-        if len(voters) < quorum:
+            return Decision(voters, intake, "lost") if isinstance(count, int) else None
+        if len(voters) < (quorum := self._quorum(count, votes)):
             return Decision(voters, intake, "too few", dropped, quorum)
         if intake.error:
             return Decision(members, intake, "no joiners")
-        if len(intake.joiners) != count:
+        if count != "waiting" and len(intake.joiners) != places:
             return None
+        intact = len(members) == size and not any(each.broken for each in members.values())
+        if count == "waiting" and intact and not intake.joiners:
+            return Decision(members, intake, "unchanged")
 
         self._enter("release", b".")
         yield
-        return Decision(
-            members, intake, "dropped" if self._state.rank in dropped else None, dropped
-        )
+        refusal: _Refusal | None = "dropped" if self._state.rank in dropped else None
+        return Decision(members, intake, refusal, dropped, quorum)
+
+    def _quorum(self, count: Count, parts: Sequence[bytes]) -> int:
+        default = default_quorum(count, len(parts) - parts.count(RETIRED))
+        return max(each.min_size or default for each in self._members.values())
 
     def _recall_leader(self) -> None:
         if self._state.rank != min(self._members):

@@ -1,6 +1,7 @@
 """One rank's client of the rendezvous, from its join for as long as its group lasts."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -9,10 +10,20 @@ from functools import partial
 from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.rendezvous import server
 from aiocoll._control.rendezvous.calls import Call
+from aiocoll._control.rendezvous.endpoints import Endpoint
 from aiocoll._control.rendezvous.listing import Listing
 from aiocoll._control.rendezvous.locator import Locator
-from aiocoll._control.transport.messages import Joiners, Recruits, Register, Roster, Watch
+from aiocoll._control.transport.messages import (
+    Joiners,
+    Recruits,
+    Refused,
+    Register,
+    Roster,
+    Watch,
+)
 from aiocoll._core.errors import RendezvousError
+
+_log = logging.getLogger("aiocoll")
 
 # Between attempts: the least pause, its share of the time without an answer, and the most.
 _AWAITED_PAUSE = 0.002, 0.04, 0.25
@@ -39,6 +50,7 @@ class RendezvousClient:
         # One watch serves all who wait for joiners. Its future says that none has come so far.
         self._watch: tuple[asyncio.Task[int], asyncio.Future[None]] | None = None
         self._watchers = 0
+        self._has_warned = False
         self._listing = listing or Listing(partial(self.attempts, hosting, None))
         self._subgroups = listing
         self._listed: str | None = None
@@ -98,8 +110,10 @@ class RendezvousClient:
                 self._watch[0].cancel()
                 self._watch = None
 
-    async def recruit(self, wanted: Watch, deadline: float) -> tuple[Call, Recruits]:
+    async def recruit(self, wanted: Watch, deadline: float) -> tuple[Call | None, Recruits]:
         """Reserve newcomers, until the caller admits them or hangs the call up."""
+        if wanted.at_once:
+            return await self._recruit_at_once(wanted)
         waiting, count = None, wanted.count
         async with self._for_newcomers() as attempts:
             with suppress(TimeoutError):
@@ -110,6 +124,8 @@ class RendezvousClient:
                         while isinstance(answer, Joiners):
                             waiting = answer.count
                             answer = await call.receive()
+                        if isinstance(answer, Refused):
+                            raise RendezvousError(answer.reason)
                         if isinstance(answer, Recruits) and len(answer.joiners) == count:
                             self._calls.remove(call)
                             return call, answer
@@ -118,6 +134,22 @@ class RendezvousClient:
             raise RendezvousError(
                 f"only {waiting} of {count} newcomers came in time. Start them with "
                 "join_running() and this name, address and token, or raise join_timeout"
+            )
+
+    def host(self, endpoint: Endpoint) -> None:
+        """Start the rendezvous, unless another process has the address."""
+        if self.server is None:
+            self.server = server.host(endpoint, self.locator.keys)
+
+    def warn_of_silence(self, why: object) -> None:
+        """For a call that admits nobody, and would otherwise not say why. Only the first time."""
+        if not self._has_warned and self._closing is None:
+            self._has_warned = True
+            _log.warning(
+                "group %r: grow(None) admits nobody while it cannot ask the rendezvous at %s: %s",
+                self._name,
+                self.locator.address,
+                str(why or "") or "it does not answer",
             )
 
     async def attempts(
@@ -139,8 +171,8 @@ class RendezvousClient:
                 await self._stop_hosting()
             if self._closing is not None:
                 return
-            if hosting and self.server is None:
-                self.server = server.host(endpoint, self.locator.keys)
+            if hosting:
+                self.host(endpoint)
             self._calls.add(call := Call(endpoint, self.locator.keys))
             watcher = None
             if on_move and self.locator.is_named:
@@ -174,6 +206,21 @@ class RendezvousClient:
         hosted, self.server = self.server, None
         if hosted is not None:
             await hosted.release()
+
+    async def _recruit_at_once(self, wanted: Watch) -> tuple[Call | None, Recruits]:
+        try:
+            async with (
+                aclosing(self.attempts(True, Call.hang_up)) as attempts,
+                asyncio.timeout(ANSWER_SECONDS),
+            ):
+                if call := await anext(attempts, None):
+                    if isinstance(answer := await call.ask(wanted), Recruits):
+                        self._calls.remove(call)
+                        return call, answer
+                    self.warn_of_silence(call.refusal)
+        except (OSError, RendezvousError) as error:  # TimeoutError is one.
+            self.warn_of_silence(error)
+        return None, Recruits([])
 
     async def _await_joiners(self, empty: asyncio.Future[None]) -> int:
         async with self._for_newcomers() as attempts:

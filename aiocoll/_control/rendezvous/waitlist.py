@@ -1,7 +1,7 @@
 """Processes that wait to be admitted to running groups, as a state machine with no I/O."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Container
 
 from aiocoll._control import labels
@@ -9,6 +9,12 @@ from aiocoll._control.transport import messages as msg
 
 # One message, and the peers that get it.
 Reply = tuple[list[bytes], msg.Message]
+
+_HALVES_REMEMBERED = 256
+_OTHER_HALF = (
+    "these ranks are only half of the group, and the other half, which they cannot reach, has "
+    "been given newcomers. Close the group, and come back with join_running()"
+)
 
 
 class Waitlist:
@@ -21,6 +27,8 @@ class Waitlist:
         self._on_taken = on_taken
         self._waiting: dict[bytes, tuple[float, msg.Apply]] = {}  # Since when, and for what.
         self._watchers: dict[bytes, msg.Watch] = {}
+        # Each is a group's id, and the half of its ranks that has been given newcomers.
+        self._halves: deque[tuple[str, list[int]]] = deque(maxlen=_HALVES_REMEMBERED)
         self.reserved: dict[bytes, list[bytes]] = {}  # By the peer that reserved them.
 
     def counts(self, without: Container[bytes]) -> dict[str, int]:
@@ -32,9 +40,9 @@ class Waitlist:
             return [([peer], msg.Released([])), *self.disconnected(peer)] if self._has(peer) else []
         if isinstance(message, msg.Admission) and peer in self.reserved:
             roster, parents = message.roster, message.parents
-            if len(parents) + len(self.reserved[peer]) != len(roster.ports):
+            if len(message.places) != len(self.reserved[peer]):
                 return self.disconnected(peer)
-            joiners = enumerate(self.reserved.pop(peer), len(parents))
+            joiners = zip(message.places, self.reserved.pop(peer), strict=True)
             admissions = (([each], msg.Admission(roster, parents, rank)) for rank, each in joiners)
             return [*admissions, ([peer], msg.Released([]))]
         if self._has(peer):
@@ -76,16 +84,42 @@ class Waitlist:
         queue.sort(key=lambda peer: self._waiting[peer][0])
         replies: list[Reply] = []
         for peer in list(watchers):
-            count, taken = self._watchers[peer].count, self._watchers[peer].taken
-            if count:
-                replies += self._refuse_duplicates(queue, taken)
-            if 0 < count <= len(queue):
-                watchers.remove(peer)
-                del self._watchers[peer]
-                self.reserved[peer], queue = queue[:count], queue[count:]
-                chosen = [self._take(joiner) for joiner in self.reserved[peer]]
-                replies.append(([peer], msg.Recruits(labels.settle(chosen, taken))))
+            watch = self._watchers[peer]
+            if self._is_second_half(watch):
+                replies.append(([peer], msg.Refused(_OTHER_HALF)))
+            elif watch.count:
+                replies += self._refuse_duplicates(queue, watch.taken)
+                if len(queue) < watch.count and not watch.at_once:
+                    continue
+                replies.append(([peer], self._reserve(peer, watch, queue)))
+                queue = [each for each in queue if each in self._waiting]
+            else:
+                continue
+            watchers.remove(peer)
+            del self._watchers[peer]
         return [*replies, (watchers, msg.Joiners(len(queue)))] if watchers else replies
+
+    def _reserve(self, peer: bytes, watch: msg.Watch, queue: list[bytes]) -> msg.Recruits:
+        """A vacant place goes to the newcomer with its label, or else to the first to come."""
+        places = range(min(watch.count, len(queue)))
+        by_label = {self._waiting[each][1].member.label: each for each in reversed(queue)}
+        fitting = {
+            place: by_label.pop(label)
+            for place, label in enumerate(watch.vacant[: len(places)])
+            if label in by_label
+        }
+        placed = set(fitting.values())
+        others = (each for each in queue if each not in placed)
+        self.reserved[peer] = [fitting.get(place) or next(others) for place in places]
+        if watch.half is not None:
+            self._halves.append(watch.half)
+        return msg.Recruits(labels.settle(map(self._take, self.reserved[peer]), watch.taken))
+
+    def _is_second_half(self, watch: msg.Watch) -> bool:
+        if watch.half is None:
+            return False
+        group_id, ranks = watch.half
+        return any(it == group_id and set(ranks).isdisjoint(first) for it, first in self._halves)
 
     def _refuse_duplicates(self, queue: list[bytes], taken: list[bytes]) -> list[Reply]:
         """Take out of the queue those whose label a member or an earlier newcomer has."""

@@ -197,6 +197,10 @@ class Watch(Message):
     name: str
     count: Rank
     taken: list[Label] = []  # The labels of the ranks that stay.
+    vacant: list[Label] = []  # Those of the places to fill, in order, if they had ranks before.
+    at_once: bool = False  # Reserve those that wait now, up to ``count``.
+    # From exactly half of a group: its id, and their ranks. Only one half gets newcomers.
+    half: tuple[str, list[Rank]] | None = None
 
 
 class Joiners(Message):
@@ -213,18 +217,23 @@ class Recruits(Message):
 
 
 class Admission(Message):
-    """Gives a newcomer its rank in a grown group, in which the old ranks, ``parents``, come first.
+    """Gives a newcomer its rank. ``parents`` has each rank's old one, and none for a newcomer.
 
     The group sends the first newcomer's, and the rendezvous makes the others'.
     """
 
     roster: Roster
-    parents: list[Rank]
+    parents: list[Rank | None]
     rank: Rank
 
     def __post_init__(self) -> None:
-        if not len(self.parents) <= self.rank < len(self.roster.ports):
+        if len(self.parents) != len(self.roster.ports) or self.rank not in self.places:
             raise ValueError("the rank is not a newcomer's")
+
+    @property
+    def places(self) -> list[int]:
+        """The newcomers' ranks."""
+        return [rank for rank, parent in enumerate(self.parents) if parent is None]
 
 
 class Register(Message):
@@ -369,12 +378,20 @@ class Attach(Message):
     gone: dict[Rank, bool]
     parts: list[Part]
     results: list[Result]
+    retired: list[Rank] = []
 
 
 class Left(Message):
     """Ranks that have gone, each with whether it closed cleanly."""
 
     gone: dict[Rank, bool]
+    retired: list[Rank] = []  # Those of them that are in no group which replaced this one.
+
+
+class Exclude(Message):
+    """The sender has given these ranks up on its user's word, and so must the receiver."""
+
+    ranks: list[Rank]
 
 
 class Data(Message):
@@ -402,6 +419,7 @@ class Bye(Message):
 
     clean: bool
     parts: list[Part]
+    retires: bool = False  # It closes cleanly, and has begun no group that replaces this one.
 
 
 class Farewell(Message):
