@@ -6,6 +6,8 @@ from aiocoll._api.joining import join, join_running
 from aiocoll._api.pending_join import Join
 from aiocoll._api.registry import destroy_group, get_group, is_initialized
 from aiocoll._api.services.channel import Channel
+from aiocoll._api.services.scope import Scope
+from aiocoll._api.services.service import Service
 from aiocoll._api.spawn import Spawn, SpawnError, spawn
 from aiocoll._arrays.dtypes import ReduceOp
 from aiocoll._backends.discovery import BackendInfo, backends
@@ -18,6 +20,7 @@ from aiocoll._core.errors import (
     GroupClosedError,
     MismatchError,
     PeerLostError,
+    RemoteError,
     RendezvousError,
     WithdrawnError,
 )
@@ -42,7 +45,10 @@ __all__ = [
     "MismatchError",
     "PeerLostError",
     "ReduceOp",
+    "RemoteError",
     "RendezvousError",
+    "Scope",
+    "Service",
     "Spawn",
     "SpawnError",
     "Stats",

@@ -12,7 +12,7 @@ from aiocoll._runtime.lifecycle import GroupRuntime
 
 Arguments = TypeVarTuple("Arguments")
 
-# The `Scope` of each thread that is in one. Its operations do not take the fast path.
+# The `ThreadScope` of each thread that is in one. Its operations do not take the fast path.
 scoped_threads: dict[int, Any] = {}
 
 
@@ -75,16 +75,26 @@ class BaseCommunicator:
         timeout: object,
         operands: Operands | None,
     ) -> Future[Any]:
-        future: Future[Any]
-        if scoped_threads and (scope := scoped_threads.get(get_ident())):
-            future = scope.start(self, kind, key, peer, plan, timeout, operands)
-        else:
-            future = self._dispatcher.start(kind, key, peer, plan, timeout, operands)
+        future = self._submit(kind, key, peer, plan, timeout, operands)
         if operands is not None:
             future._made = operands.made
             if operands.handoff is not None:
                 future._handoff = operands.handoff
         return future
+
+    def _submit(
+        self,
+        kind: str,
+        key: bytes,
+        peer: int | None,
+        plan: Plan[Any],
+        timeout: object,
+        operands: Operands | None,
+    ) -> Future[Any]:
+        if scoped_threads and (scope := scoped_threads.get(get_ident())):
+            future: Future[Any] = scope.start(self, kind, key, peer, plan, timeout, operands)
+            return future
+        return self._dispatcher.start(kind, key, peer, plan, timeout, operands)
 
     def _peer(self, value: object, name: str) -> int:
         return check_rank(value, name, self._info.size)

@@ -1,16 +1,24 @@
 """`Group`: one rank of a group."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from threading import get_ident
+from typing import TypeVar, TypeVarTuple
 
 from aiocoll._api.communicator import Key, scoped_threads
 from aiocoll._api.membership import Membership
 from aiocoll._api.services.channel import Channel
+from aiocoll._api.services.scope import Scope, ScopeBlock
+from aiocoll._api.services.service import Service
 from aiocoll._core.future import Future
+from aiocoll._core.validation import scope_name, service_name
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll._runtime.stats import Stats
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 # Held strongly until they have ended: work goes on whether or not the user keeps the group.
 open_groups: dict["Group", None] = {}
@@ -72,11 +80,69 @@ class Group(Membership):
 
     def withdraw(self, key: Key) -> None:
         """Give up a key on every rank: its unmatched uses, and all later ones."""
-        encoded = self._encode(key)
+        encoded = self._encode_here(key)
         self._dispatcher.require_open("withdraw")
-        if scope := scoped_threads.get(get_ident()):
-            encoded = scope.rename(encoded)
         self._dispatcher.native.ban(encoded)
+
+    def scope(self, key: Key, timeout: float | None = None) -> ScopeBlock:
+        """An async or plain context manager for one request, which gives a `Scope`.
+
+        Every rank enters it, in any order among other scopes. Its calls pair only with those of
+        the same scope. Leaving by an exception or a cancellation withdraws it on every rank, also
+        on one that comes later. Leaving in any way waits until none of its calls can write an array.
+
+        Args:
+            key: The same on every rank. The k-th scope with a key meets the k-th on the others.
+            timeout: Seconds from entering, after which its calls fail on every rank.
+
+        Raises:
+            ValueError: A scope with that key is open on this rank.
+            CollectiveError: A call that nobody awaited has failed.
+
+        Example::
+
+            async with group.scope(request_id, timeout=5) as scope:
+                total = await scope.allreduce(shard @ x)
+        """
+        return ScopeBlock(self._runtime, scope_name(self._encode_here(key)), timeout)
+
+    def serve(
+        self,
+        handler: Callable[[Scope, *Arguments], Awaitable[T]],
+        *,
+        name: str = "default",
+        limit: int = 256,
+    ) -> AbstractAsyncContextManager[Service[*Arguments, T]]:
+        """An async context manager that runs ``handler`` here for each `Service.call` of any rank.
+
+        Every rank enters it. The block ends when every rank has left its body and the calls have
+        drained, so a rank that only follows has ``pass`` there.
+
+        Args:
+            handler: Called as ``await handler(scope, *args)``, with a `Scope` for that call alone.
+            name: Tells services of one group apart.
+            limit: How many calls may run at once in the whole group. Further callers wait. Calls
+                that a handler makes do not count.
+
+        Raises:
+            MismatchError: The ranks' handlers or limits differ.
+            PeerLostError: A rank was lost. This and the next two cancel the body.
+            RemoteError: The body raised on another rank.
+            WithdrawnError: The block was cancelled on another rank.
+
+        Example::
+
+            async def predict(scope, x):
+                return await scope.allreduce(shard @ x)
+
+            async with group.serve(predict) as service:
+                y = await service.call(x, timeout=5)
+        """
+        from aiocoll._api.services.serving import serve  # Most programs never load it.
+
+        if not isinstance(name, str):
+            raise TypeError(f"a service's name must be a str, not {type(name).__name__}")
+        return serve(self._runtime, service_name(self._encode_here(name)), handler, limit)
 
     def stats(self) -> Stats:
         """Counts, bytes, and the time spent waiting for each other rank."""
@@ -100,3 +166,9 @@ class Group(Membership):
             await group.dump_trace("traces/")
         """
         return self._runtime.trace.dump(path)
+
+    def _encode_here(self, key: Key) -> bytes:
+        """As the other ranks see it, also if this thread is in a `ThreadScope`."""
+        encoded = self._encode(key)
+        scope = scoped_threads.get(get_ident())
+        return encoded if scope is None else scope.rename(encoded)  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from aiocoll._core.errors import (
     GroupClosedError,
     MismatchError,
     PeerLostError,
+    ScopeWithdrawn,
     WithdrawnError,
     WithdrawnTimeout,
     name_ranks,
@@ -29,6 +30,10 @@ def explain(outcome: Outcome, label: str, rank: int, *, receives: bool = False) 
             return _mismatch(calls, label)
         case Withdrawn(by, "timeout"):
             return _timed_out(outcome, label, counted=not (receives and by == rank))
+        case Withdrawn(_, "deadline"):
+            return _timed_out(outcome, label, counted=True)
+        case Withdrawn(_, "scope" | "left"):
+            return _scope_ended(outcome, label)
         case Withdrawn():
             return _withdrawn(outcome, label)
         case Gone(ranks):
@@ -91,6 +96,18 @@ def _timed_out(outcome: Withdrawn, label: str, *, counted: bool) -> CollectiveTi
         "error too: all must retry, or all go on",
         outcome.missing,
     )
+
+
+def _scope_ended(outcome: Withdrawn, label: str) -> ScopeWithdrawn:
+    summary = outcome.why.partition("\n")[0]
+    cause = f"which raised {summary}" if summary else "which was cancelled"
+    if outcome.reason == "left":
+        cause = "which left the scope without the call that this one waits for"
+    error = ScopeWithdrawn(
+        f"{label} was withdrawn by rank {outcome.rank}, {cause}. {_UNTOUCHED}", [outcome.rank]
+    )
+    error.reason, error.why = outcome.reason, outcome.why
+    return error
 
 
 def _withdrawn(outcome: Withdrawn, label: str) -> WithdrawnError:

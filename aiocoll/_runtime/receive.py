@@ -26,6 +26,7 @@ class Receive(Operation[T]):
     _message: Received | None = None  # until somebody has read it
     _place = 0  # of its message, among all that the log hands out
     _source: int | None = None
+    _scope: Any = None  # Once that has been exited, no later receive may have its message.
     _abandoned = False
     _taken_back = False
 
@@ -38,8 +39,12 @@ class Receive(Operation[T]):
         self._message = None
         return value
 
+    @property
+    def _is_last(self) -> bool:
+        return self._scope is not None and self._scope.exited
+
     def _wait_cancelled(self) -> None:
-        if self in self._dispatcher.queued:
+        if self in self._dispatcher.queued or self._is_last:
             self.withdraw()
         elif self._failure is None:
             self._inbox.abandon(self)
@@ -135,9 +140,22 @@ class Inbox:
         receive._drive(WATCH)
         self.sort(receive._key)
 
+    def discard(self, prefix: bytes) -> None:
+        """A scope has been exited. Drop the messages with its tags, and the receives held for them."""
+        dispatcher = self._dispatcher
+        with dispatcher.lock:
+            boxes = [self._boxes.pop(tag) for tag in list(self._boxes) if tag.startswith(prefix)]
+        for receive in itertools.chain.from_iterable(box.held for box in boxes):
+            receive._withdrawal = "withdrawn"
+            receive._end_with(Withdrawn(dispatcher.rank, "withdrawn"))
+
     def intercepts(self, receive: Receive[Any], outcome: Outcome) -> bool:
         """Note how a receive ended. True if its future is not to hear of it."""
         with self._dispatcher.lock:
+            if receive._abandoned and receive._is_last:
+                receive._handle = None
+                receive._release()
+                return True
             box = self._boxes.get(receive._key)
             if box is None:
                 self._record(receive, outcome)
@@ -234,6 +252,7 @@ class Inbox:
             if (
                 isinstance(each, Receive)
                 and each._call
+                and not each._abandoned
                 and each._key == tag
                 and each._peer in sources
             ):

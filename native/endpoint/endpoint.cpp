@@ -158,6 +158,22 @@ void Endpoint::ban(std::string_view key) {
   append(record, key);
 }
 
+void Endpoint::ban_scope(std::string_view name, Reason reason, std::string_view why,
+                         bool has_exited) {
+  Lock lock(control_);
+  Record record = header(Record::Ban, Kind::Barrier, name, 0);
+  record.reason = reason;
+  record.number = has_exited;
+  append(record, name, why.substr(0, kMaxText));
+}
+
+void Endpoint::exit_scope(std::string_view name, bool has_children) {
+  Lock lock(control_);
+  Record record = header(Record::Exit, Kind::Barrier, name, 0);
+  record.number = has_children;
+  append(record, name);
+}
+
 void Endpoint::post_work() {
   if (work_ && !std::exchange(posted_, true)) work_->post(number_);
 }

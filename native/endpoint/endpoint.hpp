@@ -76,6 +76,9 @@ class Endpoint final : Listener, ProgressThread::Visited {
   // Counts a call that was never made, so that the other ranks do not wait for it.
   void refuse(Kind kind, std::string_view key, int peer, Reason reason, std::string_view why);
   void ban(std::string_view key);
+  // Record has the meaning of these flags.
+  void ban_scope(std::string_view name, Reason reason, std::string_view why, bool has_exited);
+  void exit_scope(std::string_view name, bool has_children);
 
   // A collector that was posted this endpoint's number calls this when it has taken its fill, and
   // is posted the number again when there is more. False once there never will be.

@@ -143,9 +143,10 @@ void NetworkLog::apply(Reader& from) {
     case Verdict::Failed: {
       const uint64_t serial = from.get<uint64_t>();
       const Failure failure = from.failure();
-      expect(bool(failure));
-      if (!left_) listener_.failed(take(serial), failure);
-      return;
+      if (left_) return;
+      Op* op = take(serial);
+      expect(failure || (op->kind == Kind::Barrier && is_scoped(op->key) && !op->ordered));
+      return listener_.failed(op, failure);
     }
     case Verdict::Continued: {
       const int sender = from.rank(kAnyRank), receiver = from.rank(kAnyRank);

@@ -56,7 +56,7 @@ void Sequencer::receive(int rank, std::string& frame, uint64_t now) {
 void Sequencer::apply(int rank, Record& record, size_t room, uint64_t now) {
   const bool needs_peer = record.kind == Kind::Send && record.type != Record::Continue;
   expect(record.bytes(alignof(Record)) <= room && record.key_bytes <= kMaxKey);
-  expect(record.type <= Record::Query && record.kind <= Kind::Recv && record.reason <= Reason::Key);
+  expect(record.type <= Record::Exit && record.kind <= Kind::Recv && record.reason <= Reason::Left);
   expect(record.rank == rank && record.peer < size_ && record.peer >= (needs_peer ? 0 : kAnyRank));
   expect(record.number <= kMaxExtent || record.type == Record::Leave);
   expect(record.flags < kExchanged);

@@ -99,7 +99,7 @@ class Reader {
   Failure failure() {
     Failure failure;
     failure.code = up_to(Code::Gone);
-    failure.reason = up_to(Reason::Key);
+    failure.reason = up_to(Reason::Left);
     failure.rank = rank();
     failure.ranks = ranks();
     failure.texts.resize(count());

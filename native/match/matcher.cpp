@@ -1,4 +1,5 @@
-// The matching of collectives, and departures. messages.cpp has sends and receives.
+// The matching of collectives, and departures. messages.cpp has sends and receives, and
+// scopes.cpp the scopes that both can be in.
 #include "match/matcher.hpp"
 
 namespace aiocoll {
@@ -23,6 +24,9 @@ Matcher::Matcher(int rank, int size, uint64_t memory_ns, Verdicts& verdicts)
 
 void Matcher::apply(const Record& record, Op* mine) {
   if (!expiries_.empty()) expire(record.time_ns);
+  if (is_scoped(record.key()) && (record.type <= Record::Ban || record.type == Record::Exit)) {
+    return apply_in_scope(record, mine);
+  }
   switch (record.type) {
     case Record::Call:
     case Record::Refusal: return is_message(record.kind) ? post(record, mine) : arrive(record, mine);
@@ -30,6 +34,7 @@ void Matcher::apply(const Record& record, Op* mine) {
       return is_message(record.kind) ? withdraw_post(record) : withdraw_round(record);
     case Record::Ban: return ban(record);
     case Record::Continue: return verdicts_.continued(record, reserve_steps(record.number));
+    case Record::Exit:
     case Record::Query: return;
     case Record::Leave: {
       std::vector<int> blamed;
@@ -45,9 +50,14 @@ void Matcher::leave(int rank, uint64_t finished) {
   external_messages_.erase(rank);
   has_left_[rank] = true;
   departed_.push_back(rank);
+  for (auto& round : unkeyed_.rounds) cancel(*round, gone(departed_));
+  leave_space(rank);
+  leave_scopes(rank);
+}
+
+void Matcher::leave_space(int rank) {
   if (departed_.size() == 1) {
-    for (auto& round : unkeyed_.rounds) cancel(*round, gone(departed_));
-    for (auto& [key, uses] : keyed_) {
+    for (auto& [key, uses] : space_->keyed) {
       for (auto& round : uses.rounds) cancel(*round, gone(departed_));
     }
   }
@@ -55,6 +65,7 @@ void Matcher::leave(int rank, uint64_t finished) {
 }
 
 std::vector<int> Matcher::missing(std::string_view key, int rank, uint64_t serial) {
+  if (is_scoped(key)) return missing_in_scope(key, rank, serial);
   const Round* round = find_round(find_uses(key, false), rank, serial);
   return round && !round->failure ? round->missing() : std::vector<int>();
 }
@@ -62,16 +73,17 @@ std::vector<int> Matcher::missing(std::string_view key, int rank, uint64_t seria
 Matcher::Uses* Matcher::find_uses(std::string_view key, bool create) {
   if (key.empty()) return &unkeyed_;
   lookup_ = key;
-  if (const auto found = keyed_.find(lookup_); found != keyed_.end()) return &found->second;
+  const auto found = space_->keyed.find(lookup_);
+  if (found != space_->keyed.end()) return &found->second;
   if (!create) return nullptr;
   if (spare_keys_.empty()) {
-    Uses& uses = keyed_[lookup_];
+    Uses& uses = space_->keyed[lookup_];
     uses.reached.resize(size_);
     return &uses;
   }
   spare_keys_.back().key() = key;
   spare_keys_.back().mapped().expiring = false;
-  return &keyed_.insert(pop(spare_keys_)).position->second;
+  return &space_->keyed.insert(pop(spare_keys_)).position->second;
 }
 
 Round* Matcher::find_round(const Uses* uses, int rank, uint64_t serial) const {
@@ -92,10 +104,12 @@ void Matcher::arrive(const Record& record, Op* mine) {
   if (const int by = record.key_bytes ? retired_.given_up_by(record.key()) : -1; by >= 0) {
     return fail_key(by);
   }
-  Uses* uses = find_uses(record.key(), departed_.empty());
+  const int first_exit = use_ ? use_->first_exit : -1;
+  Uses* uses = find_uses(record.key(), departed_.empty() && first_exit < 0);
   if (uses) uses->used_ns = record.time_ns;
   if (!uses || uses->reached[record.rank] == uses->rounds.size()) {
     if (uses && uses->banned_by >= 0) return fail_key(uses->banned_by);
+    if (first_exit >= 0) return fail(exited(first_exit));
     if (!departed_.empty()) return fail(gone(departed_));
     Round& added =
         uses->rounds.push(spare_rounds_.empty() ? std::make_unique<Round>() : pop(spare_rounds_));
@@ -134,7 +148,7 @@ void Matcher::arrive(const Record& record, Op* mine) {
   if (spare_rounds_.size() * size_ > kSpareArrivals) spare_rounds_.pop_back();
   for (uint32_t& reached : uses->reached) --reached;
   if (uses == &unkeyed_ || !uses->rounds.empty() || uses->banned_by >= 0) return;
-  spare_keys_.push_back(keyed_.extract(lookup_));
+  spare_keys_.push_back(space_->keyed.extract(lookup_));
   if (spare_keys_.size() * size_ > kSpareArrivals) spare_keys_.pop_back();
 }
 
@@ -185,7 +199,7 @@ void Matcher::cancel(Round& round, Failure why) {
 
 void Matcher::expire_later(Uses& uses, const Record& record) {
   uses.used_ns = record.time_ns;
-  if (&uses == &unkeyed_ || std::exchange(uses.expiring, true)) return;
+  if (use_ || &uses == &unkeyed_ || std::exchange(uses.expiring, true)) return;
   expiries_.emplace_back(record.time_ns + memory_ns_, record.key());
 }
 
@@ -194,8 +208,8 @@ void Matcher::expire(uint64_t time_ns) {
   while (!expiries_.empty() && expiries_.front().first < time_ns) {
     std::string key = std::move(expiries_.front().second);
     expiries_.pop_front();
-    const auto found = keyed_.find(key);
-    if (found == keyed_.end() || !found->second.expiring) continue;
+    const auto found = space_->keyed.find(key);
+    if (found == space_->keyed.end() || !found->second.expiring) continue;
     const Uses& uses = found->second;
     const bool live = std::any_of(uses.rounds.begin(), uses.rounds.end(),
                                   [](const auto& round) { return !round->failure; });
@@ -204,7 +218,7 @@ void Matcher::expire(uint64_t time_ns) {
     } else {
       // A later call could be a late one or a new request, so it must meet neither.
       retired_.add(key, uses.banned_by >= 0 ? uses.banned_by : uses.rounds[0].failure.rank);
-      keyed_.erase(found);
+      space_->keyed.erase(found);
     }
   }
 }

@@ -32,6 +32,7 @@ class Verdicts {
  public:
   virtual void matched(const Round& round, uint64_t first_step) = 0;
   virtual void paired(const Post& send, const Post& receive, uint64_t first_step) = 0;
+  // Also ends a call that waits for the end of a scope, with no failure if that went well.
   virtual void failed(const Caller& caller, const Failure& failure) = 0;
   virtual void continued(const Record& record, uint64_t first_step) = 0;
   virtual void broken(std::vector<int> ranks) = 0;
@@ -58,7 +59,7 @@ class Matcher {
   std::vector<int> missing(std::string_view key, int rank, uint64_t serial);
   const std::vector<int>& departed() const { return departed_; }
   bool has_left(int rank) const { return has_left_[rank]; }
-  size_t remembered() const { return keyed_.size() + channels_.size(); }
+  size_t remembered() const { return outer_.keyed.size() + outer_.channels.size() + scopes_.size(); }
 
   // Hands the state on, once a rank has left: from then on no collective can match.
   void save(Writer to) const;
@@ -80,6 +81,44 @@ class Matcher {
     size_t posts = 0;
   };
   using Channels = std::unordered_map<std::string, Channel>;
+  // Calls that can meet each other: those outside all scopes, or those in one use of a scope.
+  struct Space {
+    std::unordered_map<std::string, Uses> keyed;
+    Channels channels;
+  };
+  struct Watcher : Caller {
+    bool drains;  // its key is kDrained, and not kOutcome
+  };
+  // The k-th use of a scope's name. A rank's calls go to the oldest that it has not exited.
+  struct ScopeUse : Space {
+    enum State : uint8_t { Absent, Inside, Exited, Departed };
+    std::vector<State> ranks;
+    int ended = 0;  // how many have exited or departed
+    int first_exit = -1;
+    bool has_children = false;
+    Failure failure;
+    std::vector<Watcher> watchers;
+
+    std::vector<int> unfinished() const {
+      std::vector<int> found;
+      for (size_t rank = 0; rank < ranks.size(); ++rank) {
+        if (ranks[rank] < Exited) found.push_back(rank);
+      }
+      return found;
+    }
+  };
+  struct Scope {
+    std::deque<std::unique_ptr<ScopeUse>> uses;  // never empty
+    std::vector<uint32_t> exits;                 // how many of `uses` each rank has exited
+    uint64_t used_ns = 0;
+  };
+  using Scopes = std::unordered_map<std::string, Scope>;
+  // While one lives, collectives and messages are matched in that use of a scope.
+  struct Entered {
+    Entered(Matcher& matcher, ScopeUse& use) : matcher(matcher) { matcher.space_ = matcher.use_ = &use; }
+    ~Entered() { matcher.space_ = &matcher.outer_, matcher.use_ = nullptr; }
+    Matcher& matcher;
+  };
 
   Uses* find_uses(std::string_view key, bool create);
   Round* find_round(const Uses* uses, int rank, uint64_t serial) const;
@@ -100,6 +139,36 @@ class Matcher {
   Failure hopeless(const Post& post) const;
   void drop_posts_of(int rank);
 
+  template <class Visit>
+  static void for_each_open_post(const Space& space, Visit visit) {
+    for (const auto& [key, channel] : space.channels) {
+      for (const Channel::Side* side : {&channel.sends, &channel.receives}) {
+        for (const auto& [sender, posts] : *side) {
+          for (const Post& post : posts) {
+            if (!post.failure) visit(post);
+          }
+        }
+      }
+    }
+  }
+
+  void apply_in_scope(const Record& record, Op* mine);
+  Scopes::iterator find_or_add_scope(std::string_view name);
+  ScopeUse& add_use(Scope& scope);
+  void exit_scope(ScopeUse& use, const Record& record);
+  void ban_scope(ScopeUse& use, const Record& record);
+  void withdraw_in(ScopeUse& use, const Record& record);
+  std::vector<int> awaited_in(const ScopeUse& use) const;
+  std::vector<int> missing_in_scope(std::string_view key, int rank, uint64_t serial);
+  void tell_watchers(ScopeUse& use);
+  bool free_finished(Scope& scope);
+  void free_children(std::string_view parent);
+  void leave_scopes(int rank);
+  void retire_scopes(uint64_t time_ns);
+
+  void leave_space(int rank);
+  void save(Writer& to, const Space& space) const;
+  void restore_space(Reader& from, uint64_t now);
   uint64_t reserve_steps(uint64_t extent);
 
   const int rank_, size_;
@@ -112,13 +181,16 @@ class Matcher {
   uint64_t external_rounds_ = 0;
   std::map<int, uint64_t> external_messages_;
   Uses unkeyed_;
-  std::unordered_map<std::string, Uses> keyed_;
+  Space outer_;
+  Space* space_ = &outer_;
+  ScopeUse* use_ = nullptr;
+  Scopes scopes_;
+  uint64_t retire_scopes_ns_ = 0;
   RetiredKeys retired_;
-  Channels channels_;
   std::deque<std::pair<uint64_t, std::string>> expiries_;
   // Kept for later calls, since making them costs more than the rest of matching.
   std::vector<std::unique_ptr<Round>> spare_rounds_;
-  std::vector<decltype(keyed_)::node_type> spare_keys_;
+  std::vector<decltype(Space::keyed)::node_type> spare_keys_;
   Channels::node_type spare_channel_;
   std::string lookup_;
 };
@@ -133,6 +205,8 @@ inline Failure withdrawal(const Record& record, std::vector<int> missing) {
 inline Failure gone(std::vector<int> ranks) {
   return {Code::Gone, 0, Reason::None, std::move(ranks), {}};
 }
+
+inline Failure exited(int rank) { return {Code::Withdrawn, rank, Reason::Left, {}, {}}; }
 
 inline bool is_external(uint8_t flags) {
   return (flags & (Record::kInlined | Record::kExternal)) == Record::kExternal;

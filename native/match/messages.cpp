@@ -26,12 +26,12 @@ void Matcher::post(const Record& record, Op* mine) {
   if (sending && (rank_ == kAnyRank || rank_ == record.peer)) post.payload = record.payload();
   if (record.type == Record::Refusal) post.failure = withdrawal(record, {});
 
-  auto entry = channels_.find(channel_key(record));
-  if (entry == channels_.end() && spare_channel_) {
+  auto entry = space_->channels.find(channel_key(record));
+  if (entry == space_->channels.end() && spare_channel_) {
     spare_channel_.key() = lookup_;
-    entry = channels_.insert(std::move(spare_channel_)).position;
-  } else if (entry == channels_.end()) {
-    entry = channels_.try_emplace(lookup_).first;
+    entry = space_->channels.insert(std::move(spare_channel_)).position;
+  } else if (entry == space_->channels.end()) {
+    entry = space_->channels.try_emplace(lookup_).first;
   }
   Channel& channel = entry->second;
   if (auto* partners = partners_of(post, sending ? channel.receives : channel.sends, sender)) {
@@ -86,8 +86,8 @@ void Matcher::pair(const Post& send, const Post& receive) {
 // A withdrawn send keeps its place, so that no receive takes a later message for it. A withdrawn
 // receive leaves no trace: the message goes to the next one.
 void Matcher::withdraw_post(const Record& record) {
-  const auto entry = channels_.find(channel_key(record));
-  if (entry == channels_.end()) return;
+  const auto entry = space_->channels.find(channel_key(record));
+  if (entry == space_->channels.end()) return;
   Channel& channel = entry->second;
   const bool sending = record.kind == Kind::Send;
   auto& posts = sending ? channel.sends[record.rank] : channel.receives[record.peer];
@@ -116,11 +116,17 @@ void Matcher::release(Channels::iterator channel) {
   constexpr size_t kFewQueues = 8;
   auto& [sends, receives, posts] = channel->second;
   if (sends.size() + receives.size() > kFewQueues) channel->second = {};
-  spare_channel_ = channels_.extract(channel);
+  spare_channel_ = space_->channels.extract(channel);
 }
 
 // Why no partner can come, if none can.
 Failure Matcher::hopeless(const Post& post) const {
+  if (use_ && use_->first_exit >= 0) {
+    auto has_exited = [&](int rank) { return use_->ranks[rank] == ScopeUse::Exited; };
+    if (post.peer != kAnyRank && has_exited(post.peer)) return exited(post.peer);
+    const bool is_alone = use_->ended - has_exited(post.rank) == size_ - 1;
+    if (post.peer == kAnyRank && is_alone) return exited(use_->first_exit);
+  }
   if (post.peer != kAnyRank) return has_left_[post.peer] ? gone({post.peer}) : Failure();
   return size_ > 1 && int(departed_.size()) == size_ - 1 ? gone(departed_) : Failure();
 }
@@ -132,7 +138,7 @@ void Matcher::drop_posts_of(int rank) {
     if (why && !post.failure) verdicts_.failed(post, why);
     return bool(why);
   };
-  for (auto entry = channels_.begin(); entry != channels_.end();) {
+  for (auto entry = space_->channels.begin(); entry != space_->channels.end();) {
     Channel& channel = entry->second;
     channel.posts = 0;
     for (Channel::Side* side : {&channel.sends, &channel.receives}) {
@@ -141,7 +147,7 @@ void Matcher::drop_posts_of(int rank) {
         channel.posts += posts.size();
       }
     }
-    entry = channel.posts ? std::next(entry) : channels_.erase(entry);
+    entry = channel.posts ? std::next(entry) : space_->channels.erase(entry);
   }
 }
 

@@ -37,7 +37,8 @@ enum class Route : uint8_t {
   Log,     // messages that each fit in a record, and so are encrypted
 };
 
-enum class Reason : uint8_t { None, Timeout, Withdrawn, Refused, Key };
+// The last three are a scope's: it was withdrawn, its deadline passed, or a rank has exited it.
+enum class Reason : uint8_t { None, Timeout, Withdrawn, Refused, Key, Scope, Deadline, Left };
 
 constexpr int kAnyRank = -1;
 constexpr uint64_t kMaxExtent = uint64_t{1} << 48;

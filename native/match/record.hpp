@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <utility>
 
 #include "match/op.hpp"
 
@@ -19,16 +20,31 @@ inline std::string without_listing(std::string_view signature) {
   return rest;
 }
 
+// The key of a call in a scope is the scope's name, which starts with kScoped, then kEndOfName, and
+// then the call's own key. No name holds that byte, which UTF-8 never uses.
+constexpr char kScoped = '@', kEndOfName = '\xff';
+// A barrier with one of these as its own key meets no other. The first ends when every rank has
+// exited the scope, or as soon as that fails. The second follows its rank's exit, and never fails.
+constexpr std::string_view kOutcome = "$", kDrained = "%";
+
+inline bool is_scoped(std::string_view key) { return !key.empty() && key[0] == kScoped; }
+
+inline std::pair<std::string_view, std::string_view> split_scoped(std::string_view key) {
+  const size_t end = std::min(key.find(kEndOfName), key.size());
+  return {key.substr(0, end), key.substr(std::min(end + 1, key.size()))};
+}
+
 // The key, the text and the payload follow this header.
 struct Record {
   enum Type : uint8_t {
     Call,        // number: the bytes of its longest block. text: its signature
     Refusal,     // a call that counts but was never made. text: why
     Withdrawal,  // of the call with that serial
-    Ban,         // of the key
+    Ban,         // of the key, or of a scope. number: 1 if the rank has exited that. text: why
     Leave,       // number: see Matcher::leave. text: the ranks that broke the group, as int16
     Continue,    // the next slice of the key's oldest large transfer takes its turn here
     Query,       // for which ranks does the call with that serial wait?
+    Exit,        // from a scope. number: 1 if those whose names start with its name end with it
   };
   enum Flag : uint8_t {
     kInlined = 1,    // the payload is the call's whole input

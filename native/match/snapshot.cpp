@@ -8,7 +8,25 @@ void Matcher::save(Writer to) const {
   to.put(external_rounds_);
   to.count(external_messages_.size());
   for (const auto& [rank, count] : external_messages_) to.put(int16_t(rank), count);
+  to.put(next_position_);
+  save(to, outer_);
+  for (const auto& [name, scope] : scopes_) {
+    for (const auto& use : scope.uses) {
+      to.text(name);
+      for (const ScopeUse::State state : use->ranks) to.put(state);
+      to.put(uint8_t(use->has_children));
+      to.put(int16_t(use->first_exit));
+      to.failure(use->failure);
+      to.count(use->watchers.size());
+      for (const Watcher& each : use->watchers) {
+        to.put(int16_t(each.rank), each.serial, uint8_t(each.drains));
+      }
+      save(to, *use);
+    }
+  }
+}
 
+void Matcher::save(Writer& to, const Space& space) const {
   auto save_uses = [&](std::string_view key, const Uses& uses) {
     to.text(key);
     to.put(int16_t(uses.banned_by));
@@ -18,12 +36,14 @@ void Matcher::save(Writer to) const {
       to.ranks(round->missing());
     }
   };
-  to.count(keyed_.size() + 1);
-  save_uses({}, unkeyed_);
-  for (const auto& [key, uses] : keyed_) save_uses(key, uses);
+  to.count(space.keyed.size() + (&space == &outer_));
+  if (&space == &outer_) save_uses({}, unkeyed_);
+  for (const auto& [key, uses] : space.keyed) save_uses(key, uses);
 
-  to.put(next_position_);
-  for (const auto& [key, channel] : channels_) {
+  size_t count = 0;
+  for (const auto& [key, channel] : space.channels) count += channel.posts;
+  to.count(count);
+  for (const auto& [key, channel] : space.channels) {
     for (const Channel::Side* side : {&channel.sends, &channel.receives}) {
       for (const auto& [sender, posts] : *side) {
         for (const Post& post : posts) {
@@ -48,7 +68,30 @@ void Matcher::restore(Reader from, uint64_t now) {
     const int rank = from.rank();
     external_messages_[rank] = from.get<uint64_t>();
   }
+  next_position_ = from.get<uint64_t>();
+  restore_space(from, now);
+  while (!from.empty()) {
+    Scope& scope = find_or_add_scope(from.text())->second;
+    scope.used_ns = now;
+    ScopeUse& use = add_use(scope);
+    use.ended = 0;
+    for (int rank = 0; rank < size_; ++rank) {
+      use.ranks[rank] = from.up_to(ScopeUse::Departed);
+      use.ended += use.ranks[rank] >= ScopeUse::Exited;
+      if (use.ranks[rank] == ScopeUse::Exited) expect(++scope.exits[rank] == scope.uses.size());
+    }
+    use.has_children = from.get<uint8_t>();
+    use.first_exit = from.rank(-1);
+    use.failure = from.failure();
+    for (size_t left = from.count(); left--;) {
+      use.watchers.push_back({{from.rank(), from.get<uint64_t>(), nullptr}, bool(from.get<uint8_t>())});
+    }
+    const Entered entered(*this, use);
+    restore_space(from, now);
+  }
+}
 
+void Matcher::restore_space(Reader& from, uint64_t now) {
   for (size_t keys = from.count(); keys--;) {
     Uses& uses = *find_uses(from.text(), true);
     uses.banned_by = from.rank(-1);
@@ -67,9 +110,8 @@ void Matcher::restore(Reader from, uint64_t now) {
     }
   }
 
-  next_position_ = from.get<uint64_t>();
-  while (!from.empty()) {
-    Channel& channel = channels_[std::string(from.text())];
+  for (size_t posts = from.count(); posts--;) {
+    Channel& channel = space_->channels[std::string(from.text())];
     const bool sending = from.get<uint8_t>();
     Post post{};
     post.rank = from.rank();

@@ -95,6 +95,8 @@ inline Dtype to_dtype(PyObject* name) {
 constexpr Named<Reason> kReasons[] = {
     {"timeout", Reason::Timeout}, {"withdrawn", Reason::Withdrawn},
     {"refused", Reason::Refused}, {"key", Reason::Key},
+    {"scope", Reason::Scope},     {"deadline", Reason::Deadline},
+    {"left", Reason::Left},
 };
 
 constexpr Named<Route> kRoutes[] = {

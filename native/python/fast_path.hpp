@@ -70,6 +70,10 @@ class OfferReader {
     op_.key.clear();
     if (offer_.key == Py_None) return !is_message(op_.kind);
     if (PyBool_Check(offer_.key)) return false;
+    // A scope's ScopedKey, which is encoded already. Plain bytes are a user's mistake.
+    if (PyBytes_Check(offer_.key) && !PyBytes_CheckExact(offer_.key)) {
+      return is_scoped(op_.key = to_key(offer_.key));
+    }
     char digits[24];
     if (PyUnicode_Check(offer_.key)) (op_.key += 's') += to_text(offer_.key);
     else (op_.key += 'i') += spell(to_long(offer_.key), digits);

@@ -156,6 +156,17 @@ PyObject* ban(PyObject*, State& s, Args args) {
   Py_RETURN_NONE;
 }
 
+PyObject* ban_scope(PyObject*, State& s, Args args) {
+  s.endpoint->ban_scope(to_key(args[0]), require(kReasons, args[1]), to_text(args[2]),
+                        args[3] == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyObject* exit_scope(PyObject*, State& s, Args args) {
+  s.endpoint->exit_scope(to_key(args[0]), args[1] == Py_True);
+  Py_RETURN_NONE;
+}
+
 PyObject* end_turn(PyObject*, State& s, Args) { return PyBool_FromLong(s.endpoint->end_turn()); }
 
 PyObject* threads(PyObject*, State& s, Args) { return wrap(s.endpoint->threads()).release(); }
@@ -208,6 +219,10 @@ PyObject* waiting(PyObject*, State& s, Args) {
 
 PyObject* pending(PyObject*, State& s, Args) { return PyLong_FromSize_t(s.pending); }
 
+PyObject* remembered(PyObject*, State& s, Args) {
+  return PyLong_FromSize_t(s.endpoint->counters().remembered);
+}
+
 PyObject* counters(PyObject*, State& s, Args) {
   const Counters counted = s.endpoint->counters();
   const Ref waited =
@@ -251,6 +266,8 @@ PyMethodDef endpoint_methods[] = {
     method<withdraw, 2>("withdraw"),
     method<refuse, 5>("refuse"),
     method<ban, 1>("ban"),
+    method<ban_scope, 4>("ban_scope"),
+    method<exit_scope, 2>("exit_scope"),
     method<claim, 3>("claim"),
     method<end_turn, 0>("end_turn"),
     method<threads, 0>("threads"),
@@ -277,6 +294,7 @@ PyMethodDef endpoint_methods[] = {
     method<take_finished, 0>("take_finished"),
     method<waiting, 0>("waiting"),
     method<pending, 0>("pending"),
+    method<remembered, 0>("remembered"),
     method<counters, 0>("counters"),
     method<record, 6>("record"),
     method<record_fast_path, 1>("record_fast_path"),

@@ -1,0 +1,280 @@
+"""`Requests`: the calls of a service that run on this rank, be they its own or another rank's."""
+
+import copy
+import itertools
+import logging
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from threading import get_ident
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from aiocoll._api.services.arguments import pack, unpack
+from aiocoll._api.services.mailbox import Kind, Mailbox
+from aiocoll._api.services.scope import Scope, finish, next_turn, settle
+from aiocoll._api.services.scope_calls import NEVER, ScopeCalls, explain_exit
+from aiocoll._api.services.slots import Slots
+from aiocoll._core.errors import (
+    CollectiveError,
+    CollectiveTimeout,
+    PeerLostError,
+    RemoteError,
+    ScopeWithdrawn,
+    WithdrawnError,
+    WithdrawnTimeout,
+    name_ranks,
+)
+from aiocoll._core.future import Future, Promise
+from aiocoll._core.validation import DRAINED, OUTCOME, check_seconds, describe_scope
+from aiocoll._runtime.lifecycle import GroupRuntime
+
+_log = logging.getLogger("aiocoll")
+
+# The call whose handler this task runs, or was started by.
+_handling: ContextVar[ScopeCalls | None] = ContextVar("aiocoll_handling", default=None)
+
+
+class Requests:
+    """A call is a scope. Its caller announces it, and the matcher tells the caller how it ended."""
+
+    failure: BaseException | None = None
+    """Why the block is ending early."""
+    takes_calls = takes_nested_calls = True
+
+    def __init__(
+        self,
+        runtime: GroupRuntime,
+        name: bytes,
+        handler: Callable[..., Awaitable[Any]],
+        limit: int,
+        mailbox: Mailbox,
+        tasks: TaskGroup,
+    ) -> None:
+        self._runtime, self._name, self._handler = runtime, name, handler
+        self._mailbox, self._tasks = mailbox, tasks
+        self._info = info = runtime.dispatcher.info
+        self._limit = limit
+        self._thread = get_ident()
+        self._numbers = itertools.count()
+        self._own: set[anyio.CancelScope] = set()  # Until they have ended on every rank.
+        self._idle: Promise[None] | None = None
+        self.label = f"group {runtime.dispatcher.name!r}: {describe_scope(name)}"
+        self.slots = Slots(limit, info.rank, info.size, mailbox)
+        self.running: dict[tuple[int, int], anyio.CancelScope] = {}
+        """By their callers' ranks and their numbers."""
+
+    async def call(self, args: tuple[Any, ...], timeout: object) -> Any:
+        seconds = check_seconds(timeout, "timeout")
+        # A handler that waited for a slot might wait for its own.
+        nested = (outer := _handling.get()) is not None and not outer.exited
+        self._require_open(nested=nested)
+        packed = pack(self._info, args)
+        deadline = NEVER if seconds == NEVER else anyio.current_time() + seconds
+        cancel = anyio.CancelScope(deadline=deadline)
+        scope = outcome = error = None
+        key = self._info.rank, next(self._numbers)
+        self._own.add(cancel)
+        try:
+            with cancel:
+                if not (nested or self.slots.take_nowait()):
+                    await self.slots.take()
+                scope, self.running[key] = self._open(key), cancel
+                self._mailbox.announce(key[1], packed)
+                if len(self._own) > 1:
+                    await next_turn()  # The calls of this turn are announced together.
+                self._mailbox.flush()
+                if packed is None:
+                    await scope.broadcast_object(args, key[0], timeout=NEVER)
+                result = await self._handle(scope, args)
+                outcome = scope._calls.watch(OUTCOME)
+                await finish(scope._calls)
+                await outcome
+                del self.running[key]
+                self._end(cancel, has_slot=not nested)
+                return result
+        except BaseException as raised:
+            error = raised
+        if scope is None:
+            self._end(cancel, has_slot=False)
+            raise error or self._stopped() or self._crowded(seconds)
+        # Whoever else cancels it takes it off that list.
+        late = self.running.pop(key, None) is not None and error is None and self.failure is None
+        try:
+            raise await self._abandon(scope._calls, key[1], outcome, error, late=late)
+        finally:
+            error = outcome = None  # Its traceback leads back here.
+            if self.failure is None:
+                self._tasks.start_soon(self._drain, scope._calls, cancel, not nested)
+            else:
+                self._end(cancel, has_slot=False)
+
+    def follow(self, key: tuple[int, int], packed: list[bytearray] | None) -> None:
+        """Run a call that another rank has announced."""
+        cancel = self.running[key] = anyio.CancelScope()
+        self._tasks.start_soon(self._follow, key, packed, cancel, name=self.label)
+
+    def cancel(self, key: tuple[int, int]) -> None:
+        if (cancel := self.running.pop(key, None)) is not None:
+            cancel.cancel()
+
+    def stop(self, failure: BaseException) -> None:
+        """End every call, as the block is ending early."""
+        if self.failure is None:
+            self.failure = failure
+            self._tasks.cancel_scope.cancel()
+            for cancel in self._own:
+                cancel.cancel()
+
+    def unfinished(self) -> Future[None] | None:
+        """What resolves when this rank's own calls have ended, if there are any."""
+        self._idle = Promise() if self._own else None
+        return self._idle
+
+    def _open(self, key: tuple[int, int]) -> Scope:
+        return Scope(self._runtime, b"%b%d/%d" % (self._name, *key))
+
+    async def _handle(self, scope: Scope, args: tuple[Any, ...]) -> Any:
+        token = _handling.set(scope._calls)
+        try:
+            return await self._handler(scope, *args)
+        except GeneratorExit:  # The collector closes it, in some other context.
+            token = _handling.set(_handling.get())
+            raise
+        finally:
+            _handling.reset(token)
+
+    async def _follow(
+        self, key: tuple[int, int], packed: list[bytearray] | None, cancel: anyio.CancelScope
+    ) -> None:
+        scope = self._open(key)
+        calls, error = scope._calls, None
+        try:
+            with cancel:
+                if not cancel.cancel_called:
+                    if packed is None:
+                        args = await scope.broadcast_object(None, key[0], timeout=NEVER)
+                    else:
+                        args = await unpack(self._info, packed)
+                    await self._handle(scope, args)
+                    await finish(calls)
+                    return
+        except BaseException as raised:
+            error = raised
+        finally:
+            self.running.pop(key, None)
+        try:
+            calls.withdraw(explain_exit(self.failure or error, traceback=True))
+            if error is not None and not calls.exited:
+                self._mailbox.tell(Kind.FAILED, key[1], to=key[0])
+            elif isinstance(error, Exception) and not isinstance(error, ScopeWithdrawn):
+                _log.error("%s: a handler did not await a call that failed: %s", self.label, error)
+            await settle(calls, error)
+            # A handler that awaits a cancelled asyncio task must not end the whole service.
+            if isinstance(error, CancelledError) and anyio.current_effective_deadline() > -NEVER:
+                return
+            if error is not None and not isinstance(error, Exception):
+                raise error
+        finally:
+            calls.release()
+            error = None
+
+    async def _abandon(
+        self,
+        calls: ScopeCalls,
+        number: int,
+        outcome: Future[None] | None,
+        error: BaseException | None,
+        *,
+        late: bool,
+    ) -> BaseException:
+        """End one of this rank's calls on every rank. Returns what its caller gets."""
+        calls.withdraw(explain_exit(error or self.failure), late=late)
+        self._mailbox.tell(Kind.CANCEL, number)
+        is_cancelled = error is not None and not isinstance(error, Exception)
+        if outcome is None and not is_cancelled:
+            outcome = calls.watch(OUTCOME)
+        try:
+            await settle(calls, error, *([] if outcome is None else [outcome]))
+        finally:
+            own = calls.release()
+            first = outcome.exception() if outcome is not None and outcome.done() else None
+        if error is not None and is_cancelled:
+            return error
+        if isinstance(first, ScopeWithdrawn) and first.ranks != (self._info.rank,):
+            # Ranks that fail alike, as in a mismatch, do so in any order.
+            name = first.why.partition("\n")[0].partition(":")[0]
+            alike = (each for each in (error, *own) if type(each).__name__ == name and each)
+            return next(alike, None) or self._stopped() or self.remote_error(first, "the handler")
+        if isinstance(first, CollectiveTimeout) and late:
+            return WithdrawnTimeout(
+                f"{self.label}: a call timed out, waiting for {name_ranks(first.ranks)}. It has "
+                "been ended on every rank, and the service is usable",
+                first.ranks,
+            )
+        if error is None and late and (first is None or isinstance(first, ScopeWithdrawn)):
+            return WithdrawnTimeout(f"{self.label}: a call timed out just as it ended")
+        return error or self._stopped() or first or AssertionError("a call ended with no cause")
+
+    def remote_error(self, withdrawn: ScopeWithdrawn, what: str) -> CollectiveError:
+        """``what`` is the code that another rank has left by an exception or a cancellation."""
+        (rank,), (summary, _, traceback) = withdrawn.ranks, withdrawn.why.partition("\n")
+        if not summary:
+            return WithdrawnError(f"{self.label}: {what} was cancelled on rank {rank}", [rank])
+        lost = self._runtime.dispatcher.losses.ranks
+        if lost and summary.startswith(f"{PeerLostError.__name__}:"):
+            return PeerLostError(summary.partition(": ")[2], lost)
+        error = RemoteError(
+            f"{self.label}: {what} on rank {rank} raised {summary}", rank, traceback
+        )
+        if traceback:
+            error.add_note(f"\nOn rank {rank}:\n{traceback.rstrip()}")
+        return error
+
+    async def _drain(self, calls: ScopeCalls, cancel: anyio.CancelScope, has_slot: bool) -> None:
+        """An abandoned call keeps its slot until it has ended everywhere, so none pile up."""
+        drained = calls.watch(DRAINED)
+        try:
+            await drained._settled()
+        finally:
+            drained.withdraw()
+            drained.add_done_callback(Future.exception)
+            self._end(cancel, has_slot=has_slot)
+
+    def _end(self, cancel: anyio.CancelScope, *, has_slot: bool) -> None:
+        self._own.discard(cancel)
+        if has_slot:
+            self.slots.release()
+        if self._idle is not None and not self._own:
+            idle, self._idle = self._idle, None
+            idle.set_result(None)
+
+    def _require_open(self, *, nested: bool) -> None:
+        if (stopped := self._stopped()) is not None:
+            raise stopped
+        if not (self.takes_nested_calls if nested else self.takes_calls):
+            raise RuntimeError(
+                f"{self.label} has ended, since every rank has left its block. Call it inside that"
+            )
+        if get_ident() != self._thread:
+            raise RuntimeError(
+                f"{self.label} belongs to the event loop of another thread. Make the call there, "
+                "as asyncio.run_coroutine_threadsafe does"
+            )
+
+    def _stopped(self) -> CollectiveError | None:
+        if self.failure is None:
+            return None
+        if isinstance(self.failure, PeerLostError | RemoteError):
+            return copy.copy(self.failure)  # Each caller adds to its traceback.
+        why = explain_exit(self.failure)
+        how = f"raised {why}" if why else "was cancelled"
+        return WithdrawnError(f"{self.label} has ended, since its block {how}", [self._info.rank])
+
+    def _crowded(self, seconds: float) -> CollectiveTimeout:
+        return WithdrawnTimeout(
+            f"{self.label}: a call timed out before it began, since for {seconds:g} s the "
+            f"{self._limit} calls that the limit allows were running, or a rank did not answer"
+        )

@@ -1,0 +1,179 @@
+"""The block of `Group.serve`: how the ranks begin and end it together."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+import anyio
+
+from aiocoll._api.services.mailbox import Kind, Mailbox
+from aiocoll._api.services.requests import Requests
+from aiocoll._api.services.scope import Scope, ScopeBlock, next_turn, wait_shielded
+from aiocoll._api.services.scope_calls import NEVER, explain_exit
+from aiocoll._api.services.service import Service
+from aiocoll._core.errors import CollectiveError, PeerLostError, ScopeWithdrawn
+from aiocoll._core.future import Future
+from aiocoll._core.limits import MAX_SERVICE_LIMIT
+from aiocoll._core.outcomes import Mismatch
+from aiocoll._core.validation import OUTCOME, describe_scope, integer
+from aiocoll._runtime.failures import explain
+from aiocoll._runtime.lifecycle import GroupRuntime
+
+_BATCH = 16  # Starting more tasks at once would hold the loop.
+_LEFT_BODY, _DRAINED = 1, 2  # The stages of the block's end.
+
+
+@asynccontextmanager
+async def serve(
+    runtime: GroupRuntime, name: bytes, handler: Callable[..., Awaitable[Any]], limit: int
+) -> AsyncIterator[Service[*tuple[Any, ...], Any]]:
+    """The block is a scope, so one that fails on any rank is withdrawn on all."""
+    async with ScopeBlock(runtime, name) as scope:
+        scope._calls.has_children = True
+        limit = await _agree(scope, handler, limit)
+        mailbox = Mailbox(runtime.dispatcher, scope._calls)
+        tasks = anyio.create_task_group()
+        requests = Requests(runtime, name, handler, limit, mailbox, tasks)
+        server = _Server(scope, requests, mailbox)
+        raised = None
+        try:
+            async with tasks:
+                for job in server.receive, server.watch_losses, mailbox.keep_flushing:
+                    tasks.start_soon(server.run, job, name=requests.label)
+                try:
+                    yield Service(requests)
+                    await server.drain()
+                except BaseException as error:
+                    server.stop(error)
+                    if isinstance(error, anyio.get_cancelled_exc_class()):
+                        raise
+                    raised = error  # The task group would wrap it.
+                tasks.cancel_scope.cancel()
+        finally:
+            await wait_shielded(requests.unfinished)
+        if (failure := raised or server.cause) is not None:
+            raise failure
+        scope._calls.withdraw_quietly()  # The last receive, and notices that nobody needs now.
+
+
+async def _agree(scope: Scope, handler: object, limit: object) -> int:
+    if not callable(handler):
+        raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
+    limit = integer(limit, "limit")
+    if not 1 <= limit <= MAX_SERVICE_LIMIT:
+        raise ValueError(f"limit must be from 1 to {MAX_SERVICE_LIMIT}, not {limit}")
+    while isinstance(handler, partial):
+        handler = handler.func
+    # Not its module, which is named otherwise in a process that was spawned.
+    name = getattr(handler, "__qualname__", type(handler).__qualname__)
+    calls = await scope.allgather_object(f"serve({name}, limit={limit})")
+    if len(set(calls)) > 1:
+        label = f"group {scope._dispatcher.name!r}: {describe_scope(scope._calls.name)}"
+        scope._calls.withdraw_quietly()  # Every rank sees this for itself.
+        raise explain(Mismatch(tuple(enumerate(calls))), label, scope.rank)
+    return limit
+
+
+class _Server:
+    """Reads the other ranks' notices, and decides when and how the block ends."""
+
+    cause: BaseException | None = None
+    """What has ended the block from outside its body."""
+
+    def __init__(self, scope: Scope, requests: Requests, mailbox: Mailbox) -> None:
+        self._scope, self._requests, self._mailbox = scope, requests, mailbox
+        self._losses = scope._dispatcher.losses
+        self._reached: Counter[int] = Counter()
+        self._stages = {_LEFT_BODY: anyio.Event(), _DRAINED: anyio.Event()}
+
+    async def run(self, job: Callable[[], Awaitable[None]]) -> None:
+        try:
+            with suppress(CollectiveError):
+                await job()
+            await self._find_cause()
+        except Exception as error:
+            if self._requests.failure is None:
+                self.cause = error
+                self.stop(error)
+
+    async def receive(self) -> None:
+        requests, rank = self._requests, self._scope.rank
+        while True:
+            batch = self._mailbox.receive()
+            # An await spins first, which would keep the handlers waiting.
+            await (batch._settled() if requests.running else batch)
+            source, notices = batch.result()
+            for index, (kind, number, packed) in enumerate(notices, 1):
+                if kind == Kind.CALL:
+                    requests.follow((source, number), packed)
+                elif kind == Kind.CANCEL:
+                    requests.cancel((source, number))
+                elif kind == Kind.FAILED:
+                    requests.cancel((rank, number))
+                elif kind == Kind.WANT:
+                    requests.slots.wanted_by(source)
+                elif kind == Kind.GIVE:
+                    requests.slots.given_by(source, number)
+                else:
+                    self._reach(number)
+                if not index % _BATCH:
+                    await next_turn()
+            del batch, notices
+            packed = None
+            await next_turn()
+
+    async def watch_losses(self) -> None:
+        await self._losses.wait()
+
+    async def drain(self) -> None:
+        """Serve until every rank has left its body, and then until no call is left anywhere."""
+        await self._pass(_LEFT_BODY)
+        self._requests.takes_calls = False
+        await self._finish_own_calls()
+        await self._pass(_DRAINED)
+        # One that a handler made in a task of its own may have outlived that handler.
+        self._requests.takes_nested_calls = False
+        await self._finish_own_calls()
+        self._mailbox.flush()
+        try:
+            await self._scope.barrier(timeout=NEVER)
+        except CollectiveError:
+            await self._find_cause()
+            raise
+
+    def stop(self, error: BaseException) -> None:
+        if self._requests.failure is None:
+            calls = self._scope._calls
+            # Every rank hears of a loss for itself, and should raise just that.
+            if isinstance(error, PeerLostError) and self._losses.ranks:
+                calls.withdraw_quietly()
+            else:
+                calls.withdraw(explain_exit(error, traceback=True))
+            self._requests.stop(error)
+
+    async def _find_cause(self) -> None:
+        """The log knows what came first. A rank that has finished the block may close, though."""
+        outcome = self._scope._calls.watch(OUTCOME)
+        try:
+            await outcome
+        except ScopeWithdrawn as withdrawn:
+            raise self._requests.remote_error(withdrawn, "the block") from None
+        finally:
+            outcome.withdraw()
+            outcome.add_done_callback(Future.exception)
+
+    async def _pass(self, stage: int) -> None:
+        self._mailbox.tell(Kind.STAGE, stage)
+        self._reach(stage)
+        await self._stages[stage].wait()
+
+    def _reach(self, stage: int) -> None:
+        self._reached[stage] += 1
+        if self._reached[stage] == self._scope.world_size:
+            self._stages[stage].set()
+
+    async def _finish_own_calls(self) -> None:
+        while unfinished := self._requests.unfinished():
+            await unfinished
