@@ -8,7 +8,7 @@ from typing import Any
 from aiocoll._api.group import Group
 from aiocoll._api.joining import HEARTBEAT, join_at, join_subgroup
 from aiocoll._api.pending_join import Join
-from aiocoll._api.scopes import Scope, Scopes, unscoped
+from aiocoll._api.thread_scopes import ThreadScope, ThreadScopes, unscoped
 from aiocoll._arrays.dtypes import NativeOp, Op
 from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
@@ -24,8 +24,8 @@ __all__ = [
     "NativeOp",
     "Op",
     "Promise",
-    "Scope",
-    "Scopes",
+    "ThreadScope",
+    "ThreadScopes",
     "batch",
     "derive",
     "exclude_from_compile",

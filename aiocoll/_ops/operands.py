@@ -76,7 +76,7 @@ class Operands:
     handoff: EarlyResult | None = None
     """For `Future.on_stream`."""
     scope: Any = None
-    """The `Scope` that the operation is in, if any."""
+    """The `ThreadScope` that the operation is in, if any."""
     other_scopes: Sequence[Any] = ()
     """Those of the unfinished calls that it would race with."""
     _gpu: "GpuArrays | None" = None

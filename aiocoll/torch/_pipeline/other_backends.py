@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from aiocoll import CollectiveError, Group, Join
-from aiocoll.lowlevel import Scope, join_through_store
+from aiocoll.lowlevel import ThreadScope, join_through_store
 from aiocoll.torch._kernels import intercept
 from aiocoll.torch._pipeline.turns import Turns
 
@@ -57,7 +57,7 @@ def _kernel(names: list[str], proceed: Callable[..., Any], keys: Any, *given: An
     def start() -> Any:
         return proceed(keys, *arguments)
 
-    if (scope := Scope.current()) is None:
+    if (scope := ThreadScope.current()) is None:
         return start()
     group = dist.ProcessGroup.unbox(arguments[names.index("process_group")])
     if ("cuda" if keys.has(_C.DispatchKey.CUDA) else "cpu") not in _devices_to_order(group):

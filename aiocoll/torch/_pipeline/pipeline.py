@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from aiocoll import Future, Group, get_group
-from aiocoll.lowlevel import Scopes, derive
+from aiocoll.lowlevel import ThreadScopes, derive
 from aiocoll.torch._autograd.tracking import BACKWARD_PREFIX
 from aiocoll.torch._pipeline.call import Call
 from aiocoll.torch._pipeline.other_backends import ranks_of, watch_other_backends
@@ -100,7 +100,9 @@ class Pipeline:
             stage_group = ranks_of(stage_group)
         self._stage_group = stage_group
         known = [] if stage_group is None else [stage_group]
-        self._scopes = {method: Scopes(BACKWARD_PREFIX, known) for method in ("train", "forward")}
+        self._scopes = {
+            method: ThreadScopes(BACKWARD_PREFIX, known) for method in ("train", "forward")
+        }
         # For each tag, the end of its latest call. The call holds it while it lasts.
         self._ends: weakref.WeakValueDictionary[str, Future[None]] = weakref.WeakValueDictionary()
 

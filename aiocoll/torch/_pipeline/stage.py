@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from aiocoll import WithdrawnError
-from aiocoll.lowlevel import Scope, unscoped
+from aiocoll.lowlevel import ThreadScope, unscoped
 from aiocoll.torch._pipeline.streams import Link, Tensors, Transfers
 
 _NO_MORE: Any = object()
@@ -29,7 +29,7 @@ class CallSpec:
     depth: int
     inputs: Iterable[Any] | None
     targets: Iterable[Any] | None
-    scope: Scope  # For the stage's own operations.
+    scope: ThreadScope  # For the stage's own operations.
     guard: Callable[[], AbstractContextManager[None]]  # Around each pass, in the scope.
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from aiocoll.lowlevel import Scope
+from aiocoll.lowlevel import ThreadScope
 from aiocoll.torch._exit import after_exit_handlers
 
 _IDLE_SECONDS = 10
@@ -27,7 +27,7 @@ class Job:
     """``step`` runs a pass, and tells whether another can follow. It must not raise."""
 
     step: Callable[[], bool]
-    scope: Scope
+    scope: ThreadScope
     on_end: Callable[[], None]
     done: bool = False
     cancelled: bool = False

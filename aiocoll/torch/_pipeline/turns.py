@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from aiocoll import CollectiveError, Group
-from aiocoll.lowlevel import Scope, Scopes
+from aiocoll.lowlevel import ThreadScope, ThreadScopes
 
 
 class Turns:
@@ -16,14 +16,14 @@ class Turns:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._scopes = Scopes(name)
+        self._scopes = ThreadScopes(name)
         self._numbers = itertools.count()
         self._changed = threading.Condition()
         self._ended = 0
         self._error: CollectiveError | None = None
 
     @contextmanager
-    def taken(self, ranks: Group, scope: Scope) -> Iterator[None]:
+    def taken(self, ranks: Group, scope: ThreadScope) -> Iterator[None]:
         """For a thread that is in ``scope``. No other thread's block runs beside this one."""
         ranks.barrier().wait()
         # Every rank passes the barrier or none does, so each must now go on even if it gives up.

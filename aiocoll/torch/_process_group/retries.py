@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 import aiocoll
-from aiocoll.lowlevel import Promise, Scope, derive
+from aiocoll.lowlevel import Promise, ThreadScope, derive
 
 _PREFIX = "aiocoll.torch/again "
 # A callback on a running operation can triple its time, so a caller gets this long to wait for it.
@@ -230,7 +230,7 @@ class Retries:
 
 def _prefix() -> str:
     """A second try starts in a callback, which is not in the scope of the first."""
-    if (scope := Scope.current()) is None:
+    if (scope := ThreadScope.current()) is None:
         return _PREFIX
     return f"{_PREFIX}{hashlib.sha256(scope.name.encode()).hexdigest()} "
 

@@ -1,7 +1,8 @@
-"""Scopes: the operations that a thread starts in one pair only with those of the same name.
+"""Thread scopes: the operations that a thread starts in one pair only with those of the same name.
 
 Each gets the scope's name in its key or tag, so code that knows nothing of keys can run many times
-at once, in a different order on each rank.
+at once, in a different order on each rank. Unlike a `Scope`, one spans whatever groups its
+thread uses, which not every rank of those groups enters. So the matcher cannot count its exits.
 """
 
 import hashlib
@@ -30,7 +31,7 @@ _REMEMBERED = 4096  # Withdrawn scopes.
 _QUIET_SECONDS = 0.25
 
 
-class Scopes:
+class ThreadScopes:
     """One rank's scopes of one kind, which are likely to use the same groups, such as ``groups``.
 
     Keys and tags that start with ``unique`` pair as they are.
@@ -43,9 +44,9 @@ class Scopes:
         self._withdrawn: deque[str] = deque(maxlen=_REMEMBERED)
         self._complete = False  # Whether a scope has run to its end, and so shown the groups.
 
-    def open(self, name: str) -> "Scope":
+    def open(self, name: str) -> "ThreadScope":
         """``name`` must be new, since a withdrawal is for good."""
-        return Scope(name, self)
+        return ThreadScope(name, self)
 
     def _note(self, group: Group) -> None:
         if group not in self._groups:
@@ -69,10 +70,10 @@ class Scopes:
             _ban(group, name)
 
 
-class Scope:
-    """Made by `Scopes.open`. End it with `close` or `withdraw`."""
+class ThreadScope:
+    """Made by `ThreadScopes.open`. End it with `close` or `withdraw`."""
 
-    def __init__(self, name: str, scopes: Scopes) -> None:
+    def __init__(self, name: str, scopes: ThreadScopes) -> None:
         self.name = name
         self._scopes = scopes
         self._futures: deque[Future[Any]] = deque()
@@ -80,7 +81,7 @@ class Scope:
         self._has_communicated = self._withdrawn = False
 
     @staticmethod
-    def current() -> "Scope | None":
+    def current() -> "ThreadScope | None":
         """The one that this thread is in. A done callback is in none, as any thread may run it."""
         return None if in_callback() else scoped_threads.get(threading.get_ident())
 
@@ -182,7 +183,7 @@ def unscoped() -> Iterator[None]:
 
 
 @contextmanager
-def _switched_to(scope: Scope | None) -> Iterator[None]:
+def _switched_to(scope: ThreadScope | None) -> Iterator[None]:
     thread = threading.get_ident()
     outer = scoped_threads.pop(thread, None)
     if scope is not None:
