@@ -2,7 +2,7 @@
 // and progress.cpp the loops that wait for both.
 #include "endpoint/endpoint.hpp"
 
-#include <cstdlib>
+#include "endpoint/message_memory.hpp"
 
 namespace aiocoll {
 namespace {
@@ -10,15 +10,6 @@ namespace {
 constexpr size_t kMaxBlamed = (Segment::kMaxLeaveRecord - sizeof(Record)) / sizeof(int16_t);
 // Twice as many as a stall warning or a status shows.
 constexpr size_t kMostAskedAbout = 32;
-
-std::shared_ptr<char> allocate_message(size_t bytes) {
-  constexpr size_t kHugePage = 2 * MiB;
-  const bool huge = bytes >= 2 * kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : kLine, bytes + 1)) return nullptr;
-  if (huge) prefer_huge_pages(memory, bytes);
-  return {static_cast<char*>(memory), std::free};
-}
 
 std::unique_ptr<Log> make_log(char* memory, int rank, int size, const Options& options,
                               Listener& listener) {
