@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import click
 
 from aiocoll._control import Status, parse_address, query_status
+from aiocoll._control.labels import legend
 from aiocoll._core import reactor
 from aiocoll._core.errors import name_ranks
 
@@ -42,14 +43,17 @@ def status(address: str, as_json: bool, timeout: float) -> None:
 
 def _lines(found: Status) -> Iterator[str]:
     for group in found.groups:
-        yield f"group {group.name!r}: {_count(group.world_size)}"
+        labels = [each.label for each in group.ranks]
+        everyone = legend(range(group.world_size), labels)
+        yield f"group {group.name!r}: {_count(group.world_size)}{everyone}"
         for each in group.ranks:
             for wait in each.waits:
                 whom = f" for {name_ranks(wait.ranks)}" if wait.ranks else ""
-                yield f"  rank {each.rank}: {wait.operation} has waited {wait.seconds:.1f} s{whom}"
+                what = f"{wait.operation} has waited {wait.seconds:.1f} s{whom}"
+                yield f"  rank {each.rank}: {what}{legend(wait.ranks, labels)}"
         for state, words in _ABSENCES.items():
             if ranks := [each.rank for each in group.ranks if each.state == state]:
-                yield f"  {name_ranks(ranks)}: {words}"
+                yield f"  {name_ranks(ranks)}: {words}{legend(ranks, labels)}"
     for forming in found.forming:
         size, missing = _count(forming.world_size), name_ranks(forming.missing)
         yield f"group {forming.name!r}: forming, {size}, waiting for {missing}"

@@ -3,15 +3,18 @@
 import itertools
 import os
 import socket
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from aiocoll._control.transport.messages import Apply, Claim, Member
+from aiocoll._core.errors import CollectiveError, MismatchError
 from aiocoll._core.limits import MAX_LABEL_BYTES
 
 # Leaves room for the number that `settle` may add.
 _DEFAULT_BYTES = MAX_LABEL_BYTES - 8
+_MOST_SHOWN = 4
 
 
 def check_label(label: object) -> str | None:
@@ -55,3 +58,24 @@ def settle(joiners: Iterable[Claim | Apply], taken: Iterable[bytes]) -> list[Mem
 
 def in_use(label: bytes, holder: str) -> str:
     return f"the label {decode(label)!r} is taken by {holder}. Give each rank a label of its own"
+
+
+def legend(ranks: Iterable[int], labels: Sequence[str]) -> str:
+    """What follows a text that names these ranks: `` (rank 1 is 'a', rank 2 is 'b')``."""
+    ranks = [rank for rank in ranks if rank < len(labels)]
+    parts = [f"rank {rank} is {labels[rank]!r}" for rank in sorted(ranks[:_MOST_SHOWN])]
+    more = ", ..." if len(ranks) > _MOST_SHOWN else ""
+    return f" ({', '.join(parts)}{more})" if parts else ""
+
+
+def add_legend(error: BaseException, labels: Sequence[str]) -> None:
+    """End an error's message with the labels of the ranks that it is about, once."""
+    if not isinstance(error, CollectiveError) or getattr(error, "_has_legend", False):
+        return
+    ranks = getattr(error, "ranks", ())
+    if isinstance(error, MismatchError):
+        calls, counts = error.calls, Counter(error.calls.values())
+        ranks = sorted(calls, key=lambda rank: counts[calls[rank]])  # The odd ones out come first.
+    if ranks:
+        error.args = (f"{error}{legend(ranks, labels)}",)
+        vars(error)["_has_legend"] = True

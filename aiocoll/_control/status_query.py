@@ -5,6 +5,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Literal
 
+from aiocoll._control import labels
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.endpoints import Endpoint, locate
 from aiocoll._control.transport import messages as msg
@@ -31,6 +32,7 @@ class RankStatus:
     """One rank of a live group. A silent one did not answer, but has not been given up."""
 
     rank: int
+    label: str
     state: Literal["live", "silent", "closed", "lost"]
     waits: list[Wait]
 
@@ -101,15 +103,16 @@ async def _inspect(
     hub = next(filter(None, reports), msg.Report(group.gone, []))
     ranks = []
     for rank, report in enumerate(reports):
+        label = labels.decode(roster.labels.of(rank))
         if rank in hub.gone:
-            ranks.append(RankStatus(rank, "closed" if hub.gone[rank] else "lost", []))
+            ranks.append(RankStatus(rank, label, "closed" if hub.gone[rank] else "lost", []))
         elif report is None:
-            ranks.append(RankStatus(rank, "silent", []))
+            ranks.append(RankStatus(rank, label, "silent", []))
         else:
             waits = [Wait(*each) for each in report.waits]
             if report.regrouping is not None:
                 waits.insert(0, Wait(*report.regrouping, hub.late))
-            ranks.append(RankStatus(rank, "live", waits))
+            ranks.append(RankStatus(rank, label, "live", waits))
     return LiveGroup(group.name, len(ranks), ranks)
 
 

@@ -14,6 +14,7 @@ from aiocoll._arrays.binding import Binding
 from aiocoll._backends.discovery import distinct
 from aiocoll._control import ControlChannel
 from aiocoll._control.deadline import until, with_grace
+from aiocoll._control.labels import add_legend
 from aiocoll._core import reactor
 from aiocoll._core.errors import CollectiveError, RendezvousError
 from aiocoll._core.future import Future, Promise, all_settled
@@ -103,6 +104,7 @@ class GroupRuntime:
         )
         if self.trace.folder:
             termination.save_on_sigterm(self.trace)
+        self.dispatcher.labels = control.labels
         StallWatch(self.dispatcher, settings.stall_seconds)
         self.ended: Promise[None] = Promise()
         self.regrouping: str | None = None  # A shrink or grow that is under way, or has succeeded.
@@ -132,7 +134,8 @@ class GroupRuntime:
         """Takes over the control channel, and closes it on failure."""
         try:
             return await cls.open_on(control, name, settings, deadline, threads)
-        except BaseException:
+        except BaseException as error:
+            add_legend(error, control.labels)
             await control.close()
             raise
 

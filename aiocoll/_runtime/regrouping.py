@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from time import monotonic
 
 from aiocoll._control.deadline import with_grace
+from aiocoll._control.labels import add_legend
 from aiocoll._control.membership.reconfiguration import describe
 from aiocoll._control.membership.vote import Count
 from aiocoll._core.errors import CollectiveError, PeerLostError
@@ -82,7 +83,8 @@ def _only_successor(parent: GroupRuntime, call: str) -> Iterator[None]:
     parent.regrouping = call
     try:
         yield
-    except BaseException:
+    except BaseException as error:
+        add_legend(error, parent.control.labels)
         _call_off(parent)
         raise
 

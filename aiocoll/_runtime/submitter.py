@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from aiocoll._control.labels import add_legend
 from aiocoll._core.errors import CollectiveError
 from aiocoll._core.future import WATCH
 from aiocoll._core.locks import new_lock
@@ -43,6 +44,7 @@ class Submitter:
     ) -> None:
         self.name = name
         self.rank = link.log.rank
+        self.labels: Sequence[str] = ()  # Set by the group's runtime.
         self.link = link
         self.log = link.log
         self.native = link.log.native
@@ -128,6 +130,7 @@ class Submitter:
             error = cut(label, *map(self.link.paths.ranks_on, sorted(ends)))
         else:
             error = explain(outcome, label, self.rank, receives=receives)
+        add_legend(error, self.labels)
         self.tally.failures[type(error).__name__] += 1
         return error
 

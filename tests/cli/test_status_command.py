@@ -1,6 +1,7 @@
 """``aiocoll status`` and ``aiocoll trace``, on a job that is really stuck."""
 
 import json
+import os
 import re
 import time
 
@@ -15,7 +16,9 @@ TOKEN = "0123456789abcdef" * 2
 
 
 def stall():
-    with aiocoll.join("stuck", heartbeat_timeout=600) as group:
+    with aiocoll.join(
+        "stuck", label=f"w{os.environ['AIOCOLL_RANK']}", heartbeat_timeout=600
+    ) as group:
         if group.rank == 0:
             group.barrier(key="late")
             aiocoll.join("half", rank=1, world_size=2)
@@ -43,6 +46,7 @@ def test_it_shows_who_waits_for_whom_and_who_has_gone(cli):
         assert found["forming"] == [{"name": "half", "world_size": 2, "missing": [0]}]
         assert found["joiners"] == {"stuck": 1}
         (group,) = found["groups"]
+        assert [each["label"] for each in group["ranks"]] == ["w0", "w1", "w2"]
         assert [[wait["ranks"] for wait in each["waits"]] for each in group["ranks"]] == [
             [[1, 2]],
             [],
@@ -52,11 +56,13 @@ def test_it_shows_who_waits_for_whom_and_who_has_gone(cli):
         job.stop(2)
         lines = cli.run("status", address, env={"AIOCOLL_TOKEN": TOKEN}).stdout.splitlines()
         assert re.fullmatch(
-            r"  rank 0: barrier.*late.* has waited [\d.]+ s for ranks 1, 2", lines[1]
+            r"  rank 0: barrier.*late.* has waited [\d.]+ s for ranks 1, 2 "
+            r"\(rank 1 is 'w1', rank 2 is 'w2'\)",
+            lines[1],
         )
         assert lines[:1] + lines[2:] == [
-            "group 'stuck': 3 ranks",
-            "  rank 2: no answer",
+            "group 'stuck': 3 ranks (rank 0 is 'w0', rank 1 is 'w1', rank 2 is 'w2')",
+            "  rank 2: no answer (rank 2 is 'w2')",
             "group 'half': forming, 2 ranks, waiting for rank 0",
             "group 'stuck': 1 waiting to join",
         ]

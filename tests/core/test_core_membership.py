@@ -68,6 +68,20 @@ def test_a_bad_label_is_refused_at_the_call(label):
         aiocoll.join_running(address="127.0.0.1:1", label=label)
 
 
+def test_errors_show_the_labels_of_the_ranks_that_they_name(site):
+    groups = site.form(["a", "b", "%s {0} 'c'"])
+    last = """rank 2 is "%s {0} 'c'")"""
+    for error in map(failure, [group.barrier(timeout=0.05) for group in groups[:2]]):
+        assert str(error).endswith(last)
+    failure(groups[2].barrier())
+    calls = [groups[0].barrier(), groups[1].barrier(), groups[2].allgather_object(1)]
+    for error in map(failure, calls):
+        assert str(error).endswith(f"(rank 0 is 'a', rank 1 is 'b', {last}")
+    groups[2].close().wait(PATIENCE)
+    for error in map(failure, [groups[0].barrier(), *(it.shrink(3) for it in groups[:2])]):
+        assert str(error).endswith(f" ({last}") and str(error).count("rank 2 is") == 1
+
+
 def test_only_the_second_holder_of_a_label_is_refused(site):
     first, twins = site.join(0, 3, label="a"), [site.join(r, 3, label="b") for r in (1, 2)]
     assert eventually(lambda: any(twin._outcome.done() for twin in twins))
