@@ -1,99 +1,116 @@
-"""A web service whose model is split across the ranks, with many requests in flight at once.
+"""A web service whose model is split across processes, and which replaces one that dies.
 
-    aiocoll run -n 2 examples/sharded_service.py
+    export AIOCOLL_ADDRESS=localhost:29500
+    uvicorn --app-dir examples sharded_service:app --workers 2
     curl localhost:8000/predict --json '{"x": [1, 2, 3, 4], "steps": 10}'
 
-Rank 0 serves HTTP and tells the other ranks of each request. Every rank then runs it in a task of
-its own. Tasks interleave differently on each rank, so the request's number keys its allreduces.
+Every process holds a shard, and takes requests. On several hosts, start one on each, with an
+AIOCOLL_TOKEN. One that is started with SPARE=1 waits until a shard is lost, and takes its place.
 """
 
-import argparse
-import asyncio
 import contextlib
-import itertools
+import math
 import os
-import signal
 
+import anyio
 import numpy as np
-import uvicorn
+import prometheus_client
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 import aiocoll
+import aiocoll.metrics
 
+SHARDS = int(os.environ.get("SHARDS", "2"))
+DRAIN_SECONDS = 25  # After its own requests, a shard that is stopping serves the others' this long.
 WIDTH, HIDDEN = 4, 256
 
 # A real service would load only its own shard.
 UP, DOWN = np.random.default_rng(0).normal(0, 0.05, (2, HIDDEN, WIDTH))
 
 
-async def run_model(group: aiocoll.Group, key: int, x: list[float], steps: int) -> list[float]:
-    up, down = (weights[group.rank :: group.world_size] for weights in (UP, DOWN))
+async def run_model(scope: aiocoll.Scope, x: list[float], steps: int) -> list[float]:
+    """Runs on every shard, once for each request."""
+    up, down = (weights[scope.rank :: scope.world_size] for weights in (UP, DOWN))
     state = np.zeros(WIDTH)
     for _ in range(steps):
         share = np.maximum(up @ (x + state), 0) @ down
-        state += np.tanh(await group.allreduce(share, key=key) - state) / 8
+        state += np.tanh(await scope.allreduce(share) - state) / 8
     return state.tolist()
+
+
+async def keep_serving(stopping: anyio.Event) -> None:
+    if os.environ.get("SPARE") == "1":
+        group = await aiocoll.join_running(join_timeout=math.inf)
+    else:
+        group = await aiocoll.join(rank="auto", world_size=SHARDS, join_timeout=math.inf)
+    try:
+        while not stopping.is_set():
+            with contextlib.suppress(aiocoll.PeerLostError, aiocoll.WithdrawnError):
+                async with group.serve(run_model) as app.state.service:
+                    await stopping.wait()
+            app.state.service = None
+            if not stopping.is_set():
+                group = await group.replace()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await group.close()
+
+
+@contextlib.asynccontextmanager
+async def lifespan(app: FastAPI):
+    app.state.service, stopping = None, anyio.Event()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(keep_serving, stopping)
+        yield
+        stopping.set()
+        grace = DRAIN_SECONDS if app.state.service else 0
+        tasks.cancel_scope.deadline = anyio.current_time() + grace
+
+
+app = FastAPI(lifespan=lifespan)
+metrics = aiocoll.metrics.Collector()
 
 
 class Query(BaseModel):
     x: list[float] = Field(min_length=WIDTH, max_length=WIDTH)
     steps: int = Field(10, ge=1)
+    timeout: float = Field(5, gt=0, le=60)
 
 
-@contextlib.asynccontextmanager
-async def lifespan(app: FastAPI):
-    async with aiocoll.join() as group:
-        yield {"group": group, "numbers": itertools.count()}
-        await group.broadcast_object(None)
-
-
-app = FastAPI(lifespan=lifespan)
+async def answer(query: Query) -> Response:
+    if app.state.service is None:
+        return JSONResponse({"detail": "a shard is missing"}, 503)
+    try:
+        y = await app.state.service.call(query.x, query.steps, timeout=query.timeout)
+    except aiocoll.CollectiveTimeout as error:
+        return JSONResponse({"detail": str(error)}, 504)
+    except (aiocoll.PeerLostError, aiocoll.WithdrawnError) as error:
+        return JSONResponse({"detail": str(error)}, 503)
+    return JSONResponse({"y": y})
 
 
 @app.post("/predict")
-async def predict(query: Query, request: Request):
-    group, key = request.state.group, next(request.state.numbers)
+async def predict(query: Query, request: Request) -> Response:
+    async def cancel_on_disconnect() -> None:
+        await request.receive()  # The body has been read, so nothing else can come.
+        tasks.cancel_scope.cancel()  # This ends the call on every shard.
 
-    async def withdraw_on_disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        # Cancelling our task would leave the other ranks waiting. This ends it on all of them.
-        group.withdraw(key)
-
-    await group.broadcast_object([key, query.x, query.steps])
-    watcher = asyncio.create_task(withdraw_on_disconnect())
-    try:
-        return {"y": await run_model(group, key, query.x, query.steps)}
-    except aiocoll.WithdrawnError:
-        print(f"request {key} was given up", flush=True)
-        return Response(status_code=499)
-    finally:
-        watcher.cancel()
+    response = Response(status_code=499)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(cancel_on_disconnect)
+        response = await answer(query)
+        tasks.cancel_scope.cancel()
+    return response
 
 
-async def follow() -> None:
-    """What the other ranks do: take part in each request that rank 0 announces."""
-
-    async def take_part(key: int, x: list[float], steps: int) -> None:
-        try:
-            await run_model(group, key, x, steps)
-        except aiocoll.WithdrawnError:
-            print(f"request {key} was given up", flush=True)
-
-    async with aiocoll.join() as group, asyncio.TaskGroup() as tasks:
-        while announced := await group.broadcast_object(None):
-            tasks.create_task(take_part(*announced))
+@app.get("/healthz")
+async def health() -> Response:
+    return Response(status_code=200 if app.state.service else 503)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Serve a model that is split across the ranks.")
-    parser.add_argument("--port", type=int, default=8000)
-    port = parser.parse_args().port
-    if os.environ.get("AIOCOLL_RANK", "0") == "0":
-        uvicorn.run(app, host="127.0.0.1", port=port)
-    else:
-        # The launcher signals every rank. Rank 0 finishes its requests, and then stops the others.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-        asyncio.run(follow())
+@app.get("/metrics")
+def scrape() -> Response:
+    text = prometheus_client.generate_latest(metrics)
+    return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)

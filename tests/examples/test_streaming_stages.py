@@ -19,7 +19,9 @@ def test_both_ways_give_what_one_process_computes():
         expected = np.tanh(expected @ layer)
 
     printed = Ranks.run(EXAMPLE, 3, f"--batches={BATCHES}", f"--seconds={SECONDS}")[0]
-    ways, times, totals = zip(*re.findall(r"(\w+) overlap: (\S+) s, total (\S+)", printed), strict=True)
+    ways, times, totals = zip(
+        *re.findall(r"(\w+) overlap: (\S+) s, total (\S+)", printed), strict=True
+    )
     assert ways == ("without", "with")
     assert list(map(float, totals)) == pytest.approx([expected.sum()] * 2, abs=1e-5)
     assert float(times[0]) >= 3 * BATCHES * SECONDS

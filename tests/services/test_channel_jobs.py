@@ -134,7 +134,9 @@ def relay_on_gpus():
                     tasks.start_soon(one_rank, group, make)
             for closing in [group.close() for group in groups]:
                 await closing
-        return sum(call.startswith("send") for each in simulator.kernels()[before:] for call in each)
+        return sum(
+            call.startswith("send") for each in simulator.kernels()[before:] for call in each
+        )
 
     through_nccl = anyio.run(main, {"cpu": "shm", "cuda": "nccl"}, None)
     staged = anyio.run(main, {"cpu": "shm", "cuda": "shm"}, None, backend="trio")

@@ -255,7 +255,9 @@ async def test_a_name_can_be_reopened_and_names_are_apart(groups):
 async def test_capacities_that_differ_are_named_on_both_ends(groups):
     async with groups[0].channel(1) as first, groups[1].channel(0, capacity=5) as second:
         for call in (lambda: first.send(1), second.receive, first.receive):
-            with pytest.raises(aiocoll.MismatchError, match="=2 on rank 0 and capacity=5 on rank 1"):
+            with pytest.raises(
+                aiocoll.MismatchError, match="=2 on rank 0 and capacity=5 on rank 1"
+            ):
                 await call()
     await assert_nothing_is_left(groups)
     first, second = ends(groups)

@@ -39,7 +39,9 @@ class Channel(ObjectStream[Any]):
                 await sink.send(layer(batch))
     """
 
-    def __init__(self, dispatcher: Dispatcher, peer: object, name: object, capacity: object) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, peer: object, name: object, capacity: object
+    ) -> None:
         peer = check_rank(peer, "peer", dispatcher.info.size)
         if peer == dispatcher.rank:
             raise ValueError(
