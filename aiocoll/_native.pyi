@@ -23,6 +23,7 @@ def convert(source: npt.NDArray[Any], target: npt.NDArray[Any], half: str, /) ->
 def encode_object(
     value: object,
     convert: Callable[[object, bool], object],
+    registered: dict[type, Any],
     path: list[tuple[Any, Any]],
     max_bytes: int,
     max_depth: int,

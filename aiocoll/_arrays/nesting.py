@@ -15,8 +15,9 @@ Rebuild = Callable[[Mapping[str, object]], object]
 """Takes the new leaves by their names."""
 
 
-def is_container(given: object) -> bool:
-    return _is_container(type(given))
+def is_container(given: Any) -> bool:
+    kind: type = type(given)
+    return _is_container(kind)
 
 
 @functools.lru_cache(maxsize=256)  # Asking Mapping is slow.
@@ -56,7 +57,7 @@ class Leaves:
         for key, value in items:
             gaps[-1] += comma if is_list else f"{comma}{key}: "
             comma = ", "
-            if _is_container(type(value)):
+            if is_container(value):
                 self._add(value, f"{name}[{key}]", depth + 1)
             else:
                 self.values.append(value)

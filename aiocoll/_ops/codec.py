@@ -45,7 +45,7 @@ def encode(operands: Operands, value: object, name: str = "o") -> tuple[bytearra
     path: list[tuple[Any, Any]] = []
     try:
         encoded = _native.encode_object(
-            value, converter.convert, path, MAX_OBJECT_BYTES, MAX_OBJECT_DEPTH
+            value, converter.convert, by_class, path, MAX_OBJECT_BYTES, MAX_OBJECT_DEPTH
         )
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -73,7 +73,7 @@ class _Converter:
         if registered is None:
             if type(value) is not np.ndarray and (form := self._atom(value)) is not None:
                 return form
-            if in_key and not isinstance(value, tuple):
+            if in_key:
                 raise TypeError(
                     f"it is a key or a member of a set, which a {type(value).__name__} can be only "
                     "if its type is registered with aiocoll.register_type"
@@ -120,8 +120,6 @@ class _Converter:
         if type(value) is not np.ndarray:
             if isinstance(value, bytearray):
                 return bytearray(_BYTEARRAY) + value
-            if isinstance(value, tuple | list):
-                return None, tuple(value) if isinstance(value, tuple) else list(value)
             if isinstance(value, OrderedDict) and "_metadata" in vars(value):
                 return _instance(STATE_DICT, value)
             if isinstance(value, Mapping):

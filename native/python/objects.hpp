@@ -25,8 +25,12 @@ constexpr size_t kEntriesAtOnce = 256, kTokensAtOnce = 65536;
 
 class Encoder {
  public:
-  Encoder(PyObject* convert, PyObject* path, size_t max_bytes, int max_depth)
-      : convert_(convert), path_(path), max_bytes_(max_bytes), max_depth_(max_depth) {}
+  Encoder(PyObject* convert, PyObject* registered, PyObject* path, size_t max_bytes, int max_depth)
+      : convert_(convert),
+        registered_(registered),
+        path_(path),
+        max_bytes_(max_bytes),
+        max_depth_(max_depth) {}
 
   Ref encode(PyObject* value) {
     add(value, 0, false);
@@ -70,7 +74,8 @@ class Encoder {
   [[noreturn]] void fail_at(PyObject* container, PyObject* key, Py_ssize_t index) const {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
-    const Ref step(key ? Py_BuildValue("OO", container, key) : Py_BuildValue("On", container, index));
+    const Ref step(key ? Py_BuildValue("OO", container, key)
+                       : Py_BuildValue("On", container, index));
     if (step) PyList_Append(path_, step.get());
     PyErr_Restore(type, error, traceback);
     throw PythonError{};
@@ -99,6 +104,12 @@ class Encoder {
     } else if (PyTuple_CheckExact(value) ||
                (!in_key && (PyList_CheckExact(value) || PyDict_CheckExact(value)))) {
       add_container(share(value), depth, in_key);
+    } else if (PyTuple_Check(value) || (!in_key && PyList_Check(value))) {
+      Ref held = share(value);
+      const int found = PyDict_Contains(registered_, reinterpret_cast<PyObject*>(Py_TYPE(value)));
+      if (found < 0) throw PythonError{};
+      if (found) return false;
+      add_container(std::move(held), depth, in_key);
     } else {
       return false;
     }
@@ -172,6 +183,7 @@ class Encoder {
   }
 
   PyObject* const convert_;
+  PyObject* const registered_;  // a dict whose keys are types
   PyObject* const path_;
   const size_t max_bytes_;
   const int max_depth_;
@@ -253,15 +265,16 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
 }
 
 inline PyObject* encode(PyObject*, PyObject* args) {
-  PyObject *value, *convert, *path;
+  PyObject *value, *convert, *registered, *path;
   Py_ssize_t max_bytes;
   int max_depth;
-  if (!PyArg_ParseTuple(args, "OOO!ni", &value, &convert, &PyList_Type, &path, &max_bytes,
-                        &max_depth)) {
+  if (!PyArg_ParseTuple(args, "OOO!O!ni", &value, &convert, &PyDict_Type, &registered,
+                        &PyList_Type, &path, &max_bytes, &max_depth)) {
     return nullptr;
   }
-  return guarded(
-      [&] { return Encoder(convert, path, max_bytes, max_depth).encode(value).release(); });
+  return guarded([&] {
+    return Encoder(convert, registered, path, max_bytes, max_depth).encode(value).release();
+  });
 }
 
 inline PyObject* decode_some(PyObject*, PyObject* args) {

@@ -125,7 +125,7 @@ def test_a_large_object_is_decoded_in_pieces_on_another_thread(ranks, monkeypatc
 
 def test_damaged_objects_are_errors():
     rng = random.Random(0)
-    sound = _native.encode_object([records(3), {(1, 2): 2**62}], None, [], 1000, 8)
+    sound = _native.encode_object([records(3), {(1, 2): 2**62}], None, {}, [], 1000, 8)
     for _ in range(5000):
         damaged = sound[: rng.randint(1, len(sound))]
         damaged[rng.randrange(len(damaged))] = rng.randrange(256)
