@@ -1,6 +1,5 @@
 """Several arrays that travel as one operation."""
 
-import hashlib
 import itertools
 import math
 from collections import Counter
@@ -11,11 +10,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.lib.array_utils import byte_bounds
 
+from aiocoll._arrays.abridging import abridge
 from aiocoll._arrays.adapter import Array
 from aiocoll._arrays.nesting import Leaves, is_container
 
 _NUMBER = "number"
-_MAX_TEXT_BYTES = 4000
 _ADDRESSES = 2**64
 _MAX_PERIODS = 4
 
@@ -49,16 +48,6 @@ def bundle(given: object, adapt: _Adapt, *, writable: bool) -> Bundle:
     if writable:
         array.prepare_write("t")
     return Bundle([array], str(array))
-
-
-def abridge(text: str, count: int) -> str:
-    """What stands between the brackets of a signature for ``count`` fused arrays."""
-    encoded = text.encode(errors="replace")
-    if len(encoded) <= _MAX_TEXT_BYTES:
-        return text
-    digest = hashlib.blake2b(encoded, digest_size=16).hexdigest()
-    head = encoded[:_MAX_TEXT_BYTES].decode(errors="ignore")
-    return f"{head}... {count} arrays, digest {digest}"
 
 
 def require_apart(arrays: Sequence[Array], names: Sequence[str]) -> None:

@@ -33,6 +33,8 @@ class Mismatch(Struct, frozen=True):
     """The signatures differ: a (rank, signature) pair for each call."""
 
     calls: tuple[tuple[int, str], ...]
+    difference: str = ""
+    """What does not fit, where the calls need not be equal."""
 
 
 class Withdrawn(Struct, frozen=True):

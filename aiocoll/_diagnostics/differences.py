@@ -26,13 +26,15 @@ class _Call(NamedTuple):
     after: str
 
 
-def describe_mismatch(calls: Iterable[tuple[int, str]]) -> str:
-    """What follows the words "the ranks disagree"."""
+def describe_mismatch(calls: Iterable[tuple[int, str]], difference: str = "") -> str:
+    """What follows the words "the ranks disagree". The ``difference`` may be known already."""
     ranks_by_call: dict[str, list[int]] = {}
     for rank, call in calls:
         ranks_by_call.setdefault(call, []).append(rank)
     shown = dict(list(ranks_by_call.items())[:_CALLS_SHOWN])
-    if max(map(len, shown)) <= _SHORT:
+    if difference:
+        lines = [f": {difference}.", *_by_ranks(shown.items())]
+    elif max(map(len, shown)) <= _SHORT:
         lines = [".", *_by_ranks(shown.items())]
     else:
         lines = _long_calls(shown)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from aiocoll import _native
 from aiocoll._algorithms.compose import COLLECTIVES, Composer
 from aiocoll._algorithms.levels import TwoLevels
-from aiocoll._arrays.fusion import abridge
+from aiocoll._arrays.abridging import abridge
 from aiocoll._backends.launcher import Launcher
 from aiocoll._core import limits, outcomes
 from aiocoll._core.outcomes import DONE, Outcome

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from aiocoll._arrays.abridging import abridge
 from aiocoll._arrays.adapter import Array, Description, new_array
 from aiocoll._arrays.dtypes import storage_of
-from aiocoll._arrays.fusion import abridge, require_apart
+from aiocoll._arrays.fusion import require_apart
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import NOTHING, Plan, Staged, copy
 from aiocoll.backend import Call

@@ -34,8 +34,9 @@ class RankInfo(Struct, frozen=True):
 class Disagreement(Exception):
     """Raised alike on every rank, by a plan that compares calls for itself."""
 
-    def __init__(self, calls: Sequence[str]) -> None:
+    def __init__(self, calls: Sequence[str], difference: str) -> None:
         self.calls = tuple(enumerate(calls))
+        self.difference = difference
 
 
 class Refused(Exception):

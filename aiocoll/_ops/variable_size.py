@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+from aiocoll._arrays.abridging import abridge
 from aiocoll._arrays.adapter import Array, Description, new_array
-from aiocoll._arrays.fusion import abridge
 from aiocoll._core.validation import check_rank
 from aiocoll._ops import codec
 from aiocoll._ops.fixed_size import spread
@@ -42,8 +42,11 @@ def _agree(
     blocks = list(map(_blocks.decode, notes))
     for to, each in enumerate(blocks):
         for sender, wanted in zip(senders, each.expected, strict=False):
-            if _differ(wanted, blocks[sender].offered[to]):
-                raise Disagreement([_show(call, each) for each in blocks])
+            if _differ(wanted, sent := blocks[sender].offered[to]):
+                raise Disagreement(
+                    [_show(call, each) for each in blocks],
+                    f"rank {sender} has {sent} for rank {to}, whose out for it is {wanted}",
+                )
     return [blocks[sender].offered[info.rank] for sender in senders]
 
 

@@ -26,8 +26,8 @@ _UNTOUCHED = "Its arrays are untouched and the group is usable"
 def explain(outcome: Outcome, label: str, rank: int, *, receives: bool = False) -> CollectiveError:
     """``label`` names the group and the operation; ``rank`` is this one."""
     match outcome:
-        case Mismatch(calls):
-            return _mismatch(calls, label)
+        case Mismatch(calls, difference):
+            return _mismatch(calls, difference, label)
         case Withdrawn(by, "timeout"):
             return _timed_out(outcome, label, counted=not (receives and by == rank))
         case Withdrawn(_, "deadline"):
@@ -75,10 +75,10 @@ def overran(label: str, ranks: Sequence[int]) -> CollectiveTimeout:
     )
 
 
-def _mismatch(calls: Sequence[tuple[int, str]], label: str) -> MismatchError:
+def _mismatch(calls: Sequence[tuple[int, str]], difference: str, label: str) -> MismatchError:
     whole = {call: unabridge(call) for call in {call for _, call in calls}}
     by_rank = {rank: whole[call] for rank, call in calls}
-    shown = describe_mismatch([(rank, whole[call]) for rank, call in calls])
+    shown = describe_mismatch([(rank, whole[call]) for rank, call in calls], difference)
     advice = "Make the calls agree. If their order can vary, give each its own key or tag."
     return MismatchError(f"{label}: the ranks disagree{shown}\n{advice}", by_rank)
 

@@ -238,7 +238,7 @@ class Operation(BaseOperation[T]):
             self._release()
             self._complete()
         except Disagreement as disagreement:
-            self._end_with(Mismatch(disagreement.calls))
+            self._end_with(Mismatch(disagreement.calls, disagreement.difference))
         except Exception as error:
             self._break_off(error)
         else:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 
 #include "python/calls.hpp"
 
@@ -69,8 +70,7 @@ class History {
     histogram.total_ns += ns;
 
     if (next_ == entries_.size()) entries_.emplace_back();
-    entries_[next_].clear();
-    pack(entry, entries_[next_]);
+    pack(entry, entries_[next_], 0);
     if (++next_ == kMostOperations) next_ = 0;
     // Last written a whole lap ago, and the next call's fence would wait for it.
     if (next_ < entries_.size()) {
@@ -90,16 +90,17 @@ class History {
     return all;
   }
 
-  static void pack(HistoryEntry entry, std::string& to) {
+  // Writes the entry from `at` on, where `to` then ends.
+  static void pack(HistoryEntry entry, std::string& to, size_t at) {
     auto& [timing, key, signature] = entry;
     signature = signature.substr(0, kMostSignatureBytes);
     timing.key_bytes = key.size();
     timing.signature_bytes = signature.size();
-    const size_t bytes = to.size() + sizeof timing + key.size() + signature.size();
-    if (bytes > to.capacity()) to.reserve(bytes);
-    to.append(reinterpret_cast<const char*>(&timing), sizeof timing);
-    if (!key.empty()) to += key;
-    to += signature;
+    const size_t end = at + sizeof timing + key.size() + signature.size();
+    if (end != to.size()) to.resize(end);
+    std::memcpy(&to[at], &timing, sizeof timing);
+    key.copy(&to[at + sizeof timing], key.size());
+    signature.copy(&to[end - signature.size()], signature.size());
   }
 
  private:

@@ -33,7 +33,7 @@ inline PyObject* history(PyObject*, State& s, Args) {
     if (!slot.timed) return;
     const bool ok = op.state == Op::Finished && has_succeeded(op);
     History::pack(entry_of(slot, ok ? op.ended_ns : now, ok ? History::kOk : History::kPending),
-                  untaken);
+                  untaken, untaken.size());
   });
   const std::string ended = s.history.packed();
   const std::vector<std::string> names = s.history.names();

@@ -13,7 +13,7 @@ import numpy as np
 from matching_model import Model
 
 from aiocoll import _native
-from aiocoll._arrays.fusion import abridge
+from aiocoll._arrays.abridging import abridge
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import DONE, Done, Received
 from aiocoll._log.endpoint import _describe

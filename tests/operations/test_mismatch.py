@@ -1,8 +1,13 @@
+import zlib
+from functools import partial
+
 import numpy as np
 import pytest
 from operations_helpers import assert_usable, failure
 
 import aiocoll
+from aiocoll._arrays import abridging
+from aiocoll.testing import local_groups
 
 
 def _rows(t):
@@ -119,3 +124,87 @@ def test_every_rank_is_shown_the_disagreement(ranks, name):
             assert "'default'" in str(error) and f"rank 2: {error.calls[2]}" in str(error)
             assert (t[rank] == rank + 1).all()
         assert_usable(groups)
+
+
+def _state(count=291):
+    return {f"model.layers.{i}.q_proj.weight": np.ones((4, 4), "f4") for i in range(count)}
+
+
+_KEY = "model.layers.77.q_proj.weight"
+_ODD_KEY = "it's \x02, a: [key\x03"
+_WIDE = np.ones((4, 5), "f4")
+
+# What rank 2 has in place of the others' value, and how the message goes on from "disagree".
+LONG_DISAGREEMENTS = {
+    "shape": (
+        _state,
+        lambda t: {**t, _KEY: _WIDE},
+        f" about t['{_KEY}'].\n  ranks 0, 1: float32[4,4]\n  rank 2: float32[4,5]\nMake",
+    ),
+    "extra key": (
+        _state,
+        lambda t: {**t, _ODD_KEY: _WIDE},
+        f" about t[{_ODD_KEY!r}].\n  ranks 0, 1: has none\n  rank 2: float32[4,5]\nMake",
+    ),
+    "every dtype": (
+        _state,
+        lambda t: {key: each.astype("f2") for key, each in t.items()},
+        " about t['model.layers.0.q_proj.weight'].\n  ranks 0, 1: float32[4,4]\n"
+        "  rank 2: float16[4,4]\nThey also differ in t['model.layers.1.q_proj.weight'], ",
+    ),
+    "nested": (
+        lambda: {"model": _state(), "moments": [np.ones(1), np.ones(2)]},
+        lambda t: {**t, "moments": [np.ones(1), np.ones(3)]},
+        " about t['moments'][1].\n  ranks 0, 1: float64[2]\n  rank 2: float64[3]\nMake",
+    ),
+    "list": (
+        lambda: list(_state(5000).values()),
+        lambda t: [*t[:4321], _WIDE, *t[4322:]],
+        " about t[4321].\n  ranks 0, 1: float32[4,4]\n  rank 2: float32[4,5]\nMake",
+    ),
+    "too many to list": (
+        lambda: {f"{i:05}.weight": np.ones(1) for i in range(10_000)},
+        lambda t: {**t, "05000.weight": _WIDE},
+        " about t[arrays 4864 to 5119].\n  ranks 0, 1: digest ",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LONG_DISAGREEMENTS)
+def test_a_long_call_shows_its_difference_first(name):
+    make, change, words = LONG_DISAGREEMENTS[name]
+    with local_groups(3) as groups:
+        for future in [g.allreduce(change(make()) if g.rank == 2 else make()) for g in groups]:
+            error = failure(future, aiocoll.MismatchError)
+            assert str(error).startswith(f"group 'default': allreduce: the ranks disagree{words}")
+            assert len(str(error)) < 800 and "\x02" not in error.calls[2]
+
+
+def test_long_calls_that_differ_beside_their_arrays_or_in_an_output():
+    with local_groups(2) as (a, b):
+        futures = a.allreduce(_state()), b.allreduce(_state(), "max")
+        words = "disagree.\n  rank 0: allreduce({...}, sum)\n  rank 1: allreduce({...}, max)\n"
+        for error in (failure(future, aiocoll.MismatchError) for future in futures):
+            assert words in str(error) and f"'{_KEY}': float32[4,4]" in error.calls[0]
+        for future in a.send({**_state(), _KEY: _WIDE}, 1), b.recv(0, out=_state()):
+            assert f"disagree about t['{_KEY}']" in str(failure(future, aiocoll.MismatchError))
+        outs = [np.ones(1), np.ones(1)], [np.ones(2), np.ones(1)]
+        words = "disagree: rank 0 has float64[1] for rank 1, whose out for it is float64[2]."
+        for future in [g.alltoall([np.ones(1)] * 2, out=outs[g.rank]) for g in (a, b)]:
+            assert words in str(failure(future, aiocoll.MismatchError))
+
+
+def test_ranks_that_compress_differently_still_agree(monkeypatch):
+    def with_another_zlib(start):
+        abridging._abridged.cache_clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(zlib, "compress", partial(zlib.compress, level=1))
+            future = start()
+        abridging._abridged.cache_clear()
+        return future
+
+    with local_groups(2) as (a, b):
+        futures = with_another_zlib(lambda: a.allreduce(_state())), b.allreduce(_state())
+        assert [future.wait(30)[_KEY][0, 0] for future in futures] == [2, 2]
+        sent = with_another_zlib(lambda: a.send(futures[0].result(), 1))
+        assert b.recv(0, out=_state()).wait(30)[_KEY][0, 0] == 2 and sent.wait(30) is None
