@@ -6,6 +6,7 @@ left out, and travel beside the rest.
 """
 
 import functools
+import inspect
 import reprlib
 import struct
 from collections import OrderedDict
@@ -128,6 +129,10 @@ class _Converter:
             self.arrays.append(self._operands.adapt_freely(value, "it"))
         except NotAnArray:
             name = type(value).__name__
+            if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+                raise TypeError(
+                    f"it is a {name}, and code never travels. Send its name instead"
+                ) from None
             arguments = name if default_functions(type(value)) else f"{name}, encode, decode"
             raise TypeError(
                 f"its type, {name}, is not registered. Call aiocoll.register_type({arguments}) on "

@@ -151,6 +151,7 @@ def test_a_refusal_gives_the_path_and_advice_that_works(ranks):
     assert re.match(r"o\['a'\]\[1\]\.payload\.y\['b'\] .*register_type\(Plain\)", refused(value))
     aiocoll.register_type(Plain)
     assert sent(groups, value) == value
+    assert "Send its name" in refused([print])
     assert "register_type(Child)" in refused(Child(1))
     assert re.match(r"o.data .*\(Opaque, encode, decode\)", refused(Request(n=1, data=Opaque())))
     assert re.match(r"o\[0\] .* dtype object .*tolist", refused([np.array([None])]))
@@ -209,7 +210,8 @@ def test_what_the_receiver_cannot_build_fails_only_that_call(job):
         class Secret:
             x: object
 
-        Changed = aiocoll.register_type(dataclasses.make_dataclass("Changed", "xy"[: group.rank + 1]))
+        Changed = dataclasses.make_dataclass("Changed", "xy"[: group.rank + 1])
+        aiocoll.register_type(Changed)
         if group.rank == 0:
             aiocoll.register_type(Secret)
         for value, words in [
