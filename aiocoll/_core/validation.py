@@ -98,6 +98,8 @@ def check_seconds(value: object, name: str) -> float:
     """None means for ever."""
     if value is None:
         return math.inf
+    if type(value) is float and value >= 0:  # The check for numbers.Real is slow.
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
     try:

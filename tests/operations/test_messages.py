@@ -129,3 +129,13 @@ def test_lists_that_differ_leave_out_untouched(ranks):
     with pytest.raises(TypeError, match="key of type float"):
         first.send({1.5: np.ones(1)}, 1)
     assert_usable(groups)
+
+
+def test_a_list_that_a_cancelled_receive_had_goes_to_the_next_ones_out(ranks):
+    first, second = ranks(2)
+    arrays, out = [np.arange(3, dtype="int8"), np.arange(4.0)], [np.zeros(3, "int8"), np.zeros(4)]
+    cancelled = second.recv(0)
+    results([first.send(arrays, 1)])
+    cancelled._wait_cancelled()  # As when its task is cancelled just as the message arrives.
+    results([second.recv(0, out=out)])
+    np.testing.assert_equal(out, arrays)

@@ -1,15 +1,22 @@
 """Channels and lists of arrays between processes: on each engine, across hosts, and on GPUs."""
 
+import itertools
 import os
+import random
 import secrets
 import signal
+import subprocess
+import sys
 import tempfile
+from contextlib import suppress
+from functools import partial
 
 import anyio
 import numpy as np
 import pytest
 from components import require
 from hosts import Hosts
+from mpirun import LAUNCHER
 from simulator.jobs import simulate
 
 import aiocoll
@@ -67,10 +74,35 @@ async def relay(group, make=np.asarray):
         np.testing.assert_equal(on_host(out), items(np.asarray)[2])
 
 
+async def cancel_at_random(group, make=np.asarray):
+    """Rank 0 sends to rank 1, which stops early. Both are cancelled at random moments."""
+    if group.rank > 1:
+        return
+    chance, numbers = random.Random(group.rank), []
+    async with group.channel(1 - group.rank, name="cancelled", capacity=1) as channel:
+        with suppress(anyio.BrokenResourceError):
+            for number in itertools.count():
+                if group.rank == 1 and len(numbers) == 12:
+                    break
+                array = make(np.full(chance.choice([1, LARGE // 10]), number))
+                with anyio.move_on_after(chance.random() * number / 2000):
+                    if group.rank == 0:
+                        await channel.send(chance.choice([[array], [None, array]]))
+                        numbers.append(number)
+                    else:
+                        numbers.append(on_host(await channel.receive())[-1].min())
+                        await anyio.sleep(0.003)
+    if group.rank == 0:
+        await group.send_object(numbers, 1)
+    else:
+        assert (await group.recv_object(0))[:12] == numbers
+
+
 def relay_then_lose_a_rank(backend):
     async def main():
         group = await aiocoll.join(backend=backend)
         await relay(group)
+        await cancel_at_random(group)
         channels = [group.channel(peer) for peer in ((0, 2) if group.rank == 1 else (1,))]
         for channel in channels:
             await channel.send("last")
@@ -112,31 +144,45 @@ def test_across_hosts(backend, request):
         finish(hosts.ranks(relay_then_lose_a_rank, [0, 1, 1], backend, env=env))
 
 
+def test_on_mpi(tmp_path):
+    require("mpi")
+    launcher = [word.replace("{n}", "3") for word in LAUNCHER]
+    env = os.environ | {
+        "AIOCOLL_ADDRESS": f"ipc://{tmp_path}/r",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [*launcher, "--timeout", "100", sys.executable, "-m", "mpi4py", __file__]
+    done = subprocess.run(
+        command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and done.stdout.count("relayed") == 3, done.stdout + done.stderr
+
+
 def relay_on_gpus():
     import cupy
     import simulator
-
-    async def one_rank(group, make):
-        await relay(group, make or (lambda array: to_gpu(group.rank, array)))
 
     def to_gpu(device, array):
         with cupy.cuda.Device(device):
             return cupy.asarray(array)
 
     async def main(backend, make):
+        async def on_every_rank(work):
+            async with anyio.create_task_group() as tasks:
+                for group in groups:
+                    tasks.start_soon(work, group, make or partial(to_gpu, group.rank))
+
         with tempfile.TemporaryDirectory() as folder:
             given = {"world_size": 3, "address": f"ipc://{folder}/r", "backend": backend}
             joins = [aiocoll.join(rank=rank, device=rank, **given) for rank in range(3)]
             groups = [await each for each in joins]
             before = len(simulator.kernels())
-            async with anyio.create_task_group() as tasks:
-                for group in groups:
-                    tasks.start_soon(one_rank, group, make)
+            await on_every_rank(relay)
+            launched = [call for each in simulator.kernels()[before:] for call in each]
+            await on_every_rank(cancel_at_random)
             for closing in [group.close() for group in groups]:
                 await closing
-        return sum(
-            call.startswith("send") for each in simulator.kernels()[before:] for call in each
-        )
+        return sum(call.startswith("send") for call in launched)
 
     through_nccl = anyio.run(main, {"cpu": "shm", "cuda": "nccl"}, None)
     staged = anyio.run(main, {"cpu": "shm", "cuda": "shm"}, None, backend="trio")
@@ -149,3 +195,9 @@ def relay_on_gpus():
 def test_arrays_and_lists_of_them_stay_on_the_gpus():
     # Four of the items make three hops each, and one more list is sent.
     assert simulate(relay_on_gpus, 1, devices=3) == [(13, 0, 13)]
+
+
+if __name__ == "__main__":
+    with aiocoll.join(backend="mpi") as world:
+        anyio.run(relay, world)
+        print("relayed")

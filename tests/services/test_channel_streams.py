@@ -265,6 +265,35 @@ async def test_capacities_that_differ_are_named_on_both_ends(groups):
     assert await second.receive() == 1
 
 
+async def test_an_item_that_cannot_be_decoded_fails_only_its_own_receive(groups):
+    class Odd:
+        pass
+
+    aiocoll.register_type(Odd, encode=lambda _: 0, decode=lambda zero: 1 / zero)
+    first, second = ends(groups)
+    await first.send(Odd())
+    await first.send("next")
+    with pytest.raises(aiocoll.CollectiveError, match="division by zero"):
+        await second.receive()
+    assert await second.receive() == "next"
+
+
+async def test_tasks_that_share_an_end_get_each_item_once(groups):
+    first, second = ends(groups)
+    got = []
+
+    async def read():
+        got.extend([item async for item in second])
+
+    async with anyio.create_task_group() as readers:
+        for _ in range(3):
+            readers.start_soon(read)
+        async with first, anyio.create_task_group() as writers:
+            for number in range(50):
+                writers.start_soon(first.send, number)
+    assert sorted(got) == list(range(50))
+
+
 async def test_an_item_that_has_been_read_is_not_kept(groups):
     first, second = ends(groups)
     await first.send(np.ones(LARGE))
