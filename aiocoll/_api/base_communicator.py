@@ -24,7 +24,7 @@ class BaseCommunicator:
         self._dispatcher = runtime.dispatcher
         self._fast_path = runtime.dispatcher.fast_path
         self._info = runtime.dispatcher.info
-        self._check = runtime.settings.check
+        self._check = runtime.checks
 
     @property
     def rank(self) -> int:

@@ -68,6 +68,8 @@ class Dispatcher(Submitter):
         receiving = self.counts_as(kind) == "recv"
         if kind in _UNPROMPTED and make is None:
             self.gpu.note_caller()
+        # A user who fills the group must not stop the notices that end those calls.
+        most_pending = MAX_PENDING if make is None else 2 * MAX_PENDING
         make = make or (Receive if receiving else Operation)
         operation = make(self, kind, key, peer, plan, operands)
         if isinstance(operation, Receive):
@@ -75,7 +77,7 @@ class Dispatcher(Submitter):
         try:
             try:
                 seconds = self._op_timeout if timeout is None else check_seconds(timeout, "timeout")
-                if self._pending() >= MAX_PENDING:
+                if self._pending() >= most_pending:
                     raise ValueError(
                         f"{MAX_PENDING} operations are pending already. Await more often"
                     )

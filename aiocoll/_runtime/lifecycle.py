@@ -104,6 +104,7 @@ class GroupRuntime:
         )
         if self.trace.folder:
             termination.save_on_sigterm(self.trace)
+        self.checks = settings.check
         self.dispatcher.labels = control.labels
         StallWatch(self.dispatcher, settings.stall_seconds)
         self.ended: Promise[None] = Promise()

@@ -1,5 +1,7 @@
 """`group.scope` between ranks that share this process."""
 
+# ruff: noqa: F811
+
 import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -210,7 +212,8 @@ def test_in_plain_code_on_the_fast_path():
     def work(group):
         with group.scope("r") as scope:
             future = scope.allreduce(np.ones(1))
-            assert type(future) is type(outside := group.barrier())
+            outside = group.barrier()
+            assert type(future) is type(outside)
             outside.wait()
             total = future.wait()
         with pytest.raises((KeyError, aiocoll.WithdrawnError)), group.scope("r") as scope:

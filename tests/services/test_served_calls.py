@@ -1,5 +1,7 @@
 """`group.serve` between ranks that share this process."""
 
+# ruff: noqa: F811
+
 import asyncio
 import dataclasses
 import gc
@@ -110,7 +112,7 @@ async def test_a_deadline_or_a_cancellation_ends_the_call_everywhere_and_leaves_
         await (anyio.sleep_forever() if scope.rank == 2 else scope.allreduce(x * 1))
 
     async with serving(groups, handler) as services:
-        with pytest.raises(aiocoll.CollectiveTimeout, match="waiting for rank.* 2") as caught:
+        with pytest.raises(aiocoll.CollectiveTimeout, match=r"waiting for rank.* 2") as caught:
             await services[0].call(np.ones(2), timeout=0.05)
         assert 2 in caught.value.ranks
         del caught

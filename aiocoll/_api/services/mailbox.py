@@ -38,7 +38,7 @@ _decode = msgspec.msgpack.Decoder(list[Notice]).decode
 
 
 class Mailbox:
-    """Notices that one rank sends to all arrive in their order, as do those that it sends to one."""
+    """What one rank sends to all arrives in its order, as does what it sends to one rank."""
 
     def __init__(self, dispatcher: Dispatcher, calls: ScopeCalls) -> None:
         self._calls = calls
@@ -64,7 +64,8 @@ class Mailbox:
         for peer in self._peers if to_all else list(self._to_one):
             own = self._to_one.pop(peer, None)
             batch = shared if own is None else _encode(to_all + own)
-            sent = self._calls.start("send_object", _TAG, peer, _send(batch, peer), NEVER, None)
+            plan = _send(batch, peer)
+            sent = self._calls.start("send_object", _TAG, peer, plan, NEVER, None, Operation)
             # If it fails, so does the receive, which says why.
             sent._drive(PEEK if len(batch) <= _INLINED_BYTES else WATCH)
 

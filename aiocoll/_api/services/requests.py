@@ -92,7 +92,7 @@ class Requests:
                 outcome = scope._calls.watch(OUTCOME)
                 await finish(scope._calls)
                 await outcome
-                del self.running[key]
+                self.running.pop(key, None)
                 self._end(cancel, has_slot=not nested)
                 return result
         except BaseException as raised:

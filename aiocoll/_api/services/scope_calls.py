@@ -132,7 +132,9 @@ class ScopeCalls:
         if future is not None:
             return future
         try:
-            return dispatcher.start("barrier", bytes(scoped), None, _watch(), NEVER, None)
+            return dispatcher.start(
+                "barrier", bytes(scoped), None, _watch(), NEVER, None, Operation
+            )
         except (CollectiveError, ValueError) as error:
             failed: Promise[None] = Promise()
             failed.set_exception(error, expected=True)
@@ -147,7 +149,7 @@ class ScopeCalls:
             self._withdrawn = True
 
     def withdraw(self, why: str | None, *, late: bool = False) -> None:
-        """`ban` it, unless ``why`` is None, and withdraw this rank's calls, also those in queues."""
+        """`ban` it, unless ``why`` is None, and withdraw this rank's calls, queued ones too."""
         if why is not None:
             self.ban(why, late=late)
         for future in list(self._futures):
@@ -168,7 +170,7 @@ class ScopeCalls:
             future.add_done_callback(Future.exception)
 
     def exit(self) -> list[Future[Any]]:
-        """Tell the other ranks that no call follows, unless that is done. Returns what to wait for."""
+        """Tell the other ranks, once, that no call follows. Returns what is yet to end."""
         dispatcher = self._dispatcher
         with dispatcher.lock:
             first, self.exited = not self.exited, True

@@ -19,7 +19,7 @@ class Service(Generic[*Arguments, T]):
         return f"<aiocoll.Service: {self._requests.label}>"
 
     async def call(self, *args: *Arguments, timeout: float | None = None) -> T:
-        """Run ``handler(scope, *args)`` on every rank, and give this rank's result when all have ended.
+        """Run ``handler(scope, *args)`` on every rank, and then give this rank's result.
 
         Any rank may call, from any number of tasks. A cancellation, the deadline, or an exception
         on any rank ends this call on every rank, and no other call.

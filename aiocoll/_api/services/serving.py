@@ -22,6 +22,7 @@ from aiocoll._runtime.failures import explain
 from aiocoll._runtime.lifecycle import GroupRuntime
 
 _BATCH = 16  # Starting more tasks at once would hold the loop.
+_TURNS = 3
 _LEFT_BODY, _DRAINED = 1, 2  # The stages of the block's end.
 
 
@@ -47,7 +48,7 @@ async def serve(
                     await server.drain()
                 except BaseException as error:
                     server.stop(error)
-                    if isinstance(error, anyio.get_cancelled_exc_class()):
+                    if _may_be_cancellation(error):
                         raise
                     raised = error  # The task group would wrap it.
                 tasks.cancel_scope.cancel()
@@ -76,6 +77,11 @@ async def _agree(scope: Scope, handler: object, limit: object) -> int:
     return limit
 
 
+def _may_be_cancellation(error: BaseException) -> bool:
+    kinds = anyio.get_cancelled_exc_class(), BaseExceptionGroup
+    return isinstance(error, kinds) and not isinstance(error, Exception)
+
+
 class _Server:
     """Reads the other ranks' notices, and decides when and how the block ends."""
 
@@ -90,7 +96,7 @@ class _Server:
 
     async def run(self, job: Callable[[], Awaitable[None]]) -> None:
         try:
-            with suppress(CollectiveError):
+            with suppress(ScopeWithdrawn, PeerLostError):
                 await job()
             await self._find_cause()
         except Exception as error:
@@ -122,7 +128,11 @@ class _Server:
                     await next_turn()
             del batch, notices
             packed = None
-            await next_turn()
+            # A short handler ends in these turns, and the next batch then wakes no other thread.
+            for _ in range(_TURNS):
+                await next_turn()
+                if not requests.running:
+                    break
 
     async def watch_losses(self) -> None:
         await self._losses.wait()
