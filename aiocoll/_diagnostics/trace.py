@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
+from aiocoll._core import reactor
 from aiocoll._core.future import Future, Promise
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import decode_key
@@ -22,7 +23,7 @@ _log = logging.getLogger("aiocoll")
 
 SUFFIX = ".trace.json"
 # Writing holds the GIL, so it takes this many events at a time and then lets the loop have that.
-_BATCH = 64
+_BATCH = 32
 _PAUSE_SECONDS = 0.00005
 
 
@@ -68,7 +69,8 @@ class Trace:
             self.dumps.discard(written)
 
         self.dumps.add(written)
-        run_alone(write, "aiocoll-trace")
+        # Starting a thread waits for it to run, which the caller's loop should not.
+        reactor.loop().call_soon_threadsafe(run_alone, write, "aiocoll-trace")
         return written
 
     def save(self, *, hurry: bool) -> None:

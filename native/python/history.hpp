@@ -79,14 +79,14 @@ class History {
     }
   }
 
-  // Oldest first.
-  std::string packed() const {
+  // As bytes, oldest first. Making those runs no Python code.
+  Ref packed() const {
     size_t bytes = 0;
     for (const std::string& entry : entries_) bytes += entry.size();
-    std::string all;
-    all.reserve(bytes);
-    for (size_t i = next_; i < entries_.size(); ++i) all += entries_[i];
-    for (size_t i = 0; i < next_; ++i) all += entries_[i];
+    Ref all = own(PyBytes_FromStringAndSize(nullptr, bytes));
+    char* to = PyBytes_AS_STRING(all.get());
+    for (size_t i = next_; i < entries_.size(); ++i) to += entries_[i].copy(to, bytes);
+    for (size_t i = 0; i < next_; ++i) to += entries_[i].copy(to, bytes);
     return all;
   }
 

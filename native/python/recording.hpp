@@ -25,7 +25,7 @@ inline Ref to_names(const std::vector<std::string>& names) {
 }
 
 inline PyObject* history(PyObject*, State& s, Args) {
-  // Copied before any object is made, which can let other threads add to it.
+  // Copied before a tuple is made, which can let other threads add to it.
   std::string untaken;
   const uint64_t now = now_ns();
   s.endpoint->for_oldest(History::kMostOperations, [&](const Op& op) {
@@ -35,10 +35,10 @@ inline PyObject* history(PyObject*, State& s, Args) {
     History::pack(entry_of(slot, ok ? op.ended_ns : now, ok ? History::kOk : History::kPending),
                   untaken, untaken.size());
   });
-  const std::string ended = s.history.packed();
+  const Ref ended = s.history.packed();
   const std::vector<std::string> names = s.history.names();
-  return Py_BuildValue("Oy#y#", to_names(names).get(), ended.data(), Py_ssize_t(ended.size()),
-                       untaken.data(), Py_ssize_t(untaken.size()));
+  return Py_BuildValue("OOy#", to_names(names).get(), ended.get(), untaken.data(),
+                       Py_ssize_t(untaken.size()));
 }
 
 inline PyObject* latencies(PyObject*, State& s, Args) {
