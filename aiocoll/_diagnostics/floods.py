@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
@@ -46,7 +47,9 @@ def _admit(record: logging.LogRecord) -> bool:
             period.lines_left -= 1
             return True
         period.held += 1
-        period.level, period.last = record.levelno, record.getMessage()
+        period.level = record.levelno
+        with suppress(Exception):  # A user's repr may fail, and logging never raises.
+            period.last = record.getMessage()
         if period.held == 1:
             loop, left = reactor.loop(), period.began + _PERIOD_SECONDS - now
             loop.call_soon_threadsafe(loop.call_later, left, _end, kind, period)

@@ -10,6 +10,7 @@ namespace {
 constexpr size_t kMaxBlamed = (Segment::kMaxLeaveRecord - sizeof(Record)) / sizeof(int16_t);
 // Twice as many as a stall warning or a status shows.
 constexpr size_t kMostAskedAbout = 32;
+constexpr uint64_t kPromptNs = 10 * us;
 
 std::unique_ptr<Log> make_log(char* memory, int rank, int size, const Options& options,
                               Listener& listener) {
@@ -119,6 +120,8 @@ bool Endpoint::poll(Op* op, Mode mode, uint64_t now) {
     op->polled = false;
     if (op->state != Op::Finished) return false;
   }
+  // For the last rank to arrive that would be no time at all, so a prompt poll's time stands in.
+  if (op->ended_ns == op->posted_ns && now - op->posted_ns < kPromptNs) op->ended_ns = now;
   OpList::release(op);
   ++handed_back_;
   return true;
@@ -310,10 +313,10 @@ void Endpoint::append(Record header, std::string_view key, std::string_view text
   if (ended_ == Code::Done || header.type == Record::Leave) log_->append(header, key, text, op);
 }
 
-// An inlined call ends when its last rank arrives, so only that rank has to read the clock.
+// An inlined call ends when its last rank arrives, which spares it a reading of the clock.
 void Endpoint::finish(Op* op, uint64_t arrived_ns) {
   op->state = Op::Finished;
-  if (op->timed && !op->ended_ns) op->ended_ns = arrived_ns > op->posted_ns ? arrived_ns : now_ns();
+  if (op->timed && !op->ended_ns) op->ended_ns = arrived_ns ? arrived_ns : now_ns();
   if (op->launch_watched) {
     auto& ops = direct_.unreported;
     ops.erase(std::remove(ops.begin(), ops.end(), op), ops.end());

@@ -12,7 +12,7 @@ import anyio
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from core_helpers import PATIENCE, failure, results
+from core_helpers import PATIENCE, eventually, failure, results
 
 import aiocoll
 from aiocoll._cli.trace import trace
@@ -74,6 +74,21 @@ async def test_ranks_dump_into_one_folder_even_after_closing(tmp_path):
     assert outcomes == {"recv_object": "WithdrawnError", "barrier": "ok"}
     merging = CliRunner().invoke(trace, [f"{tmp_path}/all", "-o", f"{tmp_path}/out.json"])
     assert "Merged 2 traces" in merging.output
+
+
+@pytest.mark.anyio
+async def test_the_calls_of_scopes_and_services_can_be_dumped(tmp_path):
+    async def total(scope):
+        return await scope.allreduce(np.ones(1))
+
+    async with aiocoll.join() as group:
+        async with group.scope("request 7") as scope:
+            await scope.barrier(key=1)
+        async with group.serve(total) as service:
+            await service.call()
+        calls = begun(await group.dump_trace(tmp_path))
+    assert "request 7" in str(calls[0]["args"]["key"])
+    assert "allreduce" in [event["name"] for event in calls]
 
 
 def test_a_bad_path_is_refused_and_a_pipe_stays_one(tmp_path):
@@ -201,3 +216,21 @@ def test_sigterm_leaves_a_trace_and_ends_the_process_as_it_would_have(forked_ran
     for rank in range(len(ENDINGS) - 1):  # Nothing can be written without the GIL.
         (path,) = (tmp_path / str(rank)).iterdir()
         assert [event["args"]["outcome"] for event in begun(path)] == ["ok", "pending"]
+
+
+def _wait_for_a_rank_that_dies():
+    group = aiocoll.join().wait()
+    group.barrier().wait()
+    if group.rank == 0:
+        group.allreduce(np.ones(1)).add_done_callback(aiocoll.Future.exception)
+    _sleep()
+
+
+def test_a_rank_that_loses_a_peer_writes_its_trace_at_once(forked_ranks, tmp_path):
+    with Ranks(_wait_for_a_rank_that_dies, 2, env={"AIOCOLL_TRACE": str(tmp_path)}) as job:
+        job.expect("ready")
+        job.kill(1)
+        assert eventually(lambda: any(tmp_path.glob("*rank0.trace.json")))
+        barrier, allreduce = begun(*tmp_path.glob("*.json"))
+    assert barrier["args"]["outcome"] == "ok"
+    assert allreduce["args"]["outcome"] in ("pending", "PeerLostError")
