@@ -1,18 +1,22 @@
 """Replaces a group with another of the same name, which has other ranks."""
 
+import asyncio
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
 
+from aiocoll._control import ControlChannel
 from aiocoll._control.deadline import with_grace
 from aiocoll._control.labels import add_legend
 from aiocoll._control.membership.reconfiguration import describe
 from aiocoll._control.membership.vote import Count
-from aiocoll._core.errors import CollectiveError, PeerLostError
+from aiocoll._core.errors import CollectiveError, PeerLostError, RendezvousError
 from aiocoll._runtime.lifecycle import GroupRuntime
 
 # What the old group's operations get, to finish while the new one is already in use.
 _HANDOVER_SECONDS = 10
+# What newcomers get to apply again after one of them has died, and how often they are counted.
+_RETURN_SECONDS, _RETURN_STEP = 1.0, 0.02
 
 
 async def shrink(
@@ -68,8 +72,18 @@ async def grow(
                 # As in a shrink, all learn it at this point. The other newcomers apply again.
                 if monotonic() >= deadline:
                     raise
+            if count == "waiting" and old.rank == old.hub:
+                await _await_return(old, parents.count(None) - 1)
     parent.close(_HANDOVER_SECONDS)
     return runtime, parents
+
+
+async def _await_return(control: ControlChannel, newcomers: int) -> None:
+    """Or a grow by whoever waits would miss those that were waiting when it was called."""
+    with suppress(TimeoutError, RendezvousError):
+        async with asyncio.timeout(_RETURN_SECONDS):
+            while newcomers > 0 and await control.wait_joiners(0) < newcomers:
+                await asyncio.sleep(_RETURN_STEP)
 
 
 @contextmanager

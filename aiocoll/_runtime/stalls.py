@@ -8,6 +8,7 @@ import weakref
 from time import monotonic
 from typing import Any
 
+from aiocoll._control.labels import legend
 from aiocoll._core.errors import name_ranks
 from aiocoll._runtime.base_operation import BaseOperation
 from aiocoll._runtime.dispatcher import Dispatcher
@@ -74,12 +75,13 @@ class StallWatch:
             seconds, future = max(found, key=lambda pair: pair[0])
             _log.warning(
                 "%s has waited %.1f s on rank %d for %s%s. See what they are doing, or give it a "
-                "timeout",
+                "timeout%s",
                 future._label(),
                 seconds,
                 dispatcher.rank,
                 name_ranks(ranks) if ranks else "the other ranks",
                 f", and so have {len(found) - 1} more operations" if len(found) > 1 else "",
+                legend(ranks, dispatcher.labels),
             )
         if not dispatcher.closed:
             dispatcher.deadlines.set(max(self._seconds - oldest, self._seconds / 60), self._look)

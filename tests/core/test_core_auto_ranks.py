@@ -29,6 +29,7 @@ def missing(address):
 def work(addresses):
     # As under a launcher that started the workers' parent.
     os.environ.update(RANK="5", WORLD_SIZE="8", MASTER_ADDR="127.0.0.1", MASTER_PORT="x")
+    joining._FULL_PATIENCE = 1
     outcomes = []
     with aiocoll.join("start") as everyone:
         everyone.barrier().wait()

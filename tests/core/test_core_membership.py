@@ -8,6 +8,7 @@ import pytest
 from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port, results
 
 import aiocoll
+from aiocoll._api.pending_join import give_up_joins
 from aiocoll._control.rendezvous.state import Rendezvous
 from aiocoll._control.transport.messages import Apply, Member, Recruits, Refused, Watch
 
@@ -34,6 +35,7 @@ class Site:
 @pytest.fixture
 def site():
     yield Site()
+    results(give_up_joins())
     aiocoll.destroy_group("m").wait(PATIENCE)
 
 
@@ -80,6 +82,14 @@ def test_errors_show_the_labels_of_the_ranks_that_they_name(site):
     groups[2].close().wait(PATIENCE)
     for error in map(failure, [groups[0].barrier(), *(it.shrink(3) for it in groups[:2])]):
         assert str(error).endswith(f" ({last}") and str(error).count("rank 2 is") == 1
+
+
+def test_a_stall_warning_shows_the_label(site, log, monkeypatch):
+    monkeypatch.setenv("AIOCOLL_STALL_SECONDS", "0.05")
+    first, second = site.form(["a", "%s"])
+    pending = first.barrier()
+    assert eventually(lambda: "(rank 1 is '%s')" in log.text)
+    results([pending, second.barrier()])
 
 
 def test_only_the_second_holder_of_a_label_is_refused(site):
@@ -185,6 +195,14 @@ def test_ranks_that_closed_do_not_count_against_the_majority(site):
     *closing, last = site.form([None] * 4)
     results([group.close() for group in closing])
     assert last.shrink().wait(PATIENCE).parent_ranks == [3]
+
+
+def test_two_ranks_that_replace_each_other_do_not_both_go_on(site):
+    groups = site.form([None] * 2)
+    site.newcomer("x"), site.newcomer("y")
+    waiting(groups[0], 2)
+    errors = [*map(failure, [group.replace(exclude=[1 - group.rank]) for group in groups])]
+    assert any("gave up on rank" in str(it) or "the other half" in str(it) for it in errors)
 
 
 def test_only_one_half_is_given_newcomers():

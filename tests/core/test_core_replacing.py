@@ -11,6 +11,7 @@ from test_core_recovery import TOKEN, die, form, total
 
 import aiocoll
 from aiocoll._control import ControlChannel, joining
+from aiocoll._runtime import regrouping
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
 
@@ -77,7 +78,8 @@ def fail_on_the_way_in(address, moment):
         ("grow by two", "opening"),
     ],
 )
-def test_a_newcomer_that_fails_on_its_way_in_is_passed_over(call, moment):
+def test_a_newcomer_that_fails_on_its_way_in_is_passed_over(call, moment, monkeypatch):
+    monkeypatch.setattr(regrouping, "_RETURN_SECONDS", PATIENCE)
     address = f"127.0.0.1:{free_port()}"
     options = {"address": address, "heartbeat_timeout": 1 if moment == "frozen" else 600}
     groups, late = form(3, **options), []
