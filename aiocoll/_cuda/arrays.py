@@ -76,6 +76,10 @@ class GpuArrays:
             for library in NATIVE:
                 self._stream_of(library)
 
+    def share_streams(self, other: "GpuArrays") -> None:
+        """In place of `expect`: take the streams that another has noted, on the caller's thread."""
+        self._current = dict(other._current)
+
     def new(self, dtype: str, shape: tuple[int, ...], library: str) -> Array:
         """An array for the result."""
         array = self._blank(dtype, shape, library)

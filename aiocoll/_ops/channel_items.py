@@ -9,7 +9,7 @@ from aiocoll._arrays.libraries import ON_CUDA
 from aiocoll._core.outcomes import Received
 from aiocoll._ops import p2p
 from aiocoll._ops.operands import Operands
-from aiocoll._ops.steps import Plan
+from aiocoll._ops.steps import Plan, RankInfo
 from aiocoll.backend import Call
 
 # A message up to this size always travels with its match: Log::kAlwaysRoom.
@@ -43,20 +43,39 @@ def send_object(operands: Operands, item: object, dst: int, tag: bytes) -> Plan[
     yield call
 
 
-def receive(operands: Operands, src: int, tag: bytes) -> Plan[object]:
-    """Resolves to the item, or to the outcome of a receive that has met none."""
-    operands.expect(None)
-    received = yield Call("recv", peer=src)
-    if type(received) is not Received:
-        return received
-    if received.signature.startswith("array"):
-        return (yield from p2p.unpack_arrays(operands, received, None))
-    if received.signature.startswith(_ANNOUNCEMENT):
-        key = b"%s/%d" % (tag, int(received.signature.removeprefix(_ANNOUNCEMENT)))
-        received = yield Call("recv", peer=src, key=key, encrypted=True)
-    return (yield from p2p.unpack_object(operands, received, None))
+class Reader:
+    """Makes the plans that receive one rank's items. Any thread may post those."""
 
+    _caller: Operands | None = None
 
-def receive_nothing(src: int) -> Plan[object]:
-    """A receive that matches no item, so that a send which meets it fails. Gives its outcome."""
-    return (yield Call("recv", peer=src, signature="nothing, as the channel is not open"))
+    def __init__(self, info: RankInfo, src: int) -> None:
+        self._info, self._src = info, src
+
+    def note_caller(self) -> None:
+        """New CUDA arrays are for this thread's device and streams, whichever thread makes them."""
+        if self._info.gpu.ordinal is None:
+            return self._info.gpu.note_caller()
+        caller = Operands(self._info, None)
+        caller.expect(None)
+        self._caller = caller
+
+    def receive(self, tag: bytes) -> Plan[object]:
+        """Resolves to the item, or to the outcome of a receive that has met none."""
+        received = yield Call("recv", peer=self._src)
+        if type(received) is not Received:
+            return received
+        if (array := p2p.numpy_array_in(received)) is not None:
+            return array
+        operands = Operands(self._info, None)
+        if self._caller is not None:
+            operands.gpu.share_streams(self._caller.gpu)
+        if received.signature.startswith("array"):
+            return (yield from p2p.unpack_arrays(operands, received, None))
+        if received.signature.startswith(_ANNOUNCEMENT):
+            key = b"%s/%d" % (tag, int(received.signature.removeprefix(_ANNOUNCEMENT)))
+            received = yield Call("recv", peer=self._src, key=key, encrypted=True)
+        return (yield from p2p.unpack_object(operands, received, None))
+
+    def receive_nothing(self) -> Plan[object]:
+        """Matches no item, so that a send which meets it fails. Resolves to its outcome."""
+        return (yield Call("recv", peer=self._src, signature="nothing, as the channel is not open"))

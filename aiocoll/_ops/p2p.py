@@ -1,10 +1,13 @@
 """Sends and receives. A send's signature tells the receiver all that it needs to know."""
 
+import functools
 import re
+from typing import Any
 
 import numpy as np
 
-from aiocoll._arrays.adapter import Array, Description, present
+from aiocoll._arrays.adapter import Array, Description
+from aiocoll._arrays.dtypes import numpy_dtype
 from aiocoll._core.outcomes import Received
 from aiocoll._ops import array_lists, codec
 from aiocoll._ops.array_lists import is_array_list, view_as
@@ -54,10 +57,16 @@ def unpack_arrays(operands: Operands, received: Received, library: str | None) -
     """What `send` was given, from a receive that had no output."""
     if received.signature.startswith(array_lists.PREFIX):
         return (yield from array_lists.unpack(operands, received.signature, received.data, library))
+    if library is None and (plain := numpy_array_in(received)) is not None:
+        return plain
     array = _array_in(received)
-    if not array.on_cuda and (library or array.library) == "numpy":
-        return present(array, "numpy")
     return (yield from operands.deliver([array], [library or array.library]))[0]
+
+
+def numpy_array_in(received: Received) -> object:
+    """The array if a single one of NumPy's was sent, which needs no plan. Otherwise None."""
+    form = _numpy_form(received.signature)
+    return form and np.ndarray(*form, received.data)
 
 
 def send_object(operands: Operands, o: object, dst: int) -> Plan[None]:
@@ -102,6 +111,16 @@ def _fields(pattern: re.Pattern[str], received: Received) -> tuple[str, ...]:
 
 
 def _array_in(received: Received) -> Array:
-    dtype, dimensions, library = _fields(_ARRAY, received)
-    shape = tuple(map(int, dimensions.split(","))) if dimensions else ()
-    return view_as(received.data, Description(dtype, shape, library))
+    return view_as(received.data, _describe(*_fields(_ARRAY, received)))
+
+
+@functools.lru_cache(maxsize=256)
+def _numpy_form(signature: str) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+    if (match := _ARRAY.fullmatch(signature)) is None or match[3] != "numpy":
+        return None
+    description = _describe(*match.groups())
+    return description.shape, numpy_dtype(description.dtype)
+
+
+def _describe(dtype: str, dimensions: str, library: str) -> Description:
+    return Description(dtype, tuple(map(int, dimensions.split(","))) if dimensions else (), library)

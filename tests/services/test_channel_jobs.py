@@ -10,6 +10,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import anyio
 import numpy as np
@@ -162,9 +163,26 @@ def relay_on_gpus():
     import cupy
     import simulator
 
+    from aiocoll._cuda.libraries import NATIVE
+
     def to_gpu(device, array):
         with cupy.cuda.Device(device):
             return cupy.asarray(array)
+
+    async def new_arrays_are_for_the_readers_stream(writer, reader):
+        """Also the first ones, whose receives another thread posts."""
+        with cupy.cuda.Device(1):
+            stream = cupy.cuda.Stream(non_blocking=True)
+            with stream:
+                source = reader.channel(0)
+        spy = mock.patch.object(NATIVE["cupy"], "empty", wraps=NATIVE["cupy"].empty)
+        async with source, writer.channel(1) as sink:
+            with spy as empty:
+                await sink.send(to_gpu(0, np.ones(3)))
+                while not (made := [c for c in empty.call_args_list if c.args[1] == (3,)]):
+                    await anyio.sleep(0.001)
+            assert [call.args[-1] for call in made] == [stream.ptr]
+            assert (await source.receive()).shape == (3,)
 
     async def main(backend, make):
         async def on_every_rank(work):
@@ -180,6 +198,7 @@ def relay_on_gpus():
             await on_every_rank(relay)
             launched = [call for each in simulator.kernels()[before:] for call in each]
             await on_every_rank(cancel_at_random)
+            await new_arrays_are_for_the_readers_stream(*groups[:2])
             for closing in [group.close() for group in groups]:
                 await closing
         return sum(call.startswith("send") for call in launched)

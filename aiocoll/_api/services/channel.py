@@ -120,10 +120,13 @@ class Channel(ObjectStream[Any]):
                 if receive is None or end.take(receive):
                     raise
                 continue
-            if is_end(item) and not end.closed:
+            if not is_miss(item):
+                if end.take(receive):
+                    return item
+            elif is_end(item) and not end.closed:
                 raise anyio.EndOfStream
-            if end.take(receive) and not is_miss(item):
-                return item
+            else:
+                end.take(receive)
         raise self._closed()
 
     async def send_eof(self) -> None:

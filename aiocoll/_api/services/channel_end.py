@@ -20,7 +20,7 @@ from typing import Any
 from aiocoll._core.errors import CollectiveError, MismatchError
 from aiocoll._core.future import Future, Promise
 from aiocoll._core.locks import new_lock
-from aiocoll._core.outcomes import Mismatch, Outcome, Withdrawn
+from aiocoll._core.outcomes import Mismatch, Outcome, Received, Withdrawn
 from aiocoll._core.threads import run_soon
 from aiocoll._core.validation import encode_key
 from aiocoll._ops import channel_items, p2p
@@ -57,27 +57,21 @@ class _Notice:
 class _Receive(Operation[object]):
     """A receive that no cancellation withdraws. Meeting no item is its result, and no failure."""
 
-    _call: Call | None = None  # until its outcome is known
-
     def __init__(self, on_miss: Callable[[Outcome], None], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._on_miss = on_miss
 
-    def _submit(self, call: Call) -> None:
-        self._call = call
-        super()._submit(call)
-
     def _resume(self, outcome: Outcome) -> None:
-        call, self._call = self._call, None
-        if is_miss(outcome) and not (self._matched or self._scheduled):
+        if type(outcome) is Received:
+            if outcome.sequence is not None:  # Only the match of a message for the GPU.
+                self._carried = Call("recv", peer=self._peer, key=self._key, finish=self._finish)
+            elif outcome.data is not None:
+                self._dispatcher.tally.bytes += outcome.data.nbytes
+        elif is_miss(outcome) and not (self._matched or self._scheduled):
             self._moves += 1
             self._handle, self._matched = None, True
             self._advance(outcome)
             return self._on_miss(outcome)
-        if getattr(outcome, "sequence", None) is not None:
-            self._carried = call  # Only the match of a message for the GPU.
-        elif (data := getattr(outcome, "data", None)) is not None:
-            self._dispatcher.tally.bytes += data.nbytes
         super()._resume(outcome)
 
     def _fail(self, error: BaseException, *, expected: bool = False) -> None:
@@ -108,6 +102,7 @@ class ChannelEnd:
         self.closed = self.sent_end = False
         self._dispatcher, self._peer, self._name, self._capacity = dispatcher, peer, name, capacity
         self._lock = new_lock()
+        self._reader = channel_items.Reader(dispatcher.info, peer)
         self._receives: deque[Future[object]] = deque()  # In the order of their items.
         self._peer_key: bytes | None = None
         self._saw_end = False
@@ -116,10 +111,10 @@ class ChannelEnd:
         self._key = encode_key(self._tag)
 
         dispatcher.require_open("a channel")
-        dispatcher.gpu.note_caller()
+        self._reader.note_caller()
         key = encode_key("channel ") + name.encode(errors="surrogatepass")
         with _opening_lock:  # Threads that open one name must make both calls in one order.
-            greeting = self._post(key, channel_items.receive_nothing(peer), None)
+            greeting = self._post(key, self._reader.receive_nothing())
             self._notify(key, f"{capacity} {number}")
         greeting.add_done_callback(lambda _: run_soon(partial(self._open, greeting)))
 
@@ -145,7 +140,7 @@ class ChannelEnd:
 
     def next_receive(self) -> Future[object]:
         """That of the oldest item, or `opened` if another thread has just closed this end."""
-        self._dispatcher.gpu.note_caller()
+        self._reader.note_caller()
         with self._lock:
             if not self._receives:
                 self._fill()
@@ -157,7 +152,10 @@ class ChannelEnd:
             if not (self._receives and self._receives[0] is receive):
                 return False
             self._receives.popleft()
-            self._try_to_fill()
+            try:
+                self._fill()
+            except (CollectiveError, ValueError):
+                return True  # The reader gets this error when it has run out of receives.
         return True
 
     def close(self) -> None:
@@ -176,15 +174,7 @@ class ChannelEnd:
         """Post the receives that are lacking. The lock is held."""
         key, receives = self._peer_key, self._receives
         while key and len(receives) < self._capacity and not (self._saw_end or self.closed):
-            operands = Operands(self._dispatcher.info, None)
-            plan = channel_items.receive(operands, self._peer, key)
-            receives.append(self._post(key, plan, operands))
-
-    def _try_to_fill(self) -> None:
-        try:
-            self._fill()
-        except (CollectiveError, ValueError):
-            return  # The reader gets this error when it has run out of receives.
+            receives.append(self._post(key, self._reader.receive(key)))
 
     def _tag_of(self, number: int) -> str:
         return f"channel {self._name[:_NAME_SHOWN]} #{number}"
@@ -193,9 +183,9 @@ class ChannelEnd:
         if not self._dispatcher.closed:
             self._dispatcher.admit(_Notice(self._dispatcher, self._peer, key, text))
 
-    def _post(self, key: bytes, plan: Plan[object], operands: Operands | None) -> Future[object]:
+    def _post(self, key: bytes, plan: Plan[object]) -> Future[object]:
         make = partial(_Receive, self._missed)
-        return self._dispatcher.start("recv", key, self._peer, plan, math.inf, operands, make)
+        return self._dispatcher.start("recv", key, self._peer, plan, math.inf, None, make)
 
     def _open(self, greeting: Future[Any]) -> None:
         with self._lock:
@@ -237,5 +227,4 @@ class ChannelEnd:
                     self._receives.remove(receive)
                 self._fill()
             elif self._peer_key and (refusing is None or _is_spent(refusing)):
-                plan = channel_items.receive_nothing(self._peer)
-                self._refusing = self._post(self._peer_key, plan, None)
+                self._refusing = self._post(self._peer_key, self._reader.receive_nothing())
