@@ -171,4 +171,4 @@ class Group(Membership):
         """As the other ranks see it, also if this thread is in a `ThreadScope`."""
         encoded = self._encode(key)
         scope = scoped_threads.get(get_ident())
-        return encoded if scope is None else scope.rename(encoded)  # type: ignore[no-any-return]
+        return encoded if scope is None else scope.rename(encoded)

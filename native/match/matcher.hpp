@@ -59,7 +59,9 @@ class Matcher {
   std::vector<int> missing(std::string_view key, int rank, uint64_t serial);
   const std::vector<int>& departed() const { return departed_; }
   bool has_left(int rank) const { return has_left_[rank]; }
-  size_t remembered() const { return outer_.keyed.size() + outer_.channels.size() + scopes_.size(); }
+  size_t remembered() const {
+    return outer_.keyed.size() + outer_.channels.size() + scopes_.size();
+  }
 
   // Hands the state on, once a rank has left: from then on no collective can match.
   void save(Writer to) const;
@@ -115,7 +117,7 @@ class Matcher {
   using Scopes = std::unordered_map<std::string, Scope>;
   // While one lives, collectives and messages are matched in that use of a scope.
   struct Entered {
-    Entered(Matcher& matcher, ScopeUse& use) : matcher(matcher) { matcher.space_ = matcher.use_ = &use; }
+    Entered(Matcher& of, ScopeUse& use) : matcher(of) { of.space_ = of.use_ = &use; }
     ~Entered() { matcher.space_ = &matcher.outer_, matcher.use_ = nullptr; }
     Matcher& matcher;
   };
@@ -145,7 +147,7 @@ class Matcher {
       for (const Channel::Side* side : {&channel.sends, &channel.receives}) {
         for (const auto& [sender, posts] : *side) {
           for (const Post& post : posts) {
-            if (!post.failure) visit(post);
+            if (!post.failure) visit(post, side == &channel.sends);
           }
         }
       }

@@ -25,9 +25,8 @@ void Matcher::apply_in_scope(const Record& record, Op* mine) {
 
   if (record.type == Record::Withdrawal) {
     // The call may be from before the rank's exit, or from after it.
-    for (size_t index = exits ? exits - 1 : 0; index <= exits && index < scope.uses.size(); ++index) {
-      withdraw_in(*scope.uses[index], record);
-    }
+    if (exits) withdraw_in(*scope.uses[exits - 1], record);
+    if (exits < scope.uses.size()) withdraw_in(*scope.uses[exits], record);
     return;
   }
   if (looks_back && !exits) return drains ? verdicts_.failed(caller, {}) : void();
@@ -88,7 +87,7 @@ void Matcher::ban_scope(ScopeUse& use, const Record& record) {
   for (auto& [key, uses] : use.keyed) {
     for (auto& round : uses.rounds) cancel(*round, use.failure);
   }
-  for_each_open_post(use, [&](const Post& post) { verdicts_.failed(post, use.failure); });
+  for_each_open_post(use, [&](const Post& post, bool) { verdicts_.failed(post, use.failure); });
   use.keyed.clear();
   use.channels.clear();
   tell_watchers(use);
@@ -106,21 +105,27 @@ void Matcher::withdraw_in(ScopeUse& use, const Record& record) {
   watchers.erase(found);
 }
 
-// The ranks that its calls wait for. If none does, those that have not exited it.
+// The ranks that hold it up: best those that are waited for, and do not wait in turn.
 std::vector<int> Matcher::awaited_in(const ScopeUse& use) const {
-  std::vector<int> ranks;
+  std::vector<bool> awaited(size_), waits(size_), has_message(size_);
   for (const auto& [key, uses] : use.keyed) {
     for (const auto& round : uses.rounds) {
-      if (round->failure) continue;
-      for (const int rank : round->missing()) ranks.push_back(rank);
+      for (int rank = 0; rank < size_ && !round->failure; ++rank) {
+        (round->arrivals[rank].serial ? waits : awaited)[rank] = true;
+      }
     }
   }
-  for_each_open_post(use, [&](const Post& post) {
-    if (post.peer != kAnyRank) ranks.push_back(post.peer);
+  for_each_open_post(use, [&](const Post& post, bool sending) {
+    if (!sending) waits[post.rank] = true;
+    if (post.peer != kAnyRank) (sending ? has_message : awaited)[post.peer] = true;
   });
-  std::sort(ranks.begin(), ranks.end());
-  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
-  return ranks.empty() ? use.unfinished() : ranks;
+  std::vector<int> idle, any, unread;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (awaited[rank] && !waits[rank]) idle.push_back(rank);
+    if (awaited[rank]) any.push_back(rank);
+    if (has_message[rank]) unread.push_back(rank);
+  }
+  return !idle.empty() ? idle : !any.empty() ? any : !unread.empty() ? unread : use.unfinished();
 }
 
 std::vector<int> Matcher::missing_in_scope(std::string_view key, int rank, uint64_t serial) {
@@ -209,7 +214,7 @@ void Matcher::retire_scopes(uint64_t time_ns) {
   auto is_live = [](const std::unique_ptr<ScopeUse>& use) {
     bool live = !use->watchers.empty() ||
                 std::count(use->ranks.begin(), use->ranks.end(), ScopeUse::Inside);
-    for_each_open_post(*use, [&](const Post&) { live = true; });
+    for_each_open_post(*use, [&](const Post&, bool) { live = true; });
     for (const auto& [key, uses] : use->keyed) {
       for (const auto& round : uses.rounds) live |= !round->failure;
     }

@@ -167,6 +167,26 @@ async def test_one_caller_gets_the_whole_limit_and_a_further_call_can_time_out(g
         release.set()
 
 
+async def test_abandoned_calls_do_not_pile_up_on_a_stuck_rank_which_is_named(groups, setting):
+    began, release = [], anyio.Event()
+
+    async def handler(scope):
+        began.append(scope.rank)
+        with anyio.CancelScope(shield=scope.rank == 2):
+            await (release.wait() if scope.rank == 2 else scope.recv_object(scope.rank + 1))
+
+    async with serving(groups, handler, limit=1) as services:
+        while not release.is_set():
+            with pytest.raises(aiocoll.CollectiveTimeout) as caught:
+                await services[0].call(timeout=0.05)
+            # A sequencer takes seconds to say who is missing.
+            if "before it began" in str(caught.value) and (
+                setting[2] or caught.value.ranks == (2,)
+            ):
+                assert began.count(2) == 1
+                release.set()
+
+
 async def test_a_handler_can_call_at_the_limit_and_after_every_body_has_ended(groups):
     services, results = {}, []
 

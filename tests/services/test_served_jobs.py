@@ -19,6 +19,7 @@ from request_rig import LARGE, assert_nothing_is_left, remembered, serving, unti
 from simulator.jobs import simulate
 
 import aiocoll
+from aiocoll._backends import discovery
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -55,8 +56,8 @@ async def mixed_load(service, rank):
                 total = await service.call(x, 1 if number % 7 == 0 else None, timeout=timeout)
             except aiocoll.CollectiveTimeout:
                 assert number % 5 == 0
-            except KeyError if rank == 1 else aiocoll.RemoteError:
-                assert number % 7 == 0
+            except (KeyError, aiocoll.RemoteError) as error:
+                assert number % 7 == 0 and isinstance(error, KeyError) == (rank == 1)
             else:
                 assert number % 7 and (total == 6 * x).all()
 
@@ -116,7 +117,7 @@ def serve_on_gpus():
     import cupy
 
     async def handler(scope, x, fails):
-        assert x.device.id == scope.rank
+        assert isinstance(x, np.ndarray) or x.device.id == scope.rank
         if scope.rank == fails:
             raise KeyError(fails)
         for _ in range(3):  # The later ones are launched directly, where they can be.
@@ -126,14 +127,14 @@ def serve_on_gpus():
 
     async def client(service, rank, number):
         with cupy.cuda.Device(rank):
-            x = cupy.asarray(np.full(8, float(number)))
+            x = library.asarray(np.full(8, float(number)))
         with anyio.move_on_after(number / 200 if number % 3 == 1 else None):
             if number == 0:
                 with pytest.raises(aiocoll.RemoteError, match="KeyError"):
                     await service.call(x, 1 - rank)
             else:
                 total = await service.call(x, None)
-                assert (total.get() == 8 * number).all()
+                assert ((total if library is np else total.get()) == 8 * number).all()
                 return number
 
     async def main(backend):
@@ -151,14 +152,16 @@ def serve_on_gpus():
                 await closing
         return last
 
-    return [
-        anyio.run(main, {"cpu": "shm", "cuda": "nccl"}),
-        anyio.run(main, {"cpu": "shm", "cuda": "shm"}, backend="trio"),
-    ]
+    library = cupy
+    through_nccl = anyio.run(main, {"cpu": "shm", "cuda": "nccl"})
+    staged = anyio.run(main, {"cpu": "shm", "cuda": "shm"}, backend="trio")
+    only_nccl = {"nccl": discovery._entry_points()["nccl"]}  # It then carries host arrays too.
+    discovery._entry_points, library = lambda rescan=False: only_nccl, np
+    return [through_nccl, staged, anyio.run(main, "auto")]
 
 
 def test_cuda_arrays_through_nccl_and_staged():
-    assert simulate(serve_on_gpus, 1, devices=2) == [[9, 9]]
+    assert simulate(serve_on_gpus, 1, devices=2) == [[9, 9, 9]]
 
 
 def abandon_a_tenth():

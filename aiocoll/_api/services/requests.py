@@ -20,6 +20,7 @@ from aiocoll._api.services.slots import Slots
 from aiocoll._core.errors import (
     CollectiveError,
     CollectiveTimeout,
+    GroupClosedError,
     PeerLostError,
     RemoteError,
     ScopeWithdrawn,
@@ -28,10 +29,13 @@ from aiocoll._core.errors import (
     name_ranks,
 )
 from aiocoll._core.future import Future, Promise
-from aiocoll._core.validation import DRAINED, OUTCOME, check_seconds, describe_scope
+from aiocoll._core.validation import DRAINED, OUTCOME, check_seconds, describe_scope, split_scope
 from aiocoll._runtime.lifecycle import GroupRuntime
 
 _log = logging.getLogger("aiocoll")
+
+# Calls that wait for the limit time out in crowds, so they share one look at who holds them up.
+_AWAITED_SECONDS = 0.25
 
 # The call whose handler this task runs, or was started by.
 _handling: ContextVar[ScopeCalls | None] = ContextVar("aiocoll_handling", default=None)
@@ -61,6 +65,8 @@ class Requests:
         self._numbers = itertools.count()
         self._own: set[anyio.CancelScope] = set()  # Until they have ended on every rank.
         self._idle: Promise[None] | None = None
+        self._awaited: set[int] = set()
+        self._awaited_until = -NEVER
         self.label = f"group {runtime.dispatcher.name!r}: {describe_scope(name)}"
         self.slots = Slots(limit, info.rank, info.size, mailbox)
         self.running: dict[tuple[int, int], anyio.CancelScope] = {}
@@ -99,7 +105,7 @@ class Requests:
             error = raised
         if scope is None:
             self._end(cancel, has_slot=False)
-            raise error or self._stopped() or self._crowded(seconds)
+            raise error or self._stopped() or self._crowded()
         # Whoever else cancels it takes it off that list.
         late = self.running.pop(key, None) is not None and error is None and self.failure is None
         try:
@@ -267,14 +273,28 @@ class Requests:
     def _stopped(self) -> CollectiveError | None:
         if self.failure is None:
             return None
-        if isinstance(self.failure, PeerLostError | RemoteError):
+        if isinstance(self.failure, PeerLostError | RemoteError | GroupClosedError):
             return copy.copy(self.failure)  # Each caller adds to its traceback.
         why = explain_exit(self.failure)
         how = f"raised {why}" if why else "was cancelled"
         return WithdrawnError(f"{self.label} has ended, since its block {how}", [self._info.rank])
 
-    def _crowded(self, seconds: float) -> CollectiveTimeout:
+    def _crowded(self) -> CollectiveTimeout:
+        if (now := anyio.current_time()) > self._awaited_until:
+            self._awaited_until = now + _AWAITED_SECONDS
+            self._awaited = self._find_awaited()
+        waiting = f", which wait for {name_ranks(self._awaited)}" if self._awaited else ""
         return WithdrawnTimeout(
-            f"{self.label}: a call timed out before it began, since for {seconds:g} s the "
-            f"{self._limit} calls that the limit allows were running, or a rank did not answer"
+            f"{self.label}: a call timed out before it began, behind the {self._limit} calls that "
+            f"the limit allows{waiting}",
+            self._awaited,
         )
+
+    def _find_awaited(self) -> set[int]:
+        """The ranks that keep the slots taken: best those that have not ended an abandoned call."""
+        awaited: dict[bool, set[int]] = {True: set(), False: set()}
+        for future, entry in self._runtime.dispatcher.waiting():
+            name, key = split_scope(future._key)
+            if name.startswith(self._name) and name != self._name:
+                awaited[key == DRAINED].update(entry.ranks)
+        return awaited[True] or awaited[False] or (set() if self.running else self.slots.asked)

@@ -41,6 +41,7 @@ class ScopeCalls:
     _holds = 0  # Calls that are on their way to the log.
     _held_exit: Promise[None] | None = None
     _exit_is_logged = False
+    _departs = False  # The group is closing, and that is what the other ranks should hear.
     _has_receives = False
     _prune_at = 0
     _withdrawn = False
@@ -112,7 +113,8 @@ class ScopeCalls:
                 )
             self._holds += 1
         try:
-            future = dispatcher.start(kind, self._prefix + key, peer, plan, timeout, operands, make)
+            key = self._prefix + key
+            future: Any = dispatcher.start(kind, key, peer, plan, timeout, operands, make)
             with dispatcher.lock:
                 if isinstance(future, Receive):
                     future._scope, self._has_receives = self, True
@@ -121,7 +123,7 @@ class ScopeCalls:
                     self._hold_for(future)
             if self._withdrawn and future in dispatcher.queued:
                 future.withdraw()
-            return future
+            return future  # type: ignore[no-any-return]
         finally:
             self._end_hold()
 
@@ -143,7 +145,9 @@ class ScopeCalls:
     def ban(self, why: str, *, late: bool = False) -> None:
         """Have the log fail its unmatched calls and all later ones, on every rank."""
         with self._dispatcher.lock:
-            if not self._withdrawn:
+            if self._dispatcher.closed and not (self._withdrawn or self._exit_is_logged):
+                self._departs = True
+            elif not self._withdrawn:
                 reason = "deadline" if late else "scope"
                 self._dispatcher.native.ban_scope(self.name, reason, why, self._exit_is_logged)
             self._withdrawn = True
@@ -242,7 +246,8 @@ class ScopeCalls:
 
     def _log_exit(self) -> None:
         self._exit_is_logged = True
-        self._dispatcher.native.exit_scope(self.name, self.has_children)
+        if not self._departs:
+            self._dispatcher.native.exit_scope(self.name, self.has_children)
 
 
 class _Hold:

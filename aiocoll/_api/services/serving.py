@@ -13,7 +13,7 @@ from aiocoll._api.services.requests import Requests
 from aiocoll._api.services.scope import Scope, ScopeBlock, next_turn, wait_shielded
 from aiocoll._api.services.scope_calls import NEVER, explain_exit
 from aiocoll._api.services.service import Service
-from aiocoll._core.errors import CollectiveError, PeerLostError, ScopeWithdrawn
+from aiocoll._core.errors import CollectiveError, GroupClosedError, PeerLostError, ScopeWithdrawn
 from aiocoll._core.future import Future
 from aiocoll._core.limits import MAX_SERVICE_LIMIT
 from aiocoll._core.outcomes import Mismatch
@@ -102,7 +102,12 @@ class _Server:
         except Exception as error:
             if self._requests.failure is None:
                 self.cause = error
-                self.stop(error)
+                if isinstance(error, GroupClosedError):
+                    self.cause = GroupClosedError(
+                        f"{self._requests.label} has ended, since rank {self._scope.rank} closed "
+                        "the group. Leave the block first, to let its calls finish"
+                    )
+                self.stop(self.cause)
 
     async def receive(self) -> None:
         requests, rank = self._requests, self._scope.rank

@@ -20,8 +20,14 @@ class Slots:
         self._owned = self._free = self._share + (rank < limit % size)
         self._mailbox = mailbox
         self._waiting: OrderedDict[anyio.Event, None] = OrderedDict()
-        self._unasked = set(range(size)) - {rank}
+        self._peers = set(range(size)) - {rank}
+        self._unasked = set(self._peers)
         self._wanting: deque[int] = deque()
+
+    @property
+    def asked(self) -> set[int]:
+        """The ranks that are yet to answer."""
+        return self._peers - self._unasked
 
     def take_nowait(self) -> bool:
         taken = self._free > 0
