@@ -37,9 +37,10 @@ inline void uninstall() {
 }
 
 // Keeps the main thread from going on, so that the process cannot end in another way meanwhile.
+// A child that is forked just then inherits this call, and has no thread that would end it.
 inline int pause_program(void*) {
   without_gil([] {
-    while (stage != Stage::Idle) usleep(1000);
+    while (stage != Stage::Idle && owner == getpid()) usleep(1000);
   });
   return 0;
 }
@@ -47,7 +48,9 @@ inline int pause_program(void*) {
 inline void release() {
   Stage held = Stage::Held;
   if (!stage.compare_exchange_strong(held, Stage::Releasing)) return;
-  if (is_fatal()) uninstall();
+  // Whatever is installed by now: faulthandler puts this handler back only while it passes a signal
+  // on, and would pass this one on again.
+  if (is_fatal()) sigaction(SIGTERM, &previous, nullptr);
   kill(getpid(), SIGTERM);
   stage = Stage::Idle;
 }
@@ -84,6 +87,7 @@ inline void handle(int number, siginfo_t* info, void* context) {
 
 // A library's handler may call the one that it replaced, so standing in front of it again could
 // loop. `replaced` says that Python has set a handler since the last time, which rules that out.
+// The handler that this one stood in front of before is safe too: Python has set it again.
 inline PyObject* hold(PyObject*, PyObject* replaced) {
   if (owner != getpid()) {
     for (int* ends : {to_writer, to_timer}) {
@@ -102,7 +106,7 @@ inline PyObject* hold(PyObject*, PyObject* replaced) {
   sigaction(SIGTERM, nullptr, &action);
   const bool fatal = action.sa_handler == SIG_DFL;
   if (stopped || action.sa_handler == SIG_IGN || action.sa_sigaction == handle) Py_RETURN_NONE;
-  if (!fatal && replaced != Py_True) Py_RETURN_NONE;
+  if (!fatal && replaced != Py_True && action.sa_handler != previous.sa_handler) Py_RETURN_NONE;
   previous = action;
   action.sa_sigaction = handle;
   action.sa_flags = (action.sa_flags & ~SA_RESETHAND) | SA_SIGINFO | (fatal ? SA_RESTART : 0);
@@ -127,7 +131,7 @@ inline PyObject* release_held(PyObject*, PyObject*) {
 
 inline PyObject* stop_holding(PyObject*, PyObject*) {
   stopped = true;
-  if (owner == getpid()) pause_program(nullptr);
+  pause_program(nullptr);
   uninstall();
   Py_RETURN_NONE;
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import faulthandler
 import json
 import os
 import signal
@@ -175,6 +176,26 @@ def _with_a_later_handler_of_asyncio():
     asyncio.run(main())
 
 
+def _with_a_handler_that_is_set_again():
+    def installed():
+        action = ctypes.create_string_buffer(256)
+        ctypes.CDLL(None).sigaction(signal.SIGTERM, None, action)
+        return action[:8]
+
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(9))
+    _join_and_hang()
+    native = installed()
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # As asyncio does each time.
+    assert eventually(lambda: installed() == native)
+    _sleep()
+
+
+def _with_a_later_handler_that_chains():
+    _join_and_hang()
+    faulthandler.register(signal.SIGTERM, os.open(os.devnull, os.O_WRONLY), False, chain=True)
+    _sleep()
+
+
 def _killing_itself():
     _join_and_hang()
     Ranks.report("ready")
@@ -193,6 +214,8 @@ ENDINGS = [
     (_in_c_code_off_the_main_thread, -signal.SIGTERM),
     (_with_an_earlier_handler, 7),
     (_with_a_later_handler_of_asyncio, 8),
+    (_with_a_handler_that_is_set_again, 9),
+    (_with_a_later_handler_that_chains, -signal.SIGTERM),
     (_killing_itself, -signal.SIGTERM),
     (_keeping_the_gil, -signal.SIGTERM),
 ]
