@@ -4,6 +4,7 @@ import binascii
 import hashlib
 import re
 import zlib
+from contextlib import suppress
 from functools import lru_cache
 
 _MOST_PLAIN_BYTES = 4000
@@ -13,6 +14,7 @@ _OPEN, _CLOSE = "\x02", "\x03"
 _MOST_LISTING_BYTES = 6800
 # A longer text would take long to compress, and hardly fit.
 _MOST_COMPRESSED_BYTES = 2**18
+_MOST_UNPACKED_BYTES = _MOST_COMPRESSED_BYTES + 16  # With the number in front.
 _BLOCKS = 64
 _ABRIDGED = re.compile(f"digest [0-9a-f]{{32}}{_OPEN}([^{_CLOSE}]*){_CLOSE}")
 
@@ -28,12 +30,14 @@ def unabridge(signature: str) -> str:
     """The signature with all of its arrays, or for very many, with a digest of each block."""
     if (found := _ABRIDGED.search(signature)) is None:
         return signature
-    try:
-        listing = zlib.decompress(binascii.a2b_base64(found[1])).decode(errors="replace")
-        shown, _, text = listing.partition(" ")
-        return signature[: found.start() - int(shown)] + text + signature[found.end() :]
-    except (ValueError, zlib.error):  # Even the blocks did not fit.
-        return signature.replace(f"{_OPEN}{found[1]}{_CLOSE}", "")
+    unpacker = zlib.decompressobj()
+    with suppress(ValueError, zlib.error):
+        listing = unpacker.decompress(binascii.a2b_base64(found[1]), _MOST_UNPACKED_BYTES)
+        shown, _, text = listing.decode(errors="replace").partition(" ")
+        if unpacker.eof and 0 <= int(shown) <= found.start():
+            return signature[: found.start() - int(shown)] + text + signature[found.end() :]
+    # Even the blocks did not fit, or the listing is damaged.
+    return signature.replace(f"{_OPEN}{found[1]}{_CLOSE}", "")
 
 
 @lru_cache(maxsize=16)  # A model's arrays come again at every step.

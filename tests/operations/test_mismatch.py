@@ -1,6 +1,7 @@
 import zlib
 from functools import partial
 
+import base64
 import numpy as np
 import pytest
 from operations_helpers import assert_usable, failure
@@ -208,3 +209,28 @@ def test_ranks_that_compress_differently_still_agree(monkeypatch):
         assert [future.wait(30)[_KEY][0, 0] for future in futures] == [2, 2]
         sent = with_another_zlib(lambda: a.send(futures[0].result(), 1))
         assert b.recv(0, out=_state()).wait(30)[_KEY][0, 0] == 2 and sent.wait(30) is None
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [
+        zlib.compress(b"0 " + b"[" * 5_000_000),
+        zlib.compress(b"0 float32[4]")[:-3],
+        zlib.compress(b"-9 float32[4]"),
+        zlib.compress(b"999 float32[4]"),
+        zlib.compress(b"float32[4]"),
+        b"junk",
+    ],
+    ids=["huge", "cut", "negative", "too far", "no number", "junk"],
+)
+def test_a_damaged_listing_is_left_out(packed):
+    digest = f"digest {'0' * 32}"
+    signature = f"allreduce([{digest}\x02{base64.b64encode(packed).decode()}\x03], sum)"
+    assert abridging.unabridge(signature)[:200] == f"allreduce([{digest}], sum)"
+
+
+def test_field_names_that_look_like_a_listing_still_have_to_agree():
+    with local_groups(2) as groups:
+        arrays = [np.zeros(1, [(f"\x02{group.rank}\x03", "f4")]) for group in groups]
+        for future in [group.broadcast(arrays[group.rank]) for group in groups]:
+            assert failure(future, aiocoll.MismatchError)
