@@ -59,6 +59,11 @@ def _trio() -> Any:
     return trio
 
 
+def running_library() -> str:
+    """The name of the library whose task is running."""
+    return "trio" if _trio() else "asyncio"
+
+
 def _waker(loop: object) -> _Waker:
     waker: _Waker | None = getattr(_here, "waker", None)
     if waker is None or waker.loop() is not loop:

@@ -5,6 +5,7 @@ import gc
 import itertools
 import random
 import weakref
+from contextlib import suppress
 
 import anyio
 import numpy as np
@@ -204,6 +205,32 @@ async def test_closing_releases_this_ends_own_tasks(groups, peer_opens):
         assert [item async for item in second] == ["sent"] * peer_opens
         with pytest.raises(anyio.BrokenResourceError):
             await second.send("late")
+    await assert_nothing_is_left(groups)
+
+
+@pytest.mark.parametrize("how", ["raises", "is cancelled", "raises after send_eof"])
+async def test_a_writer_that_fails_does_not_end_its_stream_cleanly(groups, how):
+    first, second = ends(groups)
+    with suppress(KeyError), anyio.CancelScope() as scope:
+        async with first:
+            await first.send(np.ones(LARGE))
+            await first.send("last")
+            if how == "is cancelled":
+                scope.cancel()
+                await anyio.sleep_forever()
+            if how == "raises after send_eof":
+                await first.send_eof()
+            raise KeyError
+    async with second:
+        assert (await second.receive()).sum() == LARGE and await second.receive() == "last"
+        error, text = {
+            "raises": (anyio.BrokenResourceError, "rank 0 was cut short.*KeyError"),
+            "is cancelled": (anyio.BrokenResourceError, "cut short.*Cancelled"),
+            "raises after send_eof": (anyio.EndOfStream, None),
+        }[how]
+        for _ in range(2):
+            with pytest.raises(error, match=text):
+                await second.receive()
     await assert_nothing_is_left(groups)
 
 

@@ -2,15 +2,18 @@
 
 import asyncio
 import math
-from typing import Any, NoReturn
+from types import TracebackType
+from typing import Any, NoReturn, cast
 
 import anyio
 from anyio.abc import ObjectStream
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from aiocoll._api.services.channel_end import ChannelEnd, is_end, is_miss
+from aiocoll._api.services.anyio_backend import anyio_loaded
+from aiocoll._api.services.channel_end import ChannelEnd, cause_of, is_end, is_miss
 from aiocoll._core.errors import CollectiveError, GroupClosedError, MismatchError, PeerLostError
 from aiocoll._core.future import Future
+from aiocoll._core.outcomes import Withdrawn
 from aiocoll._core.validation import check_rank, encode_key, integer
 from aiocoll._runtime.dispatcher import Dispatcher
 
@@ -37,6 +40,9 @@ class Channel(ObjectStream[Any]):
         async with group.channel(0) as source, group.channel(2) as sink:
             async for batch in source:
                 await sink.send(layer(batch))
+
+    If an exception or a cancellation ends the block, the peer's `receive` raises
+    `anyio.BrokenResourceError` after the last item, so that it knows the stream to be incomplete.
     """
 
     def __init__(
@@ -60,6 +66,14 @@ class Channel(ObjectStream[Any]):
     def __repr__(self) -> str:
         return f"<aiocoll.Channel, {self._end.label}{', closed' if self._end.closed else ''}>"
 
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close("" if kind is None else kind.__name__)
+
     async def send(self, item: Any) -> None:
         """Send an array or an object, once the peer has room for it.
 
@@ -74,6 +88,8 @@ class Channel(ObjectStream[Any]):
             MismatchError: The two ends were given different capacities.
             TypeError: The item cannot be sent. The channel stays usable.
         """
+        if not self._is_open:
+            await anyio_loaded()
         await (checkpoint() if _postponed else checkpoint_if_cancelled())
         end = self._end
         if not (self._is_open or end.sent_end):
@@ -101,11 +117,14 @@ class Channel(ObjectStream[Any]):
         Raises:
             anyio.EndOfStream: The peer has closed its end or called `send_eof`, and all that it
                 sent has been taken.
-            anyio.BrokenResourceError: The peer was lost, or the group is broken, and all that had
-                arrived has been taken. It is also a `PeerLostError`.
+            anyio.BrokenResourceError: All that had arrived has been taken, and the peer's
+                ``async with`` block has failed. Or the peer was lost, or the group is broken, and
+                then this is also a `PeerLostError`.
             anyio.ClosedResourceError: This end or its group is closed.
             MismatchError: The two ends were given different capacities.
         """
+        if not self._is_open:
+            await anyio_loaded()
         await checkpoint_if_cancelled()
         end = self._end
         if not self._is_open:
@@ -124,6 +143,8 @@ class Channel(ObjectStream[Any]):
                 if end.take(receive):
                     return item
             elif is_end(item) and not end.closed:
+                if cause := cause_of(cast(Withdrawn, item)):
+                    raise anyio.BrokenResourceError(f"{end.label} was cut short there by {cause}")
                 raise anyio.EndOfStream
             else:
                 end.take(receive)
@@ -139,9 +160,12 @@ class Channel(ObjectStream[Any]):
         What has been sent still arrives, and what has not been read is dropped. The peer's sends
         raise `anyio.BrokenResourceError`, and this end's calls `anyio.ClosedResourceError`.
         """
+        self._close("")
+
+    def _close(self, cause: str) -> None:
         for sending in self._sends.copy():
             sending.withdraw()
-        self._end.close()
+        self._end.close(cause)
 
     async def _until_open(self) -> None:
         try:

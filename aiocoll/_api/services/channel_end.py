@@ -30,9 +30,10 @@ from aiocoll._runtime.dispatcher import Dispatcher
 from aiocoll._runtime.operation import Operation
 from aiocoll.backend import Call
 
-_END = "end of stream"
+_END = "end of stream: "  # What cut it short follows, if anything did.
 # Of a name, the characters that go into the tag of the items, for stall warnings and traces.
 _NAME_SHOWN = 40
+_CAUSE_SHOWN = 100
 
 _openings = itertools.count()
 _opening_lock = new_lock()
@@ -85,7 +86,12 @@ def is_miss(result: object) -> bool:
 
 def is_end(result: object) -> bool:
     """Whether a receive has met the end of the stream."""
-    return type(result) is Withdrawn and result.why == _END
+    return type(result) is Withdrawn and result.why.startswith(_END)
+
+
+def cause_of(end: Withdrawn) -> str:
+    """The name of the exception that ended a stream. Empty if the stream is whole."""
+    return end.why.removeprefix(_END)
 
 
 def _is_spent(receive: Future[object]) -> bool:
@@ -132,11 +138,11 @@ class ChannelEnd:
             kind, plan = "send_object", channel_items.send_object(operands, item, peer, self._key)
         return dispatcher.start(kind, self._key, peer, plan, math.inf, operands)
 
-    def send_end(self) -> None:
+    def send_end(self, cause: str = "") -> None:
         with self._lock:
             if not self.sent_end:
                 self.sent_end = True
-                self._notify(self._key, _END)
+                self._notify(self._key, _END + cause[:_CAUSE_SHOWN])
 
     def next_receive(self) -> Future[object]:
         """That of the oldest item, or `opened` if another thread has just closed this end."""
@@ -158,12 +164,12 @@ class ChannelEnd:
                 return True  # The reader gets this error when it has run out of receives.
         return True
 
-    def close(self) -> None:
+    def close(self, cause: str) -> None:
         with self._lock:
             if self.closed:
                 return
             self.closed = True
-            self.send_end()
+            self.send_end(cause)
             while self._receives:
                 receive = self._receives.pop()
                 receive.withdraw()
