@@ -84,7 +84,8 @@ void Matcher::restore(Reader from, uint64_t now) {
     use.first_exit = from.rank(-1);
     use.failure = from.failure();
     for (size_t left = from.count(); left--;) {
-      use.watchers.push_back({{from.rank(), from.get<uint64_t>(), nullptr}, bool(from.get<uint8_t>())});
+      const Caller caller{from.rank(), from.get<uint64_t>(), nullptr};
+      use.watchers.push_back({caller, bool(from.get<uint8_t>())});
     }
     const Entered entered(*this, use);
     restore_space(from, now);

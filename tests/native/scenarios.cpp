@@ -300,6 +300,7 @@ int main(int count, char** arguments) {
       return Random(std::hash<std::string_view>()(context));
     };
     if (Random random = begin("claims", 0); wanted("claims")) check_claims(random);
+    if (Random random = begin("scopes", 0); wanted("scopes")) check_scopes(random);
     if (Random random = begin("fuzz", 0); wanted("fuzz")) {
       broken += fuzz(kFuzzedGroups, random);
       fuzzed += kFuzzedGroups;
