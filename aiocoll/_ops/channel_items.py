@@ -74,6 +74,8 @@ class Reader:
         if received.signature.startswith(_ANNOUNCEMENT):
             key = b"%s/%d" % (tag, int(received.signature.removeprefix(_ANNOUNCEMENT)))
             received = yield Call("recv", peer=self._src, key=key, encrypted=True)
+            if type(received) is not Received:
+                return received
         return (yield from p2p.unpack_object(operands, received, None))
 
     def receive_nothing(self) -> Plan[object]:

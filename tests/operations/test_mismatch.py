@@ -1,7 +1,7 @@
+import base64
 import zlib
 from functools import partial
 
-import base64
 import numpy as np
 import pytest
 from operations_helpers import assert_usable, failure

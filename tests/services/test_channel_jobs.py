@@ -8,12 +8,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from functools import partial
 from unittest import mock
 
 import anyio
 import numpy as np
+import psutil
 import pytest
 from components import require
 from hosts import Hosts
@@ -143,6 +145,40 @@ def test_across_hosts(backend, request):
     with Hosts(2) as hosts:
         env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
         finish(hosts.ranks(relay_then_lose_a_rank, [0, 1, 1], backend, env=env))
+
+
+def time_out_on_a_frozen_reader():
+    async def main():
+        async with (
+            aiocoll.join(backend="shm", heartbeat_timeout=20) as group,
+            group.channel(1 - group.rank) as channel,
+        ):
+            await channel.send(None)
+            await channel.receive()
+            await group.barrier()
+            Ranks.report("ready")
+            if group.rank == 1:
+                return [item async for item in channel]
+            Ranks.hear("frozen")
+            with anyio.move_on_after(0.05) as scope:
+                await channel.send("text" * 5000)
+            Ranks.report("released")
+            await channel.send("next")
+            return scope.cancelled_caught
+
+    return anyio.run(main)
+
+
+def test_the_send_of_a_large_object_can_be_cancelled_while_its_reader_is_frozen():
+    with Ranks(time_out_on_a_frozen_reader, 2) as job:
+        job.expect("ready")
+        job.signal(1, signal.SIGSTOP)
+        while psutil.Process(job.processes[1].pid).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.001)
+        job.tell("frozen")
+        job.expect("released", [0])
+        job.signal(1, signal.SIGCONT)
+        assert job.results() == [True, ["next"]]
 
 
 def test_on_mpi(tmp_path):

@@ -1,4 +1,4 @@
-"""Loads anyio's backend off the loop. A first cancel scope would import it there, in about 20 ms."""
+"""Loads anyio's backend off the loop, which a first cancel scope would hold for about 20 ms."""
 
 import os
 from functools import cache, partial

@@ -79,7 +79,8 @@ class Channel(ObjectStream[Any]):
 
         When this returns, the item has left, and its arrays may be changed. If it is cancelled,
         the item does not arrive. One that has begun to move is finished first, so the call
-        returns, and the cancellation takes effect at the task's next wait.
+        returns, and the cancellation takes effect at the task's next wait. If the peer freezes
+        just then, that lasts until it goes on or counts as lost, after ``heartbeat_timeout``.
 
         Raises:
             anyio.BrokenResourceError: The peer has closed its end. If it was lost, or the group is

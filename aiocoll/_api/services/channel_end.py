@@ -68,7 +68,7 @@ class _Receive(Operation[object]):
                 self._carried = Call("recv", peer=self._peer, key=self._key, finish=self._finish)
             elif outcome.data is not None:
                 self._dispatcher.tally.bytes += outcome.data.nbytes
-        elif is_miss(outcome) and not (self._matched or self._scheduled):
+        elif is_miss(outcome) and not self._scheduled:
             self._moves += 1
             self._handle, self._matched = None, True
             self._advance(outcome)
@@ -77,6 +77,24 @@ class _Receive(Operation[object]):
 
     def _fail(self, error: BaseException, *, expected: bool = False) -> None:
         super()._fail(error, expected=True)  # The reader need never come this far.
+
+
+class _SendObject(Operation[None]):
+    """It can be withdrawn after its announcement too, which a reader may be slow to answer."""
+
+    def _withdraw(self, reason: str) -> None:
+        super()._withdraw(reason)
+        self._withdrawal = self._withdrawal or reason
+        self._withdraw_the_object()
+
+    def _submit(self, call: Call) -> None:
+        super()._submit(call)
+        self._withdraw_the_object()
+
+    def _withdraw_the_object(self) -> None:
+        """Whichever of the two above comes second does it. To do it twice is harmless."""
+        if self._withdrawal and self._matched and (handle := self._handle) is not None:
+            self._dispatcher.native.withdraw(handle, self._withdrawal)
 
 
 def is_miss(result: object) -> bool:
@@ -133,10 +151,12 @@ class ChannelEnd:
             return sent
         operands = Operands(dispatcher.info, None)
         if is_array or channel_items.is_batch(item):
-            kind, plan = "send", p2p.send(operands, item, peer)
-        else:
-            kind, plan = "send_object", channel_items.send_object(operands, item, peer, self._key)
-        return dispatcher.start(kind, self._key, peer, plan, math.inf, operands)
+            plan = p2p.send(operands, item, peer)
+            return dispatcher.start("send", self._key, peer, plan, math.inf, operands)
+        plan = channel_items.send_object(operands, item, peer, self._key)
+        return dispatcher.start(
+            "send_object", self._key, peer, plan, math.inf, operands, _SendObject
+        )
 
     def send_end(self, cause: str = "") -> None:
         with self._lock:
