@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from aiocoll._api.communicator import Communicator
+from aiocoll._api.services.anyio_backend import anyio_loaded
 from aiocoll._api.services.scope_calls import NEVER, ScopeCalls, explain_exit
 from aiocoll._core.future import Future
 from aiocoll._core.validation import check_seconds, describe_scope
@@ -102,6 +103,7 @@ class ScopeBlock:
                 self._close(calls)
 
     async def __aenter__(self) -> Scope:
+        anyio_loaded()  # For the shield on its way out.
         return self.__enter__()
 
     async def __aexit__(

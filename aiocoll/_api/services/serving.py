@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 
+from aiocoll._api.services.anyio_backend import anyio_loaded
 from aiocoll._api.services.mailbox import Kind, Mailbox
 from aiocoll._api.services.requests import Requests
 from aiocoll._api.services.scope import Scope, ScopeBlock, next_turn, wait_shielded
@@ -34,6 +35,7 @@ async def serve(
     async with ScopeBlock(runtime, name) as scope:
         scope._calls.has_children = True
         limit = await _agree(scope, handler, limit)
+        await anyio_loaded()
         mailbox = Mailbox(runtime.dispatcher, scope._calls)
         tasks = anyio.create_task_group()
         requests = Requests(runtime, name, handler, limit, mailbox, tasks)
