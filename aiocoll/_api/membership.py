@@ -10,6 +10,7 @@ from aiocoll._api.pending_join import Join
 from aiocoll._control.membership.reconfiguration import describe
 from aiocoll._control.membership.vote import Count
 from aiocoll._core.future import Future, all_settled
+from aiocoll._core.shared_wait import SharedWait
 from aiocoll._core.validation import check_count, check_rank, check_seconds, encode_key, integer
 from aiocoll._ops import fixed_size
 from aiocoll._ops.steps import Plan
@@ -79,7 +80,8 @@ class Membership(Communicator):
             group = await group.replace()
         """
         self._dispatcher.require_open("wait_lost")
-        return self._dispatcher.losses.wait()
+        label = f"group {self._dispatcher.name!r}: wait_lost"
+        return SharedWait(self._dispatcher.losses.wait(), label, self.rank)
 
     @overload
     def split(self, color: int | str, order: int | None = None) -> Join[Self]: ...
@@ -120,7 +122,8 @@ class Membership(Communicator):
                 closed, so that two sides of a partition never both go on.
             exclude: Ranks to drop although they live, and without their help: they may be stuck.
                 That happens at once and breaks this group, and they get `PeerLostError`. If the
-                ranks name different ones, all of those are dropped.
+                ranks name different ones, all of those are dropped. Half of the ranks may drop the
+                other half, unless all of that is frozen or cut off.
 
         Raises:
             ValueError: ``exclude`` has this rank, or one that does not exist.
@@ -161,6 +164,7 @@ class Membership(Communicator):
         Args:
             min_size: How many old ranks must be left. By default half of those that have not
                 closed: of two halves that are cut off from each other, only one gets newcomers.
+                If the rendezvous has moved to another host, it takes a majority.
             exclude: Live ranks to replace too, as in `shrink`.
 
         Raises:
@@ -176,7 +180,8 @@ class Membership(Communicator):
         It is not a collective: any one rank may ask.
         """
         self._dispatcher.require_open("wait_joiners")
-        return self._runtime.wait_joiners(check_seconds(timeout, "timeout"))
+        counted = self._runtime.wait_joiners(check_seconds(timeout, "timeout"))
+        return SharedWait(counted, f"group {self._dispatcher.name!r}: wait_joiners", self.rank)
 
     def close(self, timeout: float = 10) -> Future[None]:
         """Let this rank's operations finish for up to ``timeout``, receives apart, then `abort`."""

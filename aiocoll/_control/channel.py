@@ -17,6 +17,7 @@ from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.links import Lineage, Links
 from aiocoll._control.membership.pacing import Pacing
 from aiocoll._control.membership.reconfiguration import Reconfiguration
+from aiocoll._control.membership.retirement import Retirement
 from aiocoll._control.membership.vote import Count, Proposal
 from aiocoll._control.membership.waiters import Waiters
 from aiocoll._control.rendezvous.client import RendezvousClient
@@ -37,6 +38,7 @@ from aiocoll._core.errors import (
 _log = logging.getLogger("aiocoll")
 
 _GOODBYE_TIMEOUT = 1.0
+_RETIRE_TIMEOUT = 2.0
 
 
 class ControlChannel:
@@ -87,6 +89,7 @@ class ControlChannel:
         self._state.shares_host = lambda other: hosts[other] == hosts[rank]
         self._pacing = Pacing(self._state, self.size)
         self._waiters = Waiters(name, self._state)
+        self._retirement = Retirement(self._links)
         self._reconfiguration = Reconfiguration(
             name, roster, self._state, rendezvous, self._waiters.late_for
         )
@@ -234,9 +237,12 @@ class ControlChannel:
         self._connections.allow_silence(group_id, heartbeat_timeout)
         return ControlChannel(name, rank, roster, self._connections, rendezvous, None, origin)
 
-    def exclude(self, ranks: Collection[int], count: Count, min_size: int | None) -> None:
+    async def exclude(self, ranks: Collection[int], count: Count, min_size: int | None) -> None:
         """Have all give these ranks up, ahead of a shrink or grow with these arguments."""
         self._check_open()
+        if ranks and not count and min_size is None and self._reconfiguration.leaves_half(ranks):
+            await self._retirement.request(ranks, _RETIRE_TIMEOUT)
+            self._check_open()
         self._reconfiguration.exclude(ranks, count, min_size)
 
     async def shrink(
@@ -301,6 +307,7 @@ class ControlChannel:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GOODBYE_TIMEOUT):
                 await self._left.wait()
+                await self._retirement.announce(self.hosts, _GOODBYE_TIMEOUT)
         self._listener = None
         lost = {rank for rank, closed in self._state.gone.items() if not closed}
         await self._lineage.leave(self._links, not lost.issubset(self._newcomers))
@@ -359,6 +366,8 @@ class ControlChannel:
         return self._reconfiguration.report(self._listener.report() if self._listener else [])
 
     def _asked(self, data: bytes) -> bool:
+        if isinstance(question := msg.decode(data), msg.Retire | msg.Retired):
+            return self._retirement.answer(question, self.has_successor)
         return self._listener is not None and self._listener.asked(data)
 
     def _emit(self, *event: object) -> None:

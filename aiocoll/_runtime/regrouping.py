@@ -24,7 +24,7 @@ async def shrink(
 ) -> tuple[GroupRuntime, list[int]]:
     name, settings = parent.dispatcher.name, parent.settings
     with _only_successor(parent, "shrink()"):
-        parent.control.exclude(exclude, 0, min_size)
+        await parent.control.exclude(exclude, 0, min_size)
         cut_off = await parent.dispatcher.link.paths.unreachable((deadline - monotonic()) / 2)
         control, parents = await parent.control.shrink(min_size, deadline, cut_off)
         least = control.quorum
@@ -59,7 +59,7 @@ async def grow(
     """Admit newcomers. The result is ``parent`` itself if nothing would change."""
     name, old = parent.dispatcher.name, parent.control
     with _only_successor(parent, describe(count)):
-        old.exclude(exclude, count, min_size)
+        await old.exclude(exclude, count, min_size)
         while True:
             control, parents = await old.grow(count, deadline, min_size, parent.dispatcher.broken)
             if control is old:

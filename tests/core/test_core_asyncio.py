@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 import uvloop
+from core_helpers import free_port, results
 
 import aiocoll
 from aiocoll.testing import local_groups
@@ -62,6 +63,26 @@ def test_cancelling_what_is_pending_loses_no_message(run):
         assert not again.cancel() and not again.cancelled() and again.result() == "kept"
 
     run(main)
+
+
+def test_cancelling_a_wait_for_a_change_of_ranks_ends_only_that_wait():
+    async def main(group, other):
+        kept = group.wait_lost(), group.wait_joiners()
+        waits = group.wait_lost(), group.wait_joiners(), group.wait_joiners(600)
+        _, pending = await asyncio.wait(waits, timeout=0)
+        assert [future.cancel() for future in pending] == [True] * 3
+        errors = await asyncio.gather(*pending, return_exceptions=True)
+        assert [type(error) for error in errors] == [aiocoll.WithdrawnError] * 3
+        assert all(future.cancelled() for future in pending)
+        other.close()
+        assert await kept[0] == [1] and not kept[1].done()
+
+    address = f"127.0.0.1:{free_port()}"
+    groups = results([aiocoll.join("w", rank=r, world_size=2, address=address) for r in (0, 1)])
+    try:
+        asyncio.run(asyncio.wait_for(main(*groups), 20))
+    finally:
+        results([group.close() for group in groups])
 
 
 def test_a_users_callback_does_not_wait_for_the_loop(run):

@@ -111,7 +111,7 @@ def test_a_loss_is_known_with_no_operation_pending(site, loop):
         for _ in range(20):
             with anyio.move_on_after(0.001):
                 await first.wait_lost()
-        assert not first.wait_lost()._callbacks and first.lost_ranks == []
+        assert not first.wait_lost()._event._callbacks and first.lost_ranks == []
         own = third.wait_lost()
         third.close()
         with pytest.raises(aiocoll.GroupClosedError, match="before it lost a rank"):
@@ -195,6 +195,21 @@ def test_ranks_that_closed_do_not_count_against_the_majority(site):
     *closing, last = site.form([None] * 4)
     results([group.close() for group in closing])
     assert last.shrink().wait(PATIENCE).parent_ranks == [3]
+
+
+@pytest.mark.parametrize(("size", "stuck"), [(2, [0]), (2, [1]), (4, [0, 1]), (4, [1, 3])])
+def test_half_of_the_ranks_can_exclude_the_other_half(site, size, stuck):
+    groups, kept = site.form([None] * size), [rank for rank in range(size) if rank not in stuck]
+    small = results([groups[rank].shrink(exclude=stuck) for rank in kept])
+    assert [group.parent_ranks for group in small] == [kept] * len(kept)
+    for rank in stuck:
+        assert "gave up on rank" in str(failure(groups[rank].shrink(min_size=1)))
+    assert_usable(small)
+
+
+def test_two_ranks_that_exclude_each_other_do_not_both_go_on(site):
+    calls = [group.shrink(exclude=[1 - group.rank]) for group in site.form([None] * 2)]
+    assert aiocoll.PeerLostError in [type(failure(call)) for call in calls]
 
 
 def test_two_ranks_that_replace_each_other_do_not_both_go_on(site):

@@ -82,6 +82,11 @@ class Reconfiguration:
     def is_idle(self) -> bool:
         return self._regroup.step == "idle"
 
+    def leaves_half(self, ranks: Collection[int]) -> bool:
+        """Whether without these ranks a majority lacks just one."""
+        state, size = self._state, len(self._roster.ports)
+        return 2 * (size - len({*state.gone, *ranks})) == size - len(state.retired)
+
     def exclude(self, ranks: Collection[int], count: Count, min_size: int | None) -> None:
         """Have all give these ranks up, unless too few would be left for the call that follows."""
         state, size = self._state, len(self._roster.ports)
@@ -202,10 +207,10 @@ class Reconfiguration:
             staying = set(search.members)
             wanted.vacant = [label for rank, label in enumerate(labels) if rank not in staying]
         if search.is_half:
-            wanted.half = self._roster.id, search.members
+            wanted.half, wanted.site = (self._roster.id, search.members), self._roster.site
         try:
             self._reservation, recruits = await self._rendezvous.recruit(wanted, self._deadline)
-            intake = Intake(recruits.joiners, recruits.outward)
+            intake = Intake(recruits.joiners, recruits.outward, site=recruits.site)
         except RendezvousError as error:
             intake = Intake(error=str(error))
         self._regroup.recruited(intake)
@@ -230,6 +235,7 @@ class Reconfiguration:
         unsettled = {it.host for it in members if is_wildcard(it.ip.decode(errors="replace"))}
         known = [it.ip.decode(errors="replace") for it in kept.values() if it.host in unsettled]
         roster = Roster.pack(proposals[min(proposals)].id, members)
+        roster.site = decision.intake.site or self._roster.site
         settle(roster, [*known, decision.intake.outward])
         return roster
 

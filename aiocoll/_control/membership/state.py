@@ -47,10 +47,11 @@ class Membership:
         self.rank = rank
         self.hub = 0
         self.gone: dict[int, bool] = {}  # Whether each closed cleanly.
-        # Those known to have closed with no successor, which cannot be going on without the rest.
+        # Those known to have left with no successor, which cannot be going on without the rest.
         self.retired: set[int] = set()
         self.shares_host: Callable[[int], bool] = lambda rank: False  # Set by the driver.
         self.leaving = False
+        self.retired_unheard = False  # Whether this rank has, and those that stay may not know.
         self.was_paused = False  # Set by the driver: it just stood still for a heartbeat timeout.
         # Set by the driver. Rather than lose one of the first, a hub drops out with the second.
         self.gives_way: tuple[Collection[int], Collection[int]] = (), ()
@@ -142,10 +143,13 @@ class Membership:
             return
         self._excluded |= fresh
         if self.hub != self.rank:
-            self._transport.tell(self.hub, msg.Exclude(sorted(fresh)))
+            self._transport.tell(self.hub, msg.Exclude(sorted(fresh), sorted(self.retired)))
         self.evict(fresh)
         if self.rank in fresh and not self.leaving:
             self.drop_out()
+
+    def note_retired(self, ranks: Iterable[int]) -> None:
+        self.retired.update(rank for rank in ranks if rank != self.rank and rank < self._size)
 
     def to_hub(self, message: msg.Message) -> None:
         if self.hub == self.rank:
@@ -178,17 +182,22 @@ class Membership:
         self._depart(dict.fromkeys(suspects, False))
         self.announce()
         self.leaving = True
-        self._bye = msg.Bye(clean, self._collector.parts_of({self.rank, *self.gone}), retires)
+        parts = self._collector.parts_of({self.rank, *self.gone})
+        others = sorted(self.retired - self.gone.keys())
+        self._bye = msg.Bye(clean, parts, retires, others)
         told = {rank for rank in self._callers if rank > self.rank and rank not in self.gone}
         for rank in sorted(told):
             self._say_bye(rank)
         if self.hub in self._dialled:
-            self._transport.tell(self.hub, msg.Bye(clean, [], retires))
+            self._transport.tell(self.hub, msg.Bye(clean, [], retires, others))
             self._unconfirmed.add(self.hub)
         # If a spoke that calls too late takes this rank as closed, wait only to say more.
         assumed = clean and not self._strict
         late = (self._absent & self._owed.keys() if assumed else self._absent) - told
         self._unconfirmed |= late
+        self.retired_unheard = retires and (
+            self.hub != self.rank or not self._absent <= self._unconfirmed
+        )
         self.look_for(sorted(late))
 
     # Input from links that other ranks dialled.
@@ -198,9 +207,12 @@ class Membership:
             self._greet(rank)
         elif isinstance(message, msg.Exclude):
             if rank in self._callers and rank not in self.gone:
+                self.note_retired(message.retired)
                 self.exclude(message.ranks)
         elif rank > self.rank and rank in self._callers:
             if isinstance(message, msg.Bye):
+                # Now, since this rank may leave before it is the hub.
+                self._note_bye(rank, message)
                 self._transport.answer([rank], msg.Farewell())
                 self._callers.discard(rank)
                 self._unconfirmed.discard(rank)
@@ -221,6 +233,10 @@ class Membership:
         if isinstance(message, msg.Stranger):
             self.callee_down(rank)
         elif self.leaving or rank in self.gone:
+            if isinstance(message, msg.Farewell):  # A rank that is leaving says Bye before it.
+                self.retired_unheard = False
+            elif isinstance(message, msg.Bye):
+                self._note_bye(rank, message)
             if isinstance(message, msg.Farewell | msg.Bye | msg.Evicted):
                 self.callee_down(rank)
         elif rank in self._asked and self.was_paused:
@@ -263,10 +279,10 @@ class Membership:
 
     # Transitions.
 
-    def drop_out(self) -> None:
+    def drop_out(self, retires: bool = False) -> None:
         self._asked, self._queued, self._deserters = set(), set(), set()
         self._emit("evicted")
-        self.leave(clean=False)
+        self.leave(clean=False, retires=retires)
 
     def _ask(self, rank: int) -> None:
         if rank not in self._asked | self._deserters:
@@ -321,6 +337,9 @@ class Membership:
         self._transport.answer([rank], self._bye)
         self._unconfirmed.add(rank)  # It confirms by hanging up.
 
+    def _note_bye(self, rank: int, bye: msg.Bye) -> None:
+        self.note_retired([rank, *bye.retired] if bye.retires else bye.retired)
+
     def _catch_up(self, rank: int) -> None:
         if self.gone:
             self._transport.answer([rank], self._left(dict(self.gone)))
@@ -344,7 +363,7 @@ class Membership:
         elif isinstance(message, msg.Attach):
             self._admit(rank, message)
         elif isinstance(message, msg.Bye):
-            self._depart({rank: message.clean}, [rank] if message.retires else [])
+            self._depart({rank: message.clean})
         elif isinstance(message, msg.Poll):
             self._to_spokes([rank], msg.Lacking(self._collector.lacking(message.key, self.gone)))
         elif isinstance(message, msg.Abandoned):
@@ -384,10 +403,11 @@ class Membership:
                 self._collector.add(part, waiting=False)
             if self.hub == 0:
                 self._contributor.results.clear()  # It sent each to everyone before this.
-            self._depart({self.hub: message.clean}, [self.hub] if message.retires else [])
+            self._note_bye(self.hub, message)
+            self._depart({self.hub: message.clean})
 
     def _depart(self, ranks: Mapping[int, bool], retired: Iterable[int] = ()) -> None:
-        self.retired.update(rank for rank in retired if rank != self.rank)
+        self.note_retired(retired)
         fresh = {
             rank: clean
             for rank, clean in sorted(ranks.items())
@@ -461,7 +481,7 @@ class Membership:
         self._transport.dial(rank, briefly)
         self._transport.tell(rank, msg.Hello(self.rank, rank))
         if self._excluded:  # The callee may still be waiting for one of them, as its hub.
-            self._transport.tell(rank, msg.Exclude(sorted(self._excluded)))
+            self._transport.tell(rank, msg.Exclude(sorted(self._excluded), sorted(self.retired)))
 
     def _hang_up(self, rank: int) -> None:
         if rank in self._dialled:

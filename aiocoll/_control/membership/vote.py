@@ -69,6 +69,7 @@ class Intake(msgspec.Struct, array_like=True):
     joiners: list[Member] = []
     outward: str = ""
     error: str = ""
+    site: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Decision:
 def default_quorum(count: Count, size: int) -> int:
     """A majority of ``size``, the ranks that have not retired.
 
-    Half may replace the rest, since they need a rendezvous, which serves only one of the halves.
+    Half may replace the rest, since they need the group's rendezvous, which serves only one half.
     """
     return (size + 1) // 2 if count == "vacant" else size // 2 + 1
 

@@ -62,7 +62,9 @@ class RendezvousServer:
         self.keys = keys
         self.shares = 0
         self.endpoint = endpoint
-        self._state = Rendezvous()
+        # An IP address is still the same host's after a reboot, which an identity is not.
+        anywhere = network.is_wildcard(here.host)
+        self._state = Rendezvous(network.host_identity() if anywhere else here.host.encode())
         # A peer hangs up once it has its last answer; until then that may still be in flight.
         self._answered: set[bytes] = set()
         self._flushed = asyncio.Event()

@@ -37,11 +37,12 @@ class Rendezvous:
     groups register to be listed, and so that a claim with no rank can be told that they are full.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, site: bytes = b"") -> None:
+        self._site = site  # As in a roster.
         self._forming: dict[tuple[str, str], _Forming] = {}  # By job and name.
         self._claims: dict[bytes, msg.Claim] = {}
         self._live: dict[bytes, dict[str, msg.Register]] = {}  # By peer and id.
-        self.waitlist = Waitlist(self._drop_claim)
+        self.waitlist = Waitlist(self._drop_claim, site)
 
     def receive(self, peer: bytes, message: msg.Message) -> list[Reply]:
         match message:
@@ -138,6 +139,7 @@ class Rendezvous:
     def _form(self, name: str, peers: list[bytes]) -> list[Reply]:
         claims = [self._claims[peer] for peer in peers]
         roster = msg.Roster.pack(msg.new_id(), labels.settle(claims, ()))
+        roster.site = self._site
         if claims[0].rank is None:
             # The next claim may come before the group has registered. Rank 0 keeps this call open.
             self._live[peers[0]] = {roster.id: msg.Register(name, roster.without_offers(), {})}

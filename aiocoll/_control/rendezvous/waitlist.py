@@ -15,6 +15,11 @@ _OTHER_HALF = (
     "these ranks are only half of the group, and the other half, which they cannot reach, has "
     "been given newcomers. Close the group, and come back with join_running()"
 )
+_MOVED = (
+    "these ranks are only half of the group, and the rendezvous has moved to another host, so the "
+    "other half could be given newcomers at the old one. If it cannot be going on, call replace() "
+    "with min_size"
+)
 
 
 class Waitlist:
@@ -23,7 +28,8 @@ class Waitlist:
     ``on_taken`` is told of each peer that it takes out of a queue, to reserve or to refuse it.
     """
 
-    def __init__(self, on_taken: Callable[[bytes], object]) -> None:
+    def __init__(self, on_taken: Callable[[bytes], object], site: bytes) -> None:
+        self._site = site
         self._on_taken = on_taken
         self._waiting: dict[bytes, tuple[float, msg.Apply]] = {}  # Since when, and for what.
         self._watchers: dict[bytes, msg.Watch] = {}
@@ -85,7 +91,9 @@ class Waitlist:
         replies: list[Reply] = []
         for peer in list(watchers):
             watch = self._watchers[peer]
-            if self._is_second_half(watch):
+            if watch.half is not None and watch.site != self._site:
+                replies.append(([peer], msg.Refused(_MOVED)))
+            elif self._is_second_half(watch):
                 replies.append(([peer], msg.Refused(_OTHER_HALF)))
             elif watch.count:
                 replies += self._refuse_duplicates(queue, watch.taken)
@@ -113,7 +121,8 @@ class Waitlist:
         self.reserved[peer] = [fitting.get(place) or next(others) for place in places]
         if watch.half is not None:
             self._halves.append(watch.half)
-        return msg.Recruits(labels.settle(map(self._take, self.reserved[peer]), watch.taken))
+        joiners = labels.settle(map(self._take, self.reserved[peer]), watch.taken)
+        return msg.Recruits(joiners, site=self._site)
 
     def _is_second_half(self, watch: msg.Watch) -> bool:
         if watch.half is None:

@@ -148,6 +148,7 @@ class Roster(Message):
     offers: Column
     secrets: Column
     labels: Column
+    site: _Short = b""  # The host of the rendezvous that gave it its newest ranks.
 
     def __post_init__(self) -> None:
         if any(len(it.packed_index) != len(self.ports) * _PLACE.itemsize for it in self._columns):
@@ -169,7 +170,8 @@ class Roster(Message):
     def select(self, group_id: str, ranks: Sequence[int]) -> Self:
         """The roster of a subgroup of these ranks."""
         ips, *rest = (column.select(ranks) for column in self._columns)
-        return type(self)(group_id, ips, tuple(self.ports[rank] for rank in ranks), *rest)
+        ports = tuple(self.ports[rank] for rank in ranks)
+        return msgspec.structs.replace(type(self)(group_id, ips, ports, *rest), site=self.site)
 
     def without_offers(self) -> Self:
         """Offers that differ could be too long for a message to the rendezvous."""
@@ -201,6 +203,7 @@ class Watch(Message):
     at_once: bool = False  # Reserve those that wait now, up to ``count``.
     # From exactly half of a group: its id, and their ranks. Only one half gets newcomers.
     half: tuple[str, list[Rank]] | None = None
+    site: _Short = b""  # That of the group's roster. No other rendezvous may choose a half.
 
 
 class Joiners(Message):
@@ -214,6 +217,7 @@ class Recruits(Message):
 
     joiners: list[Member]
     outward: str = ""  # The address by which any of them, or the group, reached its host.
+    site: _Short = b""  # For the new roster.
 
 
 class Admission(Message):
@@ -392,6 +396,19 @@ class Exclude(Message):
     """The sender has given these ranks up on its user's word, and so must the receiver."""
 
     ranks: list[Rank]
+    retired: list[Rank] = []
+
+
+class Retire(Message):
+    """In a ``Question``: asks a rank that is to be excluded to drop out, and form no group."""
+
+    asker: Rank
+
+
+class Retired(Message):
+    """In a ``Question``: these ranks have retired. Yes means that the receiver stays."""
+
+    ranks: list[Rank]
 
 
 class Data(Message):
@@ -419,7 +436,8 @@ class Bye(Message):
 
     clean: bool
     parts: list[Part]
-    retires: bool = False  # It closes cleanly, and has begun no group that replaces this one.
+    retires: bool = False  # It has begun no group that replaces this one, and never will.
+    retired: list[Rank] = []  # Others that it knows to have, if the hub may not.
 
 
 class Farewell(Message):
