@@ -271,7 +271,9 @@ class ControlChannel:
                 raise
             rendezvous.warn_of_silence(error)
             return self, [self.rank]  # Only a group of one does not listen yet.
-        return await self._regroup(count, min_size, ip, deadline, broken=broken)
+        grown = await self._regroup(count, min_size, ip, deadline, broken=broken)
+        self._reconfiguration.owes_unchanged = False  # No cancellation can come in between now.
+        return grown
 
     def number_as(self, parents: Sequence[int], size: int) -> None:
         """Make a shrink's errors speak of the group of ``size`` ranks that this one came from."""
@@ -331,6 +333,7 @@ class ControlChannel:
             host, least = self.hosts.index(self.hosts[self.rank]), min_size or 0
             call = Proposal(msg.new_id(), ip.encode(), port, count, least, host, cut_off, broken)
             if (agreed := await self._reconfiguration.agree(call, deadline)) is None:
+                self.has_successor = False  # All are still here, so any earlier one has failed.
                 return self, list(range(self.size))
             self._check_open()
             rank, roster = agreed.parents.index(self.rank), agreed.roster

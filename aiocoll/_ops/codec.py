@@ -179,11 +179,11 @@ class Parcel:
             # In pieces, between which the event loop can have the GIL.
             while (used := _native.decode_some(rest, stack, restore, build)) < len(rest):
                 rest = rest[used:]
+            (value,) = stack
         except ResultError:
             raise
         except Exception as error:  # Such as a key whose type has no hash here.
             raise ResultError(f"the object that arrived cannot be built: {error}") from error
-        (value,) = stack
         return value
 
 

@@ -233,3 +233,28 @@ def test_only_one_half_is_given_newcomers():
         Refused,
         Recruits,
     ]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("moment", ["vote", "result"])
+def test_a_grow_that_is_cancelled_too_late_gives_the_others_answer_next(site, rank, moment):
+    groups = site.form([None] * 2)
+    driver = groups[rank]._runtime.control._reconfiguration
+    owner, name = (driver._regroup, "_enter") if moment == "vote" else (driver, "finish")
+    original = getattr(owner, name)
+
+    def cancel_after(*arguments):
+        original(*arguments)
+        if moment == "result" or arguments[0] == "vote":
+            delattr(owner, name)
+            driver._regroup.abandon()  # The result cannot overtake the cancellation.
+            cancelled._task.cancel()
+
+    setattr(owner, name, cancel_after)
+    cancelled = groups[rank].grow(None)
+    assert groups[1 - rank].grow(None).wait(PATIENCE) is groups[1 - rank]
+    assert "given up" in str(failure(cancelled))
+    assert groups[rank].grow(None).wait(PATIENCE) is groups[rank]
+    late = site.newcomer()
+    waiting(groups[0], 1)
+    assert_usable(results([*(group.grow(None) for group in groups), late]))

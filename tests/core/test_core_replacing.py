@@ -10,7 +10,7 @@ from hosts import Hosts
 from test_core_recovery import TOKEN, die, form, total
 
 import aiocoll
-from aiocoll._control import ControlChannel, joining
+from aiocoll._control import ControlChannel, channel, joining
 from aiocoll._runtime import regrouping
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
@@ -56,6 +56,26 @@ def test_a_stuck_rank_is_excluded_without_its_help(backend, victim, frozen):
         job.results(others)
 
 
+def drop_the_other():
+    with aiocoll.join(heartbeat_timeout=600) as group:
+        Ranks.report("ready")
+        if group.rank == 1:
+            channel._RETIRE_TIMEOUT = 0.1
+            Ranks.hear("go")
+            Ranks.report("refused", str(failure(group.shrink(exclude=[0]))))
+        return total(group, 1)
+
+
+def test_one_of_two_does_not_exclude_a_rank_that_may_only_be_cut_off():
+    with Ranks(drop_the_other, 2) as job:
+        job.expect("ready")
+        job.stop(0)
+        job.tell("go")
+        assert "so it has excluded none" in job.expect("refused", [1])[0]
+        job.resume(0)
+        assert job.results() == [2, 2]
+
+
 def fail_on_the_way_in(address, moment):
     def freeze(*_):
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -96,6 +116,16 @@ def test_a_newcomer_that_fails_on_its_way_in_is_passed_over(call, moment, monkey
     assert len(groups) == groups[0].world_size and "doomed" not in groups[0].labels
     assert_usable(groups)
     results([group.close() for group in groups])
+
+
+def test_closes_count_after_a_grow_whose_only_newcomer_died():
+    address = f"127.0.0.1:{free_port()}"
+    *closing, last = groups = form(3, address=address)
+    with Ranks(fail_on_the_way_in, 1, address, "admitted"):
+        assert last.wait_joiners().wait(PATIENCE) == 1
+        assert results([group.grow(None) for group in groups]) == groups
+    results([group.close() for group in closing])
+    last.shrink().wait(PATIENCE).close().wait(PATIENCE)
 
 
 def serve(restarted, auto):

@@ -21,6 +21,8 @@ import torch
 from operations_helpers import assert_usable, failure, results
 
 import aiocoll
+from aiocoll._core.errors import ResultError
+from aiocoll._ops import codec
 
 T = TypeVar("T")
 
@@ -230,3 +232,17 @@ def test_what_the_receiver_cannot_build_fails_only_that_call(job):
             assert group.allreduce(np.ones(1)).wait() == 2
     """
     job(2, source)
+
+
+def test_a_damaged_object_is_built_or_refused_with_a_result_error():
+    encoded, _ = codec.encode(None, [1, "x", {2}, dt.date.min, 2**80, (3, (4,))])
+    refused = 0
+    for place in range(len(encoded) - 4):
+        for byte in (*range(16), 127, 255):
+            try:
+                codec.Parcel(
+                    memoryview(encoded[:place] + bytes([byte]) + encoded[place + 1 :])
+                ).decode()
+            except ResultError:
+                refused += 1
+    assert refused > len(encoded)

@@ -70,6 +70,8 @@ class Reconfiguration:
         # For errors: each rank's number in the group that the caller holds, and that group's size.
         self.known_as: Sequence[int] = range(len(roster.ports))
         self.known_size = len(roster.ports)
+        # Whether the others were told that nothing changes, and no caller here has been yet.
+        self.owes_unchanged = False
         # Of the call that is under way.
         self._outcome: asyncio.Future[Decision | CollectiveError] | None = None
         self._count: Count = 0
@@ -106,6 +108,9 @@ class Reconfiguration:
     async def agree(self, proposal: Proposal, deadline: float) -> Successor | None:
         """Return the new group, or nothing if it would be the same as this one."""
         assert self._outcome is None
+        if self.owes_unchanged and proposal.count == "waiting":
+            return None
+        self.owes_unchanged = False
         self._outcome = asyncio.get_running_loop().create_future()
         self._count, self._began, self._deadline = proposal.count, time.monotonic(), deadline
         self._label = f"group {self._name!r}: {describe(self._count)}"
@@ -135,6 +140,7 @@ class Reconfiguration:
 
     def advance(self, parts: Sequence[bytes]) -> None:
         if decision := self._regroup.advance(parts):
+            self.owes_unchanged = decision.refusal == "unchanged"
             self.finish(decision)
         elif self._regroup.step == "lead":
             self._start_recruiting()

@@ -167,7 +167,7 @@ class Regroup:
         try:
             self._round.send(parts)
         except StopIteration as end:
-            decision: Decision | None = end.value if self._stands() else None
+            decision: Decision | None = end.value if self._is_wanted(end.value) else None
             if decision is not None:
                 self._proposal = None
             self._restart()
@@ -250,6 +250,11 @@ class Regroup:
     def _enter(self, step: _Step, part: bytes) -> None:
         self.step = step
         self._state.contribute(AMONG_SURVIVORS, part)
+
+    def _is_wanted(self, decision: Decision | None) -> bool:
+        """After "unchanged" the others go on at once, so it is also for a call that is repeated."""
+        may_repeat = self._proposal is None or self._proposal.count == "waiting"
+        return self._stands() or bool(may_repeat and decision and decision.refusal == "unchanged")
 
     def _stands(self) -> bool:
         """Whether the call that proposed is still waiting."""

@@ -161,7 +161,8 @@ class Roster(Message):
     @classmethod
     def pack(cls, group_id: str, members: Sequence[Member]) -> Self:
         ips, ports, *rest = zip(*map(msgspec.structs.astuple, members), strict=True)
-        return cls(group_id, Column.pack(ips), ports, *map(Column.pack, rest))
+        hosts, offers, secrets, labels = map(Column.pack, rest)
+        return cls(group_id, Column.pack(ips), ports, hosts, offers, secrets, labels)
 
     def unpack(self) -> list[Member]:
         ips, *rest = (column.unpack() for column in self._columns)
@@ -169,9 +170,9 @@ class Roster(Message):
 
     def select(self, group_id: str, ranks: Sequence[int]) -> Self:
         """The roster of a subgroup of these ranks."""
-        ips, *rest = (column.select(ranks) for column in self._columns)
+        ips, hosts, offers, secrets, labels = (column.select(ranks) for column in self._columns)
         ports = tuple(self.ports[rank] for rank in ranks)
-        return msgspec.structs.replace(type(self)(group_id, ips, ports, *rest), site=self.site)
+        return type(self)(group_id, ips, ports, hosts, offers, secrets, labels, self.site)
 
     def without_offers(self) -> Self:
         """Offers that differ could be too long for a message to the rendezvous."""
