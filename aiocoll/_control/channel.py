@@ -17,7 +17,7 @@ from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.links import Lineage, Links
 from aiocoll._control.membership.pacing import Pacing
 from aiocoll._control.membership.reconfiguration import Reconfiguration
-from aiocoll._control.membership.retirement import Retirement
+from aiocoll._control.membership.retirement import Question, Retirement
 from aiocoll._control.membership.vote import Count, Proposal
 from aiocoll._control.membership.waiters import Waiters
 from aiocoll._control.rendezvous.client import RendezvousClient
@@ -369,7 +369,7 @@ class ControlChannel:
         return self._reconfiguration.report(self._listener.report() if self._listener else [])
 
     def _asked(self, data: bytes) -> bool:
-        if isinstance(question := msg.decode(data), msg.Retire | msg.Retired):
+        if isinstance(question := msg.decode(data), Question):
             return self._retirement.answer(question, self.has_successor)
         return self._listener is not None and self._listener.asked(data)
 

@@ -22,7 +22,7 @@ SAMPLES = [
     m.Watch("g", 1, [], [b""], False, ("id", [1])),
     m.Exclude([1], [1]),
     m.Retire(1),
-    m.Retired([1]),
+    m.Retired(0, [1]),
     m.Joiners(1),
     m.Recruits([APPLY.member], "127.0.0.1"),
     m.Admission(ROSTER, [None, None], 0),

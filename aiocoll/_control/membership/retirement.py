@@ -9,6 +9,10 @@ from aiocoll._control.transport import messages as msg
 
 # Each question takes a connection, and one answer is enough.
 _MOST_ASKED = 16
+_POLL_SECONDS = 0.02
+_IS_PASSING_ON = msg.encode(msg.IsPassingOn())
+
+Question = msg.Retire | msg.Retired | msg.IsPassingOn
 
 
 class Retirement:
@@ -17,21 +21,31 @@ class Retirement:
     def __init__(self, links: Links) -> None:
         self._links = links
         self._state = links.state
-        self._is_asking = False
+        self._is_asking = self._speaks_for_others = False
 
     async def announce(self, hosts: Sequence[bytes], patience: float) -> None:
         """If this rank's goodbye met no hub that stays, tell the lowest rank that does.
 
         Those of this host need no word: to them, a call that is refused is proof.
         """
-        state = self._state
-        if not state.retired_unheard:
-            return
-        news = msg.encode(msg.Retired(sorted({state.rank, *state.retired})))
-        others = (r for r, host in enumerate(hosts) if host != hosts[state.rank])
-        for rank in itertools.islice((r for r in others if r not in state.gone), _MOST_ASKED):
-            if await self._links.ask(rank, news, patience):
-                return
+        state, asked = self._state, 0
+        for rank in range(len(hosts)):
+            if not state.retired_unheard or asked == _MOST_ASKED:
+                break
+            is_near = hosts[rank] == hosts[state.rank] and not self._speaks_for_others
+            if is_near or rank == state.rank or rank in state.gone or rank in state.retired:
+                continue
+            asked += 1
+            while state.retired_unheard:  # Again if it has taken on more in the meantime.
+                known = len(state.retired)
+                news = msg.encode(msg.Retired(state.rank, sorted(state.retired)))
+                if not await self._links.ask(rank, news, patience):
+                    break
+                # Stay until it is passed on, or a survivor could decide without it.
+                while rank < state.rank and await self._links.ask(rank, _IS_PASSING_ON, patience):
+                    await asyncio.sleep(_POLL_SECONDS)
+                state.retired_unheard = len(state.retired) > known
+        state.retired_unheard = False
 
     async def request(self, ranks: Collection[int], patience: float) -> None:
         """Ask ranks that are about to be excluded to retire. One that is frozen does not."""
@@ -44,11 +58,16 @@ class Retirement:
             self._is_asking = False
         self._state.retired.update(itertools.compress(asked, answers))
 
-    def answer(self, question: msg.Retire | msg.Retired, has_successor: bool) -> bool:
+    def answer(self, question: Question, has_successor: bool) -> bool:
         state = self._state
+        if isinstance(question, msg.IsPassingOn):
+            return state.retired_unheard
         if isinstance(question, msg.Retired):
-            state.note_retired(question.ranks)
-            return not state.leaving
+            state.note_retired([question.sender, *question.others])
+            # When all close, the lowest passes on the news of the rest, or each would call each.
+            passes_on = state.retired_unheard and state.rank < question.sender
+            self._speaks_for_others |= passes_on
+            return passes_on or not state.leaving
         # Two ranks that ask each other would otherwise both retire.
         if has_successor or self._is_asking or question.asker in state.gone:
             return False

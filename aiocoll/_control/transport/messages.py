@@ -407,9 +407,14 @@ class Retire(Message):
 
 
 class Retired(Message):
-    """In a ``Question``: these ranks have retired. Yes means that the receiver stays."""
+    """In a ``Question``: these have retired. Yes means that the receiver stays, or passes it on."""
 
-    ranks: list[Rank]
+    sender: Rank
+    others: list[Rank]
+
+
+class IsPassingOn(Message):
+    """In a ``Question``: whether the receiver has yet to pass a ``Retired`` on."""
 
 
 class Data(Message):
