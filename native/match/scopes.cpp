@@ -4,6 +4,8 @@
 
 namespace aiocoll {
 
+constexpr char kEndOfService = '\xfe';  // In a scope's name, between a service's and a call's.
+
 void Matcher::apply_in_scope(const Record& record, Op* mine) {
   if (record.time_ns > retire_scopes_ns_) retire_scopes(record.time_ns);
   const auto [name, inner] = split_scoped(record.key());
@@ -220,9 +222,14 @@ void Matcher::retire_scopes(uint64_t time_ns) {
     }
     return live;
   };
+  // A served call ends with its service at the latest, and its handler may work for any time
+  // before the log hears from it. Its name also comes again in the service's next block.
+  auto is_served_call = [](std::string_view name) {
+    return name.find(kEndOfService) < name.size() - 1;
+  };
   for (auto entry = scopes_.begin(); entry != scopes_.end();) {
     const auto& [name, scope] = *entry;
-    if (scope.used_ns + memory_ns_ >= time_ns ||
+    if (scope.used_ns + memory_ns_ >= time_ns || is_served_call(name) ||
         std::any_of(scope.uses.begin(), scope.uses.end(), is_live)) {
       ++entry;
     } else {
