@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from threading import get_ident
-from typing import TypeVar, TypeVarTuple
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 from aiocoll._api.communicator import Key, scoped_threads
 from aiocoll._api.membership import Membership
+from aiocoll._api.pending_join import Join
 from aiocoll._api.services.channel import Channel
 from aiocoll._api.services.scope import Scope, ScopeBlock
 from aiocoll._api.services.service import Service
@@ -89,7 +90,7 @@ class Group(Membership):
 
         Every rank enters it, in any order among other scopes. Its calls pair only with those of
         the same scope. Leaving by an exception or a cancellation withdraws it on every rank, also
-        on one that comes later. Leaving in any way waits until none of its calls can write an array.
+        on one that comes later. Leaving always waits until none of its calls can write an array.
 
         Args:
             key: The same on every rank. The k-th scope with a key meets the k-th on the others.
@@ -116,7 +117,8 @@ class Group(Membership):
         """An async context manager that runs ``handler`` here for each `Service.call` of any rank.
 
         Every rank enters it. The block ends when every rank has left its body and the calls have
-        drained, so a rank that only follows has ``pass`` there.
+        drained, so a rank that only follows has ``pass`` there. A body that awaits `shrink`,
+        `grow` or `replace` goes on with the new group, and this service has then ended.
 
         Args:
             handler: Called as ``await handler(scope, *args)``, with a `Scope` for that call alone.
@@ -166,6 +168,11 @@ class Group(Membership):
             await group.dump_trace("traces/")
         """
         return self._runtime.trace.dump(path)
+
+    def _regroup(self, *how: Any) -> Join[Self]:
+        join = super()._regroup(*how)
+        join._watchers = self._dispatcher.regroup_watchers
+        return join
 
     def _encode_here(self, key: Key) -> bytes:
         """As the other ranks see it, also if this thread is in a `ThreadScope`."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -33,6 +33,9 @@ class Join(Generic[G]):
     Await it, `wait` for it, or use it with ``async with`` or ``with``. Cancelling the wait, or
     Ctrl-C during it, gives the join up.
     """
+
+    _watchers: Sequence[Callable[[Future[Any]], None]] = ()
+    """They are given its outcome, in each task that begins to await it."""
 
     def __init__(
         self,
@@ -93,6 +96,8 @@ class Join(Generic[G]):
         group.close().wait()
 
     async def _wait(self) -> G:
+        for watcher in list(self._watchers):
+            watcher(self._outcome)
         try:
             group = await self._outcome
         except (Exception, GeneratorExit):

@@ -1,7 +1,7 @@
 """`Submitter`: gives one rank's operations to the log, in call order for each key."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from aiocoll._control.labels import add_legend
@@ -57,6 +57,8 @@ class Submitter:
         self.operations: dict[Any, None] = {}
         """The unfinished ones that have a plan."""
         self.open_scopes: set[bytes] = set()
+        self.regroup_watchers: list[Callable[[Any], None]] = []
+        """Of the open services, which must not cancel a wait for a shrink or a grow."""
         self.deadlines = Deadlines()
         self.tally = Tally()
         self.losses = Losses(name, self.rank)

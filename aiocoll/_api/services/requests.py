@@ -3,7 +3,6 @@
 import copy
 import itertools
 import logging
-from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from threading import get_ident
@@ -15,7 +14,7 @@ from anyio.abc import TaskGroup
 from aiocoll._api.services.arguments import pack, unpack
 from aiocoll._api.services.mailbox import Kind, Mailbox
 from aiocoll._api.services.scope import Scope, finish, next_turn, settle
-from aiocoll._api.services.scope_calls import NEVER, ScopeCalls, explain_exit
+from aiocoll._api.services.scope_calls import NEVER, ScopeCalls, explain_exit, unwrap_loss
 from aiocoll._api.services.slots import Slots
 from aiocoll._core.errors import (
     CollectiveError,
@@ -36,6 +35,8 @@ _log = logging.getLogger("aiocoll")
 
 # Calls that wait for the limit time out in crowds, so they share one look at who holds them up.
 _AWAITED_SECONDS = 0.25
+
+_EXITS = KeyboardInterrupt, SystemExit, GeneratorExit
 
 # The call whose handler this task runs, or was started by.
 _handling: ContextVar[ScopeCalls | None] = ContextVar("aiocoll_handling", default=None)
@@ -102,7 +103,7 @@ class Requests:
                 self._end(cancel, has_slot=not nested)
                 return result
         except BaseException as raised:
-            error = raised
+            error = unwrap_loss(raised)
         if scope is None:
             self._end(cancel, has_slot=False)
             raise error or self._stopped() or self._crowded()
@@ -130,8 +131,7 @@ class Requests:
         """End every call, as the block is ending early."""
         if self.failure is None:
             self.failure = failure
-            self._tasks.cancel_scope.cancel()
-            for cancel in self._own:
+            for cancel in *self._own, *self.running.values():
                 cancel.cancel()
 
     def unfinished(self) -> Future[None] | None:
@@ -168,7 +168,7 @@ class Requests:
                     await finish(calls)
                     return
         except BaseException as raised:
-            error = raised
+            error = unwrap_loss(raised)
         finally:
             self.running.pop(key, None)
         try:
@@ -178,10 +178,12 @@ class Requests:
             elif isinstance(error, Exception) and not isinstance(error, ScopeWithdrawn):
                 _log.error("%s: a handler did not await a call that failed: %s", self.label, error)
             await settle(calls, error)
-            # A handler that awaits a cancelled asyncio task must not end the whole service.
-            if isinstance(error, CancelledError) and anyio.current_effective_deadline() > -NEVER:
-                return
-            if error is not None and not isinstance(error, Exception):
+            # Whatever else leaves this task, even a cancellation, would end the whole service.
+            if isinstance(error, BaseExceptionGroup):
+                error = error.subgroup(_EXITS)
+                if error is not None:
+                    raise error
+            elif isinstance(error, _EXITS):
                 raise error
         finally:
             calls.release()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from traceback import format_exception
 from typing import Any
 
-from aiocoll._core.errors import CollectiveError, ScopeWithdrawn
+from aiocoll._core.errors import CollectiveError, PeerLostError, ScopeWithdrawn
 from aiocoll._core.future import Future, Promise, all_settled
 from aiocoll._core.outcomes import DONE
 from aiocoll._core.validation import END_OF_SCOPE, describe_scope, encode_key
@@ -270,7 +270,7 @@ def explain_exit(error: BaseException | None, *, traceback: bool = False) -> str
 
     It is empty for a cancellation.
     """
-    if error is None or type(error).__name__ in ("CancelledError", "Cancelled"):
+    if error is None or is_cancellation(error):
         return ""
     try:
         message = " ".join(str(error).split())
@@ -281,6 +281,26 @@ def explain_exit(error: BaseException | None, *, traceback: bool = False) -> str
     if not traceback or (isinstance(error, ScopeWithdrawn) and error.reason != "left"):
         return summary  # Such an error only follows from another rank's.
     return f"{summary}\n{_abridge(''.join(format_exception(error)), _TRACEBACK_BYTES)}"
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Of either library. Trio's task groups pass theirs on in an exception group."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    return type(error).__name__ in ("CancelledError", "Cancelled")
+
+
+def unwrap_loss(error: BaseException) -> BaseException:
+    """A `PeerLostError` for an exception group that has only those, and cancellations.
+
+    Whether a loss reaches a task before the cancellation that it causes is chance, and the same
+    ``except`` should run either way.
+    """
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    causes = [unwrap_loss(each) for each in error.exceptions if not is_cancellation(each)]
+    is_loss = causes and all(isinstance(each, PeerLostError) for each in causes)
+    return causes[0] if is_loss else error
 
 
 def _abridge(text: str, most: int) -> str:

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from aiocoll._api.services.anyio_backend import anyio_loaded
 from aiocoll._api.services.mailbox import Kind, Mailbox
 from aiocoll._api.services.requests import Requests
 from aiocoll._api.services.scope import Scope, ScopeBlock, next_turn, wait_shielded
-from aiocoll._api.services.scope_calls import NEVER, explain_exit
+from aiocoll._api.services.scope_calls import NEVER, explain_exit, unwrap_loss
 from aiocoll._api.services.service import Service
 from aiocoll._core.errors import CollectiveError, GroupClosedError, PeerLostError, ScopeWithdrawn
 from aiocoll._core.future import Future
@@ -34,13 +35,15 @@ async def serve(
     """The block is a scope, so one that fails on any rank is withdrawn on all."""
     async with ScopeBlock(runtime, name) as scope:
         scope._calls.has_children = True
+        await anyio_loaded()
         limit = await _agree(scope, handler, limit)
         await anyio_loaded()
         mailbox = Mailbox(runtime.dispatcher, scope._calls)
         tasks = anyio.create_task_group()
         requests = Requests(runtime, name, handler, limit, mailbox, tasks)
-        server = _Server(scope, requests, mailbox)
+        server = _Server(scope, requests, mailbox, tasks)
         raised = None
+        runtime.dispatcher.regroup_watchers.append(server.note_regroup)
         try:
             async with tasks:
                 for job in server.receive, server.watch_losses, mailbox.keep_flushing:
@@ -49,12 +52,14 @@ async def serve(
                     yield Service(requests)
                     await server.drain()
                 except BaseException as error:
-                    server.stop(error)
-                    if _may_be_cancellation(error):
+                    raised = unwrap_loss(error)  # Raised here, the task group would wrap it.
+                    server.stop(raised)
+                    if _may_be_cancellation(raised):
+                        raised = None
                         raise
-                    raised = error  # The task group would wrap it.
                 tasks.cancel_scope.cancel()
         finally:
+            runtime.dispatcher.regroup_watchers.remove(server.note_regroup)
             await wait_shielded(requests.unfinished)
         if (failure := raised or server.cause) is not None:
             raise failure
@@ -89,9 +94,14 @@ class _Server:
 
     cause: BaseException | None = None
     """What has ended the block from outside its body."""
+    _regroup: Future[Any] | None = None  # The latest shrink or grow that a task has awaited.
+    _body_regroups = False
 
-    def __init__(self, scope: Scope, requests: Requests, mailbox: Mailbox) -> None:
-        self._scope, self._requests, self._mailbox = scope, requests, mailbox
+    def __init__(
+        self, scope: Scope, requests: Requests, mailbox: Mailbox, tasks: TaskGroup
+    ) -> None:
+        self._scope, self._requests, self._mailbox, self._tasks = scope, requests, mailbox, tasks
+        self._body = anyio.get_current_task()
         self._losses = scope._dispatcher.losses
         self._reached: Counter[int] = Counter()
         self._stages = {_LEFT_BODY: anyio.Event(), _DRAINED: anyio.Event()}
@@ -103,13 +113,14 @@ class _Server:
             await self._find_cause()
         except Exception as error:
             if self._requests.failure is None:
-                self.cause = error
-                if isinstance(error, GroupClosedError):
-                    self.cause = GroupClosedError(
-                        f"{self._requests.label} has ended, since rank {self._scope.rank} closed "
-                        "the group. Leave the block first, to let its calls finish"
-                    )
+                self.cause = self._closed() if isinstance(error, GroupClosedError) else error
                 self.stop(self.cause)
+                await self._cancel_body()
+
+    def note_regroup(self, outcome: Future[Any]) -> None:
+        """The current task awaits a shrink or a grow of this group."""
+        if self._regroup is None or (self._regroup.done() and not self._is_replaced()):
+            self._regroup, self._body_regroups = outcome, anyio.get_current_task() == self._body
 
     async def receive(self) -> None:
         requests, rank = self._requests, self._scope.rank
@@ -146,6 +157,9 @@ class _Server:
 
     async def drain(self) -> None:
         """Serve until every rank has left its body, and then until no call is left anywhere."""
+        if self._body_regroups and self._is_replaced():
+            self.cause = None  # The body has dealt with it.
+            return self.stop(self._closed())
         await self._pass(_LEFT_BODY)
         self._requests.takes_calls = False
         await self._finish_own_calls()
@@ -169,6 +183,24 @@ class _Server:
             else:
                 calls.withdraw(explain_exit(error, traceback=True))
             self._requests.stop(error)
+
+    async def _cancel_body(self) -> None:
+        """Not in the middle of a shrink, which would take this rank out of the new group."""
+        if self._regroup is not None:
+            await self._regroup._settled()
+        if not (self._body_regroups and self._is_replaced()):
+            self._tasks.cancel_scope.cancel()
+
+    def _is_replaced(self) -> bool:
+        if (regroup := self._regroup) is None or not regroup.done() or regroup._failure:
+            return False
+        return regroup.result()._dispatcher is not self._scope._dispatcher
+
+    def _closed(self) -> GroupClosedError:
+        return GroupClosedError(
+            f"{self._requests.label} has ended, since rank {self._scope.rank} closed the group. "
+            "Leave the block first, to let its calls finish"
+        )
 
     async def _find_cause(self) -> None:
         """The log knows what came first. A rank that has finished the block may close, though."""
