@@ -43,11 +43,16 @@ async def memory_after(group: aiocoll.Group, steps: list[int]) -> list[tuple[flo
     """This rank's resident MiB and Python objects after each of so many further calls by rank 0."""
     measured = []
     async with group.serve(handler) as service:
+        idle_tasks = len(asyncio.all_tasks())
         for calls in steps:
             if group.rank == 0:
                 await make_calls(service, group.world_size, calls)
-                await service.call(np.zeros(1), False)
             await group.barrier()
+            # Abandoned calls are still ending. The service's own receive stays.
+            while len(asyncio.all_tasks()) > idle_tasks or group.stats().pending > 1:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.01)
             gc.collect()
             measured.append((status_mib("VmRSS"), len(gc.get_objects())))
+            await group.barrier()
     return measured
