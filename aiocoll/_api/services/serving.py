@@ -37,7 +37,6 @@ async def serve(
         scope._calls.has_children = True
         await anyio_loaded()
         limit = await _agree(scope, handler, limit)
-        await anyio_loaded()
         mailbox = Mailbox(runtime.dispatcher, scope._calls)
         tasks = anyio.create_task_group()
         requests = Requests(runtime, name, handler, limit, mailbox, tasks)
