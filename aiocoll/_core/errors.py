@@ -41,6 +41,9 @@ class PeerLostError(_AboutRanks):
 class WithdrawnTimeout(CollectiveTimeout, WithdrawnError):
     """A deadline passed before the match. Every rank of the operation gets this same error."""
 
+    of_scope = False
+    """Whether that was the deadline of its whole scope."""
+
 
 class BrokenTimeout(CollectiveTimeout, PeerLostError):
     """A deadline passed after the match and broke the group. The others get a `PeerLostError`."""

@@ -91,11 +91,13 @@ def _timed_out(outcome: Withdrawn, label: str, *, counted: bool) -> CollectiveTi
         return CollectiveTimeout(
             f"{what}. {_UNTOUCHED}: the message goes to the next receive", outcome.missing
         )
-    return WithdrawnTimeout(
+    error = WithdrawnTimeout(
         f"{what} by the deadline of rank {outcome.rank}. {_UNTOUCHED}. Its other ranks get this "
         "error too: all must retry, or all go on",
         outcome.missing,
     )
+    error.of_scope = outcome.reason == "deadline"
+    return error
 
 
 def _scope_ended(outcome: Withdrawn, label: str) -> ScopeWithdrawn:

@@ -108,6 +108,23 @@ async def test_a_loss_is_not_wrapped_by_the_task_groups_of_a_body_or_a_handler(g
     assert [type(each) for each in (caller, follower, *errors)] == [aiocoll.PeerLostError] * 3
 
 
+@on_asyncio
+async def test_a_deadline_that_ends_a_send_which_nobody_awaits_is_not_logged(caplog):
+    async def handler(scope):
+        if scope.rank:
+            scope.send(np.ones(1), 0)
+            sent.set()
+        else:
+            await anyio.sleep_forever()
+
+    sent = anyio.Event()
+    async with local_groups(2, backend="shm") as pair, serving(pair, handler) as services:
+        while not sent.is_set():
+            with pytest.raises(aiocoll.CollectiveTimeout):
+                await services[0].call(timeout=0.03)
+    assert not caplog.records
+
+
 @pytest.mark.parametrize("where", ["body", "task"])
 async def test_a_stuck_rank_is_excluded_from_inside_the_block(groups, where):
     kept = {}

@@ -175,7 +175,7 @@ class Requests:
             calls.withdraw(explain_exit(self.failure or error, traceback=True))
             if error is not None and not calls.exited:
                 self._mailbox.tell(Kind.FAILED, key[1], to=key[0])
-            elif isinstance(error, Exception) and not isinstance(error, ScopeWithdrawn):
+            elif isinstance(error, Exception) and not _caller_knows(error):
                 _log.error("%s: a handler did not await a call that failed: %s", self.label, error)
             await settle(calls, error)
             # Whatever else leaves this task, even a cancellation, would end the whole service.
@@ -300,3 +300,9 @@ class Requests:
             if name.startswith(self._name) and name != self._name:
                 awaited[key == DRAINED].update(entry.ranks)
         return awaited[True] or awaited[False] or (set() if self.running else self.slots.asked)
+
+
+def _caller_knows(error: Exception) -> bool:
+    """Whether an operation has only failed because its whole call has."""
+    is_late = isinstance(error, WithdrawnTimeout) and error.of_scope
+    return is_late or isinstance(error, ScopeWithdrawn | PeerLostError)
