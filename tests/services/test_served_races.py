@@ -108,6 +108,28 @@ async def test_a_loss_is_not_wrapped_by_the_task_groups_of_a_body_or_a_handler(g
     assert [type(each) for each in (caller, follower, *errors)] == [aiocoll.PeerLostError] * 3
 
 
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_a_cancelled_caller_gets_no_error_that_only_follows_from_another_ranks():
+    async def meet(scope):
+        with anyio.CancelScope(shield=True):
+            try:
+                await scope.barrier()
+            finally:
+                cancel.cancel()
+
+    async def handler(scope):
+        if scope.rank:
+            raise KeyError
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(meet, scope)
+            await anyio.sleep_forever()
+
+    async with local_groups(2, backend="shm") as pair, serving(pair, handler) as services:
+        with anyio.CancelScope() as cancel:
+            await services[0].call()
+        assert cancel.cancelled_caught
+
+
 @on_asyncio
 async def test_a_deadline_that_ends_a_send_which_nobody_awaits_is_not_logged(caplog):
     async def handler(scope):
@@ -125,7 +147,9 @@ async def test_a_deadline_that_ends_a_send_which_nobody_awaits_is_not_logged(cap
     assert not caplog.records
 
 
-@pytest.mark.parametrize("where", ["body", "task"])
+@pytest.mark.parametrize(
+    ("setting", "where"), [(("asyncio", {}, True), "body"), (("trio", {}, False), "task")]
+)
 async def test_a_stuck_rank_is_excluded_from_inside_the_block(groups, where):
     kept = {}
 

@@ -175,7 +175,7 @@ class Requests:
             calls.withdraw(explain_exit(self.failure or error, traceback=True))
             if error is not None and not calls.exited:
                 self._mailbox.tell(Kind.FAILED, key[1], to=key[0])
-            elif isinstance(error, Exception) and not _caller_knows(error):
+            elif isinstance(error, Exception) and not _ends_with_call(error):
                 _log.error("%s: a handler did not await a call that failed: %s", self.label, error)
             await settle(calls, error)
             # Whatever else leaves this task, even a cancellation, would end the whole service.
@@ -209,6 +209,8 @@ class Requests:
         finally:
             own = calls.release()
             first = outcome.exception() if outcome is not None and outcome.done() else None
+        if isinstance(error, BaseExceptionGroup) and is_cancelled:
+            return error.split(_ends_with_call)[1] or error  # On trio, beside the cancellation.
         if error is not None and is_cancelled:
             return error
         if isinstance(first, ScopeWithdrawn) and first.ranks != (self._info.rank,):
@@ -302,7 +304,7 @@ class Requests:
         return awaited[True] or awaited[False] or (set() if self.running else self.slots.asked)
 
 
-def _caller_knows(error: Exception) -> bool:
+def _ends_with_call(error: BaseException) -> bool:
     """Whether an operation has only failed because its whole call has."""
     is_late = isinstance(error, WithdrawnTimeout) and error.of_scope
     return is_late or isinstance(error, ScopeWithdrawn | PeerLostError)
