@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from aiocoll._api.group import Group
-from aiocoll._api.joining import HEARTBEAT, join_at, join_subgroup
+from aiocoll._api.joining import HEARTBEAT, join_as_guest, join_at, join_subgroup
 from aiocoll._api.pending_join import Join
 from aiocoll._api.thread_scopes import ThreadScope, ThreadScopes, unscoped
 from aiocoll._arrays.dtypes import NativeOp, Op
 from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
+from aiocoll._core.errors import RankTakenError
 from aiocoll._core.future import Future, Promise
 from aiocoll._core.validation import check_name, check_seconds
 from aiocoll._launch.environment import discover
@@ -24,11 +25,13 @@ __all__ = [
     "NativeOp",
     "Op",
     "Promise",
+    "RankTakenError",
     "ThreadScope",
     "ThreadScopes",
     "batch",
     "derive",
     "exclude_from_compile",
+    "join_as_guest",
     "join_subgroup",
     "join_through_store",
     "reserve_address",

@@ -15,7 +15,12 @@ from aiocoll._backends.discovery import AUTO, make_offer
 from aiocoll._control import JoinSpec, join_running_channel
 from aiocoll._control.deadline import until, with_grace
 from aiocoll._control.labels import check_label
-from aiocoll._core.errors import BackendUnavailableError, GroupClosedError, PeerLostError, RendezvousError
+from aiocoll._core.errors import (
+    BackendUnavailableError,
+    GroupClosedError,
+    PeerLostError,
+    RendezvousError,
+)
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import check_name, check_seconds, integer
 from aiocoll._launch.environment import Placement, discover, discover_address, discover_auto, meet
@@ -73,6 +78,27 @@ def join_at(
     return _start(name, place, settings)
 
 
+def join_as_guest(
+    name: str,
+    *,
+    rank: int,
+    world_size: int,
+    address: str,
+    backend: str | Mapping[str, str] = AUTO,
+    token: str | None = None,
+    join_timeout: float = 300,
+) -> Join[Group]:
+    """Start joining a group at a rendezvous that another group or program hosts.
+
+    It is as `join`, except that not even rank 0 starts the rendezvous: it waits for one. So a
+    process that comes early, or has the wrong token, never takes the address from its owner.
+    """
+    check_name(name)
+    place = discover(rank, world_size, address, token)
+    settings = _settings(place, backend, None, True, None, join_timeout, HEARTBEAT)
+    return _start(name, place, settings, hosts=False)
+
+
 def join_subgroup(
     parent: Group,
     name: str,
@@ -80,6 +106,7 @@ def join_subgroup(
     *,
     join_timeout: float = 300,
     heartbeat_timeout: float | None = None,
+    check: bool | None = None,
 ) -> Join[Group]:
     """Start joining a group of these ranks of ``parent``, numbered in the order given.
 
@@ -98,6 +125,8 @@ def join_subgroup(
     )
     if heartbeat_timeout is not None:
         settings = replace(settings, heartbeat_timeout=_check_heartbeat(heartbeat_timeout))
+    if check is not None:
+        settings = replace(settings, check=bool(check))
     deadline = monotonic() + settings.join_timeout
     # Its channel says so only later, and in a forked child never.
     closed = parent._runtime.dispatcher.closed
@@ -114,11 +143,16 @@ def join_subgroup(
 
 
 def _start(
-    name: str, place: Placement, settings: Settings, label: str | None = None, running: bool = False
+    name: str,
+    place: Placement,
+    settings: Settings,
+    label: str | None = None,
+    running: bool = False,
+    hosts: bool | None = None,
 ) -> Join[Group]:
     timeouts = settings.join_timeout, settings.heartbeat_timeout
     spec = JoinSpec(name, place.rank, place.world_size, place.address, place.token, *timeouts)
-    spec = replace(spec, label=label, auto=place.auto)
+    spec = replace(spec, label=label, auto=place.auto, hosts=hosts)
 
     async def form() -> Group:
         offer = await _offer(spec, settings)

@@ -13,6 +13,7 @@ from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.endpoints import Endpoint, check_reachable
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.rendezvous.server import HEARTBEAT_TIMEOUT
+from aiocoll._control.rendezvous.state import RANK_TAKEN
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
@@ -20,7 +21,7 @@ from aiocoll._control.transport.connections import Connections
 from aiocoll._control.transport.keys import derive, from_secret, new_secret
 from aiocoll._control.transport.silence import is_measurable
 from aiocoll._control.transport.sockets import Listener, Options
-from aiocoll._core.errors import RendezvousError, name_ranks
+from aiocoll._core.errors import RankTakenError, RendezvousError, name_ranks
 from aiocoll._core.limits import MAX_RENDEZVOUS_MESSAGE_BYTES
 
 # How long rank 0 gives whatever has its address to answer as a rendezvous.
@@ -67,7 +68,8 @@ async def join_channel(spec: JoinSpec, offer: bytes) -> ControlChannel:
             return await _Joiner(spec, offer, options).join()
         except (OSError, RendezvousError) as error:
             message = f"{who} could not join group {spec.name!r}{where}: {error}"
-            raise RendezvousError(message) from None
+            kind = RankTakenError if isinstance(error, RankTakenError) else RendezvousError
+            raise kind(message) from None
     own = options.keys or from_secret(new_secret())  # It listens if it grows.
     host, label = network.host_identity(), labels.encode(spec.label)
     member = msg.Member(network.LOOPBACK.encode(), 0, host, offer, own.secret, label)
@@ -206,6 +208,8 @@ class _Joiner:
             self._missing, self._full = message.missing, None
         self._claimed_on = None
         match message:
+            case msg.Refused(reason) if reason == RANK_TAKEN.format(self._spec.rank):
+                raise RankTakenError(reason)
             case msg.Refused(reason):
                 raise RendezvousError(reason)
             case msg.Released(missing):
@@ -238,7 +242,7 @@ class _Joiner:
 
     def _no_place(self) -> RendezvousError:
         assert self._full is not None
-        return RendezvousError(
+        return RankTakenError(
             f'there are more processes with rank="auto" than places: world_size is '
             f"{self._spec.world_size}, and the group already runs with {self._full[1]} live ranks. "
             "Start fewer processes, raise world_size on all, or use join_running() and grow()"

@@ -86,6 +86,13 @@ class RendezvousError(CollectiveError):
     """The group could not be formed."""
 
 
+class RankTakenError(RendezvousError):
+    """Another process has the rank that this one asked for, or the last place in the group."""
+
+
+RankTakenError.__name__ = RendezvousError.__name__
+
+
 class BackendError(CollectiveError):
     """The engine failed while it ran an operation."""
 

@@ -7,6 +7,11 @@ from aiocoll._control.rendezvous.waitlist import Reply, Waitlist
 from aiocoll._control.transport import messages as msg
 from aiocoll._core.limits import MAX_NAME_BYTES
 
+RANK_TAKEN = (
+    "rank {} is claimed twice: another joiner already waits as that rank. "
+    "Give each its own rank, and stop any process left from an earlier run"
+)
+
 
 @dataclass
 class _Forming:
@@ -115,11 +120,7 @@ class Rendezvous:
             peers = list(group.peers().values())
             return [([*peers, peer], refusal), *self._release(peers)]
         if claim.rank in group.numbered:
-            reason = (
-                f"rank {claim.rank} is claimed twice: another joiner already waits as that rank. "
-                "Give each its own rank, and stop any process left from an earlier run"
-            )
-            return [([peer], msg.Refused(reason))]
+            return [([peer], msg.Refused(RANK_TAKEN.format(claim.rank)))]
         if claim.labelled:
             if claim.member.label in group.chosen:
                 return [([peer], msg.Refused(labels.in_use(claim.member.label, "another rank")))]

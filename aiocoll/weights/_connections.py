@@ -1,0 +1,115 @@
+"""The groups through which a party reaches other parties."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Awaitable, Mapping
+from typing import Any, TypeVar
+
+import aiocoll
+from aiocoll import Future, Group, lowlevel
+from aiocoll.weights._tasks import race, unlogged
+
+T = TypeVar("T")
+
+# Long enough for every rank to load its backend on a busy host.
+JOIN_SECONDS = 60.0
+# A party that dies or freezes while it knocks keeps the others waiting for at most this long.
+_KNOCK_SECONDS = 5.0
+_NAME_BYTES = 200
+
+
+class Connections:
+    """Joins groups at the publisher's address, and keeps track of them until they have ended.
+
+    A rank's death breaks its groups, so each group has the ranks of only two parties.
+    """
+
+    def __init__(
+        self, name: str, address: str, token: str | None, backend: str | Mapping[str, str]
+    ) -> None:
+        for what, text in ("name", name), ("address", address):
+            if not isinstance(text, str):
+                raise TypeError(f"{what} must be a str, not {type(text).__name__}")
+        if not 0 < len(name.encode()) <= _NAME_BYTES:
+            raise ValueError(f"name must have from 1 to {_NAME_BYTES} bytes")
+        self.name, self.address, self.backend = name, address, backend
+        self._token = token
+        self._open: set[Group] = set()
+        self._closing: set[Future[None]] = set()
+
+    def new_name(self, kind: str) -> str:
+        return f"{self.name}/{kind}-{secrets.token_hex(8)}"
+
+    async def claim(self) -> None:
+        """Become the name's one publisher, and host the rendezvous unless another program does."""
+        joining = aiocoll.join(
+            f"{self.name}/publisher",
+            rank="auto",
+            world_size=1,
+            address=self.address,
+            token=self._token,
+            backend=self.backend,
+            join_timeout=JOIN_SECONDS,
+        )
+        try:
+            self._open.add(await joining)
+        except lowlevel.RankTakenError:
+            raise self.second_publisher() from None
+
+    def second_publisher(self) -> aiocoll.RendezvousError:
+        return aiocoll.RendezvousError(
+            f"another live publisher of {self.name!r} is at {self.address}. Stop it first, or "
+            "choose another name"
+        )
+
+    async def meet(self, rank: int) -> Group | None:
+        """Form a group of the publisher, as rank 0, and one subscriber. None if none came in time."""
+        try:
+            async with asyncio.timeout(_KNOCK_SECONDS):
+                # It carries only objects, so it takes the backend that is always there.
+                return await self._join(f"{self.name}/knock", rank, 2, math.inf, "zmq")
+        except TimeoutError:
+            return None
+
+    async def join(self, name: str, rank: int, size: int, timeout: float = JOIN_SECONDS) -> Group:
+        return await self._join(name, rank, size, timeout, self.backend)
+
+    def release(self, *groups: Group | None) -> None:
+        """Abort groups."""
+        for group in groups:
+            if group is not None and group in self._open:
+                self._open.remove(group)
+                group.abort()
+                self._closing.add(ended := group.close())
+                ended.add_done_callback(self._closing.discard)
+
+    async def close(self) -> None:
+        self.release(*self._open)
+        for ended in self._closing.copy():
+            await ended
+
+    async def _join(
+        self, name: str, rank: int, size: int, timeout: float, backend: str | Mapping[str, str]
+    ) -> Group:
+        group = await lowlevel.join_as_guest(
+            name,
+            rank=rank,
+            world_size=size,
+            address=self.address,
+            token=self._token,
+            backend=backend,
+            join_timeout=timeout,
+        )
+        self._open.add(group)
+        return group
+
+
+async def unless_lost(group: Group | None, work: Awaitable[Any]) -> None:
+    """Await work, but raise as soon as the group loses a rank."""
+
+    async def lost(watched: Group) -> None:
+        await unlogged(watched.wait_lost())
+        raise aiocoll.PeerLostError("the other party left while the two were connecting")
+
+    await (work if group is None else race(work, lost(group)))

@@ -1,0 +1,356 @@
+"""`Publisher`: the trainers' side."""
+
+import asyncio
+import numbers
+import operator
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import aiocoll
+from aiocoll import CollectiveError, Future, Group, lowlevel
+from aiocoll.weights._connections import JOIN_SECONDS, unless_lost
+from aiocoll.weights._delivery import Delivery, Replica, patience_for
+from aiocoll.weights._layout import Layout
+from aiocoll.weights._messages import Layouts, Ticket
+from aiocoll.weights._packing import Snapshot
+from aiocoll.weights._party import Party, log
+from aiocoll.weights._plan import Plan, check_sources, make_plan
+from aiocoll.weights._tasks import cancel, unlogged
+from aiocoll.weights._transfer import feed
+
+# Each has its own buffers, so this bounds a rank's memory.
+_MOST_FEEDS = 6
+_RETRY_SECONDS = 0.5
+# One refusal may be for this publisher's own last claim, which the rendezvous has yet to forget.
+_MOST_REFUSALS = 5
+
+
+class Publisher(Party):
+    """Sends versions of a model's weights to subscribers, which may come and go.
+
+    It is an async or plain context manager, which every rank of ``group`` enters. It keeps no copy
+    of the weights, so a subscriber that arrives between two publishes starts with the next. To
+    serve those that are still starting, call `wait_subscribers`, or publish a version again.
+
+    Args:
+        name: What subscribers ask for, in up to 200 bytes.
+        address: Where they find it, as for `aiocoll.join`. Rank 0 listens there, unless
+            ``aiocoll rendezvous`` does. Every rank of every party must be able to reach it.
+        group: The ranks that hold the model's shards. Leave it out for a single process. No call
+            is made on it, so it stays free for other work.
+        token: As for `aiocoll.join`.
+        backend: As for `aiocoll.join`.
+        timeout: The most seconds for which subscribers can hold a `publish`. It must be enough to
+            send a whole update.
+
+    Raises:
+        RendezvousError: On entering: another live publisher has the name, or the address cannot
+            be used.
+
+    Example::
+
+        async with Publisher("policy", address=address, group=trainers) as publisher:
+            await publisher.wait_subscribers(2)
+            await publisher.publish(model.state_dict(), version=step)
+    """
+
+    _role = "publisher"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        address: str,
+        group: Group | None = None,
+        token: str | None = None,
+        backend: str | Mapping[str, str] = "auto",
+        timeout: float = 300,
+    ) -> None:
+        super().__init__(name, address, group, token, backend)
+        self._timeout = _check_timeout(timeout)
+        self._replicas: dict[str, Replica] = {}  # By their groups' names, in order of arrival.
+        self._admissions: dict[str, asyncio.Task[None]] = {}
+        self._arrived = asyncio.Condition()
+        self._turn = asyncio.Lock()
+        self._feeding = asyncio.Semaphore(_MOST_FEEDS)
+        self._version: int | None = None
+        self._sources: Layouts = ()
+        self._plans: dict[Layouts, Plan] = {}  # For those sources, by the replica's layouts.
+
+    def publish(
+        self, state: Mapping[str, Any], *, version: int, timeout: float | None = None
+    ) -> Future[list[str]]:
+        """Send a version to the subscribers that are connected now. Every rank calls it.
+
+        It starts at the call. Leave the arrays unchanged until the future is done: cancelling a
+        task that awaits it ends only the wait.
+
+        No subscriber makes it fail. One that has not got the version when the timeout passes is
+        dropped with a warning, and connects again when it can. So is one that has died, or has
+        been frozen for 10 s.
+
+        Args:
+            state: This rank's arrays by name, such as a ``state_dict``. A value is a whole array,
+                a DTensor or a `Shard`.
+            version: The same on every rank, and no lower than this publisher's last.
+            timeout: In place of the publisher's. It counts from when every rank has called.
+
+        Returns:
+            A future of the labels of the subscribers' ranks that have the version, which are the
+            same on every rank. Await it, or call its ``wait()``.
+
+        Raises:
+            TypeError, ValueError: The state cannot be published, its shards overlap or leave a
+                hole, or the version has gone backwards. As with the next, every rank gets it from
+                the future, nothing is sent, and the publisher stays usable.
+            MismatchError: The ranks gave different versions, or the state no longer fits a
+                subscriber that has taken an earlier one.
+            PeerLostError: The publisher has lost one of its own ranks, and has ended.
+        """
+        try:
+            limit = self._timeout if timeout is None else _check_timeout(timeout)
+            return self._submit(
+                partial(self._publish, Snapshot(state), _check_version(version), limit)
+            )
+        except (TypeError, ValueError) as error:
+            return self._submit(partial(self._refuse, error))
+
+    def wait_subscribers(self, count: int = 1, timeout: float | None = None) -> Future[list[str]]:
+        """Wait until ``count`` subscribers are connected, and give the labels of all that are.
+
+        A replica counts once, however many ranks it has. Any one rank may ask.
+
+        Raises:
+            CollectiveTimeout: Fewer were connected after ``timeout`` seconds.
+        """
+        if operator.index(count) < 0:
+            raise ValueError(f"count must not be negative, but is {count}")
+        limit = None if timeout is None else _check_timeout(timeout)
+
+        async def wait() -> list[str]:
+            try:
+                async with asyncio.timeout(limit), self._arrived:
+                    await self._arrived.wait_for(lambda: len(self._connected()) >= count)
+            except TimeoutError:
+                raise aiocoll.CollectiveTimeout(
+                    f"{self._title}: {len(self._connected())} of {count} subscribers came within "
+                    f"{limit:g} s. Check that they run, with this name, address and token"
+                ) from None
+            return [label for replica in self._connected() for label in replica.labels]
+
+        return unlogged(self._submit(wait))
+
+    async def _open(self) -> None:
+        await self._side.from_leader(self._connections.claim)
+        self._spawn(self._answer_knocks() if self._side.leads else self._follow_admissions())
+
+    async def _drain(self) -> None:
+        async with self._turn:
+            pass
+
+    def _connected(self) -> list[Replica]:
+        return [replica for replica in self._replicas.values() if not replica.group.closed]
+
+    async def _answer_knocks(self) -> None:
+        refusals = 0
+        while True:
+            try:
+                if knock := await self._connections.meet(0):
+                    self._spawn(self._greet(knock))
+                refusals = 0
+            except lowlevel.RankTakenError:
+                # A successor has come while the rendezvous took this publisher for dead.
+                if (refusals := refusals + 1) == _MOST_REFUSALS:
+                    raise self._connections.second_publisher() from None
+                await asyncio.sleep(_RETRY_SECONDS)
+            except CollectiveError as error:
+                log.info("%s: a subscriber failed to connect: %s", self._title, error)
+                await asyncio.sleep(_RETRY_SECONDS / 5)
+
+    async def _greet(self, knock: Group) -> None:
+        try:
+            size = await unlogged(knock.recv_object(1, timeout=JOIN_SECONDS))
+            ticket = Ticket(self._connections.new_name("replica"), self._side.size, size)
+            unlogged(knock.send_object(ticket, 1))
+        except CollectiveError:
+            self._connections.release(knock)
+            return
+        self._side.tell(ticket, "admissions")
+        await self._keep(ticket, knock)
+        self._side.tell(ticket.group, "admissions")
+
+    async def _follow_admissions(self) -> None:
+        """Rank 0 sends a ticket when a replica comes, and its group's name when it has gone."""
+        while True:
+            if isinstance(message := await self._side.hear("admissions"), Ticket):
+                self._admissions[message.group] = self._spawn(self._keep(message, None))
+            elif admission := self._admissions.pop(message, None):
+                admission.cancel()
+
+    async def _keep(self, ticket: Ticket, knock: Group | None) -> None:
+        """Connect to a replica, and keep it until either party has lost a rank or aborted."""
+        group = None
+
+        async def join() -> None:
+            nonlocal group
+            size = ticket.sources + ticket.targets
+            group = await self._connections.join(ticket.group, self._side.rank, size)
+
+        try:
+            await unless_lost(knock, join())
+            assert group is not None
+            cards = await unlogged(group.allgather_object(None, timeout=JOIN_SECONDS))
+            self._connections.release(knock)
+            labels, targets = zip(*cards[ticket.sources :], strict=True)
+            self._replicas[ticket.group] = Replica(ticket, group, list(labels), targets)
+            async with self._arrived:
+                self._arrived.notify_all()
+            await unlogged(group.wait_lost())
+        except CollectiveError as error:
+            if ticket.group not in self._replicas:
+                log.warning("%s: a subscriber failed to connect: %s", self._title, error)
+        finally:
+            self._replicas.pop(ticket.group, None)
+            self._admissions.pop(ticket.group, None)
+            self._connections.release(knock, group)
+            async with self._arrived:
+                self._arrived.notify_all()
+
+    async def _refuse(self, error: Exception) -> list[str]:
+        """Take a bad call's turn, so that the other ranks' calls fail too."""
+
+        async def fail() -> list[str]:
+            raise error
+
+        async with self._turn:
+            return (await self._side.each(fail))[0]
+
+    async def _publish(self, snapshot: Snapshot, version: int, timeout: float) -> list[str]:
+        async with self._turn:
+            await self._agree(snapshot, version)
+            feeds: list[asyncio.Task[None]] = []
+
+            def start_feed(name: str, start: int) -> None:
+                feeds.append(asyncio.create_task(self._feed(name, snapshot, start)))
+
+            async def finish_feeds() -> None:
+                # Every replica has finished or been dropped, so these end at once unless one has
+                # frozen just now.
+                if feeds:
+                    done, _ = await asyncio.wait(feeds, timeout=patience_for(timeout))
+                    await cancel(feeds)
+                    for task in done:
+                        task.result()
+
+            try:
+                labels = await self._deliver(version, timeout, start_feed)
+                await self._side.each(finish_feeds)
+            finally:
+                await cancel(feeds)
+            self._version = version
+            return labels
+
+    async def _agree(self, snapshot: Snapshot, version: int) -> None:
+        """Check the call against the other ranks', and learn their layouts."""
+
+        async def describe() -> tuple[int, Layout | None]:
+            layout = snapshot.describe()
+            unchanged = self._sources and self._sources[self._side.rank] == layout
+            return version, None if unchanged else layout
+
+        versions, layouts = zip(*await self._side.each(describe), strict=True)
+        if len(set(versions)) > 1:
+            calls = {rank: f"publish(version={each})" for rank, each in enumerate(versions)}
+            raise aiocoll.MismatchError(
+                f"{self._title}: its ranks gave different versions: {list(versions)}", calls
+            )
+        if self._version is not None and version < self._version:
+            raise ValueError(
+                f"{self._title}: version {version} goes backwards, since it has published version "
+                f"{self._version}. To start again from a lower one, make a new publisher"
+            )
+        if any(layout is not None for layout in layouts):
+            sources = tuple(
+                self._sources[rank] if layout is None else layout
+                for rank, layout in enumerate(layouts)
+            )
+            check_sources(sources)
+            self._sources, self._plans = sources, {}
+        wanted = {replica.targets for replica in self._replicas.values()}
+        self._plans = {targets: plan for targets, plan in self._plans.items() if targets in wanted}
+
+    async def _deliver(
+        self, version: int, timeout: float, start_feed: Callable[[str, int], None]
+    ) -> list[str]:
+        side = self._side
+
+        def order_feed(replica: Replica, start: int) -> None:
+            side.tell((replica.ticket.group, start), "feeds")
+            start_feed(replica.ticket.group, start)
+
+        async def lead() -> list[str]:
+            try:
+                replicas = self._connected()
+                self._check_fit(replicas)
+                new_name = self._connections.new_name
+                delivery = Delivery(
+                    self._title, version, self._sources, timeout, order_feed, new_name
+                )
+                return await delivery.run(replicas)
+            finally:
+                side.tell(None, "feeds")
+
+        if not side.leads:
+            while order := await side.hear("feeds"):
+                start_feed(*order)
+        return await side.from_leader(lead)
+
+    def _check_fit(self, replicas: list[Replica]) -> None:
+        """If a replica fitted this publisher's earlier states, a misfit is the new state's fault."""
+        for replica in replicas:
+            try:
+                if replica.has_fitted:
+                    self._plan(replica)
+            except aiocoll.MismatchError as error:
+                raise aiocoll.MismatchError(
+                    f"{self._title}: unlike the earlier ones, this state does not fit "
+                    f"{', '.join(replica.labels)}: {error}"
+                ) from None
+
+    def _plan(self, replica: Replica) -> Plan:
+        if replica.targets not in self._plans:
+            self._plans[replica.targets] = make_plan(self._sources, replica.targets)
+        return self._plans[replica.targets]
+
+    async def _feed(self, name: str, snapshot: Snapshot, start: int) -> None:
+        # Feeds take their turns in the same order on every rank, or they could wait for each other.
+        async with self._feeding:
+            # Rank 0 may have been the first to finish connecting.
+            async with self._arrived:
+                await self._arrived.wait_for(
+                    lambda: name in self._replicas or name not in self._admissions
+                )
+            if (replica := self._replicas.get(name)) is None:
+                return
+            try:
+                buckets = self._plan(replica).buckets[start:]
+                await feed(replica.group, replica.ticket.sources, snapshot, buckets, self._buffers)
+            except Exception as error:
+                replica.group.abort()
+                if not isinstance(error, CollectiveError):  # Rank 0 reports a replica's loss.
+                    raise
+
+
+def _check_version(version: int) -> int:
+    if isinstance(version, bool) or not hasattr(version, "__index__"):
+        raise TypeError(f"version must be an int, not {type(version).__name__}")
+    return operator.index(version)
+
+
+def _check_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    if not timeout > 0:
+        raise ValueError(f"timeout must be above zero, not {timeout}")
+    return float(timeout)

@@ -1,0 +1,45 @@
+"""Helpers for the tasks of a party's private event loop."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from aiocoll import CollectiveError, Future
+
+T = TypeVar("T")
+
+
+async def race(*waits: Awaitable[Any]) -> Any:
+    """End as the first of these does, once the others have been cancelled and have ended."""
+    tasks = [asyncio.ensure_future(each) for each in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel(tasks)
+    return next(task for task in tasks if task in done).result()
+
+
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel tasks and wait until they have ended, even if this one is cancelled meanwhile."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    ended = asyncio.gather(*tasks, return_exceptions=True)
+    try:
+        await asyncio.shield(ended)
+    finally:
+        await ended
+
+
+def unlogged(future: Future[T]) -> Future[T]:
+    """For an operation that may fail when nobody waits for it any more."""
+    future.add_done_callback(lambda done: done.exception())
+    return future
+
+
+async def settle(futures: Iterable[Future[Any]]) -> None:
+    """Wait until these operations have ended, in whatever way, and so have let go of their arrays."""
+    for future in [unlogged(each) for each in futures]:
+        with suppress(CollectiveError):
+            await future
