@@ -5,11 +5,13 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from numpy.typing import NDArray
+
 from aiocoll._api.group import Group
 from aiocoll._api.joining import HEARTBEAT, join_as_guest, join_at, join_subgroup
 from aiocoll._api.pending_join import Join
 from aiocoll._api.thread_scopes import ThreadScope, ThreadScopes, unscoped
-from aiocoll._arrays.dtypes import NativeOp, Op
+from aiocoll._arrays.dtypes import NativeOp, Op, storage_of
 from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
@@ -19,6 +21,7 @@ from aiocoll._core.validation import check_name, check_seconds
 from aiocoll._launch.environment import discover
 from aiocoll._launch.launchers.reserving import reserve_address, socket_scope
 from aiocoll._launch.launchers.store import SharedStore
+from aiocoll._native import convert
 from aiocoll._runtime.base_operation import BaseOperation
 
 __all__ = [
@@ -29,6 +32,7 @@ __all__ = [
     "ThreadScope",
     "ThreadScopes",
     "batch",
+    "convert_floats",
     "derive",
     "exclude_from_compile",
     "join_as_guest",
@@ -37,6 +41,7 @@ __all__ = [
     "reserve_address",
     "set_timeout",
     "socket_scope",
+    "storage_of",
     "unscoped",
 ]
 
@@ -67,3 +72,18 @@ def set_timeout(future: Future[Any], timeout: float) -> None:
         raise TypeError(f"a group's operation is needed, not {type(future).__name__}")
     if (seconds := check_seconds(timeout, "timeout")) != math.inf and not future.done():
         future._set_deadline(seconds)
+
+
+def convert_floats(source: NDArray[Any], target: NDArray[Any], half: str) -> None:
+    """Copy between float32 and a 16-bit float, rounding as torch does, without the GIL.
+
+    Args:
+        source, target: Contiguous arrays of one size. Any dtype may hold the 16-bit elements.
+        half: What those are: ``"float16"`` or ``"bfloat16"``.
+
+    Raises:
+        ValueError: The arrays, or ``half``, are not as above.
+    """
+    if half not in ("float16", "bfloat16") or "float32" not in (source.dtype, target.dtype):
+        raise ValueError("one array must be float32, and half must be 'float16' or 'bfloat16'")
+    convert(source, target, half)

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocoll.weights._layout import Layout
-from aiocoll.weights._plan import Bucket
+from aiocoll.weights._casting import cast
+from aiocoll.weights._layout import Entry, Layout, encode
+from aiocoll.weights._plan import Bucket, Piece
+from aiocoll.weights._states import describe, host_view, values_of
 
 
 class Snapshot:
@@ -20,7 +22,8 @@ class Snapshot:
     """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        raise NotImplementedError
+        self._values = values_of(state, "the state")
+        self._entries: dict[str, Entry] = {}
 
     def describe(self) -> Layout:
         """This rank's layout. Call it before `pack`. It is cheap enough for each publish.
@@ -28,7 +31,8 @@ class Snapshot:
         Raises:
             TypeError, ValueError: A value cannot be published. The message names it.
         """
-        raise NotImplementedError
+        self._entries = describe(self._values, "the publisher's state", needs_data=True)
+        return encode(self._entries.values())
 
     def pack(self, bucket: Bucket, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """The ``bucket.nbytes`` bytes to send, on the host, for a bucket whose source is this rank.
@@ -36,4 +40,26 @@ class Snapshot:
         They are the start of ``buffer``, or else a view of the state's own memory, which may be
         read-only. Several threads may pack at once.
         """
-        raise NotImplementedError
+        if len(bucket.pieces) == 1 and (view := self._bytes_of(bucket.pieces[0])) is not None:
+            return view
+        end = 0
+        for piece in bucket.pieces:
+            # What the buffer held before may be meant for another replica.
+            buffer[end : piece.start] = 0
+            end = piece.start + piece.nbytes
+            _, array, gpu = self._values[piece.item.source]
+            dtype, target = self._entries[piece.item.source].dtype, piece.within(buffer)
+            if gpu:
+                gpu.wait()
+                gpu.download(array[piece.source.slices], dtype, target, piece.item.dtype)
+            else:
+                cast(host_view(array, dtype, piece.source), dtype, target, piece.item.dtype)
+        return buffer[: bucket.nbytes]
+
+    def _bytes_of(self, piece: Piece) -> NDArray[np.uint8] | None:
+        """The piece's own memory, if it can be sent as it lies."""
+        _, array, gpu = self._values[piece.item.source]
+        if gpu or self._entries[piece.item.source].dtype != piece.item.dtype:
+            return None
+        view = host_view(array, piece.item.dtype, piece.source)
+        return view.reshape(-1).view(np.uint8) if view.flags.c_contiguous else None

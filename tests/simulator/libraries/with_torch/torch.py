@@ -174,7 +174,7 @@ vars(cuda).update(
 class Tensor(arrays.Array):
     _streams, _out_of_memory = Stream, OutOfMemoryError
     layout = strided
-    is_nested = is_quantized = is_sparse = requires_grad = _conj = False
+    is_meta = is_nested = is_quantized = is_sparse = requires_grad = _conj = False
     dtype = property(lambda self: _DTYPES[self._values.dtype.name])
     device = property(lambda self: device("cpu" if self.is_cpu else self._device))
     is_cpu = property(lambda self: self._storage is None)
@@ -289,7 +289,7 @@ class Tensor(arrays.Array):
 
     def to(self, target):
         if isinstance(target, dtype):
-            return self._copy(target._numpy)
+            return self if target is self.dtype else self._copy(target._numpy)
         if _ordinal(target) == self._device:
             return self
         return Tensor._upload(self.resolve_conj()._read(), _ordinal(target))

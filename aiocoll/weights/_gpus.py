@@ -1,0 +1,139 @@
+"""Copies between host buffers and the CUDA arrays of torch and CuPy.
+
+They run on a stream of their own, so that they neither wait for the model's later kernels nor
+hold them up.
+"""
+
+import functools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocoll.lowlevel import storage_of
+from aiocoll.weights._boxes import Box, Ints
+from aiocoll.weights._casting import TEMPORARY_ELEMENTS, cast
+
+
+class Gpu(ABC):
+    """One library's GPU, and the stream that was current on it when this was made.
+
+    The methods block, and are for a worker thread.
+    """
+
+    def __init__(self, ordinal: int, stream: Any, event: Any) -> None:
+        self._ordinal, self._stream, self._event = ordinal, stream, event
+
+    def wait(self) -> None:
+        """Wait for the work that was on the user's stream when this was made."""
+        self._event.synchronize()
+
+    @abstractmethod
+    def empty(self, shape: Ints, dtype: Any) -> Any:
+        """A new array, which belongs to the user's stream.
+
+        Its memory may be that of a dropped array, which kernels on that stream have yet to read.
+        So uploads follow them.
+        """
+
+    @abstractmethod
+    def download(self, source: Any, source_dtype: str, target: NDArray[Any], dtype: str) -> None:
+        """Copy to the host, as ``dtype``."""
+
+    @abstractmethod
+    def upload(self, source: NDArray[Any], dtype: str, target: Any, target_dtype: str) -> None:
+        """Copy elements of ``dtype`` from the host, and wait until they are there."""
+
+
+class TorchGpu(Gpu):
+    def __init__(self, ordinal: int) -> None:
+        cuda = sys.modules["torch"].cuda
+        stream = cuda.current_stream(ordinal)
+        super().__init__(ordinal, stream, stream.record_event(cuda.Event(blocking=True)))
+
+    def empty(self, shape: Ints, dtype: Any) -> Any:
+        torch = sys.modules["torch"]
+        with self._on(self._stream):
+            array = torch.empty(shape, dtype=dtype, device=torch.device("cuda", self._ordinal))
+            _torch_stream(self._ordinal).wait_stream(self._stream)
+        return array
+
+    def download(self, source: Any, source_dtype: str, target: NDArray[Any], dtype: str) -> None:
+        torch = sys.modules["torch"]
+        kind = getattr(torch, dtype)
+        with self._on(_torch_stream(self._ordinal)):
+            # Left to copy_, the cast would run on the host, in torch's thread pool.
+            torch.from_numpy(target).view(kind).copy_(source.detach().to(kind))
+
+    def upload(self, source: NDArray[Any], dtype: str, target: Any, target_dtype: str) -> None:
+        torch = sys.modules["torch"]
+        # torch warns of an array that is read-only.
+        values = torch.from_numpy(np.require(source, requirements="W")).view(getattr(torch, dtype))
+        with self._on(stream := _torch_stream(self._ordinal)):
+            if dtype == target_dtype:
+                target.copy_(values)
+            else:
+                for box in Box.of(source.shape).cut(TEMPORARY_ELEMENTS):
+                    target[box.slices].copy_(values[box.slices].to(target.device))
+            stream.synchronize()
+
+    @contextmanager
+    def _on(self, stream: Any) -> Iterator[None]:
+        cuda = sys.modules["torch"].cuda
+        # Leaving a stream sets the device from before, and would start a context on an unused one.
+        with cuda.device(self._ordinal), cuda.stream(stream):
+            yield
+
+
+class CupyGpu(Gpu):
+    """It casts on the host, since CuPy has bfloat16 only in some builds."""
+
+    def __init__(self, ordinal: int) -> None:
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(ordinal):
+            stream = cuda.get_current_stream()
+            event = stream.record(cuda.Event(block=True, disable_timing=True))
+        # To a worker, the per-thread stream would be its own. The legacy stream follows them all.
+        super().__init__(ordinal, cuda.Stream.null if stream == cuda.Stream.ptds else stream, event)
+
+    def empty(self, shape: Ints, dtype: Any) -> Any:
+        own = self._enter()
+        with self._stream:
+            array = sys.modules["cupy"].empty(shape, dtype)
+            own.wait_event(self._stream.record())
+        return array
+
+    def download(self, source: Any, source_dtype: str, target: NDArray[Any], dtype: str) -> None:
+        with self._enter():
+            for box in Box.of(target.shape).cut(TEMPORARY_ELEMENTS):
+                values = source[box.slices].get().view(storage_of(source_dtype))
+                cast(values, source_dtype, target[box.slices], dtype)
+
+    def upload(self, source: NDArray[Any], dtype: str, target: Any, target_dtype: str) -> None:
+        cupy = sys.modules["cupy"]
+        with self._enter() as stream:
+            for box in Box.of(source.shape).cut(TEMPORARY_ELEMENTS):
+                values = np.empty(box.shape, storage_of(target_dtype))
+                cast(source[box.slices], dtype, values, target_dtype)
+                cupy.copyto(target[box.slices], cupy.asarray(values.view(target.dtype)))
+            stream.synchronize()
+
+    def _enter(self) -> Any:
+        """Choose the device for good, as going back would start a context on GPU 0."""
+        sys.modules["cupy"].cuda.Device(self._ordinal).use()
+        return _cupy_stream(self._ordinal)
+
+
+# One stream for each GPU, since the libraries cache freed temporaries for each stream.
+@functools.cache
+def _torch_stream(ordinal: int) -> Any:
+    return sys.modules["torch"].cuda.Stream(ordinal)
+
+
+@functools.cache
+def _cupy_stream(ordinal: int) -> Any:
+    return sys.modules["cupy"].cuda.Stream(non_blocking=True)

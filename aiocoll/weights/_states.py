@@ -1,0 +1,165 @@
+"""Reads a mapping of names to arrays, Shards and DTensors. It never imports an array library."""
+
+import functools
+import math
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocoll.lowlevel import storage_of
+from aiocoll.weights._boxes import Box, Ints
+from aiocoll.weights._dtensors import blocks_of, is_dtensor
+from aiocoll.weights._gpus import CupyGpu, Gpu, TorchGpu
+from aiocoll.weights._layout import Block, Entry
+from aiocoll.weights._shard import Shard
+
+
+class Value(NamedTuple):
+    """One value of a state."""
+
+    given: Any
+    array: Any
+    """This rank's own elements: those of a Shard or a DTensor, or else the value itself."""
+    gpu: Gpu | None
+
+
+def values_of(state: Mapping[str, Any], what: str) -> dict[str, Value]:
+    """Note the values, and the current stream of each GPU among them. It is quick."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"{what} must map names to arrays, as model.state_dict() does, and is of type "
+            f"{type(state).__name__}"
+        )
+    found = {name: (given, *_locate(given)) for name, given in state.items()}
+    gpus = {where: where[0](where[1]) for where in {each[2] for each in found.values()} if where}
+    return {
+        name: Value(given, array, gpus[where] if where else None)
+        for name, (given, array, where) in found.items()
+    }
+
+
+def _locate(given: Any) -> tuple[Any, tuple[type[TorchGpu | CupyGpu], int] | None]:
+    array = given.array if isinstance(given, Shard) else given
+    if is_torch(array):
+        if is_dtensor(given):
+            array = given._local_tensor
+            if array.is_meta and given.device_mesh.device_type == "cuda":
+                return array, (TorchGpu, sys.modules["torch"].cuda.current_device())
+        if array.is_cuda:
+            return _awaited(array), (TorchGpu, array.get_device())
+    elif isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return array, (CupyGpu, array.device.id)
+    return array, None
+
+
+def is_torch(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _awaited(array: Any) -> Any:
+    """The result of a collective, as redistribute() gives. On a GPU this only orders the stream."""
+    return array.wait() if type(array).__name__ == "AsyncCollectiveTensor" else array
+
+
+def describe(values: dict[str, Value], what: str, *, needs_data: bool) -> dict[str, Entry]:
+    """Check and describe each value. Each `Value.array` is a plain array afterwards."""
+    entries = {}
+    first_names: dict[Hashable, str] = {}
+    for name, (given, array, gpu) in values.items():
+        try:
+            if not isinstance(name, str):
+                raise TypeError("a name must be a str")
+            if is_torch(array):
+                array = _awaited(array)
+                dtype, memory = _check_torch(array, needs_data)
+            elif gpu:
+                dtype, memory = _name_of(array.dtype), (array.data.ptr, array.strides)
+            elif isinstance(array, np.ndarray | np.generic):
+                array = np.asarray(array)
+                dtype, memory = _name_of(array.dtype), (array.ctypes.data, array.strides)
+            else:
+                raise TypeError(
+                    f"it is of type {type(array).__name__}, and not a NumPy array, a torch tensor, "
+                    "a CuPy array, a DTensor or a Shard"
+                )
+            shape, blocks = _extent(given, tuple(array.shape))
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name!r} in {what}: {error}") from None
+        values[name] = Value(given, array, gpu)
+        # Broadcast arrays, which may stand in for real ones in like, are not tied weights.
+        key = name if 0 in memory[1] or not blocks else (memory, gpu, array.dtype, shape, blocks)
+        tied_to = first_names.setdefault((key, isinstance(given, Shard), is_dtensor(given)), name)
+        entries[name] = Entry(name, dtype, shape, blocks, tied_to)
+    return entries
+
+
+def _check_torch(tensor: Any, needs_data: bool) -> tuple[str, tuple[Hashable, Ints]]:
+    """Its dtype, and its address and strides."""
+    if hasattr(tensor, "__tensor_flatten__") or hasattr(tensor, "local_shards"):
+        raise TypeError(f"a {type(tensor).__name__} does not hold its own elements")
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("it is a sparse, nested or quantized tensor")
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
+        raise TypeError(f"it is on {tensor.device}, and not on the host or a CUDA device")
+    address: Hashable
+    storage = tensor.untyped_storage()
+    if not tensor.numel() or (not tensor.is_meta and storage.nbytes()):
+        address = tensor.data_ptr()
+    elif needs_data:
+        raise ValueError("it has no data: it is a meta tensor, or its storage has been freed")
+    else:
+        address = storage._cdata, tensor.storage_offset()
+    storage_of(dtype := str(tensor.dtype).removeprefix("torch."))
+    return dtype, ((address, tensor.is_conj(), tensor.is_neg()), tensor.stride())
+
+
+@functools.lru_cache(maxsize=256)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    if dtype.names or dtype.kind not in "biufcV" or dtype.type is np.void:
+        raise TypeError(f"dtype {dtype} is not one of numbers")
+    if not dtype.isnative:
+        raise TypeError(f"dtype {dtype} does not have this machine's byte order")
+    storage_of(dtype.name)
+    return dtype.name
+
+
+def _extent(given: Any, local_shape: Ints) -> tuple[Ints, tuple[Block, ...]]:
+    """The shape of the whole tensor, and this rank's blocks of it."""
+    if is_dtensor(given):
+        return tuple(given.shape), blocks_of(given, local_shape)
+    if isinstance(given, Shard):
+        return given.shape, _single_block(local_shape, given.offset)
+    return local_shape, _single_block(local_shape, (0,) * len(local_shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _single_block(shape: Ints, offset: Ints) -> tuple[Block, ...]:
+    block = Block(Box.of(shape).moved(offset), tuple(-start for start in offset))
+    return (block,) if math.prod(shape) else ()
+
+
+class _Exported:
+    """A host tensor's memory. Tensor.numpy() would forbid resizing its storage, as FSDP does."""
+
+    def __init__(self, tensor: Any, dtype: np.dtype[Any]) -> None:
+        self._storage = tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": dtype.str,
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
+        }
+
+
+def host_view(array: Any, dtype: str, box: Box) -> NDArray[Any]:
+    """A box of a host array, as `storage_of` holds its dtype."""
+    if isinstance(array, np.ndarray):
+        return array[box.slices].view(storage_of(dtype))
+    if array.is_conj() or array.is_neg():
+        array, box = array[box.slices].resolve_conj().resolve_neg(), Box.of(box.shape)
+    return np.asarray(_Exported(array, storage_of(dtype)))[box.slices]

@@ -1,0 +1,264 @@
+"""Plans, packing and unpacking of NumPy arrays."""
+
+import math
+import random
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+from resharding_rig import Resharding, reshard
+
+import aiocoll
+from aiocoll.weights import Shard
+from aiocoll.weights._boxes import Box
+from aiocoll.weights._packing import Snapshot
+from aiocoll.weights._plan import check_sources, check_targets, make_plan
+from aiocoll.weights._unpacking import Assembly, Template
+
+BF16 = ml_dtypes.bfloat16
+FLOATS = [np.float16, BF16, np.float32, np.float64]
+OTHERS = [("?", "?"), ("i8", "i8"), ("u1", "i4"), ("c16", "c8"), (ml_dtypes.float8_e5m2,) * 2]
+KIB = 1 << 10
+
+
+def tiling(rng, shape, count):
+    """Irregular blocks that make up the tensor, some of them empty."""
+    blocks = [[(0, length) for length in shape]]
+    while shape and len(blocks) < count:
+        block, dim = blocks.pop(rng.randrange(len(blocks))), rng.randrange(len(shape))
+        (low, high), middle = block[dim], rng.randint(*block[dim])
+        blocks += [[*block[:dim], p, *block[dim + 1 :]] for p in ((low, middle), (middle, high))]
+    return blocks
+
+
+def scatter(rng, states, name, whole):
+    blocks = tiling(rng, whole.shape, rng.randint(1, len(states)))
+    for number, state in enumerate(rng.sample(states, len(states))):
+        if number >= len(blocks) and rng.random() < 0.2:
+            continue
+        block = blocks[number] if number < len(blocks) else rng.choice(blocks)
+        array = whole[(*(slice(*each) for each in block), ...)]
+        array = rng.choice([array, array.copy(), array.copy("F")])
+        is_plain = array.shape == whole.shape and rng.random() < 0.5
+        state[name] = array if is_plain else Shard(array, whole.shape, [low for low, _ in block])
+
+
+def same(value, expected):
+    if isinstance(expected, Shard):
+        assert (value.shape, value.offset) == (expected.shape, expected.offset)
+        value, expected = value.array, expected.array
+    assert (type(value), value.dtype, value.shape) == (np.ndarray, expected.dtype, expected.shape)
+    assert value.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_shapes_between_random_layouts(seed):
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    for _ in range(20):
+        states, likes = ([{} for _ in range(rng.randint(1, 6))] for _ in range(2))
+        needed = 0
+        for name in map(str, range(rng.randint(1, 6))):
+            shape = [rng.choice([0, 1, 2, 3, 5, 7, 8, 9, 16]) for _ in range(rng.randint(0, 3))]
+            source, target = rng.choice([rng.choices(FLOATS, k=2), rng.choice(OTHERS)])
+            whole = np.asarray(numbers.uniform(-50, 150, shape).clip(0), "f4").astype(source)
+            middle = "f4" if source in FLOATS else source
+            scatter(rng, states, name, whole)
+            scatter(rng, likes, name, whole.astype(middle).astype(target))
+            needed += whole.size * min(whole.itemsize, np.dtype(target).itemsize)
+        bucket_bytes = rng.choice([100, 256, 1000, 64 * KIB])
+        job = Resharding(states, likes, bucket_bytes)
+        assert job.sent() == needed
+        assert all(0 < bucket.nbytes <= bucket_bytes for bucket in job.plan.buckets)
+        assert job.plan == make_plan(job.sources, job.targets, bucket_bytes)
+        for rank, like in enumerate(likes):
+            update, streamed = job.update(rank, rng.random() < 0.7), list(job.stream(rank))
+            assert list(update) == list(like)
+            assert sorted(name for name, _ in streamed) == list(like)
+            for name, value in [*update.items(), *streamed]:
+                same(value, like[name])
+
+
+def rows(whole, count):
+    parts = np.array_split(whole, count)
+    starts = np.cumsum([0, *map(len, parts)])
+    zeros = [0] * (whole.ndim - 1)
+    return [Shard(part, whole.shape, [starts[i], *zeros]) for i, part in enumerate(parts)]
+
+
+def by_rank(**values):
+    return [dict(zip(values, each, strict=True)) for each in zip(*values.values(), strict=True)]
+
+
+def test_a_rank_gets_only_what_it_keeps_and_shared_bytes_leave_once():
+    big, norm = np.zeros((64, 64), "f4"), np.zeros(64, "f4")
+    job = Resharding([{"big": big, "norm": norm}], by_rank(big=rows(big, 2), norm=[norm] * 2))
+    assert [(each.destinations, each.nbytes) for each in job.plan.buckets] == [
+        ((0,), big.nbytes // 2),
+        ((1,), big.nbytes // 2),
+        ((0, 1), norm.nbytes),
+    ]
+
+
+def test_replicated_sources_share_the_load():
+    state = {str(n): np.zeros(n * 50, "u1") for n in range(100)}
+    job = Resharding([state] * 3, [state], 4 * KIB)
+    assert all(abs(job.sent(rank) - job.sent() / 3) < 8 * KIB for rank in range(3))
+
+
+def test_sources_take_turns_in_a_large_tensor():
+    whole = np.zeros((8, KIB), "u1")
+    job = Resharding(by_rank(w=rows(whole, 2)), [{"w": whole}], KIB)
+    assert [each.source for each in job.plan.buckets] == [0, 1] * 4
+
+
+def test_planning_does_not_try_every_pair_of_shards(monkeypatch):
+    tries, common = [], Box.common
+    monkeypatch.setattr(Box, "common", lambda *boxes: tries.append(1) or common(*boxes))
+    whole = np.zeros((3000, 2), "u1")
+    Resharding(by_rank(w=rows(whole, 256)), by_rank(w=rows(whole, 255)), KIB)
+    assert len(tries) < 3 * 256 * 3 * math.log2(256)
+
+
+def test_a_stream_is_in_order_and_needs_little_memory():
+    big, small = np.ones((256, 256), "f4"), np.ones(16, "f4")
+    like, states = {}, [{}, {}]
+    for n in range(60):
+        like |= {f"w{n}": big.astype(BF16), f"e{n}": np.ones(0)}
+        # Its first row comes from a rank that sends little else.
+        states[0] |= {f"w{n}": Shard(big[:1], big.shape, (0, 0)), f"e{n}": np.ones(0)}
+        states[1][f"w{n}"] = Shard(big[1:], big.shape, (1, 0))
+        like[f"b{n}"], states[0][f"b{n}"] = small.copy(), small.copy()
+    job = Resharding([dict(reversed(each.items())) for each in states], [like], 32 * KIB)
+    tracemalloc.start()
+    try:
+        names = [name for name, _ in job.stream()]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert names == list(like)
+    assert peak < 6 * like["w0"].nbytes
+
+
+def test_buckets_are_sent_and_received_where_they_lie():
+    state = {str(n): np.full(size, n, "f4") for n, size in enumerate([3, 5000, 7, 100, 33])}
+    job = Resharding([state], [state], 4 * KIB)
+    assembly = Assembly(job.templates[0], job.plan, 0)
+    large = [each for each in job.plan.buckets if each.nbytes > 2 * KIB]
+    assert len(large) == 5
+    assert all(np.shares_memory(job.pack(each), state["1"]) for each in large)
+    assert all(assembly.place(each) is not None for each in job.plan.buckets)
+
+
+def test_memory_is_used_again_only_when_nothing_refers_to_it():
+    state = {"w": np.ones(1000, "f4")}
+    job = Resharding([state], [state])
+    kept = job.update()["w"][10:]
+    address = kept.ctypes.data
+    state["w"][:] = 2
+    later = [job.update() for _ in range(3)]
+    assert (kept == 1).all() and (later[-1]["w"] == 2).all()
+    del kept
+    assert job.update()["w"][10:].ctypes.data == address
+
+
+def test_an_update_that_lacks_a_bucket_cannot_be_finished():
+    job = Resharding([{"w": np.ones(3)}], [{"w": np.ones(3)}])
+    with pytest.raises(RuntimeError, match="lacks a part of 'w'"):
+        Assembly(job.templates[0], job.plan, 0).finish()
+
+
+def test_tied_weights_travel_once_also_with_an_empty_shard():
+    whole = np.arange(8.0).reshape(2, 4)
+    states = by_rank(embed=rows(whole, 3), head=rows(whole, 3))
+    like = np.empty((2, 4))
+    job = Resharding(states, [{"embed": like, "head": like[:]}])
+    update = job.update()
+    assert job.sent() == whole.nbytes and update["embed"] is update["head"]
+    same(update["head"], whole)
+
+
+def test_ties_on_one_side_only():
+    a, b = np.ones(3), np.full(3, 2.0)
+    update = reshard({"x": a, "y": b}, {"x": a, "y": a})
+    assert [update["x"][0], update["y"][0]] == [1, 2]
+    update = reshard({"x": a, "y": a}, {"x": a, "y": b})
+    assert update["y"][0] == 1 and not np.shares_memory(update["x"], update["y"])
+    update = reshard({"y": b}, {"x": a, "y": a})
+    assert update["x"] is update["y"] and update["x"][0] == 2
+
+
+def test_views_of_one_array_are_not_tied():
+    square = np.arange(4.0).reshape(2, 2)
+    state = {"a": square, "b": square.T, "c": square.view("i8"), "d": square[0], "e": np.int8(3)}
+    for name, value in reshard(state, state).items():
+        same(value, np.asarray(state[name]))
+
+
+def test_a_single_subscriber_may_keep_a_part_of_the_state():
+    state = {"w": np.arange(6), "value_head": np.ones(2)}
+    update = reshard(state, {"w": Shard(np.empty(2, int), (6,), (3,))})
+    assert list(update) == ["w"] and update["w"].array.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        ({"module.w": np.ones(3)}, "like has 'module.w', which .* lacks. Only .* has 'w', 'n'"),
+        ({"w": np.ones((3, 1))}, r"'w' has shape \(3, 1\) in the subscriber's like, and \(3,\)"),
+        ({"w": np.ones(3, "i8")}, "'w' has dtype int64 in the subscriber's like, and float64"),
+        ({"w": np.ones(3, ml_dtypes.float8_e4m3fn)}, "'w' has dtype float8_e4m3fn"),
+        ({"n": np.ones(3)}, "'n' has dtype float64"),
+        ({"n": np.ones(3, "i4")}, "'n' has dtype int32"),
+    ],
+)
+def test_a_like_that_does_not_fit(like, message):
+    with pytest.raises(aiocoll.MismatchError, match=message):
+        reshard({"w": np.ones(3), "n": np.ones(3, "i8")}, like)
+
+
+def block(start, stop, dtype="f4"):
+    return Shard(np.ones((stop - start, 2), dtype), (8, 2), (start, 0))
+
+
+@pytest.mark.parametrize("side", ["publisher", "subscriber"])
+@pytest.mark.parametrize(
+    ("shards", "message"),
+    [
+        ([block(0, 5), block(4, 7)], r"overlap: rank 0 has \[0:5, 0:2\], and rank 1 has \[4:7, "),
+        ([block(0, 5), block(6, 8)], r"hole: they hold 14 of the 16 .* element \(5, 0\)"),
+        ([block(0, 4), block(0, 4)], r"hole: .* element \(4, 0\)"),
+        ([block(0, 0), block(8, 8)], r"hole: .* element \(0, 0\)"),
+        ([block(0, 4), block(4, 8, "f2")], "float32 .* on rank 0, and float16 .* on rank 1"),
+        ([np.ones(3), np.ones(2)], r"\(3,\) on rank 0, and .* \(2,\) on rank 1"),
+    ],
+)
+def test_shards_that_do_not_make_a_tensor(side, shards, message):
+    check = check_sources if side == "publisher" else check_targets
+    with pytest.raises(ValueError, match=f"the {side}'s .*'w'.*{message}"):
+        check([Snapshot({"w": shard}).describe() for shard in shards])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [None, [1.0], np.array(["a"]), np.array([None]), np.ones(1, ">f4"), np.zeros(1, "i4,i4")],
+)
+def test_a_value_that_is_no_array_of_numbers(value):
+    with pytest.raises(TypeError, match="'w' in the publisher's state"):
+        Snapshot({"w": value}).describe()
+    with pytest.raises(TypeError, match="'w' in the subscriber's like"):
+        _ = Template({"w": value}).layout
+
+
+def test_bad_states_and_shards():
+    with pytest.raises(TypeError, match="must map names to arrays"):
+        Snapshot([np.ones(1)])
+    with pytest.raises(TypeError, match="a name must be a str"):
+        _ = Template({0: np.ones(1)}).layout
+    for shape, offset in [((4,), (3,)), ((4,), (-1,)), ((4, 1), (0, 0)), ((4,), ())]:
+        with pytest.raises(ValueError, match="does not lie inside"):
+            Shard(np.ones(2), shape, offset)
+    with pytest.raises(TypeError, match="offset must hold an integer"):
+        Shard(np.ones(2), (4,), 2)
+    with pytest.raises(TypeError, match="holds an array"):
+        Shard([1, 2], (4,), (0,))
