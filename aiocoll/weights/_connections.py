@@ -64,7 +64,7 @@ class Connections:
         )
 
     async def meet(self, rank: int) -> Group | None:
-        """Form a group of the publisher, as rank 0, and one subscriber. None if none came in time."""
+        """A group of the publisher, as rank 0, and one subscriber, if they meet in time."""
         try:
             async with asyncio.timeout(_KNOCK_SECONDS):
                 # It carries only objects, so it takes the backend that is always there.

@@ -1,8 +1,8 @@
 """What a publisher's rank 0 and a replica's rank 0 say to each other.
 
-A replica knocks, and is given a `Ticket` to a group of both parties' ranks. There it gets an `Offer`
-for each version. If it wants that, it gets a `Route`, and another each time that one is cut. When it
-has all the bytes it gets a `Commit`. It answers each of the three with a `Status`.
+A replica knocks, and is given a `Ticket` to a group of both parties' ranks. There it gets an
+`Offer` for each version. If it wants that, it gets a `Route`, and another each time that one is
+cut. When it has all the bytes it gets a `Commit`. It answers each of the three with a `Status`.
 """
 
 from dataclasses import dataclass

@@ -307,7 +307,7 @@ class Publisher(Party):
         return await side.from_leader(lead)
 
     def _check_fit(self, replicas: list[Replica]) -> None:
-        """If a replica fitted this publisher's earlier states, a misfit is the new state's fault."""
+        """If a replica fitted the earlier states, a misfit is the new state's fault."""
         for replica in replicas:
             try:
                 if replica.has_fitted:

@@ -83,7 +83,11 @@ class Subscriber(Party):
         if group is not None and label is not None:
             raise ValueError("label is for a single process. Give a group's ranks theirs in join()")
         super().__init__(name, address, group, token, backend, label)
-        self._like: Mapping[str, Any] | None = like
+        self._template: Template | Exception
+        try:
+            self._template = Template(like)
+        except (TypeError, ValueError) as error:  # For entering to raise, on every rank.
+            self._template = error
         self._streams: bool | None = None  # None until the consumer has shown which it does.
         # The answer to the consumer's request, until that has taken it.
         self._request: Promise[Update | StreamedUpdate] | None = None
@@ -168,16 +172,17 @@ class Subscriber(Party):
                 self._asking.clear()
 
     async def _open(self) -> None:
-        like, self._like = self._like, None
-        templates = []
+        template = self._template
+        del self._template  # It keeps an update's memory, which is to end with the block.
 
         async def describe() -> bytes:
-            assert like is not None
-            templates.append(Template(like))
-            return templates[0].layout
+            if isinstance(template, Exception):
+                raise template
+            return template.layout
 
         check_targets(await self._side.each(describe))
-        self._spawn(self._subscribe(templates[0]))
+        assert isinstance(template, Template)
+        self._spawn(self._subscribe(template))
         self._spawn(self._hand_over())
 
     def _put(self, update: Update | StreamedUpdate) -> None:

@@ -39,7 +39,7 @@ def unlogged(future: Future[T]) -> Future[T]:
 
 
 async def settle(futures: Iterable[Future[Any]]) -> None:
-    """Wait until these operations have ended, in whatever way, and so have let go of their arrays."""
+    """Wait until these operations have ended, in any way, and have let go of their arrays."""
     for future in [unlogged(each) for each in futures]:
         with suppress(CollectiveError):
             await future

@@ -1,0 +1,192 @@
+"""Parties in processes of their own, which die and freeze in mid-update."""
+
+import os
+import secrets
+import signal
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+from components import require
+from hosts import Hosts
+from sync_rig import LARGE, check, state
+
+import aiocoll
+from aiocoll.testing import Ranks
+from aiocoll.weights import Publisher, Subscriber
+from aiocoll.weights._packing import Snapshot
+from aiocoll.weights._unpacking import Assembly
+
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
+
+@contextmanager
+def signalled(number, owner, method, after):
+    """This process gets the signal in that call of the method, counted from 0."""
+    original, calls = getattr(owner, method), iter(range(after, -1000, -1))
+
+    def counted(*args):
+        if next(calls) == 0:
+            os.kill(os.getpid(), number)
+        return original(*args)
+
+    with mock.patch.object(owner, method, counted):
+        yield
+
+
+def wait_frozen(job, rank):
+    deadline = time.monotonic() + 60
+    while psutil.Process(job.processes[rank].pid).status() != psutil.STATUS_STOPPED:
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def parties(size):
+    """This process's party and its group. The job's ranks form parties of this size."""
+    with aiocoll.join(label=f"p{os.environ['AIOCOLL_RANK']}", backend="zmq") as everyone:
+        party = everyone.rank // size
+        return party, everyone.split(party).wait()
+
+
+def three_replicas_in_a_chain(address, backend, number):
+    """The second replica's second rank gets the signal in version 2."""
+    party, group = parties(2)
+    options = {"address": address, "group": group, "backend": backend}
+    if party == 0:
+        with Publisher("policy", **options) as publisher:
+            for count in 1, 2, 3:
+                publisher.wait_subscribers(count).wait()
+                Ranks.report(f"connected {count}")
+            labels = []
+            for version in 1, 2, 3:
+                weights = state(version, LARGE, group.rank, 2)
+                labels.append(publisher.publish(weights, version=version).wait())
+                Ranks.report(f"published {version}")
+                Ranks.hear(f"taken {version}")
+            return labels
+    Ranks.hear(f"start {party}")
+    layout = LARGE, group.rank, 2, 1
+    with Subscriber("policy", like=state(0, *layout), **options) as updates:
+        for version in 1, 2, 3:
+            try:
+                update = next(updates)
+            except aiocoll.PeerLostError as error:
+                return error.ranks, str(error)
+            assert check(update.version, update.state, *layout) == version
+            if (party, group.rank, version) == (2, 1, 1):
+                trap = signalled(number, Assembly, "unpack", 3)
+                trap.__enter__()
+            Ranks.report(f"has {version}")
+
+
+def build_the_chain(job):
+    for party in 1, 2, 3:
+        job.tell(f"start {party}")
+        job.expect(f"connected {party}", [0])
+    job.expect("has 1", range(2, 8))
+
+
+EVERYONE = [f"p{rank}" for rank in range(2, 8)]
+
+
+def lose_the_middle_of_the_chain(job):
+    job.tell("taken 1")
+    job.expect("has 2", [2, 3, 6, 7])
+    job.tell("taken 2")
+    job.tell("taken 3")
+    first, second, (ranks, message) = job.results([0, 1, 4])
+    survivors = ["p2", "p3", "p6", "p7"]
+    assert first == second == [EVERYONE, survivors, survivors]
+    assert ranks == (1,) and "lost its rank 1 (p5)" in message
+    job.results([2, 3, 6, 7])
+    assert not any("nobody read" in job.stderr(rank) for rank in range(8))
+
+
+@pytest.mark.parametrize("backend", ["zmq", "gloo", "ucc"])
+def test_a_replica_loses_a_rank_across_hosts(backend, request):
+    if backend != "zmq":
+        require(backend)
+    if backend == "gloo":
+        request.getfixturevalue("forked_with_torch")
+    with Hosts(4) as hosts:
+        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
+        arguments = f"{hosts.ips[0]}:29501", backend, signal.SIGKILL
+        placement = [rank // 2 for rank in range(8)]
+        with hosts.ranks(
+            three_replicas_in_a_chain, placement, *arguments, env=env, timeout=110
+        ) as job:
+            build_the_chain(job)
+            lose_the_middle_of_the_chain(job)
+
+
+def test_those_behind_a_frozen_replica_are_fed_from_further_up(tmp_path):
+    with Ranks(three_replicas_in_a_chain, 8, f"file://{tmp_path}/a", "shm", signal.SIGSTOP) as job:
+        build_the_chain(job)
+        job.tell("taken 1")
+        wait_frozen(job, 5)
+        job.expect("has 2", [2, 3, 6, 7])
+        job.kill(5)
+        lose_the_middle_of_the_chain(job)
+
+
+def freeze_past_the_timeout(address):
+    if os.environ["AIOCOLL_RANK"] == "1":
+        with (
+            signalled(signal.SIGSTOP, Assembly, "unpack", 14),  # The last buckets are on their way.
+            Subscriber("policy", address=address, like=state(0, LARGE), label="p1") as updates,
+        ):
+            update = next(updates)
+            return check(update.version, update.state, LARGE)
+    with Publisher("policy", address=address) as publisher:
+        publisher.wait_subscribers().wait()
+        weights, start = state(1, LARGE), time.monotonic()
+        labels = publisher.publish(weights, version=1, timeout=1).wait()
+        seconds = time.monotonic() - start
+        for array in weights.values():
+            array.fill(np.nan)
+        Ranks.report("timed out", (labels, seconds))
+        publisher.wait_subscribers().wait()
+        return publisher.publish(state(2, LARGE), version=2).wait()
+
+
+def test_a_frozen_subscriber_holds_publish_only_until_its_timeout_and_comes_back(tmp_path):
+    with Ranks(freeze_past_the_timeout, 2, f"file://{tmp_path}/a") as job:
+        ((labels, seconds),) = job.expect("timed out", [0])
+        assert labels == [] and 1 <= seconds < 8  # After 10 s it would count as lost anyway.
+        wait_frozen(job, 1)
+        job.resume(1)
+        assert job.results() == [["p1"], 2]
+        assert "p1 did not get version 1: publish's timeout of 1 s" in job.stderr(0)
+
+
+def lose_a_trainer(address):
+    """The trainers' rank 0, which hosts the rendezvous, dies. The other starts anew, alone."""
+    party, group = parties(2)
+    if party == 1:
+        layout = LARGE, group.rank, 2, 1
+        with Subscriber("policy", address=address, like=state(0, *layout), group=group) as updates:
+            first = next(updates)
+            Ranks.report("has 1")
+            return [check(it.version, it.state, *layout) for it in (first, next(updates))]
+    with Publisher("policy", address=address, group=group) as publisher:
+        publisher.wait_subscribers().wait()
+        publisher.publish(state(1, LARGE, group.rank, 2), version=1).wait()
+        Ranks.hear("die")
+        with (
+            signalled(0 if group.rank else signal.SIGKILL, Snapshot, "pack", 4),
+            pytest.raises(aiocoll.PeerLostError, match=r"lost its rank 0 \(p0\)"),
+        ):
+            publisher.publish(state(2, LARGE, group.rank, 2), version=2).wait()
+    with Publisher("policy", address=address) as publisher:
+        publisher.wait_subscribers().wait()
+        return publisher.publish(state(0, LARGE), version=0).wait()
+
+
+def test_subscribers_outlive_a_publisher_that_dies_in_mid_update(tmp_path):
+    with Ranks(lose_a_trainer, 4, f"ipc://{tmp_path}/a") as job:
+        job.expect("has 1", [2, 3])
+        job.tell("die")
+        assert job.results([1, 2, 3]) == [["p2", "p3"], [1, 0], [1, 0]]
