@@ -1,0 +1,69 @@
+"""Packing and unpacking on simulated GPUs. The simulator fails a test on any unordered access."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import simulator
+from resharding_rig import Resharding
+from simulator.jobs import simulate
+
+from aiocoll.weights import Shard
+from aiocoll.weights._packing import Snapshot
+from aiocoll.weights._unpacking import Template
+
+WHOLE = np.arange(600, dtype="f4").reshape(20, 30)
+
+
+def on_own_streams(library):
+    if library == "torch":
+        import torch
+
+        torch.cuda.set_device(1)
+        trainer, server = torch.cuda.Stream(), torch.cuda.Stream()
+        upload = lambda values: torch.tensor(values, device="cuda:1")  # noqa: E731
+    else:
+        import cupy
+
+        cupy.cuda.Device(1).use()
+        trainer, server = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        upload = cupy.asarray
+
+    with server:
+        tied = upload(np.zeros((20, 30), "f2"))
+        part = Shard(upload(np.zeros((20, 7), "f8")), (20, 30), (0, 5))
+        like = {"w": tied, "tied": tied, "part": part, "host": WHOLE, "step": upload(np.int64(0))}
+        template = Template(like)
+
+    def arrive(snapshot, stream):
+        job = Resharding([snapshot], [template], 512)
+        return dict(job.stream()) if stream else job.update()
+
+    copies = []
+    with ThreadPoolExecutor(1) as worker:
+        for step in range(4):
+            with trainer:
+                weight = upload(WHOLE.T.copy()).T
+                state = dict.fromkeys(like, weight) | {"step": upload(np.int64(step))}
+                simulator.delay(0.02, trainer, 1)
+                weight += step
+                snapshot = Snapshot(state)
+            update = worker.submit(arrive, snapshot, step % 2).result()
+            assert update["w"] is update["tied"] and update["w"].device == tied.device
+            assert update["w"].dtype == tied.dtype and update["part"].offset == (0, 5)
+            assert np.array_equal(update["host"], WHOLE + step)
+            with server:
+                # The update is dropped, and its memory free for the next, before these have run.
+                simulator.delay(0.05, server, 1)
+                copies.append([update["w"] * 1, update["part"].array * 1, update["step"] * 1])
+            del update
+    with server:
+        for step, copy in enumerate(copies):
+            expected = [(WHOLE + step).tolist(), (WHOLE + step)[:, 5:12].tolist(), step]
+            assert [each.tolist() for each in copy] == expected
+    return simulator.contexts()
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_copies_follow_the_users_streams_and_touch_no_other_gpu(library, forked_ranks):
+    assert simulate(on_own_streams, 1, library, libraries=(library,)) == [[1]]
