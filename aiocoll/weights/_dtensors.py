@@ -1,7 +1,6 @@
 """Which parts of a tensor a DTensor's local array holds. It never imports torch."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable
 from itertools import accumulate, product
@@ -21,11 +20,6 @@ class _Split(NamedTuple):
     """The dimension is first cut into this many parts, and the rank has a chunk of each."""
 
 
-def is_dtensor(value: object) -> bool:
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and isinstance(value, kind)
-
-
 def blocks_of(dtensor: Any, local_shape: Ints) -> tuple[Block, ...]:
     """This rank's blocks. torch's helper gives one offset, which is wrong for strided shards."""
     spec, shape = dtensor._spec, tuple(dtensor.shape)
@@ -37,7 +31,7 @@ def blocks_of(dtensor: Any, local_shape: Ints) -> tuple[Block, ...]:
     placements = tuple(map(_dim_and_factor, spec.placements))
     sizes = tuple(spec.mesh.shape)
     blocks, expected = _blocks(shape, placements, sizes, tuple(coordinate), order, ordered)
-    if expected != local_shape and (blocks or math.prod(local_shape)):
+    if expected != local_shape and (blocks or 0 not in local_shape):
         raise ValueError(
             f"its local tensor has shape {local_shape}, but its placements {spec.placements} give "
             f"this rank {expected} of {shape}. Give such a part as an aiocoll.weights.Shard"
@@ -51,7 +45,7 @@ def maker_of(dtensor: Any) -> Callable[[Any], Any]:
     if not dtensor.is_contiguous():
         stride = sys.modules["torch"].empty(dtensor.shape, device="meta").stride()
         spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(stride=stride))
-    kind = sys.modules["torch.distributed.tensor"].DTensor
+    kind = type(dtensor)
     # Unlike from_local, this keeps the order of the shards.
     return lambda local: kind(local, spec, requires_grad=False)
 
@@ -80,9 +74,12 @@ def _blocks(
     ordered: bool,
 ) -> tuple[tuple[Block, ...], Ints]:
     """The blocks, and the shape of the local array. ``order`` lists mesh dimensions, if known."""
+    axes = [axis for each in order for axis in each]
+    if len(axes) != sum(map(bool, placements)):
+        axes = list(range(len(sizes)))
     splits = [
         _Split(placement[0] % len(shape), sizes[axis], coordinate[axis], placement[1])
-        for axis in [axis for axes in order for axis in axes] or range(len(sizes))
+        for axis in axes
         if (placement := placements[axis])
     ]
     by_dim, local_shape = [], []

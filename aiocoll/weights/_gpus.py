@@ -20,16 +20,19 @@ from aiocoll.weights._casting import TEMPORARY_ELEMENTS, cast
 
 
 class Gpu(ABC):
-    """One library's GPU, and the stream that was current on it when this was made.
+    """One library's GPU. `mark` is for the user's thread. The rest block, and are for a worker."""
 
-    The methods block, and are for a worker thread.
-    """
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = ordinal
+        self._stream: Any = None
+        self._event: Any = None
 
-    def __init__(self, ordinal: int, stream: Any, event: Any) -> None:
-        self._ordinal, self._stream, self._event = ordinal, stream, event
+    @abstractmethod
+    def mark(self) -> None:
+        """Note the current stream as the user's, and the work that is on it now."""
 
     def wait(self) -> None:
-        """Wait for the work that was on the user's stream when this was made."""
+        """Wait for the work that `mark` noted."""
         self._event.synchronize()
 
     @abstractmethod
@@ -50,10 +53,10 @@ class Gpu(ABC):
 
 
 class TorchGpu(Gpu):
-    def __init__(self, ordinal: int) -> None:
+    def mark(self) -> None:
         cuda = sys.modules["torch"].cuda
-        stream = cuda.current_stream(ordinal)
-        super().__init__(ordinal, stream, stream.record_event(cuda.Event(blocking=True)))
+        self._stream = cuda.current_stream(self._ordinal)
+        self._event = self._stream.record_event(cuda.Event(blocking=True))
 
     def empty(self, shape: Ints, dtype: Any) -> Any:
         torch = sys.modules["torch"]
@@ -92,13 +95,13 @@ class TorchGpu(Gpu):
 class CupyGpu(Gpu):
     """It casts on the host, since CuPy has bfloat16 only in some builds."""
 
-    def __init__(self, ordinal: int) -> None:
+    def mark(self) -> None:
         cuda = sys.modules["cupy"].cuda
-        with cuda.Device(ordinal):
+        with cuda.Device(self._ordinal):
             stream = cuda.get_current_stream()
-            event = stream.record(cuda.Event(block=True, disable_timing=True))
+            self._event = stream.record(cuda.Event(block=True, disable_timing=True))
         # To a worker, the per-thread stream would be its own. The legacy stream follows them all.
-        super().__init__(ordinal, cuda.Stream.null if stream == cuda.Stream.ptds else stream, event)
+        self._stream = cuda.Stream.null if stream == cuda.Stream.ptds else stream
 
     def empty(self, shape: Ints, dtype: Any) -> Any:
         own = self._enter()

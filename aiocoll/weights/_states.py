@@ -3,27 +3,21 @@
 import functools
 import math
 import sys
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Box, Ints
-from aiocoll.weights._dtensors import blocks_of, is_dtensor
+from aiocoll.weights._dtensors import blocks_of, maker_of
 from aiocoll.weights._gpus import CupyGpu, Gpu, TorchGpu
 from aiocoll.weights._layout import Block, Entry
 from aiocoll.weights._shard import Shard
 
-
-class Value(NamedTuple):
-    """One value of a state."""
-
-    given: Any
-    array: Any
-    """This rank's own elements: those of a Shard or a DTensor, or else the value itself."""
-    gpu: Gpu | None
+Value: TypeAlias = tuple[Any, Any, Gpu | None]
+"""A value of a state, this rank's own array of it (a Shard or a DTensor holds one), and its GPU."""
 
 
 def values_of(state: Mapping[str, Any], what: str) -> dict[str, Value]:
@@ -33,30 +27,32 @@ def values_of(state: Mapping[str, Any], what: str) -> dict[str, Value]:
             f"{what} must map names to arrays, as model.state_dict() does, and is of type "
             f"{type(state).__name__}"
         )
-    found = {name: (given, *_locate(given)) for name, given in state.items()}
-    gpus = {where: where[0](where[1]) for where in {each[2] for each in found.values()} if where}
-    return {
-        name: Value(given, array, gpus[where] if where else None)
-        for name, (given, array, where) in found.items()
-    }
-
-
-def _locate(given: Any) -> tuple[Any, tuple[type[TorchGpu | CupyGpu], int] | None]:
-    array = given.array if isinstance(given, Shard) else given
-    if is_torch(array):
-        if is_dtensor(given):
+    tensor, dtensor, cupy_array = _classes()
+    gpus: dict[tuple[type[Gpu], int], Gpu] = {}
+    values: dict[str, Value] = {}
+    for name, given in state.items():
+        array = given.array if isinstance(given, Shard) else given
+        where: tuple[type[Gpu], int] | None = None
+        if isinstance(given, dtensor):
             array = given._local_tensor
             if array.is_meta and given.device_mesh.device_type == "cuda":
-                return array, (TorchGpu, sys.modules["torch"].cuda.current_device())
-        if array.is_cuda:
-            return _awaited(array), (TorchGpu, array.get_device())
-    elif isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return array, (CupyGpu, array.device.id)
-    return array, None
+                where = TorchGpu, sys.modules["torch"].cuda.current_device()
+        if isinstance(array, tensor) and array.is_cuda:
+            array, where = _awaited(array), (TorchGpu, array.get_device())
+        elif isinstance(array, cupy_array):
+            where = CupyGpu, array.device.id
+        if where and where not in gpus:
+            gpus[where] = where[0](where[1])
+        values[name] = given, array, gpus[where] if where else None
+    for gpu in gpus.values():
+        gpu.mark()
+    return values
 
 
-def is_torch(array: object) -> bool:
-    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+def _classes() -> list[Any]:
+    """Tensor, DTensor and CuPy's array. For one that is not loaded, what matches nothing."""
+    names = ("torch", "Tensor"), ("torch.distributed.tensor", "DTensor"), ("cupy", "ndarray")
+    return [getattr(sys.modules.get(module), name, ()) for module, name in names]
 
 
 def _awaited(array: Any) -> Any:
@@ -65,14 +61,15 @@ def _awaited(array: Any) -> Any:
 
 
 def describe(values: dict[str, Value], what: str, *, needs_data: bool) -> dict[str, Entry]:
-    """Check and describe each value. Each `Value.array` is a plain array afterwards."""
+    """Check and describe each value. Afterwards each has a plain array."""
+    tensor, dtensor, _ = _classes()
     entries = {}
     first_names: dict[Hashable, str] = {}
     for name, (given, array, gpu) in values.items():
         try:
             if not isinstance(name, str):
                 raise TypeError("a name must be a str")
-            if is_torch(array):
+            if isinstance(array, tensor):
                 array = _awaited(array)
                 dtype, memory = _check_torch(array, needs_data)
             elif gpu:
@@ -85,14 +82,20 @@ def describe(values: dict[str, Value], what: str, *, needs_data: bool) -> dict[s
                     f"it is of type {type(array).__name__}, and not a NumPy array, a torch tensor, "
                     "a CuPy array, a DTensor or a Shard"
                 )
-            shape, blocks = _extent(given, tuple(array.shape))
+            shape = tuple(array.shape)
+            if is_dtensor := isinstance(given, dtensor):
+                shape, blocks = tuple(given.shape), blocks_of(given, shape)
+            elif isinstance(given, Shard):
+                shape, blocks = given.shape, _single_block(shape, given.offset)
+            else:
+                blocks = _single_block(shape, (0,) * len(shape))
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{name!r} in {what}: {error}") from None
-        values[name] = Value(given, array, gpu)
+        values[name] = given, array, gpu
         # Broadcast arrays, which may stand in for real ones in like, are not tied weights.
         key = name if 0 in memory[1] or not blocks else (memory, gpu, array.dtype, shape, blocks)
-        tied_to = first_names.setdefault((key, isinstance(given, Shard), is_dtensor(given)), name)
+        tied_to = first_names.setdefault((key, isinstance(given, Shard), is_dtensor), name)
         entries[name] = Entry(name, dtype, shape, blocks, tied_to)
     return entries
 
@@ -127,13 +130,11 @@ def _name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
-def _extent(given: Any, local_shape: Ints) -> tuple[Ints, tuple[Block, ...]]:
-    """The shape of the whole tensor, and this rank's blocks of it."""
-    if is_dtensor(given):
-        return tuple(given.shape), blocks_of(given, local_shape)
+def wrapper_of(given: Any) -> Callable[[Any], Any] | None:
+    """For a Shard or a DTensor, a function that makes another of its kind from a local array."""
     if isinstance(given, Shard):
-        return given.shape, _single_block(local_shape, given.offset)
-    return local_shape, _single_block(local_shape, (0,) * len(local_shape))
+        return functools.partial(Shard, shape=given.shape, offset=given.offset)
+    return maker_of(given) if isinstance(given, _classes()[1]) else None
 
 
 @functools.lru_cache(maxsize=1024)

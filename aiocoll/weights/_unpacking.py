@@ -15,12 +15,10 @@ from numpy.typing import NDArray
 from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Ints
 from aiocoll.weights._casting import cast
-from aiocoll.weights._dtensors import is_dtensor, maker_of
 from aiocoll.weights._gpus import Gpu
 from aiocoll.weights._layout import Layout, encode
 from aiocoll.weights._plan import Bucket, Item, Plan, aligned
-from aiocoll.weights._shard import Shard
-from aiocoll.weights._states import Value, describe, values_of
+from aiocoll.weights._states import Value, describe, values_of, wrapper_of
 
 
 class _Form(NamedTuple):
@@ -36,10 +34,7 @@ class _Form(NamedTuple):
     @classmethod
     def of(cls, value: Value, dtype: str) -> "_Form":
         given, array, gpu = value
-        wrap = maker_of(given) if is_dtensor(given) else None
-        if isinstance(given, Shard):
-            wrap = functools.partial(Shard, shape=given.shape, offset=given.offset)
-        return cls(tuple(array.shape), dtype, array.dtype, gpu, wrap)
+        return cls(tuple(array.shape), dtype, array.dtype, gpu, wrapper_of(given))
 
     @property
     def nbytes(self) -> int:

@@ -173,6 +173,26 @@ def fsdp_with_tensor_parallelism():
     check([wholes], states)
 
 
+def strided_shards_that_fsdp_did_not_make():
+    """For some uneven sizes, distribute_tensor cuts these placements otherwise than FSDP."""
+    from torch.distributed.tensor import Shard as Along
+    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    wholes = {str(size): torch.arange(size) for size in range(1, 33)}
+    placements = [_StridedShard(0, split_factor=4), Along(0)]
+
+    def split(mesh):
+        return [distribute_tensor(w, mesh, placements, src_data_rank=None) for w in wholes.values()]
+
+    by_tensor = zip(*on_each_rank((2, 4), split), strict=True)
+    for (name, whole), parts in zip(wholes.items(), by_tensor, strict=True):
+        try:
+            check([{name: part} for part in parts], [{name: whole}])
+        except ValueError as error:
+            assert len(whole) % 4 and "its local tensor has shape" in str(error)
+
+
 def odd_dtensors():
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Partial
@@ -201,6 +221,7 @@ def odd_dtensors():
 def dtensors():
     random_dtensors()
     fsdp_with_tensor_parallelism()
+    strided_shards_that_fsdp_did_not_make()
     odd_dtensors()
 
 
