@@ -1,69 +1,105 @@
-"""A trainer pushes its weights to servers, which may die, restart and rejoin at any time.
+"""A trainer publishes distilgpt2's weights to web servers. Any of them may die and be restarted.
 
-    python examples/weight_sync.py trainer
-    python examples/weight_sync.py server      # any number of these; kill and restart them
+    pip install torch transformers fastapi uvicorn
+    torchrun --nproc-per-node 2 examples/weight_sync.py
+    uvicorn --app-dir examples weight_sync:app --port 8000    # any number, each on its own port
+    curl localhost:8000/complete --json '{"prompt": "Beautiful is"}'
 
-The trainer starts as a group of one. It grows the group when servers wait to join, and shrinks it
-when one is lost.
+The trainer holds float32 shards under FSDP2, and each server the whole model in bfloat16. Across
+hosts, give all of them an AIOCOLL_TOKEN, and as WEIGHTS_ADDRESS a port of the first trainer's host.
 """
 
-import argparse
 import asyncio
+import contextlib
 import itertools
+import os
+import threading
 
-import numpy as np
+import torch
+import torch.distributed as dist
+from fastapi import FastAPI
+from pydantic import BaseModel, Field
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import aiocoll
+import aiocoll.torch
+from aiocoll.weights import Publisher, Subscriber, Update
 
-SHAPES = {"embedding": (1000, 256), "head": (256, 10)}
-
-
-def make_weights() -> dict[str, np.ndarray]:
-    return {name: np.zeros(shape, np.float32) for name, shape in SHAPES.items()}
-
-
-async def train(address: str) -> None:
-    weights = make_weights()
-    group = await aiocoll.join("weights", rank=0, world_size=1, address=address)
-    for version in itertools.count(1):
-        await asyncio.sleep(0.1)  # This and the next two lines stand for a training step.
-        for array in weights.values():
-            array += 1
-        try:
-            joiners = await group.wait_joiners(timeout=0)
-            await group.broadcast_object([version, joiners])
-            await group.broadcast(weights)
-            print(f"version {version} sent to {group.world_size - 1} servers", flush=True)
-            if joiners:
-                group = await group.grow(None)
-        except aiocoll.PeerLostError:
-            # No majority is needed: the side that has the trainer is the one that goes on.
-            group = await group.shrink(min_size=1)
+MODEL = "distilbert/distilgpt2"
+ADDRESS = os.environ.get("WEIGHTS_ADDRESS", "localhost:29400")
+TEXTS = ["Beautiful is better than ugly.", "Explicit is better than implicit."]
 
 
-async def serve(address: str) -> None:
-    weights, incoming = make_weights(), make_weights()
-    group = await aiocoll.join_running("weights", address=address)
-    while True:
-        try:
-            version, joiners = await group.broadcast_object(None)
-            # A broadcast that fails leaves its arrays undefined, so never receive into live ones.
-            await group.broadcast(incoming)
-            weights, incoming = incoming, weights
-            means = [float(array.mean(dtype=float)) for array in weights.values()]
-            print(f"serving version {version}, means {means}", flush=True)
-            if joiners:
-                group = await group.grow(None)
-        except aiocoll.PeerLostError:
-            group = await group.shrink(min_size=1)
-            if group.parent_ranks[0] != 0:
-                print("the trainer has gone")
-                return await group.close()
+async def train() -> None:
+    dist.init_process_group("aiocoll")
+    model = AutoModelForCausalLM.from_pretrained(MODEL).train()
+    for module in *model.transformer.h, model:
+        fully_shard(module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    text = TEXTS[dist.get_rank() % len(TEXTS)]
+    tokens = AutoTokenizer.from_pretrained(MODEL).encode(text, return_tensors="pt")
+
+    async with (
+        aiocoll.join() as trainers,
+        Publisher("policy", address=ADDRESS, group=trainers) as publisher,
+    ):
+        for step in itertools.count(1):
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            servers = await publisher.publish(model.state_dict(), version=step)
+            if trainers.rank == 0:
+                print(f"version {step} is on {len(servers)} servers", flush=True)
+
+
+class Server:
+    """The model that answers requests. Its version is None until the first update."""
+
+    def __init__(self) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+        self.version: int | None = None
+        self.lock = threading.Lock()  # An update is loaded between requests, never during one.
+
+    def complete(self, prompt: str, tokens: int) -> dict:
+        given = self.tokenizer(prompt, return_tensors="pt")
+        with self.lock:
+            [output] = self.model.generate(**given, max_new_tokens=tokens, do_sample=False)
+            return {"text": self.tokenizer.decode(output), "version": self.version}
+
+    def load(self, update: Update) -> None:
+        with self.lock:
+            self.model.load_state_dict(update.state)
+            self.version = update.version
+
+    async def follow_trainer(self) -> None:
+        async with Subscriber("policy", address=ADDRESS, like=self.model.state_dict()) as updates:
+            async for update in updates:
+                await asyncio.to_thread(self.load, update)
+
+
+@contextlib.asynccontextmanager
+async def lifespan(app: FastAPI):
+    app.state.server = Server()
+    async with asyncio.TaskGroup() as tasks:
+        following = tasks.create_task(app.state.server.follow_trainer())
+        yield
+        following.cancel()
+
+
+app = FastAPI(lifespan=lifespan)
+
+
+class Query(BaseModel):
+    prompt: str = Field(min_length=1, max_length=200)
+    tokens: int = Field(8, ge=1, le=100)
+
+
+@app.post("/complete")
+def complete(query: Query) -> dict:
+    return app.state.server.complete(query.prompt, query.tokens)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Keep servers' weights in step with a trainer's.")
-    parser.add_argument("role", choices=["trainer", "server"])
-    parser.add_argument("--address", default="tcp://127.0.0.1:29400")
-    options = parser.parse_args()
-    asyncio.run((train if options.role == "trainer" else serve)(options.address))
+    asyncio.run(train())

@@ -37,16 +37,17 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 @contextmanager
-def forked_ranks(*, torch=False):
-    """Within the block ranks are forked, and with ``torch`` they have imported that too."""
-    popen = functools.partial(_popen, torch) if sys.platform == "linux" else subprocess.Popen
+def forked_ranks(*modules, torch=False):
+    """Within the block ranks are forked. They have imported ``modules`` too, and ``torch``."""
+    modules += ("torch.distributed",) * torch
+    popen = functools.partial(_popen, modules) if sys.platform == "linux" else subprocess.Popen
     with mock.patch.object(
         start, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": popen})
     ):
         yield
 
 
-def _popen(torch, command, **options):
+def _popen(modules, command, **options):
     at = command.index(sys.executable) if sys.executable in command else len(command)
     prefix, program = command[:at], command[at + 2 :]
     if (
@@ -55,7 +56,7 @@ def _popen(torch, command, **options):
         and (not prefix or _only_picks_a_host(prefix))
         and _start_up_settings(options["env"]) == _start_up_settings(_SERVER_ENV)
     ):
-        extra = ["torch.distributed"] * torch + ["ml_dtypes"] * ("SIMULATED_CUDA" in options["env"])
+        extra = [*modules] + ["ml_dtypes"] * ("SIMULATED_CUDA" in options["env"])
         return _Forked(next(_servers(*extra)), prefix, program, **options)
     return subprocess.Popen(command, **options)
 
@@ -75,7 +76,7 @@ def _servers(*extra):
     """Ranks take them in turn, so as to differ in their addresses and in the hashes of strings."""
     modules = [*_LIBRARIES, *extra]
     sockets = []
-    for _ in range(2 if extra else 4):
+    for _ in range(1 if "transformers" in extra else 2 if extra else 4):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             script = Path(__file__).with_name("fork_server.py")
