@@ -21,10 +21,15 @@ def status_mib(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def reset_peak() -> float:
+    """Bring the high-water mark down to what is resident now, and return that."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return status_mib("VmRSS")
+
+
 async def growth(bench: Bench, group, data: Doubling) -> float:
     data.prepare()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = status_mib("VmRSS")
+    before = reset_peak()
     await group.allreduce(data.t)
     peak = status_mib("VmHWM")
     if not data.check(1):
