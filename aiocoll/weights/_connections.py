@@ -4,19 +4,20 @@ import asyncio
 import math
 import secrets
 from collections.abc import Awaitable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import aiocoll
 from aiocoll import Future, Group, lowlevel
+from aiocoll.weights._side import Side
 from aiocoll.weights._tasks import race, unlogged
-
-T = TypeVar("T")
 
 # Long enough for every rank to load its backend on a busy host.
 JOIN_SECONDS = 60.0
 # A party that dies or freezes while it knocks keeps the others waiting for at most this long.
 _KNOCK_SECONDS = 5.0
 _NAME_BYTES = 200
+# A group that carries no arrays takes the backend that is always there.
+_FOR_OBJECTS = "zmq"
 
 
 class Connections:
@@ -57,6 +58,17 @@ class Connections:
         except lowlevel.RankTakenError:
             raise self.second_publisher() from None
 
+    async def check_access(self, side: Side) -> None:
+        """Have a party's ranks meet at the address, so that one's bad token fails that party."""
+        groups = []
+
+        async def join() -> None:
+            name = f"{self.name}/check"
+            groups.append(await self._join(name, side.rank, side.size, JOIN_SECONDS, _FOR_OBJECTS))
+
+        await side.together(join)
+        self.release(*groups)
+
     def second_publisher(self) -> aiocoll.RendezvousError:
         return aiocoll.RendezvousError(
             f"another live publisher of {self.name!r} is at {self.address}. Stop it first, or "
@@ -67,8 +79,7 @@ class Connections:
         """A group of the publisher, as rank 0, and one subscriber, if they meet in time."""
         try:
             async with asyncio.timeout(_KNOCK_SECONDS):
-                # It carries only objects, so it takes the backend that is always there.
-                return await self._join(f"{self.name}/knock", rank, 2, math.inf, "zmq")
+                return await self._join(f"{self.name}/knock", rank, 2, math.inf, _FOR_OBJECTS)
         except TimeoutError:
             return None
 

@@ -13,6 +13,8 @@ from aiocoll.weights._tasks import cancel, unlogged
 _log = logging.getLogger("aiocoll")
 
 _LONGEST_PATIENCE = 2.0
+# The share of that for which replicas that are ready wait for the others, to form one chain.
+_GATHERING = 0.25
 
 
 def patience_for(timeout: float) -> float:
@@ -114,7 +116,8 @@ class Delivery:
         if len(self._wanting) == len(self._unfinished):
             self._route()
         elif self._wanting and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(self._patience / 4, self._route)
+            delay = _GATHERING * self._patience
+            self._timer = asyncio.get_running_loop().call_later(delay, self._route)
 
     def _route(self) -> None:
         if self._timer is not None:

@@ -150,7 +150,9 @@ class Party:
                 self._promises.add(promise)
             else:
                 promise.set_exception(self._error)
-        return unlogged(promise) if expected else promise
+        if expected:
+            unlogged(promise)
+        return promise
 
     def _resolve(self, promise: Promise[T], outcome: T | Exception) -> None:
         with self._lock:

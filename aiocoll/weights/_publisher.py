@@ -46,7 +46,7 @@ class Publisher(Party):
 
     Raises:
         RendezvousError: On entering: another live publisher has the name, or the address cannot
-            be used.
+            be used by every rank.
 
     Example::
 
@@ -142,8 +142,11 @@ class Publisher(Party):
         return unlogged(self._submit(wait))
 
     async def _open(self) -> None:
-        await self._side.from_leader(self._connections.claim)
-        self._spawn(self._answer_knocks() if self._side.leads else self._follow_admissions())
+        side, connections = self._side, self._connections
+        await side.from_leader(connections.claim)
+        if side.size > 1:
+            await connections.check_access(side)
+        self._spawn(self._answer_knocks() if side.leads else self._follow_admissions())
 
     async def _drain(self) -> None:
         async with self._turn:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeAlias
@@ -13,12 +14,14 @@ from numpy.typing import NDArray
 from aiocoll import CollectiveError, Future, Group
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._plan import BUCKET_BYTES, Bucket
-from aiocoll.weights._tasks import settle
+from aiocoll.weights._tasks import settle, unlogged
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # How many buckets a rank has on their way out, and how many on their way in.
 _WINDOW = 3
+# How often, within a chain's patience, a rank that waits says so to the next replica.
+_TICKS = 4
 
 
 class Buffers:
@@ -91,6 +94,9 @@ class Relay:
 
     In a group of two parties, the one that sends has the lower ranks. If the next replica fails or
     stalls, its group is aborted and the rest goes on. Any other failure aborts both groups.
+
+    The replica before this one is given up when it has sent nothing for ``patience`` seconds. So
+    that it is not blamed for a wait further up, a rank that is waiting itself sends notes.
     """
 
     rank: int
@@ -100,6 +106,8 @@ class Relay:
     from_publisher: bool
     patience: float
     buffers: Buffers
+    _note_in: Future[Any] | None = None
+    _note_out: Future[None] | None = None
 
     async def run(
         self,
@@ -112,6 +120,8 @@ class Relay:
         coming: deque[_Passage] = deque()
         going: deque[_Passage] = deque()
         try:
+            if not self.from_publisher:
+                self._expect_note()
             while True:
                 for bucket in islice(waiting, _WINDOW - len(coming)):
                     coming.append(self._receive(bucket, place(bucket)))
@@ -134,6 +144,10 @@ class Relay:
                 if future is not None
             )
             raise
+        finally:
+            for note in self._note_in, self._note_out:
+                if note is not None:
+                    note.withdraw()
 
     def _receive(self, bucket: Bucket, data: Bytes | None) -> _Passage:
         buffer = None
@@ -163,7 +177,8 @@ class Relay:
             await self._from_upstream(shared)
         if passage.passed_on is not None:
             try:
-                await _within(self.patience, passage.passed_on)
+                async with asyncio.timeout(self.patience):
+                    await passage.passed_on
             except (CollectiveError, TimeoutError):
                 self._drop_downstream()
                 await settle([passage.passed_on])
@@ -172,15 +187,33 @@ class Relay:
             self.buffers.give(passage.buffer)
 
     async def _from_upstream(self, future: Future[Any]) -> None:
-        # Only the publisher is waited for without a limit: nobody else could take its place.
-        await _within(None if self.from_publisher else self.patience, future)
+        silent_ticks = 0
+        while not future.done():
+            _, pending = await asyncio.wait([future], timeout=self.patience / _TICKS)  # type: ignore[type-var]
+            if not pending:
+                break
+            self._send_note()
+            # The publisher is waited for without a limit: nobody else could take its place.
+            if self._note_in is not None:
+                if self._note_in.done():
+                    self._expect_note()
+                    silent_ticks = 0
+                elif (silent_ticks := silent_ticks + 1) == _TICKS:
+                    raise TimeoutError
+                if self.upstream.lost_ranks:  # As when another rank of this replica has given up.
+                    raise TimeoutError
+        await future
+
+    def _expect_note(self) -> None:
+        self._note_in = unlogged(self.upstream.recv_object(self.rank, tag="waiting"))
+
+    def _send_note(self) -> None:
+        if self.downstream is not None and (self._note_out is None or self._note_out.done()):
+            with suppress(CollectiveError):  # The next bucket's send fails too.
+                note = self.downstream.send_object(None, self.size + self.rank, tag="waiting")
+                self._note_out = unlogged(note)
 
     def _drop_downstream(self) -> None:
         if self.downstream is not None:
             self.downstream.abort()
             self.downstream = None
-
-
-async def _within(seconds: float | None, future: Future[Any]) -> None:
-    async with asyncio.timeout(None if future.done() else seconds):
-        await future

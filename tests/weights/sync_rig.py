@@ -1,15 +1,29 @@
 """States whose every element shows its version, and parties that share this process."""
 
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from unittest import mock
 
 import anyio
 import numpy as np
 
-from aiocoll.weights import Shard
+from aiocoll.weights import Shard, _publisher, _session, _update
+from aiocoll.weights._plan import make_plan
 
 SMALL = {"weight": (6, 4), "bias": (5,), "empty": (0, 3)}
-# Many more buckets than a chain has on their way.
-LARGE = {**SMALL, **{f"layer{n}": (1024, 1024) for n in range(16)}}
+# With `small_buckets`, many more than a chain has on their way.
+LARGE = {**SMALL, **{f"layer{n}": (256, 256) for n in range(16)}}
+
+
+@contextmanager
+def small_buckets():
+    plan = partial(make_plan, bucket_bytes=256 << 10)
+    with (
+        mock.patch.object(_publisher, "make_plan", plan),
+        mock.patch.object(_session, "make_plan", plan),
+        mock.patch.object(_update, "_QUEUED_BYTES", 1 << 20),
+    ):
+        yield
 
 
 def state(version, shapes=SMALL, rank=0, size=1, dim=0):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from components import require
 from hosts import Hosts
-from sync_rig import LARGE, check, state
+from sync_rig import LARGE, check, small_buckets, state
 
 import aiocoll
 from aiocoll.testing import Ranks
@@ -51,6 +51,7 @@ def parties(size):
         return party, everyone.split(party).wait()
 
 
+@small_buckets()
 def three_replicas_in_a_chain(address, backend, number):
     """The second replica's second rank gets the signal in version 2."""
     party, group = parties(2)
@@ -132,6 +133,7 @@ def test_those_behind_a_frozen_replica_are_fed_from_further_up(tmp_path):
         lose_the_middle_of_the_chain(job)
 
 
+@small_buckets()
 def freeze_past_the_timeout(address):
     if os.environ["AIOCOLL_RANK"] == "1":
         with (
@@ -162,6 +164,7 @@ def test_a_frozen_subscriber_holds_publish_only_until_its_timeout_and_comes_back
         assert "p1 did not get version 1: publish's timeout of 1 s" in job.stderr(0)
 
 
+@small_buckets()
 def lose_a_trainer(address):
     """The trainers' rank 0, which hosts the rendezvous, dies. The other starts anew, alone."""
     party, group = parties(2)

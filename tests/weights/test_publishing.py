@@ -4,18 +4,20 @@ import gc
 import logging
 import threading
 import time
+from contextlib import ExitStack
 
 import anyio
 import numpy as np
 import psutil
 import pytest
-from sync_rig import LARGE, SMALL, check, entered, gather, state
+from sync_rig import LARGE, SMALL, check, entered, gather, small_buckets, state
 
 import aiocoll
 from aiocoll import lowlevel
 from aiocoll._api.group import open_groups
 from aiocoll.testing import local_groups
 from aiocoll.weights import Publisher, Shard, Subscriber, _session
+from aiocoll.weights._packing import Snapshot
 
 pytestmark = pytest.mark.anyio
 
@@ -28,7 +30,7 @@ def anyio_backend():
 @pytest.fixture
 def address(caplog):
     before = set(open_groups)
-    with lowlevel.reserve_address(None) as address:
+    with lowlevel.reserve_address(None) as address, small_buckets():
         yield address
     gc.collect(1)
     assert not [each for each in caplog.get_records("call") if each.levelno >= logging.ERROR]
@@ -171,7 +173,7 @@ async def test_only_the_party_at_fault_fails(address):
         assert check(1, (await anext(good)).state)
 
 
-async def test_one_ranks_bad_like_or_token_fails_its_whole_replica(address):
+async def test_one_ranks_bad_like_or_token_fails_its_whole_party(address):
     async with (
         local_groups(2, "replica") as groups,
         Publisher("policy", address=address, token="right"),
@@ -186,8 +188,12 @@ async def test_one_ranks_bad_like_or_token_fails_its_whole_replica(address):
         bad = ranks([state(0), {"bias": "text"}], ["right"] * 2)
         for error in await gather(*(each.__aenter__() for each in bad)):
             assert isinstance(error, TypeError) and "bias" in str(error)
+        publishers = [
+            Publisher("other", address=address, group=group, token=token)
+            for group, token in zip(groups, ["right", "wrong"], strict=True)
+        ]
         async with entered(*ranks([state(0)] * 2, ["right", "wrong"])) as bad:
-            for error in await gather(*map(anext, bad)):
+            for error in await gather(*map(anext, bad), *(it.__aenter__() for it in publishers)):
                 assert isinstance(error, aiocoll.RendezvousError) and "token" in str(error)
 
 
@@ -275,6 +281,27 @@ def test_a_stream_that_is_not_read_holds_nothing_up(address, monkeypatch):
         assert isinstance(pending.exception(), aiocoll.GroupClosedError)
         with pytest.raises(aiocoll.PeerLostError, match="version 3 was cut short"):
             list(cut)
+
+
+def test_equal_replicas_share_one_feed_however_slow_that_is(address, monkeypatch):
+    def pack(snapshot, bucket, buffer):
+        packed.append(bucket.index)
+        if len(packed) == 2:
+            time.sleep(1.5)
+        return original(snapshot, bucket, buffer)
+
+    packed, original = [], Snapshot.pack
+    monkeypatch.setattr(Snapshot, "pack", pack)
+    monkeypatch.setattr("aiocoll.weights._delivery._GATHERING", 30)
+    monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_PATIENCE", 30)
+    with Publisher("policy", address=address) as publisher, ExitStack() as stack:
+        replicas = [stack.enter_context(subscriber(address)) for _ in range(3)]
+        publisher.wait_subscribers(3).wait()
+        publisher.publish(state(6), version=6).wait()
+        monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_PATIENCE", 1)
+        assert len(publisher.publish(state(7), version=7).wait()) == 3
+        assert [check(7, next(each).state) for each in replicas] == [7] * 3
+    assert packed == [0, 0]
 
 
 def test_nothing_is_left_of_subscribers_that_have_gone(address):
