@@ -1,5 +1,6 @@
 """The publisher's side: from a state's arrays to buckets."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,11 @@ class Snapshot:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._values = values_of(state, "the state")
         self._entries: dict[str, Entry] = {}
+
+    @functools.cached_property
+    def on_gpu(self) -> bool:
+        """Whether `pack` may wait for a GPU."""
+        return any(gpu for _, _, gpu in self._values.values())
 
     def describe(self) -> Layout:
         """This rank's layout. Call it before `pack`. It is cheap enough for each publish.

@@ -13,7 +13,7 @@ from aiocoll.weights._connections import JOIN_SECONDS, Connections, unless_lost
 from aiocoll.weights._messages import Commit, Offer, Route, Status, Ticket
 from aiocoll.weights._plan import Bucket, Plan, make_plan
 from aiocoll.weights._side import Side
-from aiocoll.weights._tasks import cancel, unlogged
+from aiocoll.weights._tasks import call, cancel, unlogged
 from aiocoll.weights._transfer import Buffers, Bytes, Relay
 from aiocoll.weights._unpacking import Assembly, Template
 from aiocoll.weights._update import StreamedUpdate, Update
@@ -34,8 +34,8 @@ class Consumer:
 class _Arrival:
     """The version that is on its way to this rank."""
 
-    def __init__(self, offer: Offer, assembly: Assembly, streams: bool) -> None:
-        self.offer, self.assembly = offer, assembly
+    def __init__(self, offer: Offer, assembly: Assembly, *, streams: bool, on_gpu: bool) -> None:
+        self.offer, self.assembly, self._on_gpu = offer, assembly, on_gpu
         self.stream = StreamedUpdate(offer.version) if streams else None
         self.position = 0  # It has its buckets before this one. A new chain may bring them again.
         self.is_complete = False
@@ -46,16 +46,16 @@ class _Arrival:
     async def take(self, bucket: Bucket, data: Bytes) -> None:
         if bucket.index < self.position:
             return
-        tensors = self.assembly.unpack(bucket, data)
+        tensors = await call(partial(self.assembly.unpack, bucket, data), on_gpu=self._on_gpu)
         self.position = bucket.index + 1
         if self.stream is not None:
             self.stream._put(tensors, bucket.nbytes)
             del tensors
             await self._wait_for_room(self.stream)
 
-    def complete(self, position: int) -> None:
+    async def complete(self, position: int) -> None:
         if not self.is_complete:
-            tensors = self.assembly.finish()
+            tensors = await call(self.assembly.finish, on_gpu=self._on_gpu)
             self.position, self.is_complete = position, True
             if self.stream is not None:
                 self.stream._put(tensors)
@@ -147,8 +147,10 @@ class Session:
             return False
 
         async def begin() -> None:
-            assembly = Assembly(self._template, self._plan, self._side.rank, stream=streams)
-            self._arrival = _Arrival(offer, assembly, streams)
+            make = partial(Assembly, self._template, self._plan, self._side.rank, stream=streams)
+            on_gpu = self._template.on_gpu
+            assembly = await call(make, on_gpu=on_gpu)
+            self._arrival = _Arrival(offer, assembly, streams=streams, on_gpu=on_gpu)
 
         streams = any(await self._side.each(plan))
         if streams and not all(await self._side.each(is_asking)):
@@ -177,7 +179,7 @@ class Session:
             )
             with suppress(CollectiveError, TimeoutError):  # The status tells how far it got.
                 await relay.run(self._plan.buckets[route.start :], arrival.place, arrival.take)
-                arrival.complete(len(self._plan.buckets))
+                await arrival.complete(len(self._plan.buckets))
 
         return await self._status_after(receive)
 

@@ -1,7 +1,7 @@
 """Helpers for the tasks of a party's private event loop."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -30,6 +30,21 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
         await asyncio.shield(ended)
     finally:
         await ended
+
+
+async def call(work: Callable[[], T], *, on_gpu: bool) -> T:
+    """Do work on arrays. A cancellation waits for its end, so that it is done with them.
+
+    On the host it takes a millisecond or so, and a hand-over would only slow it. A GPU may take
+    any time, so that is waited for on another thread.
+    """
+    if not on_gpu:
+        return work()
+    done = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(done)
+    finally:
+        await asyncio.wait([done])
 
 
 def unlogged(future: Future[T]) -> Future[T]:

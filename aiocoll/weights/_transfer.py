@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from aiocoll import CollectiveError, Future, Group
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._plan import BUCKET_BYTES, Bucket
-from aiocoll.weights._tasks import settle, unlogged
+from aiocoll.weights._tasks import call, settle, unlogged
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -67,7 +68,8 @@ async def feed(
         for bucket in buckets:
             if bucket.source == rank:
                 await keep_at_most(_WINDOW - 1)
-                data = snapshot.pack(bucket, buffer := buffers.take())
+                buffer = buffers.take()
+                data = await call(partial(snapshot.pack, bucket, buffer), on_gpu=snapshot.on_gpu)
                 sends.append((group.send(data, first + _entry(bucket)), buffer))
         await keep_at_most(0)
     except BaseException:

@@ -117,6 +117,11 @@ class Template:
         self._values = {}
         return encode(entries.values())
 
+    @functools.cached_property
+    def on_gpu(self) -> bool:
+        """Whether an `Assembly` may wait for a GPU. Read `layout` first."""
+        return any(form.gpu for form in self._forms.values())
+
     def _arrange(self, plan: Plan, rank: int) -> _Arrangement:
         last = self._arranged
         if last is None or last.plan is not plan or last.rank != rank:

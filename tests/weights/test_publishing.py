@@ -152,7 +152,9 @@ async def test_a_bad_publish_fails_on_every_trainer_and_nowhere_else(address):
         assert check(6, (await anext(updates)).state)
 
 
-async def test_only_the_party_at_fault_fails(address):
+async def test_only_the_party_at_fault_fails(address, monkeypatch):
+    monkeypatch.setattr("aiocoll._control.joining._FULL_PATIENCE", 0.2)
+
     async def second_publisher():
         async with Publisher("policy", address=address, token="right"):
             pass
