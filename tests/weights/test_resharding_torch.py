@@ -49,6 +49,10 @@ def test_casts_round_as_torch_does(source, target):
         assert torch.equal(*(each.view(torch.uint8) for each in bits))
 
 
+def listed(state):
+    return [(name, each.dtype, each.shape, each.tolist()) for name, each in state.items()]
+
+
 def model():
     nn = torch.nn
     layers = nn.Sequential(nn.Embedding(7, 4), nn.BatchNorm1d(4), nn.Linear(4, 7))
@@ -62,18 +66,18 @@ def model():
 def test_a_module_with_ties_and_buffers(device):
     trained = model()
     trained[1].num_batches_tracked += 5
-    with torch.device(device):
-        served = model().bfloat16()
+    served = model().to(device, torch.bfloat16)
+    served[2].weight = served[0].weight
     state = reshard(trained.state_dict(keep_vars=True), served.state_dict())
     assert state["0.weight"] is state["2.weight"]
     served.load_state_dict(state, assign=device == "meta")
-    torch.testing.assert_close(served.state_dict(), trained.bfloat16().state_dict(), rtol=0, atol=0)
+    assert listed(served.state_dict()) == listed(trained.bfloat16().state_dict())
 
 
 def test_lazy_views_and_resizing():
     z = torch.tensor([1 + 2j, 3 + 4j])
     state = {"z": z, "conj": z.conj(), "neg": z.conj().imag, "wide": torch.ones(1).expand(2, 3)}
-    torch.testing.assert_close(reshard(state, state), state, rtol=0, atol=0)
+    assert listed(reshard(state, state)) == listed(state)
     z.untyped_storage().resize_(0)  # As FSDP does. Tensor.numpy() would have forbidden it.
     with pytest.raises(ValueError, match=r"'z' in the publisher's state: .* has been freed"):
         Snapshot({"z": z}).describe()
