@@ -1,8 +1,10 @@
 """Chooses and opens the engine for a group's CUDA arrays, on all its ranks together."""
 
 import asyncio
+import concurrent.futures
 import logging
 from functools import partial
+from time import monotonic
 
 from aiocoll._backends import discovery
 from aiocoll._backends.engine_thread import EngineThread
@@ -19,6 +21,8 @@ from aiocoll._cuda.stream_context import StreamContext
 from aiocoll.backend import Backend, Call, Context, StreamBackend
 
 _log = logging.getLogger("aiocoll")
+
+_ABORT_SECONDS = 10.0
 
 
 class _GpuProof(Proof):
@@ -137,8 +141,25 @@ async def open_engine(
         finally:
             if turn is not None:
                 turn.leave()
+            discarded.set_result(None)
 
+    def prove(engine: StreamBackend, context: Context) -> Proof:
+        nonlocal has_launched
+        has_launched = True
+        return _GpuProof(gpu, turn, engine, context)
+
+    has_launched = False
+    discarded: concurrent.futures.Future[None] = concurrent.futures.Future()
     # A launch thread opens an engine within the turn of the launch that needs it.
     turn = None if thread else JoinTurn(control.id, gpu)
-    prove, on_gpu = partial(_GpuProof, gpu, turn), gpu.for_engine(control)
-    return await open_backend(control, name, deadline, construct, discard, prove, on_gpu, thread)
+    on_gpu = gpu.for_engine(control)
+    try:
+        return await open_backend(
+            control, name, deadline, construct, discard, prove, on_gpu, thread
+        )
+    except BackendError:
+        # Until it is aborted, it may still be putting a launch on the stream, which is used again.
+        if has_launched:
+            seconds = min(deadline - monotonic(), _ABORT_SECONDS)
+            await asyncio.wait([asyncio.wrap_future(discarded)], timeout=seconds)
+        raise

@@ -155,6 +155,23 @@ def test_an_engine_whose_data_does_not_cross_is_given_up(simulate):
     simulate(no_data_crosses, devices=3)
 
 
+def slow_to_abort():
+    from aiocoll_nccl import NcclBackend
+
+    install("shm", "nccl")
+    opening._FIRST_PATIENCE_SECONDS = 0.02
+    launch, close = NcclBackend.launch, NcclBackend.close
+    NcclBackend.launch = lambda self, calls: self.context.rank == 1 or launch(self, calls)
+    NcclBackend.close = lambda self, abort: time.sleep(0.5) or close(self, abort=abort)
+    with ranks(3) as groups:
+        assert not simulator.machine.communicators
+        assert_usable(groups)
+
+
+def test_an_engine_that_is_given_up_leaves_the_stream_before_the_next_uses_it(simulate):
+    simulate(slow_to_abort, devices=3)
+
+
 def one_thread():
     from aiocoll_nccl import NcclBackend
 
