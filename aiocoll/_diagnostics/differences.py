@@ -49,7 +49,11 @@ def _long_calls(shown: dict[str, list[int]]) -> list[str]:
     paths = list({path: None for call in calls for path in call.arrays})
     differing = [path for path in paths if len({call.arrays.get(path) for call in calls}) > 1]
     if not differing or len({call.before for call in calls}) > 1:
-        return [".", *_by_ranks(zip(wholes, ranks, strict=True))]
+        texts = [
+            text if len(text) <= _MOST_CHARACTERS else whole
+            for text, whole in zip(shown, wholes, strict=True)
+        ]
+        return [".", *_by_ranks(zip(texts, ranks, strict=True))]
     first, *others = differing
     found = [call.arrays.get(first, "has none") for call in calls]
     lines = [f" about {_clipped(first)}.", *_by_ranks(zip(found, ranks, strict=True))]

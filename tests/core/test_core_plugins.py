@@ -272,6 +272,7 @@ EXPORTS = {
         Group GroupClosedError Join MismatchError PeerLostError ReduceOp RendezvousError
         Stats WithdrawnError backends destroy_group get_group is_initialized join join_running
         DeviceGroups join_devices Spawn SpawnError spawn register_type
+        Channel RemoteError Scope Service
     """,
     aiocoll.backend: """
         API_VERSION DONE Backend Buffer Call Context Done ExitHold Gpu Outcome

@@ -101,10 +101,11 @@ def test_cancelled_waits_for_joiners_share_one_watch(place):
         cancel(group.wait_joiners(timeout))
     assert group.wait_joiners(0).wait(PATIENCE) == 0
     assert descriptors() < before + 20
-    last = group.wait_joiners()
-    assert group.wait_joiners() is last
+    waits = [group.wait_joiners() for _ in range(40)]
+    assert group.wait_joiners(0).wait(PATIENCE) == 0
+    assert descriptors() < before + 20
     waiting = aiocoll.join_running("elastic", **place)
-    assert last.wait(PATIENCE) == 1
+    assert [each.wait(PATIENCE) for each in waits] == [1] * 40
     cancel(waiting)
 
 
