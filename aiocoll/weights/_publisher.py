@@ -21,6 +21,8 @@ from aiocoll.weights._transfer import feed
 
 # Each has its own buffers, so this bounds a rank's memory.
 _MOST_FEEDS = 6
+# A knock's group takes some 30 descriptors until its replica has connected.
+_MOST_KNOCKS = 8
 _RETRY_SECONDS = 0.5
 # One refusal may be for this publisher's own last claim, which the rendezvous has yet to forget.
 _MOST_REFUSALS = 5
@@ -157,9 +159,13 @@ class Publisher(Party):
 
     async def _answer_knocks(self) -> None:
         refusals = 0
+        knocks: list[Group] = []
         while True:
+            while len(knocks := [each for each in knocks if not each.closed]) >= _MOST_KNOCKS:
+                await asyncio.sleep(_RETRY_SECONDS / 5)
             try:
                 if knock := await self._connections.meet(0):
+                    knocks.append(knock)
                     self._spawn(self._greet(knock))
                 refusals = 0
             except lowlevel.RankTakenError:

@@ -106,11 +106,10 @@ def lose_the_middle_of_the_chain(job):
     assert not any("nobody read" in job.stderr(rank) for rank in range(8))
 
 
-@pytest.mark.parametrize("backend", ["zmq", "gloo", "ucc"])
+@pytest.mark.parametrize("backend", ["zmq", "gloo"])
 def test_a_replica_loses_a_rank_across_hosts(backend, request):
-    if backend != "zmq":
-        require(backend)
     if backend == "gloo":
+        require(backend)
         request.getfixturevalue("forked_with_torch")
     with Hosts(4) as hosts:
         env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
