@@ -1,6 +1,8 @@
 """Starts MPI jobs whose traffic stays in shared memory, or between network namespaces."""
 
 import os
+import subprocess
+import sys
 
 from components import MPIRUN, PREFIX
 
@@ -9,6 +11,21 @@ LAUNCHER = [
     *("--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"),
     *(["--allow-run-as-root"] if os.geteuid() == 0 else []),
 ]
+
+
+def run_script(script, n, folder):
+    """Run a script on ``n`` ranks that meet in ``folder``, and give what they print."""
+    launcher = [word.replace("{n}", str(n)) for word in LAUNCHER]
+    env = os.environ | {
+        "AIOCOLL_ADDRESS": f"ipc://{folder}/r",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [*launcher, "--timeout", "100", sys.executable, "-m", "mpi4py", script]
+    done = subprocess.run(
+        command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def across(hosts, placement, prefix=PREFIX):

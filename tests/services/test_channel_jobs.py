@@ -5,8 +5,6 @@ import os
 import random
 import secrets
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -19,7 +17,7 @@ import psutil
 import pytest
 from components import require
 from hosts import Hosts
-from mpirun import LAUNCHER
+from mpirun import run_script
 from simulator.jobs import simulate
 
 import aiocoll
@@ -183,16 +181,7 @@ def test_the_send_of_a_large_object_can_be_cancelled_while_its_reader_is_frozen(
 
 def test_on_mpi(tmp_path):
     require("mpi")
-    launcher = [word.replace("{n}", "3") for word in LAUNCHER]
-    env = os.environ | {
-        "AIOCOLL_ADDRESS": f"ipc://{tmp_path}/r",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    command = [*launcher, "--timeout", "100", sys.executable, "-m", "mpi4py", __file__]
-    done = subprocess.run(
-        command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and done.stdout.count("relayed") == 3, done.stdout + done.stderr
+    assert run_script(__file__, 3, tmp_path).count("relayed") == 3
 
 
 def relay_on_gpus():

@@ -1,13 +1,11 @@
 """Publishing over MPI, and between simulated GPUs."""
 
 import os
-import subprocess
-import sys
 import tempfile
 
 import pytest
 from components import require
-from mpirun import LAUNCHER
+from mpirun import run_script
 from simulator.jobs import simulate
 from sync_rig import LARGE, check, state
 
@@ -17,16 +15,7 @@ from aiocoll.weights import Publisher, Subscriber
 
 def test_on_mpi(tmp_path):
     require("mpi")
-    launcher = [word.replace("{n}", "3") for word in LAUNCHER]
-    env = os.environ | {
-        "AIOCOLL_ADDRESS": f"ipc://{tmp_path}/r",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    command = [*launcher, "--timeout", "100", sys.executable, "-m", "mpi4py", __file__]
-    done = subprocess.run(
-        command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and done.stdout.count("has 1") == 2, done.stdout + done.stderr
+    assert run_script(__file__, 3, tmp_path).count("has 1") == 2
 
 
 def publish_on_mpi():
