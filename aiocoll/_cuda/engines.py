@@ -126,6 +126,9 @@ async def open_engine(
     deadline: float,
     thread: EngineThread | None = None,
 ) -> StreamBackend:
+    has_launched = False
+    discarded: concurrent.futures.Future[None] = concurrent.futures.Future()
+
     def construct(context: Context) -> StreamBackend:
         with gpu.device.in_background():
             engine = discovery.load(name)(context)
@@ -148,8 +151,6 @@ async def open_engine(
         has_launched = True
         return _GpuProof(gpu, turn, engine, context)
 
-    has_launched = False
-    discarded: concurrent.futures.Future[None] = concurrent.futures.Future()
     # A launch thread opens an engine within the turn of the launch that needs it.
     turn = None if thread else JoinTurn(control.id, gpu)
     on_gpu = gpu.for_engine(control)
