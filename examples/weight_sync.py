@@ -6,7 +6,7 @@
     curl localhost:8000/complete --json '{"prompt": "Beautiful is"}'
 
 The trainer holds float32 shards under FSDP2, and each server the whole model in bfloat16. Across
-hosts, give all of them an AIOCOLL_TOKEN, and as WEIGHTS_ADDRESS a port of the first trainer's host.
+hosts, give all of them an AIOCOLL_TOKEN, and in WEIGHTS_ADDRESS a port on rank 0's host.
 """
 
 import asyncio

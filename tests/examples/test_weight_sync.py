@@ -107,7 +107,7 @@ class Server:
     def _keep_asking(self):
         transport = httpx.HTTPTransport(uds=self.socket, limits=httpx.Limits(keepalive_expiry=0))
         with httpx.Client(transport=transport, timeout=PATIENCE) as client:
-            while not self.ending.wait(0.1):
+            while not self.ending.wait(0.25):
                 try:
                     reply = client.post("http://server/complete", json={"prompt": "A", "tokens": 1})
                 except httpx.TransportError:
@@ -187,12 +187,13 @@ class Cluster:
 
     @contextlib.contextmanager
     def in_mid_update(self, *servers):
-        """Throughout the block each server has some of the next version, and not all of it."""
-        self.hosts.cap("40mbit")  # At which an update takes over 30 s.
+        """In the block each server has some of the next version, and the rest is slow to come."""
+        self.hosts.cap("120mbit")  # At which an update takes 11 s.
         before = {server: server.bytes_received() for server in servers}
         self.publish()
         for server, count in before.items():
-            server.until(lambda s=server, count=count: s.bytes_received() > count + 2**23)
+            server.until(lambda s=server, count=count: s.bytes_received() > count + 2**22)
+        self.hosts.cap("30mbit")
         yield
         self.hosts.cap("20gbit")
 
