@@ -23,20 +23,39 @@ class _Split(NamedTuple):
 def blocks_of(dtensor: Any, local_shape: Ints) -> tuple[Block, ...]:
     """This rank's blocks. torch's helper gives one offset, which is wrong for strided shards."""
     spec, shape = dtensor._spec, tuple(dtensor.shape)
-    if (coordinate := spec.mesh.get_coordinate()) is None:
+    if (coordinate := _coordinate(spec.mesh)) is None:
         return ()
     # The spec would be a quicker key, but the cache would keep its process groups alive.
     order = tuple(tuple(each.mesh_dims) for each in getattr(spec, "shard_order", None) or ())
     ordered = getattr(spec, "use_strided_shard_as_shard_order", True)
     placements = tuple(map(_dim_and_factor, spec.placements))
     sizes = tuple(spec.mesh.shape)
-    blocks, expected = _blocks(shape, placements, sizes, tuple(coordinate), order, ordered)
+    blocks, expected = _blocks(shape, placements, sizes, coordinate, order, ordered)
     if expected != local_shape and (blocks or 0 not in local_shape):
         raise ValueError(
             f"its local tensor has shape {local_shape}, but its placements {spec.placements} give "
             f"this rank {expected} of {shape}. Give such a part as an aiocoll.weights.Shard"
         )
     return blocks
+
+
+def _coordinate(mesh: Any) -> Ints | None:
+    """This rank's place in each of the mesh's groups, by which FSDP and full_tensor() go.
+
+    A group sorts its ranks, so for a mesh such as [1, 0] that is not the mesh's own coordinate.
+    """
+    if (coordinate := mesh.get_coordinate()) is None:
+        return None
+    try:
+        return tuple(mesh.get_group(axis).rank() for axis in range(len(coordinate)))
+    except RuntimeError:
+        ranks = mesh._get_root_mesh().mesh.flatten().tolist()
+        if ranks != sorted(ranks):
+            raise ValueError(
+                "its mesh's ranks are not in rising order, and it has no process groups to tell "
+                "which shard is whose. Destroy those only afterwards"
+            ) from None
+        return tuple(coordinate)
 
 
 def maker_of(dtensor: Any) -> Callable[[Any], Any]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
+from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Box, BoxTree, Ints
 
 Layout: TypeAlias = bytes
@@ -37,6 +38,33 @@ def encode(entries: Iterable[Entry]) -> Layout:
     return msgspec.msgpack.encode(list(entries))
 
 
+def _decode(layout: Layout, owner: str) -> list[Entry]:
+    try:
+        entries = msgspec.msgpack.decode(layout, type=list[Entry])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ValueError(f"the layout of {owner} is damaged: {error}") from None
+    names = set()
+    for name, dtype, shape, blocks, _ in entries:
+        if name in names or not _is_possible(dtype, shape, blocks):
+            raise ValueError(f"the layout of {owner} is damaged: no array is as it gives {name!r}")
+        names.add(name)
+    return entries
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_possible(dtype: str, shape: Ints, blocks: tuple[Block, ...]) -> bool:
+    """Indexing would take a block that lies outside its tensor for another, without an error."""
+    try:
+        storage_of(dtype)
+        return all(length >= 0 for length in shape) and all(
+            0 <= start < stop <= length and start + by >= 0
+            for box, shift in blocks
+            for start, stop, by, length in zip(*box, shift, shape, strict=True)
+        )
+    except (TypeError, ValueError):
+        return False
+
+
 @dataclass(slots=True)
 class Tensor:
     """One tensor, over all ranks of a side."""
@@ -61,7 +89,7 @@ def combine(layouts: Sequence[Layout], side: str, *, whole: bool) -> dict[str, T
     """The tensors of a side, in its ranks' order. With ``whole``, the shards must make up each."""
     tensors: dict[str, Tensor] = {}
     for rank, layout in enumerate(layouts):
-        for entry in msgspec.msgpack.decode(layout, type=list[Entry]):
+        for entry in _decode(layout, f"the {side}'s rank {rank}"):
             if (tensor := tensors.get(entry.name)) is None:
                 tensor = tensors[entry.name] = Tensor(entry.dtype, entry.shape)
             elif (tensor.dtype, tensor.shape) != (entry.dtype, entry.shape):

@@ -119,8 +119,7 @@ def _wanted(targets: Sequence[Layout]) -> dict[str, Tensor]:
 
 def _items(published: dict[str, Tensor], wanted: dict[str, Tensor]) -> tuple[Item, ...]:
     """Pair the two sides' names. Those that only the replica ties stay apart: they may differ."""
-    # Checkpoints often hold just one of the names that are tied.
-    stand_ins = {wanted[name].identity: name for name in reversed(wanted) if name in published}
+    stand_ins = _stand_ins(published, wanted)
     sources = {
         name: name if name in published else stand_ins.get(target.identity, name)
         for name, target in wanted.items()
@@ -142,6 +141,20 @@ def _items(published: dict[str, Tensor], wanted: dict[str, Tensor]) -> tuple[Ite
         narrower = min(dtypes, key=lambda dtype: storage_of(dtype).itemsize)
         items.append(Item(tuple(names), sources[names[0]], narrower))
     return tuple(items)
+
+
+def _stand_ins(published: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[Hashable, str]:
+    """The publisher's name for each of the replica's tensors, if it has just one tensor for that.
+
+    Checkpoints often hold only one of the names that are tied.
+    """
+    if wanted.keys() <= published.keys():
+        return {}
+    found: dict[Hashable, dict[Hashable, str]] = {}
+    for name, target in wanted.items():
+        if name in published:
+            found.setdefault(target.identity, {}).setdefault(published[name].identity, name)
+    return {tie: names.popitem()[1] for tie, names in found.items() if len(names) == 1}
 
 
 def _some(names: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
@@ -69,6 +70,7 @@ def describe(values: dict[str, Value], what: str, *, needs_data: bool) -> dict[s
         try:
             if not isinstance(name, str):
                 raise TypeError("a name must be a str")
+            plain_name = name.encode().decode()  # A layout holds no subclass, and only UTF-8.
             if isinstance(array, tensor):
                 array = _awaited(array)
                 dtype, memory = _check_torch(array, needs_data)
@@ -80,12 +82,13 @@ def describe(values: dict[str, Value], what: str, *, needs_data: bool) -> dict[s
             else:
                 raise TypeError(
                     f"it is of type {type(array).__name__}, and not a NumPy array, a torch tensor, "
-                    "a CuPy array, a DTensor or a Shard"
+                    "a CuPy array, a DTensor or a Shard. Leave it out, or make it an array"
                 )
             shape = tuple(array.shape)
             if is_dtensor := isinstance(given, dtensor):
                 shape, blocks = tuple(given.shape), blocks_of(given, shape)
             elif isinstance(given, Shard):
+                Shard(array, given.shape, given.offset)  # Its array may have been resized since.
                 shape, blocks = given.shape, _single_block(shape, given.offset)
             else:
                 blocks = _single_block(shape, (0,) * len(shape))
@@ -95,8 +98,8 @@ def describe(values: dict[str, Value], what: str, *, needs_data: bool) -> dict[s
         values[name] = given, array, gpu
         # Broadcast arrays, which may stand in for real ones in like, are not tied weights.
         key = name if 0 in memory[1] or not blocks else (memory, gpu, array.dtype, shape, blocks)
-        tied_to = first_names.setdefault((key, isinstance(given, Shard), is_dtensor), name)
-        entries[name] = Entry(name, dtype, shape, blocks, tied_to)
+        tied_to = first_names.setdefault((key, isinstance(given, Shard), is_dtensor), plain_name)
+        entries[name] = Entry(plain_name, dtype, shape, blocks, tied_to)
     return entries
 
 
@@ -110,14 +113,28 @@ def _check_torch(tensor: Any, needs_data: bool) -> tuple[str, tuple[Hashable, In
         raise TypeError(f"it is on {tensor.device}, and not on the host or a CUDA device")
     address: Hashable
     storage = tensor.untyped_storage()
-    if not tensor.numel() or (not tensor.is_meta and storage.nbytes()):
+    if not tensor.numel() or _has_memory(tensor, storage):
         address = tensor.data_ptr()
     elif needs_data:
-        raise ValueError("it has no data: it is a meta tensor, or its storage has been freed")
+        raise ValueError(
+            "it has no data: it is a meta tensor or wraps others, or its storage has been freed"
+        )
     else:
         address = storage._cdata, tensor.storage_offset()
     storage_of(dtype := str(tensor.dtype).removeprefix("torch."))
     return dtype, ((address, tensor.is_conj(), tensor.is_neg()), tensor.stride())
+
+
+def _has_memory(tensor: Any, storage: Any) -> bool:
+    """Whether all its elements exist. A wrapper subclass has a storage, but at address 0."""
+    first, itemsize = tensor.storage_offset(), tensor.element_size()
+    strides = tensor.stride()
+    last = first + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    return bool(
+        not tensor.is_meta
+        and (last + 1) * itemsize <= storage.nbytes()
+        and tensor.data_ptr() > first * itemsize
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,6 +12,7 @@ from resharding_rig import Resharding, reshard
 import aiocoll
 from aiocoll.weights import Shard
 from aiocoll.weights._boxes import Box
+from aiocoll.weights._layout import Block, Entry, encode
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._plan import check_sources, check_targets, make_plan
 from aiocoll.weights._unpacking import Assembly, Template
@@ -188,6 +189,13 @@ def test_ties_on_one_side_only():
     assert update["x"] is update["y"] and update["x"][0] == 2
 
 
+def test_a_missing_name_is_not_filled_from_one_of_several_tensors():
+    a, like = np.ones(3), dict.fromkeys("xyz", np.empty(3))
+    with pytest.raises(aiocoll.MismatchError, match="like has 'z', which"):
+        reshard({"x": a, "y": a + 1}, like)
+    same(reshard({"x": a, "y": a}, like)["z"], a)
+
+
 def test_views_of_one_array_are_not_tied():
     square = np.arange(4.0).reshape(2, 2)
     state = {"a": square, "b": square.T, "c": square.view("i8"), "d": square[0], "e": np.int8(3)}
@@ -248,6 +256,52 @@ def test_a_value_that_is_no_array_of_numbers(value):
         Snapshot({"w": value}).describe()
     with pytest.raises(TypeError, match="'w' in the subscriber's like"):
         _ = Template({"w": value}).layout
+
+
+def test_a_state_with_other_values_is_told_what_to_do():
+    with pytest.raises(TypeError, match=r"'0._extra_state' in .* type dict, .* Leave it out"):
+        Snapshot({"0.weight": np.ones(1), "0._extra_state": {}}).describe()
+
+
+def test_names_of_other_kinds():
+    assert list(reshard({np.str_("w"): np.ones(1)}, {np.str_("w"): np.ones(1)})) == ["w"]
+    with pytest.raises(ValueError, match=r"'.udc80' in the publisher's state"):
+        Snapshot({"\udc80": np.ones(1)}).describe()
+
+
+def test_a_shard_whose_array_has_been_resized():
+    shard = Shard(np.ones(2), (4,), (2,))
+    shard.array.resize(4, refcheck=False)
+    with pytest.raises(ValueError, match=r"'w' in the subscriber's like: .* does not lie inside"):
+        _ = Template({"w": shard}).layout
+
+
+def layout_of(start=(0,), stop=(4,), shift=(0,), shape=(4,), dtype="float64", copies=1):
+    return encode([Entry("w", dtype, shape, (Block(Box(start, stop), shift),), "w")] * copies)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (layout_of()[:-3], ""),
+        (b"\x91\x01", ""),
+        (layout_of(start=(2,), stop=(6,)), "'w'"),
+        (layout_of(start=(-1,), stop=(3,), shift=(1,)), "'w'"),
+        (layout_of(start=(4,), stop=(0,)), "'w'"),
+        (layout_of(stop=(4, 1)), "'w'"),
+        (layout_of(shift=(-2,)), "'w'"),
+        (layout_of(dtype="object"), "'w'"),
+        (layout_of(copies=2), "'w'"),
+        (encode([Entry("w", "float64", (-4,), (), "w")]), "'w'"),
+    ],
+    ids=range(10),
+)
+def test_a_damaged_layout(layout, message):
+    assert make_plan([layout_of()], [layout_of()]).buckets
+    with pytest.raises(ValueError, match=f"publisher's rank 0 is damaged: .*{message}"):
+        make_plan([layout], [layout_of()])
+    with pytest.raises(ValueError, match=f"subscriber's rank 0 is damaged: .*{message}"):
+        make_plan([layout_of()], [layout])
 
 
 def test_bad_states_and_shards():

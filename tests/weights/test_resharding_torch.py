@@ -1,5 +1,6 @@
 """Resharding of real torch tensors and DTensors. Each rank is played in turn, on a fake group."""
 
+import functools
 import itertools
 import math
 import random
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from resharding_rig import Resharding, reshard
 
+import aiocoll
 from aiocoll.testing import Ranks
 from aiocoll.weights import Shard
 from aiocoll.weights._packing import Snapshot
@@ -88,6 +90,29 @@ def test_tensors_without_plain_data_are_refused():
         Snapshot({"w": torch.empty(2, device="meta")}).describe()
     with pytest.raises(TypeError, match=r"'w' .* sparse"):
         _ = Template({"w": torch.ones(2).to_sparse()}).layout
+
+
+class Hollow(torch.Tensor):
+    """A wrapper subclass, as of quantized weights: its storage has a size and no memory."""
+
+    def __new__(cls):
+        return torch.Tensor._make_wrapper_subclass(cls, (3,), (1,), storage_offset=1)
+
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        raise NotImplementedError
+
+
+def test_tensors_that_lack_memory_are_neither_read_nor_tied():
+    shrunk = torch.ones(8)[1::2]
+    shrunk.untyped_storage().resize_(28)
+    with pytest.raises(ValueError, match=r"'w' .* has no data"):
+        Snapshot({"w": shrunk}).describe()
+    for make in (Hollow, lambda: torch._efficientzerotensor(3)):
+        with pytest.raises(ValueError, match=r"'w' .* has no data"):
+            Snapshot({"w": make()}).describe()
+        with pytest.raises(aiocoll.MismatchError, match="like has 'b'"):
+            reshard({"a": torch.ones(3)}, {"a": make(), "b": make()})
 
 
 @contextmanager
@@ -177,6 +202,31 @@ def fsdp_with_tensor_parallelism():
     check([wholes], states)
 
 
+def meshes_in_another_order():
+    """FSDP, like full_tensor(), goes by a rank's place in its group, and not that in the mesh."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    def sharded(ranks, axes, wholes, world):
+        names = [f"{axis} in {world.mesh_dim_names}" for axis in range(np.ndim(ranks))]
+        mesh = DeviceMesh("cpu", ranks, mesh_dim_names=tuple(names))
+        module = torch.nn.ParameterDict({name: whole.clone() for name, whole in wholes.items()})
+        state = fully_shard(module, mesh=mesh[tuple(names[axes])]).state_dict()
+        check([wholes], [state])
+        return state
+
+    even = {"even": torch.randn(4, 2)}
+    for ranks, axes in [
+        ([2, 0, 3, 1], slice(1)),
+        ([[3, 1], [0, 2]], slice(2)),  # HSDP
+        ([[0, 2], [1, 3]], slice(1, 2)),  # A submesh
+    ]:
+        for wholes in even, even | {"uneven": torch.randn(5, 2)}:
+            states = on_each_rank((4,), functools.partial(sharded, ranks, axes, wholes))
+        with pytest.raises(ValueError, match=r"'even' .* no process groups"):
+            Snapshot(states[0]).describe()
+
+
 def strided_shards_that_fsdp_did_not_make():
     """For some uneven sizes, distribute_tensor cuts these placements otherwise than FSDP."""
     from torch.distributed.tensor import Shard as Along
@@ -226,6 +276,7 @@ def dtensors():
     random_dtensors()
     fsdp_with_tensor_parallelism()
     strided_shards_that_fsdp_did_not_make()
+    meshes_in_another_order()
     odd_dtensors()
 
 
