@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,6 +16,9 @@ _log = logging.getLogger("aiocoll")
 _LONGEST_PATIENCE = 2.0
 # The share of that for which replicas that are ready wait for the others, to form one chain.
 _GATHERING = 0.25
+# A rank that has not answered for this many ticks counts as frozen. Ticks are counted, and not
+# seconds, so that a pause of the publisher's own is not held against it.
+_TICK_SECONDS, _SILENT_TICKS = 1.0, 10
 
 
 def patience_for(timeout: float) -> float:
@@ -41,6 +45,18 @@ class Replica:
         status: Status = await unlogged(self.group.recv_object(leader))
         return status
 
+    async def answers(self) -> bool:
+        """Whether all its ranks run Python. Heartbeats go on while a rank holds the GIL."""
+        silent = set()
+        for rank in range(self.ticket.sources, self.group.world_size):
+            unlogged(self.group.send_object(None, rank, tag="alive"))
+            silent.add(unlogged(self.group.recv_object(rank, tag="alive")))
+        for _ in range(_SILENT_TICKS):
+            _, silent = await asyncio.wait(silent, timeout=_TICK_SECONDS)  # type: ignore[type-var]
+            if not silent:
+                return True
+        return False
+
 
 class Delivery:
     """One version's way to the replicas.
@@ -65,12 +81,14 @@ class Delivery:
         self._unfinished: list[Replica] = []
         self._wanting: dict[Replica, tuple[Status, asyncio.Future[Route]]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._frozen: set[Replica] = set()
         self._labels: dict[Replica, list[str]] = {}
 
     async def run(self, replicas: Sequence[Replica]) -> list[str]:
         """Give the labels that have the version. Those that fail or are too late are aborted."""
         self._unfinished = list(replicas)
         tasks = [asyncio.create_task(self._serve(replica)) for replica in replicas]
+        watches = [asyncio.create_task(self._watch(replica)) for replica in replicas]
         try:
             if tasks:
                 done, _ = await asyncio.wait(tasks, timeout=self._timeout)
@@ -81,7 +99,7 @@ class Delivery:
             self._wanting.clear()
             for replica in late:
                 replica.group.abort()
-            await cancel(tasks)
+            await cancel([*tasks, *watches])
             self._route()
         for replica in late:
             self._warn(replica, f"publish's timeout of {self._timeout:g} s has passed")
@@ -103,13 +121,23 @@ class Delivery:
         except CollectiveError as error:
             replica.group.abort()
             # One that leaves as soon as it has the update may not have answered the commit.
-            if not committed:
+            if not committed and replica not in self._frozen:
                 self._warn(replica, "it has left or is lost" if replica.group.lost_ranks else error)
         if committed:
             replica.has_fitted = True
             self._labels[replica] = replica.labels
         self._unfinished.remove(replica)
         self._route_soon()
+
+    async def _watch(self, replica: Replica) -> None:
+        await asyncio.sleep(_TICK_SECONDS)
+        with suppress(CollectiveError):  # For `_serve` to report.
+            while replica in self._unfinished and await replica.answers():
+                await asyncio.sleep(_TICK_SECONDS)
+            if replica in self._unfinished:
+                self._frozen.add(replica)
+                self._warn(replica, f"it has not answered for {_SILENT_TICKS * _TICK_SECONDS:g} s")
+                replica.group.abort()
 
     def _route_soon(self) -> None:
         """Wait a little for more replicas to ask, since each further chain costs the publisher."""
@@ -123,12 +151,13 @@ class Delivery:
         if self._timer is not None:
             self._timer.cancel()
         wanting, self._wanting, self._timer = self._wanting, {}, None
-        chains: dict[Layouts, list[Replica]] = {}
-        # In order of arrival, so that neighbours stay neighbours and keep their group. A stream
-        # moves at its consumer's pace, so those come last.
-        ready = (replica for replica in self._unfinished if replica in wanting)
-        for replica in sorted(ready, key=lambda each: wanting[each][0].streams):
-            chains.setdefault(replica.targets, []).append(replica)
+        chains: dict[tuple[Layouts, bool], list[Replica]] = {}
+        # In order of arrival, so that neighbours stay neighbours and keep their group. A stream's
+        # consumer sets the pace of its whole chain, so streams have their own.
+        for replica in self._unfinished:
+            if replica in wanting:
+                key = replica.targets, wanting[replica][0].streams
+                chains.setdefault(key, []).append(replica)
         for chain in chains.values():
             statuses = [wanting[replica][0] for replica in chain]
             start = min(status.position for status in statuses)

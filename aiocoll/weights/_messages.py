@@ -3,6 +3,7 @@
 A replica knocks, and is given a `Ticket` to a group of both parties' ranks. There it gets an
 `Offer` for each version. If it wants that, it gets a `Route`, and another each time that one is
 cut. When it has all the bytes it gets a `Commit`. It answers each of the three with a `Status`.
+While a version takes long, each of its ranks is also sent empty messages, which it sends back.
 """
 
 from dataclasses import dataclass

@@ -90,7 +90,7 @@ class Publisher(Party):
 
         No subscriber makes it fail. One that has not got the version when the timeout passes is
         dropped with a warning, and connects again when it can. So is one that has died, or has
-        been frozen for 10 s.
+        been frozen or held the GIL for 10 s.
 
         Args:
             state: This rank's arrays by name, such as a ``state_dict``. A value is a whole array,
@@ -106,8 +106,8 @@ class Publisher(Party):
             TypeError, ValueError: The state cannot be published, its shards overlap or leave a
                 hole, or the version has gone backwards. As with the next, every rank gets it from
                 the future, nothing is sent, and the publisher stays usable.
-            MismatchError: The ranks gave different versions, or the state no longer fits a
-                subscriber that has taken an earlier one.
+            MismatchError: The ranks gave different versions, or the state fits no subscriber,
+                though one of them has taken an earlier state.
             PeerLostError: The publisher has lost one of its own ranks, and has ended.
         """
         try:
@@ -254,10 +254,10 @@ class Publisher(Party):
 
             try:
                 labels = await self._deliver(version, timeout, start_feed)
+                self._version = version  # Some may have it, even if another's feed has failed.
                 await self._side.each(finish_feeds)
             finally:
                 await cancel(feeds)
-            self._version = version
             return labels
 
     async def _agree(self, snapshot: Snapshot, version: int) -> None:
@@ -316,16 +316,22 @@ class Publisher(Party):
         return await side.from_leader(lead)
 
     def _check_fit(self, replicas: list[Replica]) -> None:
-        """If a replica fitted the earlier states, a misfit is the new state's fault."""
+        """A state is at fault if it fits no replica, though an earlier state fitted one of them.
+
+        Otherwise a replica that it does not fit is, and must not stop the others.
+        """
+        misfit = None
         for replica in replicas:
             try:
-                if replica.has_fitted:
-                    self._plan(replica)
+                self._plan(replica)
+                return
             except aiocoll.MismatchError as error:
-                raise aiocoll.MismatchError(
-                    f"{self._title}: unlike the earlier ones, this state does not fit "
-                    f"{', '.join(replica.labels)}: {error}"
-                ) from None
+                if replica.has_fitted:
+                    misfit = misfit or f"{', '.join(replica.labels)}: {error}"
+        if misfit is not None:
+            raise aiocoll.MismatchError(
+                f"{self._title}: unlike the earlier ones, this state does not fit {misfit}"
+            )
 
     def _plan(self, replica: Replica) -> Plan:
         if replica.targets not in self._plans:

@@ -13,7 +13,7 @@ from aiocoll.weights._connections import JOIN_SECONDS, Connections, unless_lost
 from aiocoll.weights._messages import Commit, Offer, Route, Status, Ticket
 from aiocoll.weights._plan import Bucket, Plan, make_plan
 from aiocoll.weights._side import Side
-from aiocoll.weights._tasks import call, cancel, unlogged
+from aiocoll.weights._tasks import call, cancel, in_thread, unlogged
 from aiocoll.weights._transfer import Buffers, Bytes, Relay
 from aiocoll.weights._unpacking import Assembly, Template
 from aiocoll.weights._update import StreamedUpdate, Update
@@ -92,6 +92,7 @@ class Session:
         self._targets: list[bytes] = []
         self._plan = Plan(())
         self._arrival: _Arrival | None = None
+        self._last_stream: StreamedUpdate | None = None
 
     async def connect(self, ticket: Ticket, knock: Group | None) -> None:
         side = self._side
@@ -112,19 +113,31 @@ class Session:
     async def run(self) -> NoReturn:
         """Take updates, until it raises on every rank."""
         status = None
-        while True:
-            match await self._side.from_leader(partial(self._answer, status)):
-                case Offer() as offer:
-                    status = await self._consider(offer)
-                case Route() as route:
-                    status = await self._follow(route)
-                case Commit():
-                    status = await self._commit()
+        echoes = asyncio.create_task(self._echo())
+        try:
+            while True:
+                match await self._side.from_leader(partial(self._answer, status)):
+                    case Offer() as offer:
+                        status = await self._consider(offer)
+                    case Route() as route:
+                        status = await self._follow(route)
+                    case Commit():
+                        status = await self._commit()
+        finally:
+            await cancel([echoes])
 
     def close(self, why: str) -> None:
         if self._arrival is not None:
             self._arrival.cut(why)
         self._connections.release(self._group, *self._links.values())
+
+    async def _echo(self) -> None:
+        """Show the publisher that this rank is not frozen, whenever it asks."""
+        assert self._group is not None
+        with suppress(CollectiveError):  # For `run` to raise, on all ranks together.
+            while True:
+                await unlogged(self._group.recv_object(0, tag="alive"))
+                unlogged(self._group.send_object(None, 0, tag="alive"))
 
     async def _answer(self, status: Status | None) -> Any:
         """Answer the publisher's last message, and give its next."""
@@ -136,15 +149,9 @@ class Session:
     async def _consider(self, offer: Offer) -> Status:
         async def plan() -> bool:
             if offer.sources is not None:
-                self._plan = make_plan(offer.sources, self._targets)
+                # A large model's takes seconds, in which `_echo` must run.
+                self._plan = await in_thread(partial(make_plan, offer.sources, self._targets))
             return self._consumer.streams()
-
-        async def is_asking() -> bool:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(offer.patience):
-                    await self._consumer.wait_asking()
-                    return True
-            return False
 
         async def begin() -> None:
             make = partial(Assembly, self._template, self._plan, self._side.rank, stream=streams)
@@ -153,13 +160,29 @@ class Session:
             self._arrival = _Arrival(offer, assembly, streams=streams, on_gpu=on_gpu)
 
         streams = any(await self._side.each(plan))
-        if streams and not all(await self._side.each(is_asking)):
+        if streams and not all(await self._side.each(partial(self._asks, offer.patience))):
             return Status("finished")
         status = await self._status_after(begin)
         assert self._arrival is not None
         if self._arrival.stream is not None:
+            self._last_stream = self._arrival.stream
             self._consumer.put(self._arrival.stream)
         return status
+
+    async def _asks(self, patience: float) -> bool:
+        """Whether the consumer asks for an update in time, which is longer while it reads the last.
+
+        That one's `publish` has returned before its end was read, so the next may come at once.
+        """
+        last = self._last_stream
+        while True:
+            unread = last and last._unread()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._consumer.wait_asking()
+                    return True
+            if last is None or last._unread() == unread:
+                return False
 
     async def _follow(self, route: Route) -> Status:
         arrival, side = self._arrival, self._side

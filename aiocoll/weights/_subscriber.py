@@ -117,8 +117,9 @@ class Subscriber(Party):
         begins, in place of iterating over the subscriber.
 
         Only some 16 MiB wait for the consumer, so that sets the pace of `Publisher.publish`. It
-        misses a version unless all ranks ask for one within 2 s of the publish. An update is cut
-        short if the consumer takes nothing for 10 s, or asks for the next one.
+        misses a version unless all ranks ask for one within 2 s of the publish, or are still
+        reading the last. An update is cut short if the consumer takes nothing for 10 s, or asks for
+        the next one.
 
         Raises:
             RuntimeError: The subscriber has been asked for whole updates.

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import anyio.to_thread
+
 from aiocoll import CollectiveError, Future
 
 T = TypeVar("T")
@@ -38,9 +40,13 @@ async def call(work: Callable[[], T], *, on_gpu: bool) -> T:
     On the host it takes a millisecond or so, and a hand-over would only slow it. A GPU may take
     any time, so that is waited for on another thread.
     """
-    if not on_gpu:
-        return work()
-    done = asyncio.get_running_loop().run_in_executor(None, work)
+    return await in_thread(work) if on_gpu else work()
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Do work on another thread. A cancellation waits for its end."""
+    # asyncio's executor refuses work once the main thread has returned, though others may run on.
+    done = asyncio.create_task(anyio.to_thread.run_sync(work))
     try:
         return await asyncio.shield(done)
     finally:

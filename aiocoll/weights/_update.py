@@ -100,6 +100,10 @@ class StreamedUpdate:
                 self._unowned = 0
                 self._notify()
 
+    def _unread(self) -> int:
+        with self._lock:
+            return len(self._items)
+
     def _room(self) -> Future[None] | None:
         """What to wait for before more is put, if anything."""
         with self._lock:

@@ -1,5 +1,6 @@
 """Publishing over MPI, and between simulated GPUs."""
 
+import concurrent.futures.thread
 import os
 import tempfile
 
@@ -33,6 +34,8 @@ def publish_on_mpi():
 
 def publish_between_gpus():
     import cupy
+
+    concurrent.futures.thread._python_exit()  # As when the main thread has returned.
 
     def on(device, version):
         with cupy.cuda.Device(device):
