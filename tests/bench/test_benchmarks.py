@@ -49,6 +49,22 @@ class TestInterleave:
         assert {name: len(rounds) for name, rounds in times.items()} == {"a": 2, "b": 2}
         assert all(told == made <= 10 for told, made in batches)
 
+    def test_singly_each_timed_call_follows_a_write_and_a_barrier(self):
+        log = []
+
+        async def repeat(calls):
+            log.extend(["call"] * calls)
+
+        def check(calls):
+            return log == ["call"] + ["write", "barrier", "call"] * (calls - 1) and calls > 1
+
+        comm = SimpleNamespace(Barrier=lambda: log.append("barrier"))
+        bench = Bench(Alone(), comm, mpi_cores=set(), scratch=None, address="", quick=True)
+        rounds = bench.interleave(
+            [Contender("a", repeat)], log.clear, check, 10, lambda: log.append("write"), singly=True
+        )
+        assert len(asyncio.run(rounds)["a"]) == 2
+
     def test_a_wrong_result_names_the_contender(self):
         with pytest.raises(AssertionError, match="b gave a wrong result"):
             interleave(lambda log: lambda calls: log[0][0] != "b")

@@ -75,12 +75,26 @@ class Bench:
         prepare: Callable[[], None],
         check: Callable[[int], bool],
         most_calls: int,
+        write: Callable[[], None] | None = None,
+        *,
+        singly: bool = False,
     ) -> dict[str, list[float]]:
         """Each contender's seconds a call, on the slower rank, round by round.
 
         A turn is made of batches: ``prepare()``, at most ``most_calls`` calls, ``check(calls)``.
+        ``write()`` changes the input, before the timed calls or, if they are timed ``singly``,
+        before each of them. It is not timed.
         """
-        rounds, turn_seconds = (2, 0.002) if self.quick else (15, 0.04)
+        # Writing takes time too, which shorter turns make up for.
+        rounds, turn_seconds = (2, 0.002) if self.quick else (15, 0.01 if singly else 0.04)
+
+        async def timed(contender: Contender, calls: int) -> float:
+            if write is not None:
+                write()
+                self.comm.Barrier()  # Or one rank's call would wait for another's writing.
+            start = time.perf_counter()
+            await contender.repeat(calls)
+            return time.perf_counter() - start
 
         async def turn(contender: Contender, calls: int, batches: int) -> float:
             elapsed = 0.0
@@ -89,9 +103,8 @@ class Bench:
                 for _ in range(batches):
                     (contender.prepare or prepare)()
                     await contender.repeat(1)  # lines the ranks up, and warms what is cold
-                    start = time.perf_counter()
-                    await contender.repeat(calls)
-                    elapsed += time.perf_counter() - start
+                    for at_once in [1] * calls if singly else [calls]:
+                        elapsed += await timed(contender, at_once)
                     if not (contender.check or check)(calls + 1):
                         raise AssertionError(f"{contender.name} gave a wrong result")
             return await self.worst(elapsed / calls / batches)

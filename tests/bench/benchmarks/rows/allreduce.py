@@ -1,5 +1,9 @@
-"""Float32 sum allreduce in place, 2 ranks, NumPy; "vs" is how many times faster aiocoll is."""
+"""Float32 sum allreduce in place, 2 ranks, NumPy; "vs" is how many times faster aiocoll is.
 
+Each call's input is what the one before has written. For the last ratio, the rank writes it anew.
+"""
+
+from benchmarks.changing import MOST_CALLS
 from benchmarks.contenders import awaited, on_mpi, on_torch
 from benchmarks.doubling import Doubling
 from benchmarks.harness import Bench, compare
@@ -18,5 +22,14 @@ async def measure(bench: Bench):
         t = data.t
         contenders = [awaited(bench.group, t), on_mpi(bench, t), on_torch(bench, t, "Gloo")]
         times = await bench.interleave(contenders, data.prepare, data.check, data.most_calls)
+        figures = compare(times) | {"vs mpi4py, input written": await written(bench, data)}
         target = Target("vs mpi4py", at_least=speed)
-        yield Row(size_name(size), compare(times), target, Point(CHART, size))
+        yield Row(size_name(size), figures, target, Point(CHART, size))
+
+
+async def written(bench: Bench, data: Doubling) -> float:
+    contenders = [awaited(bench.group, data.t), on_mpi(bench, data.t)]
+    times = await bench.interleave(
+        contenders, data.prepare, lambda calls: data.check(1), MOST_CALLS, data.prepare, singly=True
+    )
+    return compare(times)["vs mpi4py"]

@@ -1,18 +1,18 @@
 """The other operations on float32, 2 ranks, NumPy, into arrays that are allocated beforehand.
 
 The size is that of the larger array of the call, as in nccl-tests. A ping-pong is a round trip.
+The input is written before each call, except for the last ratio.
 """
 
 import numpy as np
 
-from benchmarks.doubling import PERIOD
-from benchmarks.harness import Bench, Contender, compare
+from benchmarks.changing import Changing, in_both_forms
+from benchmarks.harness import Bench
 from benchmarks.report import Row, Target, size_name
 
 RANKS = 2
-AS_FAST = Target("vs mpi4py", at_least=1)
-TARGETS = {8: None, 2**16: AS_FAST, 2**20: AS_FAST, 2**24: AS_FAST}
-MOST_CALLS = 100_000
+SIZES = 8, 2**16, 2**20, 2**24
+AT_LEAST = {"allgather 1 MiB": 1.1, "alltoall 1 MiB": 1.1, "ping-pong 8 B": 0.8}
 
 # Each takes this rank's input and output, and gives aiocoll's loop and MPI's.
 
@@ -108,40 +108,27 @@ def piece(inputs: np.ndarray, rank: int) -> np.ndarray:
     return np.hsplit(inputs, RANKS)[rank]
 
 
-async def time_at(bench: Bench, operation: str, size: int) -> dict[str, list[float]]:
+async def time_at(bench: Bench, operation: str, size: int) -> dict[str, float]:
     loops, share, output = OPERATIONS[operation]
-    rank, count = bench.group.rank, int(size // 4 * share)
-    pattern = np.resize(np.arange(1, PERIOD + 1, dtype=np.float32), count)
-    inputs = np.stack([pattern + PERIOD * each for each in range(RANKS)])
-    first = inputs[rank].copy()
-    # Each loop first changes its input, or the untimed call's result would pass for the timed ones.
-    marked = slice(None, None, max(1, count // RANKS))
-    inputs[:, marked] += 2
-    expected = output(inputs, rank).ravel()
-    t, out = np.empty_like(first), np.empty_like(expected)
-    marks = t[marked]
-
-    def marking(loop):
-        def repeat(calls: int):
-            np.add(marks, 1, out=marks)
-            return loop(calls)
-
-        return repeat
+    rank, data = bench.group.rank, Changing(bench.group, int(size // 4 * share))
+    out = np.empty(output(data.of_all_ranks(), rank).size, np.float32)
 
     def prepare() -> None:
-        t[:], out[:] = first, 0
+        data.reset()
+        out[:] = 0
 
-    ours, theirs = map(marking, loops(bench.group, bench.comm, t, out))
-    return await bench.interleave(
-        [Contender("aiocoll", ours), Contender("mpi4py", theirs, bound=True)],
-        prepare,
-        check=lambda calls: np.array_equal(out, expected) and np.array_equal(t, inputs[rank]),
-        most_calls=MOST_CALLS,
-    )
+    def check(calls: int) -> bool:
+        inputs = data.of_all_ranks()
+        expected = output(inputs, rank).ravel()
+        return np.array_equal(out, expected) and np.array_equal(data.t, inputs[rank])
+
+    ours, theirs = loops(bench.group, bench.comm, data.t, out)
+    return await in_both_forms(bench, ours, theirs, prepare, check, data.write)
 
 
 async def measure(bench: Bench):
     for operation in OPERATIONS:
-        for size, target in TARGETS.items():
-            times = await time_at(bench, operation, size)
-            yield Row(f"{operation} {size_name(size)}", compare(times), target)
+        for size in SIZES:
+            case = f"{operation} {size_name(size)}"
+            target = Target("vs mpi4py", at_least=AT_LEAST.get(case, 1))
+            yield Row(case, await time_at(bench, operation, size), target)
