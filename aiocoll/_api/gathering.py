@@ -130,6 +130,8 @@ class Gathering(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
                 times out.
         """
+        if future := self._offer("gather", root, t, concat, out, key, timeout, stream):
+            return future
         make_plan = fixed_size.gather
         return self._collective("gather", key, timeout, stream, make_plan, t, root, out, concat)
 

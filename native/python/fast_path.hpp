@@ -119,8 +119,14 @@ class OfferReader {
       case Kind::Allgather:
       case Kind::ReduceScatter:
       case Kind::Alltoall: return is_uneven(name) ? nullptr : read_with_output();
+      case Kind::Gather: return is_root ? read_with_output() : read_without_output();
       default: return nullptr;
     }
+  }
+
+  Ref read_without_output() {
+    View view;
+    return take(offer_.t, op_.inputs, false, view) ? share(Py_None) : nullptr;
   }
 
   Ref read_in_place(Pieces& pieces, bool written) {
@@ -138,7 +144,7 @@ class OfferReader {
     if (!hold(offer_.t, false, in)) return nullptr;
     Shape shape = in.shape;
     size_t bytes = in.bytes;
-    if (op_.kind == Kind::Allgather) {
+    if (op_.kind == Kind::Allgather || op_.kind == Kind::Gather) {
       bytes *= size_;
       if (offer_.option == Py_False) {
         std::copy_n(in.shape.lengths, shape.count++, shape.lengths + 1);

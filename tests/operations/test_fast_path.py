@@ -23,6 +23,7 @@ CALLS = {
     "broadcast": lambda group, t, **more: group.broadcast(t, 1, **more),
     "allgather": lambda group, t, **more: group.allgather(t, **more),
     "concat": lambda group, t, **more: group.allgather(t, concat=True, **more),
+    "gather": lambda group, t, **more: group.gather(t, 1, **more),
     "reduce_scatter": lambda group, t, **more: group.reduce_scatter(t, "min", **more),
     "alltoall": lambda group, t, **more: group.alltoall(t, **more),
 }
@@ -38,6 +39,8 @@ def data(rank, shape, dtype, library):
 
 
 def plain(value):
+    if value is None:
+        return None
     if isinstance(value, dict):
         return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -63,11 +66,21 @@ def assert_every_mix_agrees(groups, call, make):
 def test_one_array(ranks, name, library):
     groups = ranks(2)
     shapes = [(2,), (4, 1, 3), (6, 900)] + [(0, 2)] * (library == "numpy")
-    shapes += [()] * (name in ("allreduce", "reduce", "broadcast", "allgather"))
+    shapes += [()] * (name in ("allreduce", "reduce", "broadcast", "allgather", "gather"))
     for dtype, shape in itertools.product(DTYPES + ["bfloat16"] * (library == "torch"), shapes):
         assert_every_mix_agrees(
             groups, CALLS[name], lambda rank, s=shape, d=dtype: data(rank, s, d, library)
         )
+
+
+def test_only_the_root_of_a_gather_uses_out(ranks):
+    groups = ranks(2)
+    outs = [np.zeros(4), np.zeros(4)]
+    futures = [g.gather(np.full(2, g.rank + 1.0), 1, out=outs[g.rank], concat=True) for g in groups]
+    assert all(isinstance(future, FastPathFuture) for future in futures)
+    other, root = results(futures)
+    assert other is None and root is outs[1]
+    assert [out.tolist() for out in outs] == [[0, 0, 0, 0], [1, 1, 2, 2]]
 
 
 @pytest.mark.parametrize("name", ["allreduce", "reduce", "broadcast"])
