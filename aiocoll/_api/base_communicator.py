@@ -50,7 +50,9 @@ class BaseCommunicator:
             return None
         if scoped_threads and get_ident() in scoped_threads:
             return None
-        return self._fast_path.offer(kind, key, root, t, option, out, timeout)
+        if timeout is not None:
+            return self._fast_path.offer(kind, key, root, t, option, out, timeout)
+        return self._fast_path.take_plain(self._dispatcher, kind, key, root, t, option, out)
 
     def _collective(
         self,

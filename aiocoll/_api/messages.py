@@ -41,12 +41,14 @@ class Messages(BaseCommunicator):
             await sent
             y = await coming
         """
-        if (
-            stream is None
-            and not (scoped_threads and get_ident() in scoped_threads)
-            and (future := self._fast_path.offer("send", tag, dst, t, None, None, timeout))
-        ):
-            return future
+        if stream is None and not (scoped_threads and get_ident() in scoped_threads):
+            if timeout is None:
+                take = self._fast_path.take_plain
+                future = take(self._dispatcher, "send", tag, dst, t, None, None)
+            else:
+                future = self._fast_path.offer("send", tag, dst, t, None, None, timeout)
+            if future is not None:
+                return future
         dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         return self._start("send", key, dst, p2p.send(operands, t, dst), timeout, operands)
@@ -114,10 +116,15 @@ class Messages(BaseCommunicator):
             and not (scoped_threads and get_ident() in scoped_threads)
         ):
             with self._dispatcher.lock:
-                if self._dispatcher.inbox.undisturbed() and (
-                    future := self._fast_path.offer("recv", tag, src, None, None, out, timeout)
-                ):
-                    return future
+                if not self._dispatcher.inbox.undisturbed():
+                    future = None
+                elif timeout is None:
+                    take = self._fast_path.take_plain
+                    future = take(self._dispatcher, "recv", tag, src, None, None, out)
+                else:
+                    future = self._fast_path.offer("recv", tag, src, None, None, out, timeout)
+            if future is not None:
+                return future
         src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         plan = p2p.recv(operands, src, out, like)

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
@@ -93,7 +94,9 @@ class FastPath:
     def allow(self, usable: bool) -> None:
         self._take: Any = self._offer if usable else _decline
         # For a call with no timeout of its own.
-        self.take_plain: Any = self._take if self._op_timeout == math.inf else self._take_timed
+        self.take_plain: Callable[..., Future[Any] | None] = (
+            self._take if self._op_timeout == math.inf else self._take_timed
+        )
 
     def offer(
         self,
