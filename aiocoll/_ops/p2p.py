@@ -77,11 +77,12 @@ def pack_object(operands: Operands, o: object, dst: int) -> Plan[Call]:
     """Returns the call that sends it."""
     operands.expect(None)
     encoded, arrays = codec.encode(operands, o)
-    staged = operands.stage((yield from operands.to_host(arrays)))
-    yield from staged.load()
     buffers = [Buffer(np.frombuffer(encoded, np.uint8), "uint8")]
-    for buffer in staged.buffers:
-        buffers += Buffer(_PADDING[: -buffers[-1].nbytes % len(_PADDING)], "uint8"), buffer
+    if arrays:
+        staged = operands.stage((yield from operands.to_host(arrays)))
+        yield from staged.load()
+        for buffer in staged.buffers:
+            buffers += Buffer(_PADDING[: -buffers[-1].nbytes % len(_PADDING)], "uint8"), buffer
     signature = f"object of {len(encoded)} bytes"
     return Call("send", buffers, peer=dst, signature=signature, encrypted=True)
 

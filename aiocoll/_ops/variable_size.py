@@ -142,7 +142,7 @@ def _share_objects(
     info = operands.info
     library = operands.expect(like)
     note, own_arrays = codec.encode(operands, o) if info.rank in senders else (b"", [])
-    arrays = {info.rank: (yield from operands.to_host(own_arrays))}
+    arrays = {info.rank: (yield from operands.to_host(own_arrays)) if own_arrays else []}
     notes, key = yield from share_notes(info, note, signature)
     parcels = {sender: codec.Parcel(notes[sender]) for sender in senders if sender != info.rank}
     for sender, parcel in parcels.items():

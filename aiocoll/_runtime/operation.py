@@ -17,6 +17,7 @@ from aiocoll.backend import Call
 T = TypeVar("T")
 
 _MAX_WHY = 300
+_SUCCESSES = Done, Received
 
 
 class Refusal(NamedTuple):
@@ -189,7 +190,7 @@ class Operation(BaseOperation[T]):
         self._handle = None
         carried, stand_in = self._carried, self._stand_in
         self._carried = self._stand_in = None
-        if isinstance(outcome, Done | Received):
+        if isinstance(outcome, _SUCCESSES):
             self._direct = None
             if carried is not None and outcome.sequence is not None:
                 return self._dispatcher.scheduler.load().run(carried, stand_in, outcome)

@@ -32,7 +32,7 @@ class Tally:
     def add_call(self, call: Call) -> None:
         given = taken = 0
         for buffer in call.inputs:
-            given += buffer.nbytes
+            given += buffer.array.nbytes
         for buffer in call.outputs:
-            taken += buffer.nbytes
+            taken += buffer.array.nbytes
         self.bytes += given if given > taken else taken
