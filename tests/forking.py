@@ -31,6 +31,8 @@ _PROGRAMS = {
     f"from {worker.__name__} import main; main()",
 }
 _LIBRARIES = ("asyncio", "cloudpickle", "msgspec", "numpy", "pytest", "zmq")
+# Optimizers and DDP import the compiler, which takes as long as torch does.
+_WITH_TORCH = ("torch.distributed", "torch._dynamo", "ml_dtypes")
 _READ_AT_START = ("PYTHON", "LD_", "MALLOC_", "GLIBC_", "OMP_", "OPENBLAS_")
 _SERVER_ENV = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"}
 _PR_SET_CHILD_SUBREAPER = 36
@@ -39,12 +41,19 @@ _PR_SET_CHILD_SUBREAPER = 36
 @contextmanager
 def forked_ranks(*modules, torch=False):
     """Within the block ranks are forked. They have imported ``modules`` too, and ``torch``."""
-    modules += ("torch.distributed",) * torch
+    modules += _WITH_TORCH * torch
     popen = functools.partial(_popen, modules) if sys.platform == "linux" else subprocess.Popen
+    if torch and sys.platform == "linux":
+        _servers(*dict.fromkeys(modules))  # Now, or they would use up a job's timeout.
     with mock.patch.object(
         start, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": popen})
     ):
         yield
+
+
+def forked_for_conformance(backend):
+    """`forked_ranks`, with what the conformance suite's cases import on that backend."""
+    return forked_ranks(torch=True) if backend == "gloo" else forked_ranks("ml_dtypes")
 
 
 def _popen(modules, command, **options):
@@ -57,7 +66,7 @@ def _popen(modules, command, **options):
         and _start_up_settings(options["env"]) == _start_up_settings(_SERVER_ENV)
     ):
         extra = [*modules] + ["ml_dtypes"] * ("SIMULATED_CUDA" in options["env"])
-        return _Forked(next(_servers(*extra)), prefix, program, **options)
+        return _Forked(next(_servers(*dict.fromkeys(extra))), prefix, program, **options)
     return subprocess.Popen(command, **options)
 
 

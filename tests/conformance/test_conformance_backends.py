@@ -2,6 +2,7 @@ from unittest import SkipTest
 
 import pytest
 from components import require
+from forking import forked_for_conformance
 from mpirun import LAUNCHER
 
 from aiocoll.testing import Conformance
@@ -23,6 +24,7 @@ def suite(backend):
 @pytest.mark.parametrize("feature", Conformance.FEATURES)
 def test_conformance(suite, backend, feature):
     try:
-        suite.check(feature)
+        with forked_for_conformance(backend):
+            suite.check(feature)
     except SkipTest:
         assert (backend, feature) == ("mpi", "killed-peer")

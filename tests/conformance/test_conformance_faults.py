@@ -2,10 +2,15 @@ import re
 
 import pytest
 from click.testing import CliRunner
+from forking import forked_for_conformance
 
 from aiocoll._cli import main
 
-pytestmark = pytest.mark.usefixtures("forked_ranks")
+
+@pytest.fixture(autouse=True)
+def _forked():
+    with forked_for_conformance("socket"):
+        yield
 
 
 @pytest.mark.parametrize(

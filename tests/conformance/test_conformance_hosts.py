@@ -15,6 +15,7 @@ from unittest import SkipTest
 
 import pytest
 from components import require
+from forking import forked_for_conformance
 from hosts import Hosts
 
 from aiocoll import PeerLostError
@@ -126,6 +127,7 @@ def suite_of():
 def test_conformance(suite_of, backend, feature):
     require(backend)
     try:
-        suite_of(backend).check(feature)
+        with forked_for_conformance(backend):
+            suite_of(backend).check(feature)
     except SkipTest as skip:
         pytest.fail(f"{feature} was skipped: {skip}")

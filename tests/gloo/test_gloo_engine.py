@@ -195,6 +195,7 @@ def abort_within_a_segment():
         time.sleep(0.05)
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_an_allreduce_that_loses_half_a_segment_leaves_no_thread():
     with Hosts(2) as hosts:
         hosts.cap("16mbit")

@@ -45,6 +45,7 @@ def beside_a_frozen_rank():
     return list(caught.value.ranks)
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_a_frozen_rank_hangs_neither_a_future_nor_close_nor_exit():
     with Ranks(beside_a_frozen_rank, 2) as job:
         job.expect("ready")

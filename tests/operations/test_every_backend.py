@@ -8,6 +8,7 @@ import sys
 import operations_sweep
 import pytest
 from components import require
+from forking import forked_for_conformance
 from hosts import Hosts
 from mpirun import LAUNCHER, across
 from operations_sweep import SIZE, sweep
@@ -48,6 +49,7 @@ def test_on_one_host(backend):
 @pytest.mark.parametrize("backend", ["socket", "gloo", "ucc"], indirect=True)
 def test_across_two_hosts(backend):
     with (
+        forked_for_conformance(backend),
         Hosts(2) as hosts,
         hosts.ranks(sweep, [0, 1, 0], backend, 2, env=settings(hosts), timeout=SECONDS) as job,
     ):

@@ -2,6 +2,7 @@
 
 import pytest
 from components import require
+from forking import forked_ranks
 
 from aiocoll.testing import Ranks
 
@@ -16,9 +17,9 @@ from aiocoll.torch._process_group.registration import _check_version  # noqa: E4
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = str(tmp_path_factory.mktemp("store"))
-    with Ranks(job.everything, N, folder, timeout=200, env={"GLOO_SOCKET_IFNAME": "lo"}) as running:
-        return running.results()
+    folder, env = str(tmp_path_factory.mktemp("store")), {"GLOO_SOCKET_IFNAME": "lo"}
+    with forked_ranks(torch=True):
+        return Ranks.run(job.everything, N, folder, timeout=200, env=env)
 
 
 pytestmark = pytest.mark.timeout(240)

@@ -2,6 +2,7 @@
 
 import pytest
 from components import require
+from forking import forked_ranks
 
 import aiocoll
 from aiocoll.testing import Ranks
@@ -19,8 +20,8 @@ pytestmark = pytest.mark.timeout(450)
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder, env = str(tmp_path_factory.mktemp("store")), {"GLOO_SOCKET_IFNAME": "lo"}
-    with Ranks(call_forms.everything, N, folder, timeout=400, env=env) as running:
-        return running.results()
+    with forked_ranks(torch=True):
+        return Ranks.run(call_forms.everything, N, folder, timeout=400, env=env)
 
 
 def assert_raised(error, kind, *parts):

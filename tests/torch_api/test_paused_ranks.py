@@ -53,6 +53,7 @@ def reduce_through_pauses(folder):
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one host", "two hosts"])
+@pytest.mark.usefixtures("forked_with_torch")
 def test_a_stopped_rank_has_torchs_timeout_and_a_dead_one_has_none(tmp_path, apart):
     with ExitStack() as stack:
         if apart:

@@ -474,6 +474,7 @@ def serve_in_processes(folder):
             future.wait(PATIENCE)
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_torchs_collectives_on_two_backends_and_a_rank_that_dies(tmp_path):
     require("gloo")
     env = {"GLOO_SOCKET_IFNAME": "lo"}

@@ -234,6 +234,7 @@ def train_until_killed():
             return error.ranks
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_a_stage_that_dies_in_backward_is_named():
     with Ranks(train_until_killed, 2) as job:
         job.expect("in backward", [1])

@@ -2,6 +2,7 @@
 
 import pytest
 from components import require
+from forking import forked_ranks
 from hosts import Hosts
 
 from aiocoll.testing import Ranks
@@ -15,8 +16,11 @@ from distributed_calls import BEYOND_GLOO, SHARED_WITH_GLOO, N  # noqa: E402
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = str(tmp_path_factory.mktemp("store"))
-    with Ranks(job.everything, N, folder, timeout=150, env={"GLOO_SOCKET_IFNAME": "lo"}) as running:
+    folder, env = str(tmp_path_factory.mktemp("store")), {"GLOO_SOCKET_IFNAME": "lo"}
+    with (
+        forked_ranks(torch=True),
+        Ranks(job.everything, N, folder, timeout=150, env=env) as running,
+    ):
         # The last rank exits abruptly, so it reports what the others return.
         results = [*running.results(range(N - 1)), *running.expect("result", [N - 1])]
         assert running.wait() == [0] * N
@@ -112,6 +116,7 @@ def test_the_exit_is_clean(ranks):
         assert "nobody read" not in seen["stderr"]
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_ranks_on_two_hosts_meet_through_a_tcp_store():
     with Hosts(2) as hosts, hosts.ranks(job.across_hosts, [0, 1], hosts.ips[0], timeout=120) as run:
         assert run.results() == [[3, 3], [3, 3]]

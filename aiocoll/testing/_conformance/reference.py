@@ -1,6 +1,7 @@
 """Data to work on, what NumPy makes of it, and how a difference is reported."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -46,8 +47,8 @@ def noise(rng: np.random.Generator, name: str, shape: Shape) -> Array:
     if name == "bool":
         return np.asarray(rng.integers(0, 2, shape, dtype=bool))
     dtype = dtype_of(name)
-    data = bytearray(rng.bytes(int(np.prod(shape)) * dtype.itemsize))
-    return np.ndarray(shape, dtype, data)
+    words = math.ceil(math.prod(shape) * dtype.itemsize / 8)
+    return np.ndarray(shape, dtype, rng.bit_generator.random_raw(words))
 
 
 def operands(rng: np.random.Generator, name: str, shape: Shape) -> Array:
@@ -94,9 +95,9 @@ def assert_same(actual: Array, expected: Array, what: str = "the result") -> Non
     if not actual.dtype.isnative:
         actual = actual.byteswap().view(actual.dtype.newbyteorder())
     expect(f"the form of {what}", (actual.dtype, actual.shape), (expected.dtype, expected.shape))
-    if actual.tobytes() != expected.tobytes():
-        ours, theirs = (np.frombuffer(each.tobytes(), np.uint8) for each in (actual, expected))
-        wrong = np.flatnonzero((ours != theirs).reshape(actual.size, -1).any(axis=1))
+    differs = actual.ravel().view(np.uint8) != expected.ravel().view(np.uint8)
+    if differs.any():
+        wrong = np.flatnonzero(differs.reshape(actual.size, -1).any(axis=1))
         raise AssertionError(
             f"{what}, {actual.dtype}{list(actual.shape)}, element {wrong[0]}: expected "
             f"{expected.flat[wrong[0]]}, got {actual.flat[wrong[0]]} "
