@@ -30,9 +30,6 @@ class Work(dist.Work):
     registered: tuple[dist.Work, ...] = ()
     """Handles on this call that torch keeps for ``wait_tensor``, until it has been waited for."""
 
-    terms: tuple[Sequence[int], float] = (), 0
-    """What `translate` needs for an error: the group's global ranks, and the call's timeout."""
-
     def __init__(
         self, issuer: "Issuer", future: Any, outputs: list[torch.Tensor], seconds: float
     ) -> None:

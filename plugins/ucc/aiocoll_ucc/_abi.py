@@ -97,7 +97,6 @@ int vsnprintf(char *, size_t, const char *, void *);
 libc: Any = ffi.dlopen(None)
 
 UCC_OK: Final = 0
-UCC_INPROGRESS: Final = 1
 UCC_ERR_NO_MESSAGE: Final = -6
 UCC_ERR_TIMED_OUT: Final = -8
 UCC_THREAD_MULTIPLE: Final = 2
