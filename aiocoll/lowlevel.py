@@ -57,7 +57,14 @@ def join_through_store(
 ) -> Join[Group]:
     """Start joining a group whose ranks share a ``torch.distributed`` store.
 
-    The variables for rank, size, address and token are ignored. Arguments are as in `join`.
+    The variables for rank, size, address and token are ignored.
+
+    Args:
+        store: Such as a ``TCPStore``. Its ranks make the same groups, in the same order.
+        name, rank, world_size, join_timeout, heartbeat_timeout: As for `aiocoll.join`.
+
+    Raises:
+        RendezvousError: The group could not form.
     """
     check_name(name)
     advice = "Every rank must make the same groups, in the same order"
@@ -67,7 +74,15 @@ def join_through_store(
 
 
 def set_timeout(future: Future[Any], timeout: float) -> None:
-    """Give an operation that was started without a deadline one, counted from now."""
+    """Give an operation that was started without a deadline one, counted from now.
+
+    Args:
+        future: What one of a group's operations returned. One that is done is left alone.
+        timeout: Seconds.
+
+    Raises:
+        TypeError: It is another kind of future.
+    """
     if not isinstance(future, BaseOperation):
         raise TypeError(f"a group's operation is needed, not {type(future).__name__}")
     if (seconds := check_seconds(timeout, "timeout")) != math.inf and not future.done():

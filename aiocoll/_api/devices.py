@@ -30,10 +30,26 @@ def join_devices(
     token: str | None = None,
     **options: Any,
 ) -> Join["DeviceGroups"]:
-    """Join as ranks ``process_rank * len(devices) + i``. Every process gives as many devices.
+    """Start joining a group in which this process holds one rank for each of its devices.
 
-    ``process_rank`` and ``process_count`` are discovered as `join` discovers the rank and the world
-    size. The result is used as that of `join`, which gets the other options.
+    Its ranks are ``process_rank * len(devices) + i``. The result is used as that of `join`.
+
+    Args:
+        devices: Each as `join`'s ``device``. Every process gives as many.
+        name: The group's name.
+        process_rank, process_count: This process's number, and how many there are. By default they
+            are discovered as `join` discovers the rank and the world size.
+        address, token: As for `join`.
+        options: `join`'s other arguments, apart from ``rank``, ``world_size`` and ``device``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        RendezvousError, BackendUnavailableError: As for `join`.
+
+    Example::
+
+        async with aiocoll.join_devices(["cuda:0", "cuda:1"]) as groups:
+            await groups.allreduce([on_first, on_second])
     """
     check_name(name)
     if isinstance(devices, str | bytes) or not isinstance(devices, Sequence):
@@ -63,9 +79,10 @@ def join_devices(
 class DeviceGroups(Sequence[Group]):
     """This process's ranks, in the order of its devices. Made by `aiocoll.join_devices`.
 
-    Each collective is that of `Group`, started on all of them, and resolves to a list. ``t``,
-    ``out`` and ``stream`` are lists with an item for each device; ``root`` is a rank of the whole
-    group. Everything else, such as a message, is asked of the one rank that it concerns.
+    Each collective is that of `Group`, started on all of them. It raises the same errors, and
+    resolves to a list with each one's result. ``t``, ``out`` and ``stream`` are lists with an item
+    for each device; ``root`` is a rank of the whole group. Everything else, such as a message, is
+    asked of the one rank that it concerns.
     """
 
     def __init__(self, groups: Sequence[Group]) -> None:
@@ -88,41 +105,113 @@ class DeviceGroups(Sequence[Group]):
         return f"<aiocoll.DeviceGroups {name!r}, ranks {ranks} of {size}>"
 
     def allreduce(self, t: Sequence[T], op: Op = "sum", **options: Any) -> Future[list[T]]:
+        """Reduce ``t`` over all ranks, in place: `Group.allreduce` on each device.
+
+        Args:
+            t: An array, or a container of them, for each device.
+            op: "sum", "prod", "min", "max", "avg", "and", "or" or "xor", or a `ReduceOp`.
+            options: ``key``, ``timeout``, and a list for ``stream``.
+        """
         return self._start("allreduce", t=t, op=op, **options)
 
     def reduce(self, t: Sequence[T], root: int = 0, **options: Any) -> Future[list[T]]:
+        """Reduce ``t`` over all ranks into the root's: `Group.reduce` on each device.
+
+        Args:
+            t: An array, or a container of them, for each device.
+            root: The rank that gets the result.
+            options: ``op``, ``key``, ``timeout``, and a list for ``stream``.
+        """
         return self._start("reduce", t=t, root=root, **options)
 
     def broadcast(self, t: Sequence[T], root: int = 0, **options: Any) -> Future[list[T]]:
+        """Copy the root's ``t`` into every rank's: `Group.broadcast` on each device.
+
+        Args:
+            t: An array, or a container of them, for each device.
+            root: The rank that has the values.
+            options: ``key``, ``timeout``, and a list for ``stream``.
+        """
         return self._start("broadcast", t=t, root=root, **options)
 
     def allgather(self, t: Sequence[Any], **options: Any) -> Future[list[Any]]:
+        """Give every rank all ranks' arrays: `Group.allgather` on each device.
+
+        Args:
+            t: An array for each device.
+            options: ``concat``, ``key``, ``timeout``, and lists for ``out`` and ``stream``.
+        """
         return self._start("allgather", t=t, **options)
 
     def gather(self, t: Sequence[Any], root: int = 0, **options: Any) -> Future[list[Any]]:
+        """Give the root all ranks' arrays: `Group.gather` on each device.
+
+        Args:
+            t: An array for each device.
+            root: The rank that gets them.
+            options: ``concat``, ``key``, ``timeout``, and lists for ``out`` and ``stream``.
+        """
         return self._start("gather", t=t, root=root, **options)
 
     def allgatherv(self, t: Sequence[Any], **options: Any) -> Future[list[Any]]:
+        """List every rank's array, where their lengths differ: `Group.allgatherv` on each device.
+
+        Args:
+            t: An array for each device.
+            options: ``key``, ``timeout``, and a list for ``stream``.
+        """
         return self._start("allgatherv", t=t, **options)
 
     def reduce_scatter(self, t: Sequence[Any], op: Op = "sum", **options: Any) -> Future[list[Any]]:
+        """Reduce ``t``, and give each rank its share: `Group.reduce_scatter` on each device.
+
+        Args:
+            t: An array for each device, whose dimension 0 divides among the ranks.
+            op: "sum", "prod", "min", "max", "avg", "and", "or" or "xor", or a `ReduceOp`.
+            options: ``key``, ``timeout``, and lists for ``out`` and ``stream``.
+        """
         return self._start("reduce_scatter", t=t, op=op, **options)
 
     def scatter(
         self, t: Sequence[Any] | None = None, root: int = 0, **options: Any
     ) -> Future[list[Any]]:
+        """Give each rank its part of what the root has: `Group.scatter` on each device.
+
+        Args:
+            t: An item for each device, of which only the root's is read. A process that does not
+                hold the root may leave it out.
+            root: The rank that has it.
+            options: ``like``, ``key``, ``timeout``, and lists for ``out`` and ``stream``.
+        """
         return self._start("scatter", t=t, root=root, **options)
 
     def alltoall(self, t: Sequence[Any], **options: Any) -> Future[list[Any]]:
+        """Send a part to each rank, and get one from each: `Group.alltoall` on each device.
+
+        Args:
+            t: An array, or a list with one for each rank, for each device.
+            options: ``key``, ``timeout``, and lists for ``out`` and ``stream``.
+        """
         return self._start("alltoall", t=t, **options)
 
     def barrier(self, **options: Any) -> Future[list[None]]:
+        """Resolve once every rank has called it: `Group.barrier` on each device.
+
+        Args:
+            options: ``key`` and ``timeout``.
+        """
         return self._start("barrier", **options)
 
     def close(self, timeout: float = 10) -> Future[None]:
+        """Close all of these ranks, as `Group.close` does.
+
+        Args:
+            timeout: Seconds that their operations get to finish.
+        """
         return all_settled([group.close(timeout) for group in self])
 
     def abort(self) -> None:
+        """Close all of these ranks at once, as `Group.abort` does."""
         for group in self:
             group.abort()
 

@@ -26,12 +26,12 @@ open_groups: dict["Group", None] = {}
 
 
 class Group(Membership):
-    """Made by `aiocoll.join`. It belongs to no loop and no thread.
+    """One rank of a group, made by `aiocoll.join`. It belongs to no loop and no thread.
 
     Each operation starts at the call and returns a `Future`; its arrays belong to it until that is
     done. Without ``key``, the k-th collective here meets the k-th on the other ranks; with one, the
-    k-th use of that key does. ``timeout`` is in seconds: None takes the group's ``op_timeout``.
-    On a GPU it follows the work already on ``stream``, by default the library's current one.
+    k-th use of that key does. ``timeout`` is in seconds: None takes the group's ``op_timeout``. On
+    a GPU it follows the work already on ``stream``, by default the library's current one.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Group(Membership):
 
     @property
     def name(self) -> str:
+        """The name that the group was joined with, by which `aiocoll.get_group` finds it."""
         return self._dispatcher.name
 
     @property
@@ -80,7 +81,16 @@ class Group(Membership):
         return Channel(self._dispatcher, peer, name, capacity)
 
     def withdraw(self, key: Key) -> None:
-        """Give up a key on every rank: its unmatched uses, and all later ones."""
+        """Give up a key on every rank: its unmatched uses, and all later ones.
+
+        Those calls raise `WithdrawnError`. Any one rank may do this.
+
+        Args:
+            key: As given to the collectives.
+
+        Raises:
+            GroupClosedError: This rank has closed the group.
+        """
         encoded = self._encode_here(key)
         self._dispatcher.require_open("withdraw")
         self._dispatcher.native.ban(encoded)

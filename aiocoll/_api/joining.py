@@ -45,19 +45,42 @@ def join(
     join_timeout: float = 300,
     heartbeat_timeout: float = HEARTBEAT,
 ) -> Join[Group]:
-    """Start joining a group. What is not given comes from torch.distributed or the launcher; with
-    neither, the group has this one rank.
+    """Start joining a group. Await the result, call its ``wait()``, or use it as a context manager.
+
+    The rank, the world size and the address come from torch.distributed or the launcher unless they
+    are given. With neither, the group has this one rank.
 
     Args:
-        rank: With ``"auto"``, as for a web server's workers, the rendezvous gives out the numbers
-            and the first process to come hosts it. That needs ``world_size`` and an address. One
-            that comes to a running group which has lost a rank waits for `Group.replace`.
-        address: ``tcp://host:port``, ``host:port``, ``ipc://path`` or ``file://path``.
+        name: Tells the groups of one job apart. All ranks give the same.
+        rank: This process's number, from 0. With ``"auto"``, as for a web server's workers, the
+            rendezvous gives out the numbers and the first process to come hosts it. That needs
+            ``world_size`` and an address. One that comes to a running group which has lost a rank
+            waits for `Group.replace`.
+        world_size: How many ranks the group has.
+        address: The rendezvous, where the ranks meet: ``tcp://host:port``, ``host:port``,
+            ``ipc://path`` or ``file://path``.
         label: This rank's name in `Group.labels`, errors and traces: up to 128 bytes of printable
             text that no other rank of the group has. By default its host and process id.
+        backend: A name from `backends`, ``{"cpu": name, "cuda": name}``, or ``"auto"``:
+            ``AIOCOLL_BACKEND`` if that is set, and otherwise the best that every rank has.
+        device: ``"cpu"``, or this rank's GPU, such as ``"cuda:0"``, whose backend then opens at the
+            join. By default the GPU of the rank's first CUDA array.
+        token: A secret that all ranks share. By default ``AIOCOLL_TOKEN``.
+        check: False refuses keys. Calls are matched either way.
+        op_timeout: Seconds for an operation that gives no ``timeout``. None is no limit.
+        join_timeout: Seconds from this call until the group works. It also limits `Group.split`,
+            `Group.shrink`, `Group.grow` and `Group.replace`.
+        heartbeat_timeout: Seconds of silence after which a rank counts as lost.
 
     Raises:
+        TypeError, ValueError: At the call, for a bad argument.
         RendezvousError: The group could not form, the label is taken, or no place is left.
+        BackendUnavailableError: The ranks have no backend that suits.
+
+    Example::
+
+        async with aiocoll.join() as group:
+            total = await group.allreduce(np.ones(4))
     """
     check_name(name)
     if not isinstance(rank, str):
@@ -92,6 +115,13 @@ def join_as_guest(
 
     It is as `join`, except that not even rank 0 starts the rendezvous: it waits for one. So a
     process that comes early, or has the wrong token, never takes the address from its owner.
+
+    Args:
+        name, rank, world_size, address, backend, token, join_timeout: As for `aiocoll.join`.
+
+    Raises:
+        RankTakenError: Another process has this rank.
+        RendezvousError: The group could not form.
     """
     check_name(name)
     place = discover(rank, world_size, address, token)
@@ -112,6 +142,17 @@ def join_subgroup(
 
     Unlike `Group.split`, only they call, and the other ranks may be busy or even dead. It has the
     parent's other settings, and shares its connections and threads.
+
+    Args:
+        parent: An open group.
+        name: The new group's name.
+        ranks: Distinct ranks of ``parent``, this one among them. All give the same list.
+        join_timeout: Seconds from this call until the group works.
+        heartbeat_timeout, check: As for `aiocoll.join`. By default the parent's.
+
+    Raises:
+        ValueError: At the call, if ``ranks`` is not as above.
+        GroupClosedError: This rank has closed ``parent``.
     """
     check_name(name)
     members = [integer(rank, "a rank") for rank in ranks]
@@ -188,7 +229,22 @@ def join_running(
 ) -> Join[Group]:
     """Wait at a group's rendezvous until its ranks call `Group.grow` or `Group.replace`.
 
-    The arguments are as in `join`.
+    The result is used as that of `join`.
+
+    Args:
+        name: The running group's name.
+        address: Its rendezvous. By default it is discovered, as by `join`.
+        label: As for `join`. In `Group.replace`, a lost rank's label gets that rank's number.
+        join_timeout: Seconds from this call until this process is in a group that works.
+        backend, device, token, check, op_timeout, heartbeat_timeout: As for `join`.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        RendezvousError: There is no address, or this process was not admitted in time.
+
+    Example::
+
+        group = await aiocoll.join_running(address="node0:29400")
     """
     check_name(name)
     place = discover_address(address, token)

@@ -39,11 +39,13 @@ class Membership(Communicator):
 
     @property
     def local_world_size(self) -> int:
+        """How many of the group's ranks are on this host."""
         hosts = self._runtime.control.hosts
         return hosts.count(hosts[self.rank])
 
     @property
     def closed(self) -> bool:
+        """Whether this rank has closed the group, as `shrink`, `grow` and `replace` also do."""
         return self._dispatcher.closed
 
     @property
@@ -90,9 +92,22 @@ class Membership(Communicator):
     def split(self, color: int | str | None, order: int | None = None) -> Join[Self | None]: ...
 
     def split(self, color: int | str | None, order: int | None = None) -> Join[Any]:
-        """Form a group of the ranks that give the same ``color``, numbered by ``order``, then rank.
+        """Form a group of the ranks that give the same ``color``. Every rank calls it.
 
-        Every rank calls it; one that gives None gets None. The new group is named ``name/color``.
+        This group stays open. The new one is named ``name/color``.
+
+        Args:
+            color: Which group this rank goes to. With None it goes to none, and gets None.
+            order: The new ranks are numbered by this, and then by their rank here.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument.
+            CollectiveError: From the wait, if a rank is lost, calls something else, or does not
+                call within ``join_timeout``.
+
+        Example::
+
+            row = await group.split(group.rank // 4)
         """
 
         def plan() -> Plan[None]:
@@ -178,13 +193,25 @@ class Membership(Communicator):
         """Wait until a process waits to join, and give how many do; 0 after ``timeout``.
 
         It is not a collective: any one rank may ask.
+
+        Args:
+            timeout: Seconds to wait. None is no limit.
+
+        Raises:
+            GroupClosedError: This rank has closed the group.
         """
         self._dispatcher.require_open("wait_joiners")
         counted = self._runtime.wait_joiners(check_seconds(timeout, "timeout"))
         return SharedWait(counted, f"group {self._dispatcher.name!r}: wait_joiners", self.rank)
 
     def close(self, timeout: float = 10) -> Future[None]:
-        """Let this rank's operations finish for up to ``timeout``, receives apart, then `abort`."""
+        """Let this rank's operations finish, receives apart, then `abort`.
+
+        The other ranks need not close. The future is done once everything has been released.
+
+        Args:
+            timeout: Seconds that the operations get.
+        """
         closed = self._runtime.close(check_seconds(timeout, "timeout"))
         others = [group.close(timeout) for group in self._unclaimed()]
         return all_settled([closed, *others]) if others else closed

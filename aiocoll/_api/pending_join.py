@@ -55,7 +55,14 @@ class Join(Generic[G]):
         return self._wait().__await__()
 
     def wait(self, timeout: float | None = None) -> G:
-        """Block this thread for the group. After a TimeoutError the join goes on."""
+        """Block this thread until the group has formed, and give it, or raise why it could not.
+
+        Args:
+            timeout: Seconds to wait. None waits until the join has ended.
+
+        Raises:
+            TimeoutError: ``timeout`` has passed. The join goes on.
+        """
         try:
             group = self._outcome.wait(timeout)
         except BaseException as error:

@@ -22,7 +22,16 @@ def _named(name: str) -> list[Group]:
 
 
 def get_group(name: str = "default", rank: int | None = None) -> Group:
-    """Return this process's open group of that name. Give ``rank`` if it holds several."""
+    """Return this process's open group of that name.
+
+    Args:
+        name: The name that it was joined with.
+        rank: Which rank, if this process holds several of the group.
+
+    Raises:
+        GroupClosedError: There is none.
+        ValueError: There are several.
+    """
     found = [group for group in _named(name) if rank in (None, group.rank)]
     if not found:
         which = f"group {name!r}" if rank is None else f"rank {rank} of group {name!r}"
@@ -38,12 +47,20 @@ def get_group(name: str = "default", rank: int | None = None) -> Group:
 
 
 def is_initialized(name: str = "default") -> bool:
-    """Whether this process holds an open group of that name."""
+    """Whether this process holds an open group of that name.
+
+    Args:
+        name: The name that it was joined with.
+    """
     return bool(_named(name))
 
 
 def destroy_group(name: str = "default") -> Future[None]:
-    """Close every rank of that name in this process. An unknown name is no error."""
+    """Close every rank of that name in this process, as `Group.close` does.
+
+    Args:
+        name: The name that they were joined with. An unknown one is no error.
+    """
     return all_settled([group.close() for group in list(open_groups) if group.name == name])
 
 

@@ -59,7 +59,15 @@ class Spawn(Generic[T]):
         return self._wait().__await__()
 
     def wait(self, timeout: float | None = None) -> list[T]:
-        """Block this thread for the results. After this ``timeout`` the processes go on."""
+        """Block this thread until the processes have ended, and list their results in rank order.
+
+        Args:
+            timeout: Seconds to wait. None is no limit.
+
+        Raises:
+            TimeoutError: ``timeout`` has passed. The processes go on.
+            SpawnError, CollectiveTimeout: As in `spawn`.
+        """
         try:
             return self._outcome.wait(timeout)
         except BaseException as error:
@@ -179,10 +187,32 @@ def spawn(
     join: bool = True,
     **options: Any,
 ) -> Spawn[Any]:
-    """Start ``fn(*args, **kwargs)``, plain or async, on ``n`` new processes of this host.
+    """Start ``fn(*args, **kwargs)`` on ``n`` new processes of this host, as the ranks of a group.
 
-    ``fn`` finds its group with `get_group`; ``options`` go to `join`. With ``join=False``, it
-    calls a bare `join` itself. ``timeout`` counts from when the processes are up.
+    Await the result, or call its ``wait()``, for what they return, in rank order.
+
+    Args:
+        fn: A plain or async function, which may be defined in a notebook. It travels by
+            cloudpickle, as do its arguments and results.
+        n: How many processes.
+        args, kwargs: The function's arguments, the same on every rank.
+        timeout: Seconds from when the processes are up, after which they are killed.
+        join: With True, ``fn`` finds its group with `get_group`. With False, it calls a bare `join`
+            itself.
+        options: For each rank's `join`, apart from ``rank``, ``world_size``, ``address`` and
+            ``token``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument or one that cannot be pickled.
+        SpawnError: From the wait, if a rank failed. The others have been stopped.
+        CollectiveTimeout: From the wait, with the stacks of the ranks that had not finished.
+
+    Example::
+
+        async def total():
+            return await aiocoll.get_group().allreduce(1)
+
+        aiocoll.spawn(total, 3).wait()  # [3, 3, 3]
     """
     from aiocoll._launch.processes.pickling import pack
 

@@ -32,9 +32,18 @@ _QUIET_SECONDS = 0.25
 
 
 class ThreadScopes:
-    """One rank's scopes of one kind, which are likely to use the same groups, such as ``groups``.
+    """One rank's thread scopes of one kind, which are likely to use the same groups.
 
-    Keys and tags that start with ``unique`` pair as they are.
+    Args:
+        unique: Keys and tags that start with this pair as they are, whatever the scope.
+        groups: Those that a withdrawal must reach even if no scope has used them yet.
+
+    Example::
+
+        scope = scopes.open(f"request {number}")
+        with scope.entered():
+            model(x)  # Its collectives pair only with those of the same request.
+        scope.close()
     """
 
     def __init__(self, unique: str, groups: Iterable[Group] = ()) -> None:
@@ -45,7 +54,11 @@ class ThreadScopes:
         self._complete = False  # Whether a scope has run to its end, and so shown the groups.
 
     def open(self, name: str) -> "ThreadScope":
-        """``name`` must be new, since a withdrawal is for good."""
+        """Make a scope, whose operations pair only with those of the other ranks' of that name.
+
+        Args:
+            name: It must be new, since a withdrawal is for good.
+        """
         return ThreadScope(name, self)
 
     def _note(self, group: Group) -> None:
@@ -71,7 +84,10 @@ class ThreadScopes:
 
 
 class ThreadScope:
-    """Made by `ThreadScopes.open`. End it with `close` or `withdraw`."""
+    """A name under which a thread's operations pair, whatever groups they are in.
+
+    Made by `ThreadScopes.open`. Work in it with `entered`, and end it with `close` or `withdraw`.
+    """
 
     def __init__(self, name: str, scopes: ThreadScopes) -> None:
         self.name = name
@@ -108,7 +124,7 @@ class ThreadScope:
         return unfinished or monotonic() > used_at + _QUIET_SECONDS
 
     def close(self) -> None:
-        """This rank has made all of its calls."""
+        """End it, once this rank has made all of its calls."""
         self._scopes._complete = True
         self._futures.clear()
 
@@ -131,7 +147,12 @@ class ThreadScope:
         timeout: object,
         operands: Operands | None,
     ) -> Future[Any]:
-        """`Group` calls this in place of its dispatcher."""
+        """Start an operation in this scope. Only `Group` calls this, in place of its dispatcher.
+
+        Args:
+            group: Whose operation it is.
+            kind, key, peer, plan, timeout, operands: For the group's dispatcher.
+        """
         start = group._dispatcher.start
         if in_callback() or kind == "split":
             return start(kind, key, peer, plan, timeout, operands)
@@ -169,7 +190,11 @@ class ThreadScope:
         return future
 
     def rename(self, key: bytes) -> bytes:
-        """An encoded key or tag, as the other ranks see it."""
+        """An encoded key or tag, as the other ranks see it.
+
+        Args:
+            key: As `Group`, the only caller, has encoded it.
+        """
         if in_callback() or key.startswith(self._scopes._unique):
             return key
         return _fit(f"{self.name}/{decode_key(key)!a}" if key else self.name)

@@ -32,6 +32,7 @@ class NativeOp(StrEnum):
 Op: TypeAlias = (
     ReduceOp | NativeOp | Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"]
 )
+"""The type of an ``op`` argument, for annotations."""
 
 _ORDERED = ("sum", "prod", "min", "max")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -94,6 +95,12 @@ def storage_of(name: str) -> np.dtype[Any]:
     """The NumPy dtype in which elements of this name are held.
 
     For records, strings and times that is raw bytes, so that a copy also keeps a record's padding.
+
+    Args:
+        name: A dtype's name in NumPy or torch. ``"bfloat16"`` gives uint16.
+
+    Raises:
+        TypeError: It names no dtype of a fixed size.
     """
     dtype = _parse(_carrier(name) or name)
     return dtype if dtype.kind in _NUMBERS else np.dtype((np.void, dtype.itemsize))

@@ -42,8 +42,11 @@ class BackendInfo:
     """Whether a backend can run in this process, and if not, why."""
 
     available: bool
+    """Whether it can run here."""
     reason: str | None
+    """Why it cannot, or None if it can."""
     devices: tuple[str, ...]
+    """The device types whose arrays it moves: ``"cpu"``, ``"cuda"`` or both."""
 
 
 class SoloBackend(Backend):

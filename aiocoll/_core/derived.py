@@ -12,8 +12,16 @@ T = TypeVar("T")
 def derive(futures: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> Future[T]:
     """A future that is done when ``futures`` are, and whose result is ``finish(results)``.
 
-    That is computed once, on the thread that first reads it. If any of them fails, so does this
-    one, with the first failure in the list. Withdrawing it withdraws them all.
+    If any of them fails, so does this one, with the first failure in the list. Withdrawing it
+    withdraws them all.
+
+    Args:
+        futures: aiocoll's futures.
+        finish: Called once, with the list of their results, on the thread that first reads this.
+
+    Example::
+
+        mean = derive([group.allreduce(x)], lambda totals: totals[0] / group.world_size)
     """
     return _Derived(futures, finish)
 

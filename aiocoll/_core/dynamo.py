@@ -14,7 +14,14 @@ _packages: set[str] = set()
 
 
 def exclude_from_compile(package: str) -> None:
-    """Have torch.compile break its graph at every function of a package that has been imported."""
+    """Have torch.compile break its graph at every function of a package. It imports no torch.
+
+    Args:
+        package: Its name, such as ``__name__`` at the end of its ``__init__.py``.
+
+    Raises:
+        ValueError: No package of that name has been imported.
+    """
     if not isinstance(package, str) or package not in sys.modules:
         raise ValueError(f"package must be the name of an imported package, not {package!r}")
     if _COMPILER in sys.modules:

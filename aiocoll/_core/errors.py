@@ -10,7 +10,12 @@ class CollectiveError(RuntimeError):
 
 
 class MismatchError(CollectiveError):
-    """The ranks disagree about an operation. ``calls`` maps each rank to what it called."""
+    """The ranks disagree about an operation.
+
+    Args:
+        message: The error's text.
+        calls: What each rank called. Also an attribute.
+    """
 
     def __init__(self, message: str, calls: Mapping[int, str] | None = None) -> None:
         super().__init__(message)
@@ -24,18 +29,33 @@ class _AboutRanks(CollectiveError):
 
 
 class CollectiveTimeout(_AboutRanks, TimeoutError):
-    """The operation's deadline passed. ``ranks`` had not arrived."""
+    """The operation's deadline passed.
+
+    Args:
+        message: The error's text.
+        ranks: Those that had not arrived. Also an attribute.
+    """
 
     def __reduce__(self) -> tuple[type, tuple[str, tuple[int, ...]]]:
         return type(self), (str(self), self.ranks)
 
 
 class WithdrawnError(_AboutRanks):
-    """The operation was called off, by ``ranks``, before it matched. Its arrays are untouched."""
+    """The operation was called off before it matched. Its arrays are untouched.
+
+    Args:
+        message: The error's text.
+        ranks: Those that called it off. Also an attribute.
+    """
 
 
 class PeerLostError(_AboutRanks):
-    """``ranks`` closed, died or froze."""
+    """Ranks have closed, died, frozen or been cut off. `Group.shrink` goes on without them.
+
+    Args:
+        message: The error's text.
+        ranks: The lost ones. Also an attribute.
+    """
 
 
 class WithdrawnTimeout(CollectiveTimeout, WithdrawnError):
@@ -65,7 +85,10 @@ ScopeWithdrawn.__name__ = WithdrawnError.__name__
 class RemoteError(CollectiveError):
     """A served handler, or the block of `Group.serve`, raised an exception on another rank.
 
-    ``rank`` is that rank, and ``traceback`` the text that Python would have printed there.
+    Args:
+        message: The error's text.
+        rank: That rank. Also an attribute.
+        traceback: The text that Python would have printed there. Also an attribute.
     """
 
     def __init__(self, message: str, rank: int = 0, traceback: str = "") -> None:

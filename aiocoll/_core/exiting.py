@@ -18,6 +18,9 @@ class ExitHold:
 
     An exiting process aborts its groups and then waits a few seconds for its holds. If one is left,
     Python ends as usual, but the exit handlers of C libraries do not run.
+
+    Args:
+        library: Its name, for the warning in that case.
     """
 
     def __init__(self, library: str) -> None:
@@ -26,6 +29,7 @@ class ExitHold:
         _holds.add(weakref.ref(self, _holds.discard))
 
     def release(self) -> None:
+        """Say that the library's work has ended. Any thread may, any number of times."""
         _holds.discard(weakref.ref(self))
         self._released.set()
 

@@ -76,10 +76,11 @@ class _Failure:
 
 
 class Future(Generic[T]):
-    """Awaitable on asyncio and trio, any number of times, and usable from any thread.
+    """The result of work that is under way. Await it, any number of times, or `wait` for it.
 
-    Cancelling a task that awaits it ends only the wait, except for a receive. asyncio's ``wait``,
-    ``gather``, ``as_completed``, ``wait_for`` and ``shield`` take it as it is.
+    It works on asyncio and trio, and from any thread. Cancelling a task that awaits it ends only
+    the wait, except for a receive. asyncio's ``wait``, ``gather``, ``as_completed``, ``wait_for``
+    and ``shield`` take it as it is.
     """
 
     # No slots, so that the fast path's compiled class can be mixed in.
@@ -103,6 +104,7 @@ class Future(Generic[T]):
         return None
 
     def done(self) -> bool:
+        """Whether it has ended, with a result or a failure. It never blocks."""
         if not self._done:
             self._drive(PEEK)
         return self._done
@@ -124,7 +126,11 @@ class Future(Generic[T]):
         return failure.error
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
-        """Have ``callback(future)`` called when it is done, on any thread. It must not block."""
+        """Have ``callback(future)`` called when it is done, or at once if it is.
+
+        Args:
+            callback: It runs on any thread, and must not block. What it raises is logged.
+        """
         if not callable(callback):
             raise TypeError(f"a callback must be callable, not {type(callback).__name__}")
         # asyncio.wait gives a callback that is not thread-safe. A user's cannot be put off in the
@@ -136,7 +142,11 @@ class Future(Generic[T]):
             self._drive(WATCH)
 
     def remove_done_callback(self, callback: Callable[[Self], object]) -> int:
-        """Take back a callback that has not been called. Returns how often it had been added."""
+        """Take back a callback that has not been called. Returns how often it had been added.
+
+        Args:
+            callback: As given to `add_done_callback`.
+        """
         if _is_asyncios(callback):
             self._left_pending = not self.done()
         with _lock:
@@ -148,7 +158,10 @@ class Future(Generic[T]):
         """As `withdraw`, for what ``asyncio.wait`` leaves pending. False if it is too late.
 
         Awaiting it then raises `WithdrawnError`, unless it had matched. A receive with no ``out``
-        leaves its message for the next one. ``msg`` is ignored.
+        leaves its message for the next one.
+
+        Args:
+            msg: Ignored. asyncio passes it.
         """
         # Unlike asyncio's own, it can end between the wait and this call, with a message unseen.
         if self.done() and not self._left_pending:
@@ -172,11 +185,29 @@ class Future(Generic[T]):
         """Await this for the result as soon as a CUDA stream has been made to wait for it.
 
         That does not prove success, and only that stream's later work may use the arrays.
+
+        Args:
+            stream: A torch or CuPy stream, anything with ``__cuda_stream__``, or a handle.
+
+        Example::
+
+            pending = group.allreduce(gradients)
+            await pending.on_stream(consumer)
+            ...
+            await pending
         """
         return OnStream(self, stream)
 
     def wait(self, timeout: float | None = None) -> T:
-        """Block this thread for the result. A TimeoutError from ``timeout`` withdraws nothing."""
+        """Block this thread until it is done, and return the result or raise the failure.
+
+        Args:
+            timeout: Seconds to wait. None is no limit.
+
+        Raises:
+            TimeoutError: ``timeout`` has passed. The work goes on.
+            RuntimeError: It would block a done callback.
+        """
         if not self._done:
             self._drive(SPIN)
         if not self._done and not self._block(timeout):
@@ -304,7 +335,11 @@ class Future(Generic[T]):
 
 
 class Promise(Future[T]):
-    """A future that plain code ends, once, from any thread. `withdraw` calls ``on_withdraw``."""
+    """A future that plain code ends, once, from any thread.
+
+    Args:
+        on_withdraw: Called by `withdraw`, until the promise has ended.
+    """
 
     _claimed = False
 
@@ -313,17 +348,34 @@ class Promise(Future[T]):
         self._on_withdraw = on_withdraw
 
     def set_result(self, value: T) -> None:
+        """End with a result.
+
+        Args:
+            value: What awaiting it gives.
+
+        Raises:
+            RuntimeError: It has ended already.
+        """
         self._claim()
         self._succeed(value)
 
     def set_exception(self, error: BaseException, *, expected: bool = False) -> None:
-        """End with an error. Unless it is ``expected``, it is logged if nobody reads it."""
+        """End with an error.
+
+        Args:
+            error: What awaiting it raises.
+            expected: Whether to keep it out of the log if nobody reads it.
+
+        Raises:
+            RuntimeError: It has ended already.
+        """
         if not isinstance(error, BaseException):
             raise TypeError(f"error must be an exception, not {type(error).__name__}")
         self._claim()
         self._fail(error, expected=expected)
 
     def withdraw(self) -> None:
+        """Call ``on_withdraw``, unless it has ended. That alone does not end it."""
         if (on_withdraw := self._on_withdraw) is not None:
             on_withdraw()
 

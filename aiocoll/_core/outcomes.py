@@ -6,12 +6,14 @@ from msgspec import Struct
 
 
 class Done(Struct, frozen=True):
-    """The call succeeded. ``sequence`` is set if it was `Call.ordered`."""
+    """The outcome of a call that succeeded."""
 
     sequence: int | None = None
+    """Its place in the order of matches, if it was `Call.ordered`."""
 
 
 DONE: Final = Done()
+"""The outcome of a plain success, and the default of `Call.finish`."""
 
 
 LAUNCHED: Final = Done()
@@ -80,3 +82,4 @@ class Aborted(Struct, frozen=True):
 
 
 Outcome: TypeAlias = Done | Received | Mismatch | Withdrawn | Gone | Lost | Aborted | Exception
+"""What `Call.finish` takes. A backend gives `DONE` or an exception; the rest are the core's."""

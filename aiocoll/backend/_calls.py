@@ -17,7 +17,9 @@ class Buffer(Struct, frozen=True, eq=False, gc=False):
     """
 
     array: Any
+    """The memory, which stays valid while this is held."""
     dtype: str
+    """Such as ``"float32"``."""
 
     @property
     def device(self) -> str:
@@ -26,15 +28,18 @@ class Buffer(Struct, frozen=True, eq=False, gc=False):
 
     @property
     def address(self) -> int:
+        """The pointer to its first byte, on the host or on the GPU."""
         array = self.array
         return int(array.ctypes.data if isinstance(array, np.ndarray) else array.address)
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes."""
         return int(self.array.nbytes)
 
     @property
     def count(self) -> int:
+        """How many elements it has."""
         return int(self.array.size)
 
 
@@ -68,9 +73,13 @@ class Call(Struct, eq=False):
     """
 
     kind: str
+    """What to do: a name from the table above."""
     inputs: Sequence[Buffer] = ()
+    """The buffers that it reads, and that a reduction in place also writes."""
     outputs: Sequence[Buffer] = ()
+    """The buffers that it writes."""
     op: str = ""
+    """In a reduction, how elements combine, such as ``"sum"``."""
     peer: int | None = None
     """The root, the destination or the source. None in a receive means any rank."""
     key: bytes = b""
@@ -78,6 +87,7 @@ class Call(Struct, eq=False):
     signature: str = ""
     """Equal on all ranks if they agree. A receive's must be a prefix of the send's."""
     finish: Finish = lambda outcome=DONE: None
+    """Reports its end: ``finish()`` or ``finish(error)``."""
     ordered: bool = False
     """In a barrier, or an allreduce or a send of a few bytes: report the ``sequence`` number.
 

@@ -10,6 +10,7 @@ from typing import ClassVar, Final
 from aiocoll.backend._calls import Call
 
 API_VERSION: Final = 1
+"""The version of this interface. A plugin gives the one it was written for as ``api_version``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,17 +18,21 @@ class Gpu:
     """A rank's CUDA device. Its primary context is current in every call that the core makes."""
 
     ordinal: int
+    """The device's number in this process."""
     uuid: bytes
+    """Equal in all processes that use the same device."""
     stream: int
     """The group's own non-blocking stream, as the driver's handle."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """Where a backend finds itself."""
+    """What a backend is opened with: its rank, and the means to find the others."""
 
     rank: int
+    """This rank's number in the group, from 0."""
     world_size: int
+    """How many ranks the group has."""
     hosts: Sequence[bytes]
     """For each rank, a value that is equal where ranks can share memory."""
     address: str
@@ -65,7 +70,11 @@ class _Plugin(ABC):
 
     @classmethod
     def describe_interface(cls, context: Context) -> str:
-        """Name the way that this rank's data takes, for the error if it does not get through."""
+        """Name the way that this rank's data takes, for the error if it does not get through.
+
+        Args:
+            context: What the backend was opened with.
+        """
         if not cls.crosses_hosts:
             return "this host's memory"
         return f"the interface with address {context.address}"
@@ -74,6 +83,9 @@ class _Plugin(ABC):
         """Open the backend. All ranks do so together, each on a thread that may block.
 
         The core then makes a few calls, and gives the backend up unless their data arrives.
+
+        Args:
+            context: This rank's place in the group. It is kept as ``self.context``.
         """
         self.context = context
 
@@ -95,6 +107,10 @@ class _Mover(_Plugin):
         That means: the same bits on all ranks, 16-bit floats accumulated in float32 (on a GPU they
         may be rounded at each step), a NaN winning min and max, integers wrapping, and bools
         staying 0 or 1.
+
+        Args:
+            dtype: Such as ``"float32"``.
+            op: Such as ``"sum"``.
         """
         return dtype in cls.dtypes and op in cls.reductions
 
@@ -118,6 +134,9 @@ class Backend(_Mover):
         """Begin a call, without waiting for other ranks, and have ``call.finish`` called once.
 
         One thread calls this and `close`. An error, raised or reported, breaks the group.
+
+        Args:
+            call: Its ``kind`` is one of `operations`.
         """
 
     @abstractmethod
@@ -147,6 +166,9 @@ class StreamBackend(_Mover):
 
         It may wait for other ranks to launch theirs, but must raise soon after
         `Context.interrupted` is set, as must opening. An error breaks the group.
+
+        Args:
+            calls: The ``kind`` of each is one of `operations`.
         """
 
     def status_function(self) -> tuple[int, int, int] | None:
@@ -165,6 +187,9 @@ class StreamBackend(_Mover):
         without waiting for other ranks. Any thread asks, of any collective with at most one input
         and one output, which may be one that the backend lacks. The answer for an allreduce serves
         for others of its size too, with their addresses in place of the buffer's.
+
+        Args:
+            call: The collective to launch.
         """
         return None
 
@@ -174,7 +199,11 @@ class StreamBackend(_Mover):
 
     @abstractmethod
     def close(self, *, abort: bool) -> None:
-        """Release everything. With ``abort``, end the queued work, whatever the other ranks do."""
+        """Release everything.
+
+        Args:
+            abort: Whether to end the queued work, whatever the other ranks do.
+        """
 
 
 class SharedMemoryBackend(_Plugin):
@@ -184,4 +213,5 @@ class SharedMemoryBackend(_Plugin):
 
     @classmethod
     def unavailable(cls) -> str | None:
+        """Say why it cannot run here, which is so anywhere but on Linux. Otherwise None."""
         return None if sys.platform == "linux" else "shared memory is supported on Linux only"

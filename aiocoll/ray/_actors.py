@@ -30,9 +30,26 @@ def join_actors(
     timeout: float = 300,
     **join_options: Any,
 ) -> None:
-    """Make ``actors[i]`` rank ``ranks[i]`` of a new group, which it finds with `get_group`.
+    """Make Ray actors the ranks of a new group, which each finds with `aiocoll.get_group`.
 
-    If that fails, no actor is left in the group.
+    It blocks until they have joined. If that fails, no actor is left in the group.
+
+    Args:
+        actors: Their handles. Their classes need no method for this.
+        name: The group's name.
+        ranks: Each actor's rank. By default its place in ``actors``.
+        timeout: Seconds for them to start and join.
+        join_options: For `aiocoll.join` on each, apart from ``rank``, ``world_size``, ``address``,
+            ``token`` and ``join_timeout``.
+
+    Raises:
+        TypeError, ValueError: For a bad argument.
+        RendezvousError: An actor did not answer in time.
+        WorkerError: An actor died, or failed to join.
+
+    Example::
+
+        join_actors([Shard.remote() for _ in range(4)])
     """
     ordered, seconds = _by_rank(actors, ranks), check_join(name, join_options, timeout, "timeout")
     form(ordered, name, join_options, Patience(seconds))
@@ -46,7 +63,11 @@ async def join_actors_async(
     timeout: float = 300,
     **join_options: Any,
 ) -> None:
-    """`join_actors`, with the event loop left free."""
+    """`join_actors`, with the event loop left free.
+
+    Args:
+        actors, name, ranks, timeout, join_options: As for `join_actors`.
+    """
     ordered, seconds = _by_rank(actors, ranks), check_join(name, join_options, timeout, "timeout")
     await off_the_loop(lambda patience: form(ordered, name, join_options, patience), seconds)
 

@@ -24,9 +24,25 @@ Keywords = Mapping[str, Any] | None
 
 
 class RayExecutor:
-    """``num_workers`` Ray actors that are the ranks of one group.
+    """Ray actors that are the ranks of one group, and run the functions that they are given.
 
-    ``join_options`` go to `aiocoll.join` on each.
+    Use it as an async or plain context manager, or call `start` and `shutdown`.
+
+    Args:
+        num_workers: How many ranks.
+        cpus_per_worker, gpus_per_worker: What each reserves. One of them must be above zero.
+        placement_group: Where to put the workers. By default it makes its own, packed.
+        wait_for_nodes: Whether to wait for a cluster that is too small to grow. Otherwise that is
+            an error at once.
+        start_timeout: Seconds for the workers to be placed, start and join.
+        name: The group's name, by which a function finds it with `aiocoll.get_group`.
+        join_options: For `aiocoll.join` on each worker, apart from ``rank``, ``world_size``,
+            ``address``, ``token`` and ``join_timeout``.
+
+    Example::
+
+        with RayExecutor(4) as executor:
+            totals = executor.execute(lambda: aiocoll.get_group().allreduce(1).wait())
     """
 
     def __init__(
@@ -67,13 +83,28 @@ class RayExecutor:
         self._submitting = threading.Lock()
 
     def start(self) -> None:
-        """Start the workers and join them. If that fails, nothing is left on the cluster."""
+        """Start the workers and join them. If that fails, nothing is left on the cluster.
+
+        Raises:
+            RuntimeError: Ray is not initialised, or this executor is running already.
+            RendezvousError: The group did not form within ``start_timeout``.
+            WorkerError: A worker died, or failed to join.
+        """
         self._start(Patience(self._start_timeout))
 
     def run_remote(
         self, fn: Function, args: Iterable[Any] = (), kwargs: Keywords = None
     ) -> "list[ray.ObjectRef[Any]]":
-        """Start ``fn(*args, **kwargs)`` on every worker. Return an object ref for each rank."""
+        """Start ``fn(*args, **kwargs)`` on every worker. Return an object ref for each rank.
+
+        Args:
+            fn: A plain or async function.
+            args, kwargs: Its arguments, the same on every rank.
+
+        Raises:
+            TypeError: The function or an argument cannot be pickled.
+            RuntimeError: This executor is not running.
+        """
         return self._submit(self._workers, fn, args, kwargs)
 
     def _submit(
@@ -100,7 +131,16 @@ class RayExecutor:
             return [worker.run.remote([stored]) for worker in workers]
 
     def execute(self, fn: Function, args: Iterable[Any] = (), kwargs: Keywords = None) -> list[Any]:
-        """`run_remote`, and wait for each rank's result. A failure shuts the executor down."""
+        """Run ``fn(*args, **kwargs)`` on every worker, and list the results in rank order.
+
+        Args:
+            fn: A plain or async function.
+            args, kwargs: Its arguments, the same on every rank.
+
+        Raises:
+            WorkerError: A worker died, or the function raised. The executor has been shut down.
+            TypeError, RuntimeError: As for `run_remote`.
+        """
         return self._execute(fn, args, kwargs, Patience())
 
     def shutdown(self) -> None:
@@ -124,7 +164,11 @@ class RayExecutor:
     async def execute_async(
         self, fn: Function, args: Iterable[Any] = (), kwargs: Keywords = None
     ) -> list[Any]:
-        """`execute`, with the event loop left free. Cancelling it shuts the executor down."""
+        """`execute`, with the event loop left free. Cancelling it shuts the executor down.
+
+        Args:
+            fn, args, kwargs: As for `execute`.
+        """
         return await off_the_loop(lambda patience: self._execute(fn, args, kwargs, patience))
 
     async def shutdown_async(self) -> None:

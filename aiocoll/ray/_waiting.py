@@ -23,7 +23,12 @@ T = TypeVar("T")
 
 
 class WorkerError(aiocoll.CollectiveError):
-    """The worker of ``rank`` died, or its function raised. ``__cause__`` is Ray's error."""
+    """A worker died, or its function raised. ``__cause__`` is Ray's error.
+
+    Args:
+        message: The error's text.
+        rank: The worker that was the cause, not one that only lost a peer. Also an attribute.
+    """
 
     def __init__(self, message: str, rank: int = -1) -> None:
         super().__init__(message)

@@ -10,18 +10,38 @@ from aiocoll._core.validation import check_count
 
 
 class LocalGroups(list[Group]):
-    """The groups, in rank order."""
+    """A list of every rank of a group, in order. Made by `local_groups`."""
 
     def close(self, timeout: float = 10) -> Future[None]:
+        """Close every rank, as `Group.close` does.
+
+        Args:
+            timeout: Seconds that their operations get to finish.
+        """
         return all_settled([group.close(timeout) for group in self])
 
     def abort(self) -> None:
+        """Close every rank at once, as `Group.abort` does."""
         for group in self:
             group.abort()
 
 
 def local_groups(n: int, name: str = "default", **options: Any) -> Join[LocalGroups]:
-    """Join ``n`` ranks. The result is used as that of `aiocoll.join`, which gets the options."""
+    """Start joining all ranks of a group in this process. Use the result as that of `aiocoll.join`.
+
+    Start an operation on every rank before you wait for any.
+
+    Args:
+        n: How many ranks.
+        name: The group's name.
+        options: For each rank's `aiocoll.join`, such as ``backend``.
+
+    Example::
+
+        with local_groups(2) as groups:
+            pending = [group.allreduce(1) for group in groups]
+            assert [each.wait() for each in pending] == [2, 2]
+    """
     check_count(n, "n")
 
     async def form() -> LocalGroups:

@@ -28,7 +28,19 @@ _POLL_SECONDS = 0.005
 class Ranks:
     """Start ``target(*args)`` in ``n`` new processes, where a bare `aiocoll.join` finds the rest.
 
-    ::
+    A wait that cannot be satisfied raises `AssertionError` with each rank's output. Leaving the
+    block kills the remaining ranks and their descendants, and so does the death of this process.
+
+    Args:
+        target: A plain or async function, a script's `Path`, or source text.
+        n: How many ranks.
+        args: The function's arguments. A script gets them as text, on its command line.
+        timeout: Seconds from the start, by which every wait ends.
+        env: Variables to add: a mapping, or a function from a rank to one.
+        wrap: ``wrap(rank, command)`` gives the command to run in place of ``command``. It must
+            ``exec`` that, for signals to reach the rank.
+
+    Example::
 
         def survive():
             group = aiocoll.join().wait()
@@ -39,14 +51,6 @@ class Ranks:
             job.expect("ready")
             job.kill(1)
             results = job.results([0, 2])
-
-    ``target`` is a plain or async function, a script's `Path`, or source text. ``env`` adds
-    variables: a mapping, or a function from a rank to one. ``wrap(rank, command)`` gives the
-    command to run in place of ``command``; it must ``exec`` that, for signals to reach the rank.
-
-    Every wait ends ``timeout`` seconds after the start, or sooner. One that cannot be satisfied
-    raises `AssertionError` with each rank's output. Leaving the block kills the remaining ranks
-    and their descendants, and so does the death of this process.
     """
 
     address: str
@@ -90,18 +94,32 @@ class Ranks:
 
     @classmethod
     def run(cls, target: _Target, n: int, *args: object, **options: Any) -> list[Any]:
-        """Run a job to its end, and return its `results`."""
+        """Run a job to its end, and return its `results`.
+
+        Args:
+            target, n, args: As for `Ranks`.
+            options: Its ``timeout``, ``env`` and ``wrap``.
+        """
         with cls(target, n, *args, **options) as job:
             return job.results()
 
     @staticmethod
     def report(label: str, value: object = None) -> None:
-        """In a rank: answer the test's ``expect(label)``."""
+        """In a rank: answer the test's ``expect(label)``.
+
+        Args:
+            label: Names the report.
+            value: What `expect` lists for this rank. It is pickled.
+        """
         _publish(_own_folder("report") / _message(label), pack(value, "The value"))
 
     @staticmethod
     def hear(label: str) -> Any:
-        """In a rank: block until the test calls ``tell(label)``, and return its value."""
+        """In a rank: block until the test calls ``tell(label)``, and return its value.
+
+        Args:
+            label: As given to `tell`.
+        """
         path = _own_folder("hear").parent / _message(label)
         while not path.exists():
             if not path.parent.exists():
@@ -120,31 +138,68 @@ class Ranks:
         self._guarded.close()
 
     def kill(self, rank: int) -> None:
-        """End a rank with SIGKILL."""
+        """End a rank with SIGKILL.
+
+        Args:
+            rank: The one to end.
+        """
         self.signal(rank, signal.SIGKILL)
 
     def stop(self, rank: int) -> None:
-        """Freeze a rank with SIGSTOP."""
+        """Freeze a rank with SIGSTOP.
+
+        Args:
+            rank: The one to freeze, until `resume`.
+        """
         self.signal(rank, signal.SIGSTOP)
 
     def resume(self, rank: int) -> None:
-        """Let a frozen rank go on."""
+        """Let a frozen rank go on.
+
+        Args:
+            rank: One that `stop` has frozen.
+        """
         self.signal(rank, signal.SIGCONT)
 
     def signal(self, rank: int, number: int) -> None:
-        """Send a signal to a rank, unless it has exited."""
+        """Send a signal to a rank, unless it has exited.
+
+        Args:
+            rank: The one that gets it.
+            number: Such as ``signal.SIGINT``.
+        """
         self.processes[self._checked(rank)].send_signal(number)
 
     def tell(self, label: str, value: object = None) -> None:
-        """Release the ranks that wait in ``hear(label)``, now or later."""
+        """Release the ranks that wait in ``hear(label)``, now or later.
+
+        Args:
+            label: Names the message.
+            value: What `hear` returns. It is pickled.
+        """
         _publish(self._folder / _message(label), pack(value, "The value"))
 
     def expect(self, label: str, ranks: Iterable[int] | None = None) -> list[Any]:
-        """Wait until the ranks (by default all) have called ``report(label)``; list the values."""
+        """Wait until the ranks have called ``report(label)``, and list the values.
+
+        Args:
+            label: As given to `report`.
+            ranks: Which to wait for. By default all.
+
+        Raises:
+            AssertionError: One ended without reporting, or the job's ``timeout`` passed.
+        """
         return [self._read(rank, _message(label), repr(label)) for rank in self._chosen(ranks)]
 
     def wait(self, ranks: Iterable[int] | None = None) -> list[int]:
-        """Wait until the ranks have exited; list their exit codes, ``-N`` for signal ``N``."""
+        """Wait until the ranks have exited; list their exit codes, ``-N`` for signal ``N``.
+
+        Args:
+            ranks: Which to wait for. By default all.
+
+        Raises:
+            AssertionError: The job's ``timeout`` passed.
+        """
         chosen = self._chosen(ranks)
         for rank in chosen:
             while self.processes[rank].poll() is None:
@@ -152,7 +207,14 @@ class Ranks:
         return [self.processes[rank].returncode for rank in chosen]
 
     def results(self, ranks: Iterable[int] | None = None) -> list[Any]:
-        """Require a clean exit; list what the function returned, or what the script printed."""
+        """Require a clean exit; list what the function returned, or what the script printed.
+
+        Args:
+            ranks: Which to wait for. By default all.
+
+        Raises:
+            AssertionError: One of them failed, or the job's ``timeout`` passed.
+        """
         chosen = self._chosen(ranks)
         if any(self.wait(chosen)):
             self._fail("a rank failed")
@@ -161,11 +223,19 @@ class Ranks:
         return [self.stdout(rank) for rank in chosen]
 
     def stdout(self, rank: int) -> str:
-        """What a rank has written to its standard output so far."""
+        """What a rank has written to its standard output so far.
+
+        Args:
+            rank: Whose output to read.
+        """
         return self._file(rank, "out").read_text(errors="replace")
 
     def stderr(self, rank: int) -> str:
-        """What a rank has written to its standard error so far."""
+        """What a rank has written to its standard error so far.
+
+        Args:
+            rank: Whose output to read.
+        """
         return self._file(rank, "err").read_text(errors="replace")
 
     def _arguments(self, target: _Target, args: tuple[object, ...]) -> list[str]:

@@ -123,6 +123,10 @@ class Publisher(Party):
 
         A replica counts once, however many ranks it has. Any one rank may ask.
 
+        Args:
+            count: How many subscribers to wait for.
+            timeout: Seconds to wait. None is no limit.
+
         Raises:
             CollectiveTimeout: Fewer were connected after ``timeout`` seconds.
         """

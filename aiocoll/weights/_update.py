@@ -15,16 +15,15 @@ _QUEUED_BYTES = 16 << 20
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """One whole version of the weights.
-
-    Attributes:
-        version: What the publisher gave to `Publisher.publish`.
-        state: The arrays by name, each with the dtype, device and sharding that it has in ``like``.
-            They stay untouched at least until the next update has been handed over.
-    """
+    """One whole version of the weights, as a `Subscriber` gives it."""
 
     version: int
+    """What the publisher gave to `Publisher.publish`."""
     state: dict[str, Any] = field(repr=False)
+    """The arrays by name, each with the dtype, device and sharding that it has in ``like``.
+
+    They stay untouched at least until the next update has been handed over.
+    """
 
 
 class StreamedUpdate:

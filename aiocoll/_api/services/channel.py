@@ -82,6 +82,9 @@ class Channel(ObjectStream[Any]):
         returns, and the cancellation takes effect at the task's next wait. If the peer freezes
         just then, that lasts until it goes on or counts as lost, after ``heartbeat_timeout``.
 
+        Args:
+            item: An array, or an object as for `Group.send_object`.
+
         Raises:
             anyio.BrokenResourceError: The peer has closed its end. If it was lost, or the group is
                 broken, this is also a `PeerLostError`.

@@ -31,7 +31,9 @@ def socket_scope() -> str:
 def reserve_address(host: str | None) -> Iterator[str]:
     """A context manager that gives an address for `join`, and keeps it from other jobs.
 
-    It is a TCP port of ``host``, which must name this host, or for ``None`` a Unix socket.
+    Args:
+        host: A name or address of this host, for a TCP port there. None gives a Unix socket, or a
+            loopback port if the user's folder for sockets is unfit.
     """
     address = None
     if host is None:

@@ -25,9 +25,19 @@ _OUTPUT_LINES = 30
 class Conformance:
     """Checks that a backend keeps aiocoll's promises, on processes that it reuses.
 
-    With ``device="cuda"`` the arrays are torch's or CuPy's, and the ranks take the GPUs in turn.
-    ``launcher`` is a command, such as ``"mpirun -n {n}"``, that starts ``{n}`` copies of what
-    follows it, on this host. A step that takes over ``timeout`` seconds counts as a hang.
+    Args:
+        backend: Its name, as for `aiocoll.join`, but not ``"auto"``.
+        device: With ``"cuda"`` the arrays are torch's or CuPy's, and the ranks take the GPUs in
+            turn.
+        launcher: A command, such as ``"mpirun -n {n}"``, that starts ``{n}`` copies of what follows
+            it, on this host.
+        timeout: Seconds after which a step counts as a hang.
+
+    Example::
+
+        with Conformance("mine") as suite:
+            for feature in Conformance.FEATURES:
+                suite.check(feature)
     """
 
     # These and `_make_pool` are what a run on several hosts replaces.
@@ -60,10 +70,16 @@ class Conformance:
         self._held, self._live = ExitStack(), 0
 
     def check(self, feature: str) -> None:
-        """Raise AssertionError, with what was expected and what came, unless the feature works.
+        """Run one feature's checks on the backend.
 
-        One that the backend declares it cannot have raises `unittest.SkipTest`, which pytest takes
-        for a skip. A backend that cannot run raises `aiocoll.BackendUnavailableError`.
+        Args:
+            feature: One of `FEATURES`.
+
+        Raises:
+            AssertionError: It does not work. The text has what was expected and what came.
+            unittest.SkipTest: The backend declares that it cannot have it. pytest takes that for a
+                skip.
+            BackendUnavailableError: The backend cannot run.
         """
         if feature not in self._PLANS:
             raise ValueError(f"there is no feature {feature!r}. Choose from {', '.join(FEATURES)}")
@@ -80,6 +96,7 @@ class Conformance:
         raise SkipTest(f"{self._backend} declares that it does not survive a killed rank")
 
     def close(self) -> None:
+        """End the processes. A later `check` starts new ones."""
         self._live = 0
         self._held.close()
 

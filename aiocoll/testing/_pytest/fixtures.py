@@ -14,8 +14,20 @@ def distributed_fixture(
 ) -> Callable[[Callable[..., Any]], Any]:
     """Make a pytest fixture of a plain or async function that runs on ``world_size`` ranks.
 
-    The function may ask for ``group`` and for other fixtures. The fixture's value is the list of
-    what the ranks returned. The options are those of the ``world_size`` marker.
+    The function may ask for ``group`` and for other fixtures, and must not yield. The fixture's
+    value is the list of what the ranks returned.
+
+    Args:
+        world_size: How many ranks.
+        scope: As for ``pytest.fixture``.
+        options: Those of the ``world_size`` marker: ``timeout``, ``env``, ``join``, and arguments
+            for `aiocoll.join`.
+
+    Example::
+
+        @distributed_fixture(2)
+        def ranks(group):
+            return group.rank
     """
     import pytest
 

@@ -30,10 +30,29 @@ _NONLINEAR: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 def allreduce(t: Tensor, op: Op = "sum", **options: Unpack[Options]) -> Future[Tensor]:
-    """The reduction of every rank's ``t``.
+    """A future of the reduction of every rank's ``t``, as a new, differentiable tensor.
 
-    For floats, ``prod``, ``min`` and ``max`` gather the values, which takes ``world_size`` times
-    the memory. Ranks that tie for a minimum or maximum share its gradient equally.
+    The gradients are those of the sum of all ranks' losses. If any rank's input requires one, every
+    rank must run a backward pass through its result.
+
+    Args:
+        t: A tensor, of the same shape and dtype on every rank. It is copied at the call.
+        op: As for `Group.allreduce`. For floats, "prod", "min" and "max" gather the values, which
+            takes ``world_size`` times the memory. Ranks that tie for a minimum or maximum share its
+            gradient equally.
+        group: By default, ``aiocoll.get_group()``.
+        key: Pairs the call with the other ranks' of that key. Without one, calls pair by order.
+        timeout: Seconds for the ranks to meet. None takes the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
+            times out.
+
+    Example::
+
+        y = await aiocoll.torch.allreduce(x @ shard)
+        y.sum().backward()
     """
     with Collective(f"allreduce({_op_name(op)})", options) as call:
         if combine := _nonlinear(t, op):
@@ -45,7 +64,23 @@ def allreduce(t: Tensor, op: Op = "sum", **options: Unpack[Options]) -> Future[T
 def reduce(
     t: Tensor, root: int = 0, *, op: Op = "sum", **options: Unpack[Options]
 ) -> Future[Tensor]:
-    """As `allreduce` on the root. Elsewhere a handle: a zero to call ``backward()`` on."""
+    """A differentiable reduction of every rank's ``t``. See `allreduce` for the gradients.
+
+    The root gets a future of a new tensor. The others get one of a handle: a zero, to call
+    ``backward()`` on or to add to a loss.
+
+    Args:
+        t, op: As for `allreduce`.
+        root: The rank that gets the result.
+        group: By default, ``aiocoll.get_group()``.
+        key: Pairs the call with the other ranks' of that key. Without one, calls pair by order.
+        timeout: Seconds for the ranks to meet. None takes the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
+            times out.
+    """
     with Collective(f"reduce({_op_name(op)})", options) as call:
         here = call.group.rank == root
         if combine := _nonlinear(t, op):
@@ -59,7 +94,20 @@ def reduce(
 
 
 def broadcast(t: Tensor, root: int = 0, **options: Unpack[Options]) -> Future[Tensor]:
-    """A copy of the root's ``t``. Elsewhere ``t`` gives only the shape, dtype and device."""
+    """A future of a differentiable copy of the root's ``t``. See `allreduce` for the gradients.
+
+    Args:
+        t: A tensor. Off the root it gives only the shape, dtype and device.
+        root: The rank that has the values.
+        group: By default, ``aiocoll.get_group()``.
+        key: Pairs the call with the other ranks' of that key. Without one, calls pair by order.
+        timeout: Seconds for the ranks to meet. None takes the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
+            times out.
+    """
     with Collective("broadcast", options) as call:
         move, blank = partial(call.group.broadcast, snapshot(t), root), _blank(t)
 
@@ -71,7 +119,20 @@ def broadcast(t: Tensor, root: int = 0, **options: Unpack[Options]) -> Future[Te
 
 
 def allgather(t: Tensor, *, concat: bool = False, **options: Unpack[Options]) -> Future[Tensor]:
-    """Every rank's ``t``, stacked, or with ``concat`` joined on dimension 0."""
+    """A future of every rank's ``t``, in one differentiable tensor. Gradients: see `allreduce`.
+
+    Args:
+        t: A tensor, of the same shape and dtype on every rank.
+        concat: Join the tensors on dimension 0, instead of stacking them.
+        group: By default, ``aiocoll.get_group()``.
+        key: Pairs the call with the other ranks' of that key. Without one, calls pair by order.
+        timeout: Seconds for the ranks to meet. None takes the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
+            times out.
+    """
     with Collective("allgather", options) as call:
         return _allgather(call, t, concat, first)
 
@@ -79,7 +140,23 @@ def allgather(t: Tensor, *, concat: bool = False, **options: Unpack[Options]) ->
 def gather(
     t: Tensor, root: int = 0, *, concat: bool = False, **options: Unpack[Options]
 ) -> Future[Tensor]:
-    """As `allgather` on the root. Elsewhere a handle: a zero to call ``backward()`` on."""
+    """Give the root every rank's ``t``, differentiably. See `allreduce` for the gradients.
+
+    The root gets a future of what `allgather` gives. The others get one of a handle: a zero, to
+    call ``backward()`` on or to add to a loss.
+
+    Args:
+        t, concat: As for `allgather`.
+        root: The rank that gets them.
+        group: By default, ``aiocoll.get_group()``.
+        key: Pairs the call with the other ranks' of that key. Without one, calls pair by order.
+        timeout: Seconds for the ranks to meet. None takes the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
+            times out.
+    """
     with Collective("gather", options) as call:
         return _gather(call, t, root, concat, first)
 
@@ -87,10 +164,21 @@ def gather(
 def scatter(
     t: Tensor | Sequence[Tensor] | None = None, root: int = 0, **options: Unpack[Options]
 ) -> Future[Tensor]:
-    """This rank's share of dimension 0 of the root's tensor, or its item of the root's list.
+    """A future of this rank's differentiable part of the root's ``t``. Gradients: see `allreduce`.
 
-    Off the root ``t`` may be None. For second derivatives give any tensor there: its gradient is
-    zero, and carries this rank's part in the next backward pass.
+    Args:
+        t: On the root, a tensor whose dimension 0 divides among the ranks, or a list with one for
+            each. Elsewhere it may be None. For second derivatives give any tensor there: its
+            gradient is zero, and carries this rank's part in the next backward pass.
+        root: The rank that has it.
+        group: By default, ``aiocoll.get_group()``.
+        key: Pairs the call with the other ranks' of that key. Without one, calls pair by order.
+        timeout: Seconds for the ranks to meet. None takes the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
+            times out.
     """
     with Collective("scatter", options) as call:
         n, here = call.group.world_size, call.group.rank == root
@@ -112,7 +200,20 @@ def scatter(
 
 
 def reduce_scatter(t: Tensor, op: Op = "sum", **options: Unpack[Options]) -> Future[Tensor]:
-    """This rank's share of dimension 0 of what `allreduce` would give."""
+    """A future of this rank's share of dimension 0 of what `allreduce` gives, also differentiable.
+
+    Args:
+        t: A tensor whose dimension 0 divides among the ranks.
+        op: As for `allreduce`.
+        group: By default, ``aiocoll.get_group()``.
+        key: Pairs the call with the other ranks' of that key. Without one, calls pair by order.
+        timeout: Seconds for the ranks to meet. None takes the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
+            times out.
+    """
     with Collective(f"reduce_scatter({_op_name(op)})", options) as call:
         if combine := _nonlinear(t, op):
             rows = call.group.world_size, -1
@@ -137,10 +238,22 @@ def alltoall(t: Sequence[Tensor], **options: Unpack[Options]) -> Future[list[Ten
 def alltoall(
     t: Any, splits: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Future[Any]:
-    """Send part i of ``t`` to rank i, and give the parts that came here, in rank order.
+    """Send part i of ``t`` to rank i, differentiably. See `allreduce` for the gradients.
 
-    A list of tensors of any shapes gives a list. A tensor gives a tensor: it is split on dimension
-    0, evenly or into ``splits[i]`` rows for rank i. No rank need know how many rows it will get.
+    The future gives the parts that came here, in rank order. No rank need know their sizes.
+
+    Args:
+        t: A list with a tensor of any shape for each rank, which gives a list. Or a tensor, which
+            is split on dimension 0 and gives a tensor.
+        splits: For a tensor, how many rows go to each rank. By default equally many.
+        group: By default, ``aiocoll.get_group()``.
+        key: Pairs the call with the other ranks' of that key. Without one, calls pair by order.
+        timeout: Seconds for the ranks to meet. None takes the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
+            times out.
     """
     with Collective("alltoall", options) as call:
         whole = not isinstance(t, list | tuple)

@@ -26,6 +26,23 @@ def send(
 
     It resolves, once the tensor is taken, to a handle: a zero, to call ``backward()`` on or to add
     to a loss. That fetches the gradient of ``t`` from the receiver's backward pass.
+
+    Args:
+        t: A tensor. It is copied at the call.
+        dst: The rank that receives it.
+        tag: It goes to a receive with the same tag.
+        group: By default, ``aiocoll.get_group()``.
+        timeout: Seconds for the tensor to be taken, and again for its gradient to come. None takes
+            the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        CollectiveError: From the future, if ``dst`` is lost, or it is withdrawn or times out.
+
+    Example::
+
+        handle = await aiocoll.torch.send(layer(x), 1)
+        handle.backward()
     """
     ranks = group or get_group()
     data, pair = snapshot(t), NodePair("send")
@@ -52,11 +69,23 @@ def send(
 def recv(
     src: int | None, *, tag: Key = 0, group: Group | None = None, timeout: float | None = None
 ) -> Future[Tensor]:
-    """The next tensor from `send` on rank ``src``, or on any rank if it is None.
+    """A future of the next tensor from `send`.
 
     It requires a gradient if the sender's does. A backward pass through it sends that gradient, and
     waits for the sender's backward pass to take it. Use ``backward()``: ``torch.autograd.grad``
     skips a receive, which leads to none of its inputs.
+
+    Args:
+        src: The rank that sends it. None takes from any, which the future's ``source`` then names.
+        tag: It takes only what was sent with this tag.
+        group: By default, ``aiocoll.get_group()``.
+        timeout: Seconds for the tensor to come, and again for its gradient to be taken. None takes
+            the group's ``op_timeout``.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        MismatchError: From the future, if the message is not from `send`.
+        CollectiveError: From the future, if ``src`` is lost, or it is withdrawn or times out.
     """
     ranks = group or get_group()
     came = ranks.recv_object(src, tag=tag, timeout=timeout)

@@ -22,9 +22,21 @@ def broadcast_parameters(
 ) -> aiocoll.Future[None]:
     """Copy the root's model into every rank's, and return a future.
 
-    It takes a module, its ``state_dict()`` or its ``named_parameters()``. Tensors are copied in
-    place, and tied weights travel once. Other entries, such as extra state, are replaced in the
-    dict, which a module then loads. Calls with the same ``key`` pair in the order they are made in.
+    Tensors are copied in place, and tied weights travel once. Other entries, such as extra state,
+    are replaced in the dict, which a module then loads.
+
+    Args:
+        state_dict: A module, its ``state_dict()`` or its ``named_parameters()``.
+        root: The rank that has the values.
+        group: By default, ``aiocoll.get_group()``.
+        key: Calls with the same key pair in the order in which they are made.
+
+    Raises:
+        CollectiveError: From the future, if the ranks' models differ or a rank is lost.
+
+    Example::
+
+        await broadcast_parameters(model)
     """
     group = aiocoll.get_group() if group is None else group
     name = f"aiocoll.torch/parameters/{key!r}"
@@ -69,8 +81,14 @@ def broadcast_optimizer_state(
 ) -> aiocoll.Future[None]:
     """Replace every rank's optimizer state and hyperparameters with the root's; return a future.
 
-    Any rank may have no state yet, the root included. Calls with the same ``key`` pair in the order
-    in which they are made.
+    Args:
+        optimizer: Any torch optimizer. It may have no state yet, even on the root.
+        root: The rank that has the state.
+        group: By default, ``aiocoll.get_group()``.
+        key: Calls with the same key pair in the order in which they are made.
+
+    Raises:
+        CollectiveError: From the future, if the ranks' optimizers differ or a rank is lost.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")

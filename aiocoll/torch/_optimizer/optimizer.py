@@ -38,6 +38,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             gradients travel. A bucket that overflows it is sent again uncompressed.
         bucket_bytes: The rough size of a bucket.
         key: Pairs optimizers across ranks. Without it they pair in the order they are made in.
+
+    Example::
+
+        optimizer = DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
+        broadcast_parameters(model).wait()
+        loss.backward()
+        optimizer.step()
     """
 
     optimizer: torch.optim.Optimizer
@@ -124,11 +131,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         Gradients that were assigned or changed since the backward pass are averaged first. A
         closure's gradients and loss are averaged each time that it runs.
+
+        Args:
+            args, kwargs: For the wrapped optimizer's ``step``, such as a closure.
+
+        Raises:
+            CollectiveError: The ranks disagree, or one is lost. The weights are as they were.
         """
         return self._ready().step(args, kwargs)
 
     def step_async(self, *args: Any, **kwargs: Any) -> aiocoll.Future[Any]:
-        """Start `step` on another thread. Leave the model alone until the future is done."""
+        """Start `step` on another thread. Leave the model alone until the future is done.
+
+        Args:
+            args, kwargs: As for `step`.
+        """
         self._ready().start_step(args, kwargs)
         return self._start(lambda: self.step(*args, **kwargs))
 
@@ -172,26 +189,49 @@ class DistributedOptimizer(torch.optim.Optimizer):
         stepper.coordinator.finish_join(stateful)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Reset the gradients, and count the step's backward passes from zero again.
+
+        Args:
+            args, kwargs: For the wrapped optimizer's ``zero_grad``, such as ``set_to_none``.
+        """
         stepper = self._ready()
         stepper.coordinator.drop_unfinished_pass()
         stepper.averager.reset()
         self.optimizer.zero_grad(*args, **kwargs)
 
     def add_param_group(self, *args: Any, **kwargs: Any) -> None:
+        """Add parameters, whose gradients are then averaged too. Every rank adds the same.
+
+        Args:
+            args, kwargs: For the wrapped optimizer's ``add_param_group``.
+        """
         averager = self._ready().averager
         self.optimizer.add_param_group(*args, **kwargs)
         averager.refresh()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The wrapped optimizer's state. No other rank takes part.
+
+        Args:
+            args, kwargs: For its ``state_dict``.
+        """
         return self.optimizer.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Load the wrapped optimizer's state. No other rank takes part.
+
+        Args:
+            args, kwargs: For its ``load_state_dict``.
+        """
         self.optimizer.load_state_dict(*args, **kwargs)
 
     def set_group(self, group: aiocoll.Group) -> None:
         """Go on in another group, as after ``shrink`` or ``grow``. Gradients are set to None.
 
         A failure may leave some ranks a step ahead, so broadcast the weights and the state next.
+
+        Args:
+            group: The new group.
         """
         self._ready().move(coordinator_of(group))
 

@@ -19,7 +19,12 @@ _LONGEST_MESSAGE = 4096
 
 
 class StageError(CollectiveError):
-    """The pipeline's stage on rank ``stage`` raised. There, ``__cause__`` is what it raised."""
+    """A pipeline's stage raised. On its rank, ``__cause__`` is what it raised.
+
+    Args:
+        message: The error's text.
+        stage: That rank. Also an attribute.
+    """
 
     def __init__(self, message: str, stage: int = -1) -> None:
         super().__init__(message)

@@ -36,34 +36,41 @@ _turns: weakref.WeakKeyDictionary[Group, dict[str, Turns]] = weakref.WeakKeyDict
 
 
 class Pipeline:
-    """A model that is cut into stages, with rank 0 first. ``stage`` is this rank's part.
-
-    A stage is a module or any callable. One before the last returns a tensor, or a tuple of tensors
-    and None, which become the next one's arguments. Shapes and dtypes are never declared. They are
-    sent with no copy, so the stage must not write to them afterwards.
-
-    ``loss(output, target)`` is needed only on the last stage, and only to train. With ``schedule``
-    "1f1b", stage ``s`` of ``n`` holds the activations of at most ``n - s`` microbatches; with
-    "gpipe" it runs every forward pass before any backward pass, and holds them all. A stage
-    receives up to ``max_in_flight`` microbatches while it computes, and pauses once that many of
-    its own outputs wait to be received; that bound is for each call, so concurrent calls add up.
-    Pipelines that are in use at once in one group need different values of ``name``.
+    """A model that is cut into stages, one on each rank, with rank 0 first.
 
     Every stage makes each call, which returns a future at once: await it, or ``wait()``. The stage
     runs on a thread of the pipeline's, one pass at a time, under the caller's autocast and on the
-    GPU's default stream. Calls with the same ``key``, or none, pair and run in order. Calls with
-    different keys may start in any order, and overlap. ``timeout`` ends the call whatever the stage
-    is doing, and by default is the group's ``op_timeout``.
+    GPU's default stream.
 
     A stage may communicate, as in tensor parallelism. Its operations pair with those that stages on
     other ranks make in the same call: one of the same ``name``, method and key. While it waits for
-    them, passes of other calls run on other threads. A stage that keeps a call's state in itself
-    needs ``stage_group``, the ranks that share it: they then run passes in one order, and none
-    overlap. Given a process group, the constructor waits for all of its ranks.
+    them, passes of other calls run on other threads.
 
     If a stage raises, every stage gets a `StageError` once the pass that it is in ends, and the
     pipeline stays usable. Cancelling a task ends only its wait; the future's ``withdraw()`` calls
     the work off on every stage, unless this one has done its part.
+
+    Args:
+        stage: This rank's part: a module or any callable. One before the last returns a tensor, or
+            a tuple of tensors and None, which become the next one's arguments. Shapes and dtypes
+            are never declared. They are sent with no copy, so it must not write to them afterwards.
+        group: By default, ``aiocoll.get_group()``.
+        loss: Called as ``loss(output, target)``. Needed only on the last stage, and only to train.
+        schedule: With "1f1b", stage ``s`` of ``n`` holds the activations of at most ``n - s``
+            microbatches. With "gpipe" it runs every forward pass before any backward pass, and
+            holds them all.
+        max_in_flight: A stage receives up to this many microbatches while it computes, and pauses
+            once that many of its own outputs wait to be received. The bound is for each call, so
+            concurrent calls add up.
+        name: Tells apart pipelines that are in use at once in one group.
+        stage_group: The ranks that share this stage, if it communicates and keeps a call's state in
+            itself. They then run passes in one order, and none overlap. Given a process group, the
+            constructor waits for all of its ranks.
+
+    Example::
+
+        pipeline = Pipeline(stages[group.rank], group, loss=cross_entropy)
+        losses = await pipeline.train(x.chunk(8), y.chunk(8))
     """
 
     def __init__(
@@ -116,9 +123,15 @@ class Pipeline:
     ) -> Future[list[torch.Tensor] | None]:
         """Add the gradient of the sum of the microbatches' losses to each parameter's ``grad``.
 
-        Only the first stage reads ``inputs``, as in `forward`, and only the last ``targets``, which
-        has an item for each microbatch. Resolves to the losses, in order, on the last stage, and to
-        None elsewhere. After a failure the gradients are partial: zero them.
+        Args:
+            inputs, key, timeout: As for `forward`.
+            targets: An item for each microbatch. Only the last stage reads it.
+
+        Returns:
+            A future of the losses, in order, on the last stage, and of None elsewhere.
+
+        Raises:
+            StageError, CollectiveError: As for `forward`. The gradients are partial: zero them.
         """
         return self._start(self._schedule, inputs, targets, key, timeout)
 
@@ -127,8 +140,20 @@ class Pipeline:
     ) -> Future[list[Any] | None]:
         """Run microbatches through the stages, with no gradients.
 
-        Only the first stage reads ``inputs``, an item at a time: each is its argument, or a tuple
-        or list of them. Resolves to the outputs, in order, on the last stage; to None elsewhere.
+        Args:
+            inputs: Only the first stage reads it, an item at a time. Each is its argument, or a
+                tuple or list of them.
+            key: Calls with the same key, or none, pair and run in order. Calls with different keys
+                may start in any order, and overlap.
+            timeout: Seconds after which the call ends, whatever the stage is doing. None takes the
+                group's ``op_timeout``.
+
+        Returns:
+            A future of the outputs, in order, on the last stage, and of None elsewhere.
+
+        Raises:
+            StageError: From the future, if a stage raised.
+            CollectiveError: From the future, if a rank is lost, or it is withdrawn or times out.
         """
         return self._start(None, inputs, None, key, timeout)
 
