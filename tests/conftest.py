@@ -22,7 +22,13 @@ pytest_plugins = ["pytester"]
 collect_ignore = ["frameworks"]  # `make test-frameworks` names the folder, which overrides this.
 
 # Long files that come late in the alphabet, where they would keep one worker busy after the rest.
-_STARTED_FIRST = {"test_torch_suite.py"}
+_STARTED_FIRST = {"test_ray_cluster.py", "test_torch_suite.py"}
+
+# Folders and files that start many new interpreters, and test no leaks: see quick_imports.
+_QUICK_IMPORTS = {
+    *("cli", "examples", "launchers", "pytest_plugin", "ray_api", "spawn"),
+    *("test_across_hosts.py", "test_capture.py", "test_compile.py", "test_every_backend.py"),
+}
 
 _LAUNCHER_VARIABLES = {
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
@@ -63,6 +69,23 @@ def _no_summed_warnings():
         floods.report_floods()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """With all that earlier files have imported, each full collection of garbage would be long."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_imports(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if _QUICK_IMPORTS & {request.path.name, request.path.parent.name}:
+            folder = str(Path(__file__).with_name("quick_imports"))
+            patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+            patch.setattr(sys, "path", [*sys.path, folder])  # A pool hands its own path on.
+        yield
+
+
 @pytest.fixture
 def forked_ranks():
     """The test's ranks are forked from processes that have done the imports: see forking.py."""
@@ -76,11 +99,15 @@ def forked_with_torch(forked_ranks):
         yield
 
 
+def pytest_collection():
+    gc.disable()  # Importing the test modules makes many objects, and little garbage.
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in _STARTED_FIRST)
 
 
 def pytest_collection_finish():
-    """With every test module imported, each full collection of garbage would take long."""
     gc.collect()
     gc.freeze()
+    gc.enable()

@@ -1,5 +1,6 @@
 """Trains on a 2 by 2 mesh of simulated GPUs: python cuda_mesh_ranks.py LIBRARY FOLDER."""
 
+import gc
 import importlib
 import os
 import sys
@@ -10,9 +11,12 @@ import simulator
 
 
 def main(library, folder):
+    gc.disable()
     native = simulated_cuda.load(library)
     for name in ("distributed.fsdp", "distributed.tensor.parallel", "_dynamo"):
         importlib.import_module(f"torch.{name}")
+    gc.freeze()  # Or each rank's collector would copy every page.
+    gc.enable()
     children = []
     for rank in range(4):
         if not (child := os.fork()):

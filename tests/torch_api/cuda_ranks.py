@@ -3,6 +3,7 @@
 Each writes its scenarios' failures to RANK.json. Its end is that of an ordinary script.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -15,10 +16,13 @@ import simulator
 
 
 def main(library, folder, *chosen):
+    gc.disable()
     native = simulated_cuda.load(library)
     # Before the fork, since the imports take longer than the scenarios.
     for name in ("distributed.pipelining", "distributed.tensor.parallel", "_dynamo"):
         importlib.import_module(f"torch.{name}")
+    gc.freeze()  # Or each rank's collector would copy every page.
+    gc.enable()
     children = []
     for rank in range(2):
         if not (child := os.fork()):

@@ -29,6 +29,8 @@ os.environ.update(BACKEND="gloo", WORLD_SIZE=str(N), INIT_METHOD="file://")
 os.environ.update(PYTORCH_PRINT_REPRO_ON_FAILURE="0")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 
+gc.disable()  # Until the imports are done, which it would slow by half.
+
 import torch._dynamo  # noqa: E402 (DDP imports it, which takes seconds.)
 import torch.distributed as dist  # noqa: E402
 from torch.testing._internal import common_distributed, common_utils  # noqa: E402
@@ -154,6 +156,7 @@ def main(names):
     names = names or sorted(name for name in tests if name.startswith("test_"))
     names = [name for name in names if not hasattr(tests[name], "__unittest_skip__")]
     gc.freeze()  # Or each rank's collector would copy every page.
+    gc.enable()
     began = time.monotonic()
     while names:
         for outcome in run(list(names), "aiocoll"):

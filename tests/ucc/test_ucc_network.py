@@ -121,6 +121,7 @@ def be_a_rank_or_a_stranger(meet_all):
     [(True, 1, False), (False, 2, False), (False, 2, True)],
     ids=["from-a-ranks-host", "from-another-host", "ipv6"],
 )
+@pytest.mark.usefixtures("forked_ranks")
 def test_a_stranger_cannot_connect(meet_all, host, ipv6):
     """Until all ranks have met, as they may never in a large group, their hosts can."""
     with Hosts(3) as hosts:
