@@ -1,7 +1,5 @@
 """Counts the bytes that large collectives send between two hosts."""
 
-import secrets
-
 import numpy as np
 from hosts import Hosts
 
@@ -45,10 +43,6 @@ def count(hosts, job, label, ranks=None):
     return carried
 
 
-def settings(hosts):
-    return {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
-
-
 def _make_each(backends, nbytes):
     for backend in backends:
         with aiocoll.join(backend, backend=backend) as group:
@@ -62,7 +56,7 @@ def multiples_of_the_least(placement, backends, nbytes):
     with (
         Hosts(2) as hosts,
         hosts.ranks(
-            _make_each, placement, backends, nbytes, env=settings(hosts), timeout=300
+            _make_each, placement, backends, nbytes, env=hosts.meeting(), timeout=300
         ) as job,
     ):
         found = {

@@ -1,7 +1,7 @@
 """Several "hosts" on one machine: network namespaces, joined by a bridge and by nothing else.
 
     with Hosts(2) as hosts:                   # skips the test where namespaces cannot be made
-        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": "secret"}
+        env = hosts.meeting()
         with hosts.ranks(work, [0, 0, 1], env=env) as job:     # each rank's host; a `Ranks`
             job.expect("ready")
             hosts.cut(1)
@@ -87,6 +87,11 @@ class Hosts:
     def start(self, host, *argv, **options):
         self._processes.append(subprocess.Popen(self.command(host, *argv), **options))
         return self._processes[-1]
+
+    def meeting(self, **more):
+        """The variables with which ranks meet on host 0, and ``more``."""
+        address = f"{self.ips[0]}:29500"
+        return {"AIOCOLL_ADDRESS": address, "AIOCOLL_TOKEN": secrets.token_hex(16), **more}
 
     def ranks(self, target, placement, *args, **options):
         """Start `Ranks`, with rank ``r`` on host ``placement[r]``."""

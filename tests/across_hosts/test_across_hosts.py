@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import socket
 import subprocess
 import sys
@@ -40,17 +39,12 @@ def hosts():
         yield hosts
 
 
-def settings(hosts, **more):
-    address = f"{hosts.ips[0]}:{PORT}"
-    return {"AIOCOLL_ADDRESS": address, "AIOCOLL_TOKEN": secrets.token_hex(16), **more}
-
-
 def bytes_sent(hosts, host):
     return int(hosts.run(host, "cat", "/sys/class/net/eth0/statistics/tx_bytes").stdout)
 
 
 def test_the_digits_example_learns(hosts, backend):
-    env = {**os.environ, **settings(hosts, AIOCOLL_BACKEND=backend)}
+    env = {**os.environ, **hosts.meeting(AIOCOLL_BACKEND=backend)}
     launch = [sys.executable, "-m", "aiocoll", "run", "-n", 1, "--nodes", 2]
     launch += ["--address", env.pop("AIOCOLL_ADDRESS")]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -85,7 +79,7 @@ def sum_until_cut():
 
 @pytest.mark.parametrize("placement", [[0, 0, 1], [0, 1, 1], [0, 1]], ids=["2+1", "1+2", "1+1"])
 def test_a_cut_link_fails_both_sides_and_only_a_majority_goes_on(hosts, backend, placement):
-    env = settings(hosts, AIOCOLL_BACKEND=backend)
+    env = hosts.meeting(AIOCOLL_BACKEND=backend)
     with hosts.ranks(sum_until_cut, placement, env=env, timeout=100) as job:
         job.expect("running")
         assert bytes_sent(hosts, 1) > 2**25  # The data does take the link.
@@ -106,13 +100,14 @@ def sum_once():
 def test_auto_picks_the_best_backend_that_crosses_hosts(hosts):
     require("gloo")
     best = "gloo" if missing("ucc") else "ucc"
-    with hosts.ranks(sum_once, [0, 1], env=settings(hosts)) as job:
+    with hosts.ranks(sum_once, [0, 1], env=hosts.meeting()) as job:
         assert job.results() == [(best, 2)] * 2
 
 
+@pytest.mark.usefixtures("forked_with_torch")
 def test_auto_falls_back_to_gloo_if_one_host_lacks_ucc(hosts, tmp_path):
     require("gloo")
-    envs = [shared := settings(hosts), {**shared, "AIOCOLL_UCC_LIBRARY": str(tmp_path / "none")}]
+    envs = [shared := hosts.meeting(), {**shared, "AIOCOLL_UCC_LIBRARY": str(tmp_path / "none")}]
     with hosts.ranks(sum_once, [0, 1], env=envs.__getitem__) as job:
         assert job.results() == [("gloo", 2)] * 2
 
@@ -133,7 +128,7 @@ def sum_or_error(*backends):
 def test_a_wrong_ucx_device_on_one_host_is_named_and_auto_falls_back(hosts):
     require("ucc")
     require("gloo")
-    envs = [shared := settings(hosts), {**shared, "UCX_NET_DEVICES": "eth7"}]
+    envs = [shared := hosts.meeting(), {**shared, "UCX_NET_DEVICES": "eth7"}]
     with hosts.ranks(sum_or_error, [0, 1], "ucc", "auto", env=envs.__getitem__) as job:
         first, second = job.expect("ended")
     assert first == second and first[1] == ["gloo", 2]
@@ -144,7 +139,7 @@ def test_a_wrong_ucx_device_on_one_host_is_named_and_auto_falls_back(hosts):
 def test_two_hosts_that_reach_only_the_rendezvous_fail_the_join_on_all(backend):
     with Hosts(3) as hosts:
         hosts.separate(1, 2)
-        with hosts.ranks(sum_or_error, [0, 1, 2], backend, env=settings(hosts)) as job:
+        with hosts.ranks(sum_or_error, [0, 1, 2], backend, env=hosts.meeting()) as job:
             outcomes = job.expect("ended")
     (text,) = {error for (error,) in outcomes}
     assert re.search(r"on rank [12]: over (interface eth0|the interface with address 10\.)", text)
@@ -154,7 +149,7 @@ def test_two_hosts_that_reach_only_the_rendezvous_fail_the_join_on_all(backend):
 def test_gloo_over_ipv6(hosts):
     require("gloo")
     hosts.enable_ipv6()
-    env = settings(hosts, AIOCOLL_BACKEND="gloo", AIOCOLL_ADDRESS=f"[{hosts.ipv6s[0]}]:{PORT}")
+    env = hosts.meeting(AIOCOLL_BACKEND="gloo", AIOCOLL_ADDRESS=f"[{hosts.ipv6s[0]}]:{PORT}")
     with hosts.ranks(sum_once, [0, 1], env=env) as job:
         assert job.results() == [("gloo", 2)] * 2
 
@@ -170,6 +165,6 @@ def ends_of_connections():
 @pytest.mark.usefixtures("forked_with_torch")
 def test_gloo_socket_ifname_overrides_the_route_to_the_rendezvous(hosts):
     require("gloo")
-    env = settings(hosts, AIOCOLL_ADDRESS=f"127.0.0.1:{PORT}", GLOO_SOCKET_IFNAME="eth0")
+    env = hosts.meeting(AIOCOLL_ADDRESS=f"127.0.0.1:{PORT}", GLOO_SOCKET_IFNAME="eth0")
     with hosts.ranks(ends_of_connections, [0, 0], env=env) as job:
         assert job.results()[0].count(hosts.ips[0]) == 2

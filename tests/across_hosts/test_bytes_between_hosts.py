@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from components import require
-from crossing import PATIENCE, count, counted, make, multiples_of_the_least, settings
+from crossing import PATIENCE, count, counted, make, multiples_of_the_least
 from hosts import Hosts
 
 import aiocoll
@@ -72,7 +72,7 @@ def test_messages_objects_and_groups_that_are_made_from_others():
     first, last = range(5), [0, 1, 2, 3, 5]
     with (
         Hosts(2) as hosts,
-        hosts.ranks(regroup, [0, 1, 0, 1, 0, 1], env=settings(hosts), timeout=300) as job,
+        hosts.ranks(regroup, [0, 1, 0, 1, 0, 1], env=hosts.meeting(), timeout=300) as job,
     ):
         assert count(hosts, job, "messages", first) < 0.05 * NBYTES
         assert 1 < count(hosts, job, "object", first) / NBYTES < MOST

@@ -86,7 +86,7 @@ def test_a_plain_install_trains_across_hosts_and_shows_none_of_its_data(tmp_path
     entry = "[aiocoll.backends]\nsocket = socket_backend:SocketBackend\n"
     (info / "entry_points.txt").write_text(entry)
     with Hosts(2) as hosts:
-        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": "t" * 32}
+        env = hosts.meeting()
         with hosts.ranks(
             plain_then_clear, [0, 0, 1, 1], str(tmp_path), env=env, timeout=110
         ) as job:

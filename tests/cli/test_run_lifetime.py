@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+from waiting import eventually
 
 from aiocoll._cli import _supervisor
 
@@ -27,13 +28,6 @@ def state(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except OSError:
         return "Z"
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
 
 
 class StubbornJob:

@@ -1,18 +1,11 @@
 import random
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-
-# Only a hang takes this long.
-PATIENCE = 30
-
-
-def results(futures):
-    return [future.wait(PATIENCE) for future in list(futures)]
+from waiting import PATIENCE, eventually, results  # noqa: F401
 
 
 def failure(future):
@@ -29,15 +22,6 @@ def failure(future):
 def assert_usable(groups):
     arrays = results(group.allreduce(np.full(3, group.rank + 1)) for group in groups)
     assert [each.tolist() for each in arrays] == [[sum(range(len(groups) + 1))] * 3] * len(groups)
-
-
-def eventually(condition):
-    end = time.monotonic() + PATIENCE
-    while not condition():
-        if time.monotonic() > end:
-            return False
-        time.sleep(0.002)
-    return True
 
 
 def in_threads(function, items):

@@ -11,6 +11,7 @@ import pytest
 from components import require
 from engines import held_back
 from hosts import Hosts
+from waiting import results
 
 import aiocoll
 from aiocoll.testing import local_groups
@@ -26,10 +27,6 @@ from aiocoll_gloo import GlooBackend, _connecting, _engine, _waking  # noqa: E40
 def groups():
     with local_groups(3, backend="gloo") as groups:
         yield groups
-
-
-def results(futures):
-    return [future.wait(30) for future in list(futures)]
 
 
 def allreduce(groups, rows, op="sum"):
@@ -199,7 +196,7 @@ def abort_within_a_segment():
 def test_an_allreduce_that_loses_half_a_segment_leaves_no_thread():
     with Hosts(2) as hosts:
         hosts.cap("16mbit")
-        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": "a secret"}
+        env = hosts.meeting()
         with hosts.ranks(abort_within_a_segment, [0, 1], env=env) as job:
             job.results()
 

@@ -1,7 +1,6 @@
 """The comparisons with NumPy on each backend, on one host and across two."""
 
 import os
-import secrets
 import subprocess
 import sys
 
@@ -22,10 +21,6 @@ def backend(request, socket_plugin):
     if request.param in ("gloo", "ucc"):
         require(request.param)
     return request.param
-
-
-def settings(hosts):
-    return {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
 
 
 def under_mpirun(launcher, hosts, variables):
@@ -51,7 +46,7 @@ def test_across_two_hosts(backend):
     with (
         forked_for_conformance(backend),
         Hosts(2) as hosts,
-        hosts.ranks(sweep, [0, 1, 0], backend, 2, env=settings(hosts), timeout=SECONDS) as job,
+        hosts.ranks(sweep, [0, 1, 0], backend, 2, env=hosts.meeting(), timeout=SECONDS) as job,
     ):
         job.results()
 
@@ -65,4 +60,4 @@ def test_mpi_on_one_host(tmp_path):
 def test_mpi_across_two_hosts():
     require("mpi")
     with Hosts(2) as hosts:
-        under_mpirun(across(hosts, [0, 1, 1]), 2, settings(hosts))
+        under_mpirun(across(hosts, [0, 1, 1]), 2, hosts.meeting())

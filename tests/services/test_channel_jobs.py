@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import secrets
 import signal
 import tempfile
 import time
@@ -141,7 +140,7 @@ def test_across_hosts(backend, request):
     if backend == "gloo":
         request.getfixturevalue("forked_with_torch")
     with Hosts(2) as hosts:
-        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
+        env = hosts.meeting()
         finish(hosts.ranks(relay_then_lose_a_rank, [0, 1, 1], backend, env=env))
 
 

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import os
 import random
-import secrets
 import signal
 import sys
 import tempfile
@@ -109,7 +108,7 @@ def test_across_hosts(backend, request):
     if backend == "gloo":
         request.getfixturevalue("forked_with_torch")
     with Hosts(2) as hosts:
-        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
+        env = hosts.meeting()
         finish(hosts.ranks(serve_then_lose_a_rank, [0, 1, 1], backend, env=env))
 
 

@@ -6,7 +6,6 @@ import asyncio
 import gc
 import os
 import random
-import secrets
 import signal
 import weakref
 from collections import Counter
@@ -220,7 +219,7 @@ def call_until_a_rank_dies():
 @pytest.mark.usefixtures("forked_ranks")
 def test_the_rank_that_orders_the_log_dies_while_all_hosts_call():
     with Hosts(2) as hosts:
-        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
+        env = hosts.meeting()
         with hosts.ranks(call_until_a_rank_dies, [0, 0, 1], env=env) as job:
             assert job.results([1, 2]) == [2, 2]
 

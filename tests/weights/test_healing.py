@@ -1,7 +1,6 @@
 """Parties in processes of their own, which die and freeze in mid-update."""
 
 import os
-import secrets
 import signal
 import time
 from contextlib import contextmanager
@@ -112,7 +111,7 @@ def test_a_replica_loses_a_rank_across_hosts(backend, request):
         require(backend)
         request.getfixturevalue("forked_with_torch")
     with Hosts(4) as hosts:
-        env = {"AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500", "AIOCOLL_TOKEN": secrets.token_hex(16)}
+        env = hosts.meeting()
         arguments = f"{hosts.ips[0]}:29501", backend, signal.SIGKILL
         placement = [rank // 2 for rank in range(8)]
         with hosts.ranks(
