@@ -119,12 +119,14 @@ class Page:
         assert len(found) == 1, f"{len(found)} blocks of {self.path.name} have {marker!r}"
         return found[0]
 
-    def on_ranks(self, marker, **job):
-        """Decorates a set-up that every rank of a `Job` calls."""
+    def on_ranks(self, marker, *others, **job):
+        """Decorates a set-up that every rank of a `Job` calls. It runs the ``others`` too."""
+        self.markers += others
         return self._adding(marker, self.jobs[Job(**job)])
 
-    def in_test(self, marker):
-        """Decorates a set-up that the test's own process calls."""
+    def in_test(self, marker, *others):
+        """Decorates a set-up that the test's own process calls. It runs the ``others`` too."""
+        self.markers += others
         return self._adding(marker, self.local)
 
     def cannot_run(self, marker, reason):

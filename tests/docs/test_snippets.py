@@ -20,7 +20,8 @@ A page's `on_ranks` set-ups with equal options share one job of forked ranks, an
 may ask for `block`, `rank`, `group` (a new default group), `folder` (an empty one that the ranks
 share, and are in) and `address` (a free one). A bare `aiocoll.join()` finds the other ranks. With
 ``gpus``, they run on the simulator. Put an address of the test's in place of any that a block
-names, with `block.replacing`. Blocks of text, console output and TOML are not programs.
+names, with `block.replacing`. A set-up that needs further blocks lists their markers after its
+own, and gets them from `page.block`. Blocks of text, console output and TOML are not programs.
 """
 
 import importlib

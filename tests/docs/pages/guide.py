@@ -4,12 +4,23 @@ import numpy as np
 import pytest
 from snippets import Page
 
+import aiocoll
+
 page = Page("docs/guide.md")
 
 
 @page.on_ranks("# hello.py")
 def first_job(block, rank):
     assert block.run().printed == f"rank {rank} of 2: [3. 3. 3. 3.]\n"
+
+
+@page.in_test("aiocoll run")
+def launch(block, tmp_path):
+    (tmp_path / "hello.py").write_text(page.block("# hello.py").text)
+    assert sorted(block.shell(tmp_path).splitlines()) == [
+        *(f"[{rank}] rank {rank} of 4: [10. 10. 10. 10.]" for rank in range(4)),
+        "rank 0 of 1: [1. 1. 1. 1.]",
+    ]
 
 
 @page.on_ranks('join("workers"')
@@ -46,11 +57,23 @@ async def keys(block, group):
     assert [each[0] for each in results] == [2 * each for each in order]
 
 
+@page.on_ranks("key=request_id")
+async def mismatch_as_shown(rank):
+    async with aiocoll.join(label=f"node0:{71 + rank}") as group:
+        with pytest.raises(aiocoll.MismatchError) as caught:
+            await group.allreduce(np.ones(100 * (rank + 1), np.float32))
+    assert f"aiocoll.MismatchError: {caught.value}\n" in page.path.read_text(), caught.value
+
+
 @page.on_ranks("group.send(")
 async def messages(block, group):
     after = await block.run(group=group, activations=np.full(2, group.rank))
     assert after.received.tolist() == [1 - group.rank] * 2
-    assert after.config["lr"] == 0.1
+
+
+@page.on_ranks("broadcast_object")
+async def objects(block, group):
+    assert (await block.run(group=group)).config["lr"] == 0.1
 
 
 @page.on_ranks("group.split(")
