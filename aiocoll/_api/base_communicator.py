@@ -28,10 +28,12 @@ class BaseCommunicator:
 
     @property
     def rank(self) -> int:
+        """This rank's number in the group, from 0."""
         return self._info.rank
 
     @property
     def world_size(self) -> int:
+        """How many ranks the group has, lost ones included."""
         return self._info.size
 
     def _offer(

@@ -8,7 +8,7 @@ from aiocoll.backend import Call
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals since the join."""
+    """What `Group.stats` gives: one rank's totals since the join."""
 
     operations: dict[str, int]
     """How many were started, by name."""
@@ -17,6 +17,7 @@ class Stats:
     bytes: int
     """The size of their data: for each, the larger of its input and its output."""
     pending: int
+    """How many have not ended."""
     waited: dict[int, float]
     """For each other rank, the seconds by which it arrived after this one."""
 
