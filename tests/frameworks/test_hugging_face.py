@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list
-from jobs import TIMEOUT, assert_same_as_gloo, outcomes
+from docs.snippets import Page
+from jobs import TIMEOUT, assert_same_as_gloo, outcomes, run
 from models import assert_trained_alike, dataset, network
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
@@ -82,6 +83,13 @@ def with_trainer(backend):
 def test_accelerate():
     ranks = assert_same_as_gloo(with_accelerate, 2)
     assert_trained_alike([each["weights"] for each in ranks])
+
+
+def test_the_manual():
+    def script(_):
+        return Page("docs/training.md").block("Accelerator").run().accelerator.num_processes
+
+    assert run(script, 2, "aiocoll") == [2, 2]
 
 
 def test_trainer():

@@ -121,6 +121,10 @@ def test_example(cluster):
     assert all(float(loss) < 1e-3 for loss in losses.values())
 
 
+def test_the_manual(cluster):
+    cluster.output("ray_manual.py", ADDRESSES["direct"])
+
+
 def test_ranks_on_a_node_are_consecutive(cluster):
     code = """
 from aiocoll.ray._placing import by_node
