@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def trace(block, tmp_path):
 def bench(block, tmp_path):
     short = {"bench   ": "bench -e 32 ", "broadcast ": "broadcast -e 32 ", "-n 4": "-n 2"}
     short["aiocoll bench"] = "aiocoll bench --seconds 0"
-    output = block.replacing(short).shell(tmp_path)
+    # In a new home, matplotlib would index the fonts again.
+    output = block.replacing(short).shell(tmp_path, HOME=os.path.expanduser("~"))
     assert output.count("busbw") >= 4
     assert (tmp_path / "broadcast.png").read_bytes().startswith(b"\x89PNG")
