@@ -1,4 +1,4 @@
-"""Runs the code blocks of the README and docs/.
+"""Runs the code blocks of the READMEs and docs/.
 
 Each page has a set-up file, pages/NAME.py, with a `Page`. That names each block by a marker, which
 is any text that only this block has, and supplies what the block takes for granted:
@@ -42,8 +42,6 @@ PAGES = [importlib.import_module(f"pages.{path.stem}").page for path in SETUPS]
 
 @pytest.mark.parametrize("path", MANUAL, ids=lambda path: path.stem)
 def test_every_block_is_run_or_has_a_reason(path):
-    if all(page.path != path for page in PAGES):
-        pytest.skip("It has no set-up yet")
     known = {page.block(marker) for page in PAGES if page.path == path for marker in page.markers}
     assert [str(block) for block in blocks_of(path) if block not in known] == []
 
