@@ -141,7 +141,7 @@ class Inbox:
         self.sort(receive._key)
 
     def discard(self, prefix: bytes) -> None:
-        """A scope has been exited. Drop the messages with its tags, and the receives held for them."""
+        """A scope has been exited. Drop its tags' messages, and the receives held for them."""
         dispatcher = self._dispatcher
         with dispatcher.lock:
             boxes = [self._boxes.pop(tag) for tag in list(self._boxes) if tag.startswith(prefix)]

@@ -38,7 +38,7 @@ def test_a_dump_has_every_kind_of_call_with_no_setting(pair, tmp_path):
     results(group.allgather_object(None) for group in pair)
     assert all(map(failure, [group.allreduce(np.ones(group.rank)) for group in pair]))
     assert failure(first.recv_object(1, timeout=0))
-    waiting = first.recv(1, out=np.ones(1), tag=3), first.gather(np.ones(1))
+    waiting = first.recv(1, out=np.ones(1), tag=3), first.allgatherv(np.ones(1))
 
     path = first.dump_trace(tmp_path / "new" / "dump.json").wait(PATIENCE)
     assert path == tmp_path / "new" / "dump.json" and os.listdir(path.parent) == [path.name]
@@ -50,7 +50,7 @@ def test_a_dump_has_every_kind_of_call_with_no_setting(pair, tmp_path):
         ("allreduce", "MismatchError"),
         ("recv_object", "CollectiveTimeout"),
         ("recv", "pending"),
-        ("gather", "pending"),
+        ("allgatherv", "pending"),
     ]
     assert calls[0]["args"]["key"] == '"a"\n'
     assert calls[1]["args"] == {"call": "broadcast(float64[262144], root=1)", "outcome": "ok"}
