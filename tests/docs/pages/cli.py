@@ -1,5 +1,4 @@
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -52,9 +51,10 @@ def trace(block, tmp_path):
 
 @page.in_test("aiocoll bench")
 def bench(block, tmp_path):
-    short = {"bench   ": "bench -e 32 ", "broadcast ": "broadcast -e 32 ", "-n 4": "-n 2"}
-    short["aiocoll bench"] = "aiocoll bench --seconds 0"
-    # In a new home, matplotlib would index the fonts again.
-    output = block.replacing(short).shell(tmp_path, HOME=os.path.expanduser("~"))
-    assert output.count("busbw") >= 4
-    assert (tmp_path / "broadcast.png").read_bytes().startswith(b"\x89PNG")
+    # Each job takes seconds, so the rest are only parsed. The command's own tests run their like.
+    short = {end: f"{end} --help" for end in ("--json", "broadcast.png")}
+    short |= {"\naiocoll run -n 4 -m aiocoll bench": "\naiocoll run -n 1 -m aiocoll bench --help"}
+    short |= {"bench      ": "bench -e 32 --seconds 0 "}
+    output = block.replacing(short).shell(tmp_path)
+    assert output.count("Usage:") == 3
+    assert "busbw" in output
