@@ -28,6 +28,7 @@ _STARTED_FIRST = {"test_ray_cluster.py", "test_torch_suite.py"}
 _QUICK_IMPORTS = {
     *("cli", "examples", "launchers", "pytest_plugin", "ray_api", "spawn"),
     *("test_across_hosts.py", "test_capture.py", "test_compile.py", "test_every_backend.py"),
+    "test_differentiable_rules.py",
 }
 
 _LAUNCHER_VARIABLES = {
