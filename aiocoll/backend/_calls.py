@@ -64,7 +64,7 @@ class Call(Struct, eq=False):
     alltoallv           n buffers of any sizes         n buffers of any sizes
     scatter             on the root, n of any sizes    one
     send                any number
-    recv                                               one, or none (see `Received`)
+    recv                                               any number
     ==================  =============================  ================================
 
     "n blocks" are of equal size, in one buffer or in n. A backend is always given the form with a
