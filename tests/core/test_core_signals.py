@@ -10,6 +10,7 @@ import pytest
 from core_helpers import PATIENCE, assert_usable, eventually, failure
 
 import aiocoll
+from aiocoll._core.locks import new_lock
 from aiocoll._runtime.operation import Operation
 
 CALLS = {
@@ -125,3 +126,24 @@ def test_a_wait_runs_the_handler_of_a_signal_that_did_not_wake_it(pair):
         assert future.wait() is None
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_real_signal_leaves_no_lock_held():
+    class Interrupted(Exception):
+        pass
+
+    def handler(*_):
+        raise Interrupted
+
+    lock = new_lock()
+    before = signal.signal(signal.SIGVTALRM, handler)
+    try:
+        for _ in range(50):
+            with pytest.raises(Interrupted):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+                while True:
+                    with lock:
+                        pass
+            assert not lock._is_owned()
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
