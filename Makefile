@@ -8,7 +8,13 @@ JOBS ?= 3
 # The install is editable, so only these call for another. The folder stands for a deleted file.
 BUILD_INPUTS := pyproject.toml $(shell find native)
 
-.PHONY: demo test test-torch-2.14 test-frameworks test-gpu gpu-wheels lint bench chaos sanitize dev clean
+# For the targets that build the native core more than once.
+SHARE_OBJECTS := OBJECT_CACHE="$(CURDIR)/build/objects" \
+	CMAKE_CXX_COMPILER_LAUNCHER="$(CURDIR)/.ci/compile-once"
+UV := build/tools/bin/uv
+
+.PHONY: demo test test-quick test-versions test-torch-2.14 test-frameworks test-gpu gpu-wheels
+.PHONY: wheel lint bench chaos sanitize dev clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/aiocoll run -n 2 examples/train_digits.py
@@ -16,6 +22,20 @@ demo: .venv-demo/.installed
 test: dev $(if $(CONDA),.conda/.installed)
 	@PYTHONPATH=tests .venv/bin/python -m components
 	.venv/bin/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+QUICK_PACKAGES := hypothesis ml_dtypes psutil 'pytest>=9' pytest-timeout pytest-xdist trio uvloop
+QUICK_TESTS = -m pytest -n $(JOBS) --dist loadfile @tests/quick.txt $(ARGS)
+test-quick: .venv-quick/.installed
+	.venv-quick/bin/python $(QUICK_TESTS)
+
+# 3.14t is free-threaded. "minimum" is the oldest Python with the oldest dependencies.
+VERSIONS ?= 3.11 3.12 3.13 3.14 minimum
+test-versions: $(VERSIONS:%=build/venv-%/.installed)
+	@failed=; for version in $(VERSIONS); do \
+		echo "The quick tests on $$version"; \
+		build/venv-$$version/bin/python $(QUICK_TESTS) || failed="$$failed $$version"; \
+	done; \
+	test -z "$$failed" || { echo "The quick tests failed on$$failed" >&2; exit 1; }
 
 test-frameworks: dev .venv/frameworks/.installed
 	.venv/bin/python -m pytest tests/frameworks $(ARGS)
@@ -34,10 +54,20 @@ GPU_CPU ?= x86_64
 gpu-wheels: build/python-$(GPU_PYTHON)/bin/python
 	$< tests/gpu/gather_wheels.py --cpu $(GPU_CPU)
 
-build/python-%/bin/python:
-	$(if $(CONDA),,$(error Python $* comes from conda-forge: install micromamba, mamba or conda))
-	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/build/python-$*" \
-		--override-channels --channel conda-forge python=$* pip >&2
+# An old GCC, and not zig, which would link a C++ runtime of its own into the module.
+# native/python/exit.hpp needs the system's, which torch and pthread_exit use too.
+WHEEL_PYTHON ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+wheel: build/python-$(WHEEL_PYTHON)/bin/python build/gcc/.installed build/tools/.installed | build/objects
+	rm -rf build/wheel
+	CXX="$(CURDIR)/build/gcc/bin/x86_64-conda-linux-gnu-g++" $(SHARE_OBJECTS) \
+		$(UV) build --quiet --wheel --python $< --out-dir build/wheel/built
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 \
+		--wheel-dir build/wheel/repaired build/wheel/built/*.whl
+	$< -m venv build/wheel/venv
+	cd build/wheel && export PATH="$$PWD/venv/bin" && \
+		pip install --quiet --only-binary :all: repaired/*.whl && \
+		aiocoll run -n 2 ../../.ci/installed_job.py
+	mkdir -p dist && cp build/wheel/repaired/*.whl dist
 
 lint: dev
 	.venv/bin/ruff check .
@@ -58,14 +88,42 @@ sanitize:
 dev: .venv/.installed .venv/.mpi-installed
 
 clean:
-	rm -rf .conda .gpu-wheels .venv .venv-demo .venv-torch-2.14 build dist
+	rm -rf .conda .gpu-wheels .venv .venv-demo .venv-quick .venv-torch-2.14 build dist
 
-.venv/bin/python .venv-demo/bin/python .venv-torch-2.14/bin/python:
+$(addsuffix /bin/python,.venv .venv-demo .venv-quick .venv-torch-2.14 build/tools):
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv-demo/.installed: $(BUILD_INPUTS) | .venv-demo/bin/python
 	.venv-demo/bin/python -m pip install --quiet --editable . scikit-learn
 	@touch $@
+
+.venv-quick/.installed: $(BUILD_INPUTS) | .venv-quick/bin/python build/objects
+	$(SHARE_OBJECTS) $(@D)/bin/python -m pip install --quiet --editable '.[prometheus]' $(QUICK_PACKAGES)
+	@touch $@
+
+build/venv-%/.installed: $(BUILD_INPUTS) | build/python-%/bin/python build/tools/.installed build/objects
+	$(UV) venv --quiet --clear --python $(firstword $|) $(@D)
+	$(SHARE_OBJECTS) $(UV) pip install --quiet --python $(@D) --reinstall-package aiocoll \
+		--editable '.[prometheus]' $(QUICK_PACKAGES)
+	@touch $@
+
+# --resolution does not reach what the build needs, so constraints do. The tests' own packages are current.
+build/venv-minimum/.installed: $(BUILD_INPUTS) | build/python-3.11/bin/python build/tools/.installed build/objects
+	$(UV) venv --quiet --clear --python $(firstword $|) $(@D)
+	$(@D)/bin/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
+		< pyproject.toml | sed 's/>=/==/' > $(@D)/build-constraints.txt
+	$(SHARE_OBJECTS) $(UV) pip install --python $(@D) --reinstall-package aiocoll \
+		--resolution lowest-direct --build-constraints $(@D)/build-constraints.txt --editable '.[prometheus]'
+	$(UV) pip install --quiet --python $(@D) $(QUICK_PACKAGES)
+	@touch $@
+
+build/tools/.installed: | build/tools/bin/python
+	$(@D)/bin/python -m pip install --quiet uv 'auditwheel; sys_platform == "linux"' \
+		'patchelf; sys_platform == "linux"'
+	@touch $@
+
+build/objects:
+	mkdir -p $@
 
 .venv-torch-2.14/.installed: $(BUILD_INPUTS) requirements-dev.txt | .venv-torch-2.14/bin/python
 	sed 's/^torch==.*/torch==2.14.1/' requirements-dev.txt > $(@D)/requirements.txt
@@ -105,9 +163,24 @@ else
 	@echo "Commit $(BASELINE) is not in the history here, so gpu_stubs compares with nothing." >&2
 endif
 
+# $(call from_conda_forge,FOLDER,PACKAGES)
+define from_conda_forge
+$(if $(CONDA),,$(error $(1) is installed from conda-forge: install micromamba, mamba or conda))
+$(CONDA) $(if $(wildcard $(1)/conda-meta),install,create) --quiet --yes \
+	--prefix "$(CURDIR)/$(1)" --override-channels --channel conda-forge $(2) >&2
+endef
+
 .conda/.installed:
-	$(if $(CONDA),,$(error UCC and Open MPI come from conda-forge: install micromamba, mamba or conda))
-	$(CONDA) $(if $(wildcard .conda/conda-meta),install,create) --quiet --yes \
-		--prefix "$(CURDIR)/.conda" --override-channels --channel conda-forge \
-		"openmpi>=5" "ucc=1.8" "ucx>=1.22" >&2
+	$(call from_conda_forge,.conda,"openmpi>=5" "ucc=1.8" "ucx>=1.22")
 	@touch $@
+
+# Its specs file would have the module look for libraries in this folder, on every user's machine.
+# Unless it is pinned, libstdc++ is the newest, with symbols that old systems lack.
+build/gcc/.installed:
+	$(call from_conda_forge,build/gcc,gxx_impl_linux-64=10 libstdcxx-ng=10 sysroot_linux-64=2.17)
+	rm -f build/gcc/lib/gcc/*/*/specs
+	@touch $@
+
+.PRECIOUS: build/python-%/bin/python
+build/python-%/bin/python:
+	$(call from_conda_forge,build/python-$*,python=$(*:t=) $(if $(filter %t,$*),python-freethreading) pip)
