@@ -10,6 +10,5 @@ MAX_OBJECT_DEPTH = 64
 MAX_RENDEZVOUS_MESSAGE_BYTES = 2**20
 
 # How long the withdrawn uses of an idle key wait for their late ranks. Then the key is retired: a
-# call could be one of those or a new request, so none is matched. Retired keys cost a hash each.
+# call could be one of those or a new request, so none is matched.
 KEY_MEMORY_SECONDS = 600.0
-MAX_RETIRED_KEYS = 2**18

@@ -71,7 +71,7 @@ class Rounds {
 // Keys that can no longer be used, each with the rank that gave it up. Only a hash is kept.
 class RetiredKeys {
  public:
-  static constexpr size_t kMost = 1 << 18;  // MAX_RETIRED_KEYS
+  static constexpr size_t kMost = 1 << 18;
 
   void add(std::string_view key, int rank) {
     if (by_.try_emplace(hash(key), rank).second) order_.push_back(hash(key));
