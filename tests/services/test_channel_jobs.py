@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 import pytest
 from components import require
-from hosts import Hosts
 from mpirun import run_script
 from simulator.jobs import simulate
+from two_hosts import across_hosts  # noqa: F401
 
 import aiocoll
 from aiocoll._backends import discovery
@@ -133,15 +133,8 @@ def test_on_one_host(backend):
     finish(Ranks(relay_then_lose_a_rank, 3, backend))
 
 
-@pytest.mark.parametrize("backend", ["zmq", "gloo", "ucc"])
-def test_across_hosts(backend, request):
-    if backend != "zmq":
-        require(backend)
-    if backend == "gloo":
-        request.getfixturevalue("forked_with_torch")
-    with Hosts(2) as hosts:
-        env = hosts.meeting()
-        finish(hosts.ranks(relay_then_lose_a_rank, [0, 1, 1], backend, env=env))
+def test_across_hosts(across_hosts):  # noqa: F811
+    finish(across_hosts(relay_then_lose_a_rank))
 
 
 def time_out_on_a_frozen_reader():

@@ -12,10 +12,9 @@ from pathlib import Path
 import anyio
 import numpy as np
 import pytest
-from components import require
-from hosts import Hosts
 from request_rig import LARGE, assert_nothing_is_left, remembered, serving, until
 from simulator.jobs import simulate
+from two_hosts import across_hosts  # noqa: F401
 
 import aiocoll
 from aiocoll._backends import discovery
@@ -101,15 +100,8 @@ def test_on_one_host():
     finish(Ranks(serve_then_lose_a_rank, 3, "shm"))
 
 
-@pytest.mark.parametrize("backend", ["zmq", "gloo", "ucc"])
-def test_across_hosts(backend, request):
-    if backend != "zmq":
-        require(backend)
-    if backend == "gloo":
-        request.getfixturevalue("forked_with_torch")
-    with Hosts(2) as hosts:
-        env = hosts.meeting()
-        finish(hosts.ranks(serve_then_lose_a_rank, [0, 1, 1], backend, env=env))
+def test_across_hosts(across_hosts):  # noqa: F811
+    finish(across_hosts(serve_then_lose_a_rank))
 
 
 def serve_on_gpus():
