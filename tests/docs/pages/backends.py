@@ -17,6 +17,6 @@ def outline(block):
 
 @page.in_test("Conformance(")
 def conformance(block, pytester):
-    # tests/conformance runs every feature, also on the socket backend.
+    # tests/backends/conformance runs every feature, also on the socket backend.
     pytester.makepyfile(block.replacing({'"socket"': '"zmq"'}).text)
     pytester.runpytest_inprocess("-k", "exit").assert_outcomes(passed=1)

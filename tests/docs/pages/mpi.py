@@ -10,7 +10,7 @@ page = Page("plugins/mpi/README.md")
 @page.in_test("pip install")
 def commands(block, tmp_path):
     require("mpi")
-    # `make dev` installs the plugin, and tests/conformance checks it.
+    # `make dev` installs the plugin, and tests/backends/conformance checks it.
     launcher = shlex.join(LAUNCHER).replace("'{n}'", "1")
     block = block.without("pip install", "aiocoll check").replacing({"mpirun -n 1": launcher})
     assert ["mpi", "yes", "cpu"] in map(str.split, block.shell(tmp_path).splitlines())

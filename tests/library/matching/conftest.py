@@ -21,7 +21,7 @@ def engines(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "entry_points.txt").write_text(_ENTRY_POINTS)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
     from matching_engines import Strict
 
     yield Strict.opened

@@ -20,6 +20,6 @@ def _installed_plugins(tmp_path_factory):
     (site / "checked-1.dist-info").mkdir()
     (site / "checked-1.dist-info/entry_points.txt").write_text(_PLUGINS)
     with pytest.MonkeyPatch.context() as patch:
-        for folder in site, Path(__file__).parent, Path(__file__).parents[2] / "examples":
+        for folder in site, Path(__file__).parent, Path(__file__).parents[3] / "examples":
             patch.syspath_prepend(folder)
         yield

@@ -156,7 +156,7 @@ def test_cuda_arrays_through_nccl_and_staged():
 
 
 def abandon_a_tenth():
-    sys.path.append(str(Path(__file__).parents[1] / "bench"))
+    sys.path.append(str(Path(__file__).parents[2] / "bench"))
     from benchmarks.served_load import memory_after
 
     async def main():

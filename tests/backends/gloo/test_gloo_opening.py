@@ -207,7 +207,7 @@ def test_it_is_available_for_the_torch_that_the_extra_declares(monkeypatch, tmp_
         (tmp_path / "version.py").write_text(f"import typing\n__version__ = {version!r}\n")
     spec = ModuleSpec("torch", None, origin=str(tmp_path / "__init__.py"))
     monkeypatch.setattr("importlib.util.find_spec", lambda name: spec)
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     (declared,) = map(Requirement, project["optional-dependencies"]["gloo"])
     if version and declared.specifier.contains(version, prereleases=True):
         assert GlooBackend.unavailable() is None

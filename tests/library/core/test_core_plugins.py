@@ -33,7 +33,7 @@ def install(tmp_path, monkeypatch):
             f"from socket_backend import SocketBackend\n{prelude}\n"
             f"class Extra(SocketBackend):\n    priority = 1000\n{members}\n"
         )
-        monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+        monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
         monkeypatch.syspath_prepend(tmp_path)
 
     yield install

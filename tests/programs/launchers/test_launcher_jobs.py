@@ -13,7 +13,7 @@ import pytest
 from components import require
 from mpirun import LAUNCHER
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "train_digits.py"
 RANK = Path(__file__).with_name("launched_rank.py")
 
 # Stands in for srun or Hydra: starts two ranks, each behind a shell, with the variables given.

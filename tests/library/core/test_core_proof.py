@@ -21,7 +21,7 @@ def plugin(tmp_path, monkeypatch):
     (tmp_path / "wire-1.dist-info/entry_points.txt").write_text(
         "[aiocoll.backends]\nwire = socket_backend:SocketBackend\n"
     )
-    for folder in tmp_path, Path(__file__).parents[2] / "examples":
+    for folder in tmp_path, Path(__file__).parents[3] / "examples":
         monkeypatch.syspath_prepend(folder)
     from socket_backend import SocketBackend
 

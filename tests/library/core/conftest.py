@@ -21,7 +21,7 @@ def backend(request, tmp_path_factory, monkeypatch):
         (site / "socket_backend-1.dist-info/entry_points.txt").write_text(
             "[aiocoll.backends]\nsocket = socket_apart:SocketBackend\n"
         )
-        for folder in (site, Path(__file__).parent, Path(__file__).parents[2] / "examples"):
+        for folder in (site, Path(__file__).parent, Path(__file__).parents[3] / "examples"):
             monkeypatch.syspath_prepend(folder)
             monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     return request.param

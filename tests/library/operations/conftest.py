@@ -8,7 +8,7 @@ from aiocoll.testing import Ranks, local_groups
 
 pytest.register_assert_rewrite("operations_cases", "operations_helpers")
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture
