@@ -16,8 +16,9 @@ from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
 from aiocoll._core.errors import RankTakenError
-from aiocoll._core.future import Future, Promise
-from aiocoll._core.validation import check_name, check_seconds
+from aiocoll._core.future import Future, Promise, unlogged
+from aiocoll._core.shared_wait import SharedWait
+from aiocoll._core.validation import check_integer, check_name, check_seconds, check_timeout
 from aiocoll._launch.environment import discover
 from aiocoll._launch.launchers.reserving import reserve_address, socket_scope
 from aiocoll._launch.launchers.store import SharedStore
@@ -29,9 +30,12 @@ __all__ = [
     "Op",
     "Promise",
     "RankTakenError",
+    "SharedWait",
     "ThreadScope",
     "ThreadScopes",
     "batch",
+    "check_integer",
+    "check_timeout",
     "convert_floats",
     "derive",
     "exclude_from_compile",
@@ -42,6 +46,7 @@ __all__ = [
     "set_timeout",
     "socket_scope",
     "storage_of",
+    "unlogged",
     "unscoped",
 ]
 

@@ -22,7 +22,7 @@ from aiocoll._core.errors import (
     RendezvousError,
 )
 from aiocoll._core.threads import run_alone
-from aiocoll._core.validation import check_name, check_seconds, integer
+from aiocoll._core.validation import check_name, check_seconds, check_timeout, integer
 from aiocoll._launch.environment import Placement, discover, discover_address, discover_auto, meet
 from aiocoll._runtime.lifecycle import GroupRuntime, Settings
 from aiocoll._runtime.stalls import stall_seconds
@@ -165,7 +165,9 @@ def join_subgroup(
         parent._runtime.settings, join_timeout=check_seconds(join_timeout, "join_timeout")
     )
     if heartbeat_timeout is not None:
-        settings = replace(settings, heartbeat_timeout=_check_heartbeat(heartbeat_timeout))
+        settings = replace(
+            settings, heartbeat_timeout=check_timeout(heartbeat_timeout, "heartbeat_timeout")
+        )
     if check is not None:
         settings = replace(settings, check=bool(check))
     deadline = monotonic() + settings.join_timeout
@@ -274,16 +276,10 @@ def _settings(
         check=bool(check),
         op_timeout=check_seconds(op_timeout, "op_timeout"),
         join_timeout=check_seconds(join_timeout, "join_timeout"),
-        heartbeat_timeout=_check_heartbeat(heartbeat_timeout),
+        heartbeat_timeout=check_timeout(heartbeat_timeout, "heartbeat_timeout"),
         stall_seconds=stall_seconds(),
         trace_folder=os.path.abspath(os.path.expanduser(trace_folder)) if trace_folder else None,
     )
-
-
-def _check_heartbeat(timeout: float) -> float:
-    if not (seconds := check_seconds(timeout, "heartbeat_timeout")):
-        raise ValueError("heartbeat_timeout must be above zero; math.inf turns it off")
-    return seconds
 
 
 async def _offer(spec: JoinSpec, settings: Settings) -> bytes:

@@ -432,6 +432,16 @@ class OnStream(Generic[T]):
         return result
 
 
+def unlogged(future: Future[T]) -> Future[T]:
+    """Keep a future's failure out of the log if nobody reads it, and return the future.
+
+    Args:
+        future: One whose failure is expected, or is reported in another way.
+    """
+    future.add_done_callback(lambda done: done.exception())
+    return future
+
+
 def all_settled(futures: Sequence[Future[Any]]) -> Future[None]:
     """Resolves when all are done, without reading their outcomes."""
     settled: Promise[None] = Promise()

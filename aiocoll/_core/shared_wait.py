@@ -11,9 +11,13 @@ T = TypeVar("T")
 
 
 class SharedWait(Promise[T]):
-    """Ends as ``event`` does, unless it is withdrawn first.
+    """A future that ends as ``event`` does, unless it is withdrawn first.
 
     The event refers to it only while it is waited for, so those that were given up do not pile up.
+
+    Args:
+        event: A future that several callers may wait for.
+        label, rank: The wait's name and this rank, for the `WithdrawnError`.
     """
 
     def __init__(self, event: Future[T], label: str, rank: int) -> None:
@@ -21,6 +25,7 @@ class SharedWait(Promise[T]):
         self._event, self._label, self._rank = event, label, rank
 
     def withdraw(self) -> None:
+        """End this wait with `WithdrawnError`, and leave ``event`` as it is."""
         self._drive(PEEK)
         with suppress(RuntimeError):  # It has ended already.
             error = WithdrawnError(f"{self._label} was withdrawn", [self._rank])

@@ -86,12 +86,28 @@ def check_rank(value: object, name: str, world_size: int) -> int:
     return rank
 
 
+def check_integer(
+    value: object, name: str, least: float = -math.inf, most: float = math.inf
+) -> int:
+    """Return an argument as an int. NumPy's integers count, and a bool does not.
+
+    Args:
+        value, name: The argument, and its name for the error.
+        least, most: The range that it must lie in.
+
+    Raises:
+        TypeError, ValueError: It is no integer, or is out of range.
+    """
+    number = integer(value, name)
+    if not least <= number <= most:
+        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {allowed}, not {number}")
+    return number
+
+
 def check_count(value: object, name: str) -> int:
     """A number of ranks."""
-    count = integer(value, name)
-    if not 1 <= count <= MAX_RANKS:
-        raise ValueError(f"{name} must be from 1 to {MAX_RANKS}, not {count}")
-    return count
+    return check_integer(value, name, 1, MAX_RANKS)
 
 
 def check_seconds(value: object, name: str) -> float:
@@ -108,6 +124,20 @@ def check_seconds(value: object, name: str) -> float:
         seconds = -math.inf if value < 0 else math.inf
     if not seconds >= 0:
         raise ValueError(f"{name} must be zero or more seconds, not {value}")
+    return seconds
+
+
+def check_timeout(value: object, name: str) -> float:
+    """Return a time limit in seconds, which must be above zero. None gives ``math.inf``.
+
+    Args:
+        value, name: The argument, and its name for the error.
+
+    Raises:
+        TypeError, ValueError: It is no number, or is not above zero.
+    """
+    if not (seconds := check_seconds(value, name)):
+        raise ValueError(f"{name} must be above zero; math.inf turns it off")
     return seconds
 
 
