@@ -1,5 +1,7 @@
 """Collective communication for async Python."""
 
+import sys as _sys
+
 from aiocoll._api.devices import DeviceGroups, join_devices
 from aiocoll._api.group import Group
 from aiocoll._api.joining import join, join_running
@@ -27,6 +29,10 @@ from aiocoll._core.errors import (
 from aiocoll._core.future import Future
 from aiocoll._ops.object_types import register_type
 from aiocoll._runtime.stats import Stats
+
+# By now free-threaded Python has turned the GIL on for the compiled module, unless it may not.
+if not getattr(_sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError("aiocoll needs the GIL. Run Python without PYTHON_GIL=0 and -X gil=0")
 
 __version__ = "0.1.0"
 
