@@ -49,7 +49,7 @@ class Join(Generic[G]):
         self._given_up = False
         self._claimed = False
         _under_way.add(self)
-        reactor.spawn(self._run(form))
+        reactor.start(self._run(form))
 
     def __await__(self) -> Generator[Any, None, G]:
         return self._wait().__await__()
@@ -146,11 +146,10 @@ class Join(Generic[G]):
                 await group.close()._settled()
             unwound._succeed(None)
 
-        reactor.spawn(unwind())
+        reactor.start(unwind())
         return unwound
 
 
-# The reactor holds its tasks only weakly.
 _under_way: set[Join[Any]] = set()
 
 

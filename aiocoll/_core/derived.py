@@ -1,10 +1,10 @@
 """A future whose result is computed from those of others."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from aiocoll._core.future import PEEK, Future, all_settled
+from aiocoll._core.locks import interrupt_safe_lock
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class _Derived(Future[T]):
         super().__init__()
         self._parts = tuple(futures)
         self._finish: Callable[[list[Any]], T] | None = finish
-        self._finishing = threading.Lock()
+        self._finishing = interrupt_safe_lock()
 
     @property
     def source(self) -> int | None:

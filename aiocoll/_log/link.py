@@ -119,8 +119,8 @@ class LogLink:
         """Close the log, and have the other ranks told. For any thread."""
         self.log.close(lost)
         if not self._closed:
-            self._closed = True
             self._loop.call_soon_threadsafe(self._leave, tuple(lost))
+            self._closed = True  # Last, so that a close which Ctrl-C cuts short can be repeated.
 
     async def flush(self) -> None:
         """After `close`: wait a little for the engine to close. The last frames are queued then."""
@@ -214,6 +214,7 @@ class LogLink:
             self._native.deliver(rank, frame)
 
     def _leave(self, lost: tuple[int, ...]) -> None:
+        self._closed = True
         self.cuts.stop(lost)
         if self._blaming is not None:
             self._blaming.cancel()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ from aiocoll._control.labels import add_legend
 from aiocoll._core import reactor
 from aiocoll._core.errors import CollectiveError, RendezvousError
 from aiocoll._core.future import Future, Promise, all_settled
-from aiocoll._core.threads import run_alone
+from aiocoll._core.threads import run_alone, run_soon
 from aiocoll._diagnostics import termination
 from aiocoll._diagnostics.floods import report_floods
 from aiocoll._diagnostics.trace import Trace
@@ -110,7 +110,7 @@ class GroupRuntime:
         self.ended: Promise[None] = Promise()
         self.regrouping: str | None = None  # A shrink or grow that is under way, or has succeeded.
         self._endless_wait: Future[int] | None = None
-        self._leaving = False
+        self._aborted = self._leaving = False
         self._splits = all_settled([])
         control.listen(self)
 
@@ -203,7 +203,7 @@ class GroupRuntime:
                 await matched()
         except (asyncio.CancelledError, TimeoutError) as error:
             agreed.withdraw()
-            _spawn(decline())
+            reactor.start(decline())
             if isinstance(error, asyncio.CancelledError):
                 raise
             raise RendezvousError(
@@ -247,29 +247,41 @@ class GroupRuntime:
             except Exception as error:
                 counted._fail(error, expected=self.dispatcher.closed)
 
-        _spawn(count())
+        reactor.start(count())
         return counted
 
     def close(self, timeout: float) -> Future[None]:
         if not self.dispatcher.closed:
-            self.dispatcher.stop_admitting()
-            self.dispatcher.losses.close()
-            _spawn(self._finish_and_abort(timeout))
+            try:
+                self.dispatcher.stop_admitting()
+                self.dispatcher.losses.close()
+                reactor.start(self._finish_and_abort(timeout))
+            except BaseException:  # From a signal handler. Half closed, it would never end.
+                run_soon(self.abort)
+                raise
         return self.ended
 
     def abort(self) -> None:
-        with self.dispatcher.lock:
-            if self._leaving:
-                return
-            self._leaving = True
+        is_first = False
+        try:
+            with self.dispatcher.lock:
+                is_first, self._aborted = not self._aborted, True
+            if is_first:
+                self._abort()
+        except BaseException:  # As in `close`. Each step may be repeated.
+            if is_first:
+                run_soon(self._abort)
+            raise
+
+    def _abort(self) -> None:
         self.dispatcher.stop_admitting()
         self.dispatcher.losses.close()
         self.dispatcher.close()
-        _spawn(self._leave())
+        reactor.start(self._leave())
 
     def disown(self) -> None:
         """In a forked child: close without touching anything that the parent uses."""
-        self._leaving = True
+        self._aborted = True
         self.dispatcher.disown()
         self.ended = Promise()
         self.ended._succeed(None)
@@ -326,6 +338,9 @@ class GroupRuntime:
             self.abort()
 
     async def _leave(self) -> None:
+        if self._leaving:
+            return
+        self._leaving = True
         try:
             self._scheduler.announce()
             await self._link.flush()
@@ -351,16 +366,6 @@ def _context_on(gpu: Binding) -> "StreamContext":
     from aiocoll._cuda.stream_context import Interruption, StreamContext
 
     return StreamContext(gpu, Interruption())
-
-
-# The reactor holds its tasks only weakly.
-_running: set[object] = set()
-
-
-def _spawn(work: Coroutine[Any, Any, None]) -> None:
-    task = reactor.spawn(work)
-    _running.add(task)
-    task.add_done_callback(_running.discard)
 
 
 async def _until_done(futures: Sequence[Future[Any]], end: float) -> None:

@@ -16,6 +16,7 @@ from multiprocessing.connection import Client, Connection
 from types import FrameType
 from typing import Any
 
+from aiocoll._core.locks import interrupt_safe_lock
 from aiocoll._launch.processes.outcome import Outcome, is_consequence
 from aiocoll._launch.processes.pickling import pack, unpack
 
@@ -23,7 +24,7 @@ from aiocoll._launch.processes.pickling import pack, unpack
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 _parent: Connection
-_sending, _pid = threading.Lock(), os.getpid()
+_sending, _pid = interrupt_safe_lock(), os.getpid()
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """A signal handler may run, raise or wait between any two steps of the main thread."""
 
+import contextlib
 import itertools
 import signal
 import sys
@@ -10,7 +11,8 @@ import pytest
 from core_helpers import PATIENCE, assert_usable, eventually, failure
 
 import aiocoll
-from aiocoll._core.locks import new_lock
+from aiocoll._core.locks import InterruptSafeEvent, interrupt_safe_lock
+from aiocoll._core.threads import run_alone
 from aiocoll._runtime.operation import Operation
 
 CALLS = {
@@ -18,6 +20,10 @@ CALLS = {
     "one step": lambda group, t: group.allreduce(t[::2]),
     "two steps": lambda group, t: group.allgatherv(t),
 }
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
 
 
 def interrupt(work, step, handler):
@@ -45,9 +51,6 @@ def interrupt(work, step, handler):
 @pytest.mark.parametrize("backend", ["shm"], indirect=True)
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_ctrl_c_anywhere_leaves_no_future_and_no_array_stuck(make_groups, call):
-    def ctrl_c():
-        raise KeyboardInterrupt
-
     (group,) = make_groups(1)
     t, futures = np.ones(4), []
 
@@ -96,6 +99,23 @@ def test_ctrl_c_once_a_call_is_in_the_log_spares_the_thread_that_takes_it_on(pai
     assert_usable(pair)
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("backend", ["shm"], indirect=True)
+@pytest.mark.parametrize("leave", ["close", "abort"])
+def test_a_group_still_ends_after_ctrl_c_anywhere_in_its_close(make_groups, leave):
+    for step in itertools.count():
+        (group,) = make_groups(1)
+        pending = group.recv(0)
+        reached = True
+        with contextlib.suppress(KeyboardInterrupt):
+            reached = interrupt(getattr(group, leave), step, ctrl_c)
+        group.close().wait(PATIENCE)
+        assert isinstance(failure(pending), aiocoll.GroupClosedError)
+        if not reached:
+            break
+    assert step > 5
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_handler_can_wait_for_a_call_of_its_own_anywhere(pair, call):
     a, b = pair
@@ -128,22 +148,23 @@ def test_a_wait_runs_the_handler_of_a_signal_that_did_not_wake_it(pair):
         signal.signal(signal.SIGUSR1, before)
 
 
-def test_a_real_signal_leaves_no_lock_held():
-    class Interrupted(Exception):
+def hold(lock):
+    with lock:
         pass
 
-    def handler(*_):
-        raise Interrupted
 
-    lock = new_lock()
-    before = signal.signal(signal.SIGVTALRM, handler)
+@pytest.mark.parametrize(
+    "make, use", [(interrupt_safe_lock, hold), (InterruptSafeEvent, InterruptSafeEvent.set)]
+)
+def test_a_real_signal_leaves_no_lock_held(make, use):
+    shared = make()
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
-        for _ in range(50):
-            with pytest.raises(Interrupted):
+        for _ in range(30):
+            with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
                 while True:
-                    with lock:
-                        pass
-            assert not lock._is_owned()
+                    use(shared)
     finally:
         signal.signal(signal.SIGVTALRM, before)
+    run_alone(lambda: use(shared), "another").result(PATIENCE)
