@@ -8,8 +8,9 @@ from typing import Any
 
 import aiocoll
 from aiocoll import Future, Group, lowlevel
+from aiocoll.lowlevel import unlogged
 from aiocoll.weights._side import Side
-from aiocoll.weights._tasks import race, unlogged
+from aiocoll.weights._tasks import race
 
 # Long enough for every rank to load its backend on a busy host.
 JOIN_SECONDS = 60.0

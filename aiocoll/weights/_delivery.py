@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from aiocoll import CollectiveError, Group
+from aiocoll.lowlevel import unlogged
 from aiocoll.weights._messages import Commit, Layouts, Offer, Route, Status, Ticket
-from aiocoll.weights._tasks import cancel, unlogged
+from aiocoll.weights._tasks import cancel
 
 _log = logging.getLogger("aiocoll")
 

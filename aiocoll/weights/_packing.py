@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocoll.lowlevel import storage_of
+from aiocoll.weights._boxes import Box
 from aiocoll.weights._casting import cast
 from aiocoll.weights._layout import Entry, Layout, encode
 from aiocoll.weights._plan import Bucket, Piece
@@ -53,14 +55,24 @@ class Snapshot:
             # What the buffer held before may be meant for another replica.
             buffer[end : piece.start] = 0
             end = piece.start + piece.nbytes
-            _, array, gpu = self._values[piece.item.source]
-            dtype, target = self._entries[piece.item.source].dtype, piece.within(buffer)
-            if gpu:
-                gpu.wait()
-                gpu.download(array[piece.source.slices], dtype, target, piece.item.dtype)
-            else:
-                cast(host_view(array, dtype, piece.source), dtype, target, piece.item.dtype)
+            self._copy(piece.item.source, piece.source, piece.within(buffer), piece.item.dtype)
         return buffer[: bucket.nbytes]
+
+    def read(self, name: str, box: Box) -> NDArray[Any]:
+        """A box of this rank's own array, contiguous and on the host."""
+        (_, array, gpu), dtype = self._values[name], self._entries[name].dtype
+        if not gpu:
+            return np.ascontiguousarray(host_view(array, dtype, box))
+        self._copy(name, box, values := np.empty(box.shape, storage_of(dtype)), dtype)
+        return values
+
+    def _copy(self, name: str, box: Box, target: NDArray[Any], target_dtype: str) -> None:
+        (_, array, gpu), dtype = self._values[name], self._entries[name].dtype
+        if gpu:
+            gpu.wait()
+            gpu.download(array[box.slices], dtype, target, target_dtype)
+        else:
+            cast(host_view(array, dtype, box), dtype, target, target_dtype)
 
     def _bytes_of(self, piece: Piece) -> NDArray[np.uint8] | None:
         """The piece's own memory, if it can be sent as it lies."""

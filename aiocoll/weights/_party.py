@@ -11,10 +11,10 @@ import anyio
 
 import aiocoll
 from aiocoll import Future, Group, Join, lowlevel
-from aiocoll.lowlevel import Promise
+from aiocoll.lowlevel import Promise, unlogged
 from aiocoll.weights._connections import Connections
 from aiocoll.weights._side import Side
-from aiocoll.weights._tasks import cancel, race, unlogged
+from aiocoll.weights._tasks import cancel, race
 from aiocoll.weights._transfer import Buffers
 
 T = TypeVar("T")

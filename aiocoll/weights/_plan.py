@@ -76,18 +76,18 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
 
 
-def check_sources(sources: Sequence[Layout]) -> None:
-    """Check that a publisher's layouts, by rank, make whole tensors.
+def check_sources(sources: Sequence[Layout]) -> dict[str, Tensor]:
+    """The tensors that a publisher's layouts, by rank, make. Each must be whole.
 
     Raises:
         ValueError: Its ranks disagree about a tensor, or shards overlap or leave a hole.
     """
-    _published(sources)
+    return combine(sources, "publisher", whole=True)
 
 
-def check_targets(targets: Sequence[Layout]) -> None:
+def check_targets(targets: Sequence[Layout]) -> dict[str, Tensor]:
     """As `check_sources`, for a replica. One of a single rank may keep any part of a tensor."""
-    _wanted(targets)
+    return combine(targets, "subscriber", whole=len(targets) > 1)
 
 
 def make_plan(
@@ -101,7 +101,7 @@ def make_plan(
         ValueError: As `check_sources` and `check_targets`.
         MismatchError: A name, shape or dtype of the replica does not fit: the replica's fault.
     """
-    published, wanted = _published(sources), _wanted(targets)
+    published, wanted = check_sources(sources), check_targets(targets)
     items = _items(published, wanted)
     planner = _Planner(bucket_bytes, len(targets))
     for item in items:
@@ -109,19 +109,11 @@ def make_plan(
     return Plan(planner.buckets(), items)
 
 
-def _published(sources: Sequence[Layout]) -> dict[str, Tensor]:
-    return combine(sources, "publisher", whole=True)
-
-
-def _wanted(targets: Sequence[Layout]) -> dict[str, Tensor]:
-    return combine(targets, "subscriber", whole=len(targets) > 1)
-
-
 def _items(published: dict[str, Tensor], wanted: dict[str, Tensor]) -> tuple[Item, ...]:
     """Pair the two sides' names. Those that only the replica ties stay apart: they may differ."""
-    stand_ins = _stand_ins(published, wanted)
+    tied_sources = _tied_sources(published, wanted)
     sources = {
-        name: name if name in published else stand_ins.get(target.identity, name)
+        name: name if name in published else tied_sources.get(target.identity, name)
         for name, target in wanted.items()
     }
     if missing := [name for name, source in sources.items() if source not in published]:
@@ -143,7 +135,7 @@ def _items(published: dict[str, Tensor], wanted: dict[str, Tensor]) -> tuple[Ite
     return tuple(items)
 
 
-def _stand_ins(published: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[Hashable, str]:
+def _tied_sources(published: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[Hashable, str]:
     """The publisher's name for each of the replica's tensors, if it has just one tensor for that.
 
     Checkpoints often hold only one of the names that are tied.

@@ -1,14 +1,14 @@
 """`Publisher`: the trainers' side."""
 
 import asyncio
-import numbers
-import operator
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import aiocoll
 from aiocoll import CollectiveError, Future, Group, lowlevel
+from aiocoll.lowlevel import SharedWait, check_integer, check_timeout, unlogged
 from aiocoll.weights._connections import JOIN_SECONDS, unless_lost
 from aiocoll.weights._delivery import Delivery, Replica, patience_for
 from aiocoll.weights._layout import Layout
@@ -16,7 +16,8 @@ from aiocoll.weights._messages import Layouts, Ticket
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._party import Party, log
 from aiocoll.weights._plan import Plan, check_sources, make_plan
-from aiocoll.weights._tasks import cancel, unlogged
+from aiocoll.weights._replicated import Replicated
+from aiocoll.weights._tasks import cancel, in_thread
 from aiocoll.weights._transfer import feed
 
 # Each has its own buffers, so this bounds a rank's memory.
@@ -70,14 +71,16 @@ class Publisher(Party):
         timeout: float = 300,
     ) -> None:
         super().__init__(name, address, group, token, backend)
-        self._timeout = _check_timeout(timeout)
+        self._timeout = check_timeout(timeout, "timeout")
         self._replicas: dict[str, Replica] = {}  # By their groups' names, in order of arrival.
         self._admissions: dict[str, asyncio.Task[None]] = {}
         self._arrived = asyncio.Condition()
+        self._waits: dict[int, Future[list[str]]] = {}  # Those with no timeout, by count.
         self._turn = asyncio.Lock()
         self._feeding = asyncio.Semaphore(_MOST_FEEDS)
         self._version: int | None = None
         self._sources: Layouts = ()
+        self._replicated = Replicated({})
         self._plans: dict[Layouts, Plan] = {}  # For those sources, by the replica's layouts.
 
     def publish(
@@ -106,14 +109,15 @@ class Publisher(Party):
             TypeError, ValueError: The state cannot be published, its shards overlap or leave a
                 hole, or the version has gone backwards. As with the next, every rank gets it from
                 the future, nothing is sent, and the publisher stays usable.
-            MismatchError: The ranks gave different versions, or the state fits no subscriber,
-                though one of them has taken an earlier state.
+            MismatchError: The ranks gave different versions, or different values for what several
+                of them hold, or the state fits no subscriber, though one of them has taken an
+                earlier state.
             PeerLostError: The publisher has lost one of its own ranks, and has ended.
         """
         try:
-            limit = self._timeout if timeout is None else _check_timeout(timeout)
+            limit = self._timeout if timeout is None else check_timeout(timeout, "timeout")
             return self._submit(
-                partial(self._publish, Snapshot(state), _check_version(version), limit)
+                partial(self._publish, Snapshot(state), check_integer(version, "version"), limit)
             )
         except (TypeError, ValueError) as error:
             return self._submit(partial(self._refuse, error))
@@ -130,22 +134,15 @@ class Publisher(Party):
         Raises:
             CollectiveTimeout: Fewer were connected after ``timeout`` seconds.
         """
-        if operator.index(count) < 0:
-            raise ValueError(f"count must not be negative, but is {count}")
-        limit = None if timeout is None else _check_timeout(timeout)
-
-        async def wait() -> list[str]:
-            try:
-                async with asyncio.timeout(limit), self._arrived:
-                    await self._arrived.wait_for(lambda: len(self._connected()) >= count)
-            except TimeoutError:
-                raise aiocoll.CollectiveTimeout(
-                    f"{self._title}: {len(self._connected())} of {count} subscribers came within "
-                    f"{limit:g} s. Check that they run, with this name, address and token"
-                ) from None
-            return [label for replica in self._connected() for label in replica.labels]
-
-        return unlogged(self._submit(wait))
+        count, seconds = check_integer(count, "count", 0), check_timeout(timeout, "timeout")
+        # Waits with no timeout share one task, or those that are given up would pile up.
+        arrival = self._waits.get(count) if seconds == math.inf else None
+        if arrival is None or arrival.done():
+            arrival = unlogged(self._submit(partial(self._wait_for, count, seconds)))
+            if seconds == math.inf:
+                self._waits[count] = arrival
+        rank = 0 if self._parent is None else self._parent.rank
+        return SharedWait(arrival, f"{self._title}: wait_subscribers", rank)
 
     async def _open(self) -> None:
         side, connections = self._side, self._connections
@@ -160,6 +157,17 @@ class Publisher(Party):
 
     def _connected(self) -> list[Replica]:
         return [replica for replica in self._replicas.values() if not replica.group.closed]
+
+    async def _wait_for(self, count: int, seconds: float) -> list[str]:
+        try:
+            async with asyncio.timeout(seconds), self._arrived:
+                await self._arrived.wait_for(lambda: len(self._connected()) >= count)
+        except TimeoutError:
+            raise aiocoll.CollectiveTimeout(
+                f"{self._title}: {len(self._connected())} of {count} subscribers came within "
+                f"{seconds:g} s. Check that they run, with this name, address and token"
+            ) from None
+        return [label for replica in self._connected() for label in replica.labels]
 
     async def _answer_knocks(self) -> None:
         refusals = 0
@@ -267,12 +275,12 @@ class Publisher(Party):
     async def _agree(self, snapshot: Snapshot, version: int) -> None:
         """Check the call against the other ranks', and learn their layouts."""
 
-        async def describe() -> tuple[int, Layout | None]:
+        async def describe() -> tuple[int, Layout | None, bool]:
             layout = snapshot.describe()
             unchanged = self._sources and self._sources[self._side.rank] == layout
-            return version, None if unchanged else layout
+            return version, None if unchanged else layout, snapshot.on_gpu
 
-        versions, layouts = zip(*await self._side.each(describe), strict=True)
+        versions, layouts, on_gpu = zip(*await self._side.each(describe), strict=True)
         if len(set(versions)) > 1:
             calls = {rank: f"publish(version={each})" for rank, each in enumerate(versions)}
             raise aiocoll.MismatchError(
@@ -288,8 +296,13 @@ class Publisher(Party):
                 self._sources[rank] if layout is None else layout
                 for rank, layout in enumerate(layouts)
             )
-            check_sources(sources)
+            self._replicated = Replicated(check_sources(sources))
             self._sources, self._plans = sources, {}
+        if replicated := self._replicated:
+            checksums = partial(replicated.checksums, snapshot, self._side.rank, sample=any(on_gpu))
+            replicated.require_equal(
+                self._title, await self._side.each(partial(in_thread, checksums))
+            )
         wanted = {replica.targets for replica in self._replicas.values()}
         self._plans = {targets: plan for targets, plan in self._plans.items() if targets in wanted}
 
@@ -359,17 +372,3 @@ class Publisher(Party):
                 replica.group.abort()
                 if not isinstance(error, CollectiveError):  # Rank 0 reports a replica's loss.
                     raise
-
-
-def _check_version(version: int) -> int:
-    if isinstance(version, bool) or not hasattr(version, "__index__"):
-        raise TypeError(f"version must be an int, not {type(version).__name__}")
-    return operator.index(version)
-
-
-def _check_timeout(timeout: float) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
-    if not timeout > 0:
-        raise ValueError(f"timeout must be above zero, not {timeout}")
-    return float(timeout)

@@ -9,11 +9,12 @@ from typing import Any, Literal, NoReturn
 
 import aiocoll
 from aiocoll import CollectiveError, Group
+from aiocoll.lowlevel import unlogged
 from aiocoll.weights._connections import JOIN_SECONDS, Connections, unless_lost
 from aiocoll.weights._messages import Commit, Offer, Route, Status, Ticket
 from aiocoll.weights._plan import Bucket, Plan, make_plan
 from aiocoll.weights._side import Side
-from aiocoll.weights._tasks import call, cancel, in_thread, unlogged
+from aiocoll.weights._tasks import call, cancel, in_thread
 from aiocoll.weights._transfer import Buffers, Bytes, Relay
 from aiocoll.weights._unpacking import Assembly, Template
 from aiocoll.weights._update import StreamedUpdate, Update

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import aiocoll
 from aiocoll import Group
-from aiocoll.weights._tasks import race, unlogged
+from aiocoll.lowlevel import unlogged
+from aiocoll.weights._tasks import race
 
 T = TypeVar("T")
 

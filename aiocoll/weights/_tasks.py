@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import anyio.to_thread
 
 from aiocoll import CollectiveError, Future
+from aiocoll.lowlevel import unlogged
 
 T = TypeVar("T")
 
@@ -51,12 +52,6 @@ async def in_thread(work: Callable[[], T]) -> T:
         return await asyncio.shield(done)
     finally:
         await asyncio.wait([done])
-
-
-def unlogged(future: Future[T]) -> Future[T]:
-    """For an operation that may fail when nobody waits for it any more."""
-    future.add_done_callback(lambda done: done.exception())
-    return future
 
 
 async def settle(futures: Iterable[Future[Any]]) -> None:

@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocoll import CollectiveError, Future, Group
+from aiocoll.lowlevel import unlogged
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._plan import BUCKET_BYTES, Bucket
-from aiocoll.weights._tasks import call, settle, unlogged
+from aiocoll.weights._tasks import call, settle
 
 Bytes: TypeAlias = NDArray[np.uint8]
 

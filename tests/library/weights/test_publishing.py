@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import operator
 import threading
 import time
 from contextlib import ExitStack
@@ -150,6 +151,49 @@ async def test_a_bad_publish_fails_on_every_trainer_and_nowhere_else(address):
         assert check(5, (await anext(updates)).state)
         assert await publish(publishers, 6) == [["server"]] * 2
         assert check(6, (await anext(updates)).state)
+
+
+async def test_trainers_must_agree_on_what_several_of_them_hold(address):
+    def held():
+        large = np.arange(600_000, dtype="float32").reshape(600, 1000).T
+        return {"large": large, "tied": large, "step": np.array(1), "nan": np.full(3, np.nan)}
+
+    states = [held() | {"part": Shard(np.full(2, r // 2), (4,), (r // 2 * 2,))} for r in range(3)]
+    async with (
+        local_groups(3, "trainers") as ours,
+        entered(*trainers(address, ours)) as publishers,
+        Subscriber("policy", address=address, like=held(), label="server") as updates,
+    ):
+        await publishers[0].wait_subscribers()
+        calls = list(zip(publishers, states, strict=True))
+        for rank, name, index in (2, "large", (-1, -1)), (1, "step", ()), (1, "part", 0):
+            array = getattr(states[rank][name], "array", states[rank][name])
+            array[index] += 1
+            for error in await gather(*(it.publish(own, version=2) for it, own in calls)):
+                assert type(error) is aiocoll.MismatchError
+                assert f"ranks 0 and {rank} hold different values of {name!r}" in str(error)
+            array[index] -= 1
+        states[0]["step"] += 5
+        del states[1]["step"], states[2]["step"]
+        assert await gather(*(it.publish(own, version=1) for it, own in calls)) == [["server"]] * 3
+        update = await anext(updates)
+        assert (update.version, update.state["step"]) == (1, 6)
+        assert np.array_equal(update.state["large"], held()["large"])
+
+
+async def test_waits_for_subscribers_that_are_given_up_do_not_pile_up(address):
+    async with Publisher("policy", address=address) as publisher:
+        kept, withdrawn = publisher.wait_subscribers(), publisher.wait_subscribers()
+        await publisher.wait_subscribers(0)
+        before = len(publisher._promises)
+        for _ in range(20):
+            with anyio.move_on_after(0.001):
+                await publisher.wait_subscribers()
+        assert len(publisher._promises) == before
+        withdrawn.withdraw()
+        assert isinstance(withdrawn.exception(), aiocoll.WithdrawnError)
+        async with subscriber(address, label="late"):
+            assert await kept == ["late"]
 
 
 async def test_only_the_party_at_fault_fails(address, monkeypatch):
@@ -326,7 +370,7 @@ def test_nothing_is_left_of_subscribers_that_have_gone(address):
         for version in range(1, 5):
             visit(version)
         deadline = time.monotonic() + 20
-        while any(now > then for now, then in zip(used(), before, strict=True)):
-            assert time.monotonic() < deadline, (before, used())
+        while len(publisher._tasks) > 2 or any(map(operator.gt, used(), before)):
+            assert time.monotonic() < deadline, (before, used(), publisher._tasks)
             time.sleep(0.01)
         assert len(publisher._tasks) == 2 and not publisher._promises

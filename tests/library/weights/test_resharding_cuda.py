@@ -9,6 +9,7 @@ from resharding_rig import Resharding
 from simulator.jobs import simulate
 
 from aiocoll.weights import Shard
+from aiocoll.weights._boxes import Box
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._unpacking import Template
 
@@ -37,6 +38,8 @@ def on_own_streams(library):
 
     def arrive(snapshot, stream):
         job = Resharding([snapshot], [template], 512)
+        step = snapshot.read("step", Box.of(()))
+        assert np.array_equal(snapshot.read("w", Box((2, 3), (9, 8))), WHOLE[2:9, 3:8] + step)
         return dict(job.stream()) if stream else job.update()
 
     copies = []
