@@ -14,8 +14,8 @@ from aiocoll.weights._tasks import race
 
 # Long enough for every rank to load its backend on a busy host.
 JOIN_SECONDS = 60.0
-# A party that dies or freezes while it knocks keeps the others waiting for at most this long.
-_KNOCK_SECONDS = 5.0
+# A party that dies or freezes during a first contact holds the others up for at most this long.
+_CONTACT_SECONDS = 5.0
 _NAME_BYTES = 200
 # A group that carries no arrays takes the backend that is always there.
 _FOR_OBJECTS = "zmq"
@@ -79,8 +79,8 @@ class Connections:
     async def meet(self, rank: int) -> Group | None:
         """A group of the publisher, as rank 0, and one subscriber, if they meet in time."""
         try:
-            async with asyncio.timeout(_KNOCK_SECONDS):
-                return await self._join(f"{self.name}/knock", rank, 2, math.inf, _FOR_OBJECTS)
+            async with asyncio.timeout(_CONTACT_SECONDS):
+                return await self._join(f"{self.name}/contact", rank, 2, math.inf, _FOR_OBJECTS)
         except TimeoutError:
             return None
 

@@ -14,7 +14,7 @@ from aiocoll.weights._tasks import cancel
 
 _log = logging.getLogger("aiocoll")
 
-_LONGEST_PATIENCE = 2.0
+_LONGEST_STALL_SECONDS = 2.0
 # The share of that for which replicas that are ready wait for the others, to form one chain.
 _GATHERING = 0.25
 # A rank that has not answered for this many ticks counts as frozen. Ticks are counted, and not
@@ -22,9 +22,9 @@ _GATHERING = 0.25
 _TICK_SECONDS, _SILENT_TICKS = 1.0, 10
 
 
-def patience_for(timeout: float) -> float:
+def stall_seconds_for(timeout: float) -> float:
     """How long a chain waits for a replica, which leaves time to feed those behind it anew."""
-    return min(_LONGEST_PATIENCE, timeout / 5)
+    return min(_LONGEST_STALL_SECONDS, timeout / 5)
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class Delivery:
     ) -> None:
         self._title, self._version, self._sources, self._timeout = title, version, sources, timeout
         self._start_feed, self._new_name = start_feed, new_name
-        self._patience = patience_for(timeout)
+        self._stall_seconds = stall_seconds_for(timeout)
         self._unfinished: list[Replica] = []
         self._wanting: dict[Replica, tuple[Status, asyncio.Future[Route]]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -111,7 +111,7 @@ class Delivery:
         replica.offered = self._sources
         committed = False
         try:
-            status = await replica.ask(Offer(self._version, sources, self._patience))
+            status = await replica.ask(Offer(self._version, sources, self._stall_seconds))
             while status.stage == "wanting":
                 route: asyncio.Future[Route] = asyncio.get_running_loop().create_future()
                 self._wanting[replica] = status, route
@@ -145,7 +145,7 @@ class Delivery:
         if len(self._wanting) == len(self._unfinished):
             self._route()
         elif self._wanting and self._timer is None:
-            delay = _GATHERING * self._patience
+            delay = _GATHERING * self._stall_seconds
             self._timer = asyncio.get_running_loop().call_later(delay, self._route)
 
     def _route(self) -> None:

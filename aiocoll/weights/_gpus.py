@@ -19,8 +19,11 @@ from aiocoll.weights._boxes import Box, Ints
 from aiocoll.weights._casting import TEMPORARY_ELEMENTS, cast
 
 
-class Gpu(ABC):
-    """One library's GPU. `mark` is for the user's thread. The rest block, and are for a worker."""
+class GpuCopier(ABC):
+    """Copies to and from one library's arrays on one GPU.
+
+    `mark` is for the user's thread. The rest block, and are for a worker.
+    """
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
@@ -52,7 +55,7 @@ class Gpu(ABC):
         """Copy elements of ``dtype`` from the host, and wait until they are there."""
 
 
-class TorchGpu(Gpu):
+class TorchCopier(GpuCopier):
     def mark(self) -> None:
         cuda = sys.modules["torch"].cuda
         self._stream = cuda.current_stream(self._ordinal)
@@ -92,7 +95,7 @@ class TorchGpu(Gpu):
             yield
 
 
-class CupyGpu(Gpu):
+class CupyCopier(GpuCopier):
     """It casts on the host, since CuPy has bfloat16 only in some builds."""
 
     def mark(self) -> None:

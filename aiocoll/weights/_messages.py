@@ -1,6 +1,6 @@
 """What a publisher's rank 0 and a replica's rank 0 say to each other.
 
-A replica knocks, and is given a `Ticket` to a group of both parties' ranks. There it gets an
+A replica makes contact, and is given a `Ticket` to a group of both parties' ranks. There it gets an
 `Offer` for each version. If it wants that, it gets a `Route`, and another each time that one is
 cut. When it has all the bytes it gets a `Commit`. It answers each of the three with a `Status`.
 While a version takes long, each of its ranks is also sent empty messages, which it sends back.
@@ -34,7 +34,7 @@ class Offer:
     version: int
     sources: Layouts | None
     """None if they are those of the last offer."""
-    patience: float
+    stall_seconds: float
     """The seconds for which a replica waits for its neighbour in a chain."""
 
 

@@ -1,7 +1,6 @@
 """What `Publisher` and `Subscriber` share: a block, and a thread that works while it lasts."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
@@ -19,9 +18,8 @@ from aiocoll.weights._transfer import Buffers
 
 T = TypeVar("T")
 
-log = logging.getLogger("aiocoll")
 
-HEARTBEAT_SECONDS = 10.0
+_HEARTBEAT_SECONDS = 10.0
 # How long a rank that leaves waits for the party's others, so that they do not take it for lost.
 _LINGER_SECONDS = 1.0
 # How long a block that was cancelled may take to give back its address and groups.
@@ -118,7 +116,7 @@ class Party:
         else:
             ranks = range(parent.world_size)
             joining = lowlevel.join_subgroup(
-                parent, name, ranks, heartbeat_timeout=HEARTBEAT_SECONDS, check=True
+                parent, name, ranks, heartbeat_timeout=_HEARTBEAT_SECONDS, check=True
             )
         # Not new_event_loop(): that would obey the application's policy.
         loop = self._loop = asyncio.SelectorEventLoop()

@@ -1,6 +1,7 @@
 """`Publisher`: the trainers' side."""
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,20 +11,22 @@ import aiocoll
 from aiocoll import CollectiveError, Future, Group, lowlevel
 from aiocoll.lowlevel import SharedWait, check_integer, check_timeout, unlogged
 from aiocoll.weights._connections import JOIN_SECONDS, unless_lost
-from aiocoll.weights._delivery import Delivery, Replica, patience_for
+from aiocoll.weights._delivery import Delivery, Replica, stall_seconds_for
 from aiocoll.weights._layout import Layout
 from aiocoll.weights._messages import Layouts, Ticket
 from aiocoll.weights._packing import Snapshot
-from aiocoll.weights._party import Party, log
+from aiocoll.weights._party import Party
 from aiocoll.weights._plan import Plan, check_sources, make_plan
 from aiocoll.weights._replicated import Replicated
 from aiocoll.weights._tasks import cancel, in_thread
 from aiocoll.weights._transfer import feed
 
+_log = logging.getLogger("aiocoll")
+
 # Each has its own buffers, so this bounds a rank's memory.
 _MOST_FEEDS = 6
-# A knock's group takes some 30 descriptors until its replica has connected.
-_MOST_KNOCKS = 8
+# A first contact's group takes some 30 descriptors until its replica has connected.
+_MOST_CONTACTS = 8
 _RETRY_SECONDS = 0.5
 # One refusal may be for this publisher's own last claim, which the rendezvous has yet to forget.
 _MOST_REFUSALS = 5
@@ -149,7 +152,7 @@ class Publisher(Party):
         await side.from_leader(connections.claim)
         if side.size > 1:
             await connections.check_access(side)
-        self._spawn(self._answer_knocks() if side.leads else self._follow_admissions())
+        self._spawn(self._accept_subscribers() if side.leads else self._follow_admissions())
 
     async def _drain(self) -> None:
         async with self._turn:
@@ -169,16 +172,16 @@ class Publisher(Party):
             ) from None
         return [label for replica in self._connected() for label in replica.labels]
 
-    async def _answer_knocks(self) -> None:
+    async def _accept_subscribers(self) -> None:
         refusals = 0
-        knocks: list[Group] = []
+        contacts: list[Group] = []
         while True:
-            while len(knocks := [each for each in knocks if not each.closed]) >= _MOST_KNOCKS:
+            while len(contacts := [each for each in contacts if not each.closed]) >= _MOST_CONTACTS:
                 await asyncio.sleep(_RETRY_SECONDS / 5)
             try:
-                if knock := await self._connections.meet(0):
-                    knocks.append(knock)
-                    self._spawn(self._greet(knock))
+                if contact := await self._connections.meet(0):
+                    contacts.append(contact)
+                    self._spawn(self._greet(contact))
                 refusals = 0
             except lowlevel.RankTakenError:
                 # A successor has come while the rendezvous took this publisher for dead.
@@ -186,19 +189,19 @@ class Publisher(Party):
                     raise self._connections.second_publisher() from None
                 await asyncio.sleep(_RETRY_SECONDS)
             except CollectiveError as error:
-                log.info("%s: a subscriber failed to connect: %s", self._title, error)
+                _log.info("%s: a subscriber failed to connect: %s", self._title, error)
                 await asyncio.sleep(_RETRY_SECONDS / 5)
 
-    async def _greet(self, knock: Group) -> None:
+    async def _greet(self, contact: Group) -> None:
         try:
-            size = await unlogged(knock.recv_object(1, timeout=JOIN_SECONDS))
+            size = await unlogged(contact.recv_object(1, timeout=JOIN_SECONDS))
             ticket = Ticket(self._connections.new_name("replica"), self._side.size, size)
-            unlogged(knock.send_object(ticket, 1))
+            unlogged(contact.send_object(ticket, 1))
         except CollectiveError:
-            self._connections.release(knock)
+            self._connections.release(contact)
             return
         self._side.tell(ticket, "admissions")
-        await self._keep(ticket, knock)
+        await self._keep(ticket, contact)
         self._side.tell(ticket.group, "admissions")
 
     async def _follow_admissions(self) -> None:
@@ -209,7 +212,7 @@ class Publisher(Party):
             elif admission := self._admissions.pop(message, None):
                 admission.cancel()
 
-    async def _keep(self, ticket: Ticket, knock: Group | None) -> None:
+    async def _keep(self, ticket: Ticket, contact: Group | None) -> None:
         """Connect to a replica, and keep it until either party has lost a rank or aborted."""
         group = None
 
@@ -219,22 +222,22 @@ class Publisher(Party):
             group = await self._connections.join(ticket.group, self._side.rank, size)
 
         try:
-            await unless_lost(knock, join())
+            await unless_lost(contact, join())
             assert group is not None
-            cards = await unlogged(group.allgather_object(None, timeout=JOIN_SECONDS))
-            self._connections.release(knock)
-            labels, targets = zip(*cards[ticket.sources :], strict=True)
+            infos = await unlogged(group.allgather_object(None, timeout=JOIN_SECONDS))
+            self._connections.release(contact)
+            labels, targets = zip(*infos[ticket.sources :], strict=True)
             self._replicas[ticket.group] = Replica(ticket, group, list(labels), targets)
             async with self._arrived:
                 self._arrived.notify_all()
             await unlogged(group.wait_lost())
         except CollectiveError as error:
             if ticket.group not in self._replicas:
-                log.warning("%s: a subscriber failed to connect: %s", self._title, error)
+                _log.warning("%s: a subscriber failed to connect: %s", self._title, error)
         finally:
             self._replicas.pop(ticket.group, None)
             self._admissions.pop(ticket.group, None)
-            self._connections.release(knock, group)
+            self._connections.release(contact, group)
             async with self._arrived:
                 self._arrived.notify_all()
 
@@ -259,7 +262,7 @@ class Publisher(Party):
                 # Every replica has finished or been dropped, so these end at once unless one has
                 # frozen just now.
                 if feeds:
-                    done, _ = await asyncio.wait(feeds, timeout=patience_for(timeout))
+                    done, _ = await asyncio.wait(feeds, timeout=stall_seconds_for(timeout))
                     await cancel(feeds)
                     for task in done:
                         task.result()

@@ -14,7 +14,7 @@ from aiocoll.weights._connections import JOIN_SECONDS, Connections, unless_lost
 from aiocoll.weights._messages import Commit, Offer, Route, Status, Ticket
 from aiocoll.weights._plan import Bucket, Plan, make_plan
 from aiocoll.weights._side import Side
-from aiocoll.weights._tasks import call, cancel, in_thread
+from aiocoll.weights._tasks import cancel, in_thread, work_on_arrays
 from aiocoll.weights._transfer import Buffers, Bytes, Relay
 from aiocoll.weights._unpacking import Assembly, Template
 from aiocoll.weights._update import StreamedUpdate, Update
@@ -47,7 +47,9 @@ class _Arrival:
     async def take(self, bucket: Bucket, data: Bytes) -> None:
         if bucket.index < self.position:
             return
-        tensors = await call(partial(self.assembly.unpack, bucket, data), on_gpu=self._on_gpu)
+        tensors = await work_on_arrays(
+            partial(self.assembly.unpack, bucket, data), on_gpu=self._on_gpu
+        )
         self.position = bucket.index + 1
         if self.stream is not None:
             self.stream._put(tensors, bucket.nbytes)
@@ -56,7 +58,7 @@ class _Arrival:
 
     async def complete(self, position: int) -> None:
         if not self.is_complete:
-            tensors = await call(self.assembly.finish, on_gpu=self._on_gpu)
+            tensors = await work_on_arrays(self.assembly.finish, on_gpu=self._on_gpu)
             self.position, self.is_complete = position, True
             if self.stream is not None:
                 self.stream._put(tensors)
@@ -95,7 +97,7 @@ class Session:
         self._arrival: _Arrival | None = None
         self._last_stream: StreamedUpdate | None = None
 
-    async def connect(self, ticket: Ticket, knock: Group | None) -> None:
+    async def connect(self, ticket: Ticket, contact: Group | None) -> None:
         side = self._side
 
         async def join() -> None:
@@ -103,11 +105,11 @@ class Session:
             self._group = await self._connections.join(ticket.group, rank, size)
 
         async def introduce() -> None:
-            await unless_lost(knock, join())
+            await unless_lost(contact, join())
             assert self._group is not None
-            card = side.group.labels[side.rank], self._template.layout
-            cards = await unlogged(self._group.allgather_object(card, timeout=JOIN_SECONDS))
-            self._targets = [layout for _, layout in cards[ticket.sources :]]
+            info = side.group.labels[side.rank], self._template.layout
+            infos = await unlogged(self._group.allgather_object(info, timeout=JOIN_SECONDS))
+            self._targets = [layout for _, layout in infos[ticket.sources :]]
 
         await side.together(introduce)
 
@@ -157,11 +159,11 @@ class Session:
         async def begin() -> None:
             make = partial(Assembly, self._template, self._plan, self._side.rank, stream=streams)
             on_gpu = self._template.on_gpu
-            assembly = await call(make, on_gpu=on_gpu)
+            assembly = await work_on_arrays(make, on_gpu=on_gpu)
             self._arrival = _Arrival(offer, assembly, streams=streams, on_gpu=on_gpu)
 
         streams = any(await self._side.each(plan))
-        if streams and not all(await self._side.each(partial(self._asks, offer.patience))):
+        if streams and not all(await self._side.each(partial(self._asks, offer.stall_seconds))):
             return Status("finished")
         status = await self._status_after(begin)
         assert self._arrival is not None
@@ -170,7 +172,7 @@ class Session:
             self._consumer.put(self._arrival.stream)
         return status
 
-    async def _asks(self, patience: float) -> bool:
+    async def _asks(self, stall_seconds: float) -> bool:
         """Whether the consumer asks for an update in time, which is longer while it reads the last.
 
         That one's `publish` has returned before its end was read, so the next may come at once.
@@ -179,7 +181,7 @@ class Session:
         while True:
             unread = last and last._unread()
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(stall_seconds):
                     await self._consumer.wait_asking()
                     return True
             if last is None or last._unread() == unread:
@@ -188,10 +190,10 @@ class Session:
     async def _follow(self, route: Route) -> Status:
         arrival, side = self._arrival, self._side
         assert arrival is not None
-        patience = arrival.offer.patience
+        stall_seconds = arrival.offer.stall_seconds
 
         async def receive() -> None:
-            await self._join_neighbours(route, 2 * patience)
+            await self._join_neighbours(route, 2 * stall_seconds)
             from_publisher = route.upstream is None
             upstream = self._group if from_publisher else self._links.get("upstream")
             if upstream is None:
@@ -199,7 +201,13 @@ class Session:
                 return
             downstream = self._links.get("downstream")
             relay = Relay(
-                side.rank, side.size, upstream, downstream, from_publisher, patience, self._buffers
+                side.rank,
+                side.size,
+                upstream,
+                downstream,
+                from_publisher,
+                stall_seconds,
+                self._buffers,
             )
             with suppress(CollectiveError, TimeoutError):  # The status tells how far it got.
                 await relay.run(self._plan.buckets[route.start :], arrival.place, arrival.take)

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Box, Ints
 from aiocoll.weights._dtensors import blocks_of, maker_of
-from aiocoll.weights._gpus import CupyGpu, Gpu, TorchGpu
+from aiocoll.weights._gpus import CupyCopier, GpuCopier, TorchCopier
 from aiocoll.weights._layout import Block, Entry
 from aiocoll.weights._shard import Shard
 
-Value: TypeAlias = tuple[Any, Any, Gpu | None]
+Value: TypeAlias = tuple[Any, Any, GpuCopier | None]
 """A value of a state, this rank's own array of it (a Shard or a DTensor holds one), and its GPU."""
 
 
@@ -29,19 +29,19 @@ def values_of(state: Mapping[str, Any], what: str) -> dict[str, Value]:
             f"{type(state).__name__}"
         )
     tensor, dtensor, cupy_array = _classes()
-    gpus: dict[tuple[type[Gpu], int], Gpu] = {}
+    gpus: dict[tuple[type[GpuCopier], int], GpuCopier] = {}
     values: dict[str, Value] = {}
     for name, given in state.items():
         array = given.array if isinstance(given, Shard) else given
-        where: tuple[type[Gpu], int] | None = None
+        where: tuple[type[GpuCopier], int] | None = None
         if isinstance(given, dtensor):
             array = given._local_tensor
             if array.is_meta and given.device_mesh.device_type == "cuda":
-                where = TorchGpu, sys.modules["torch"].cuda.current_device()
+                where = TorchCopier, sys.modules["torch"].cuda.current_device()
         if isinstance(array, tensor) and array.is_cuda:
-            array, where = _awaited(array), (TorchGpu, array.get_device())
+            array, where = _awaited(array), (TorchCopier, array.get_device())
         elif isinstance(array, cupy_array):
-            where = CupyGpu, array.device.id
+            where = CupyCopier, array.device.id
         if where and where not in gpus:
             gpus[where] = where[0](where[1])
         values[name] = given, array, gpus[where] if where else None

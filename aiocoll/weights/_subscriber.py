@@ -1,6 +1,7 @@
 """`Subscriber`: a replica's side."""
 
 import asyncio
+import logging
 import random
 import time
 from collections.abc import Iterator, Mapping
@@ -12,13 +13,15 @@ from aiocoll import CollectiveError, Future, Group, lowlevel
 from aiocoll.lowlevel import Promise, unlogged
 from aiocoll.weights._connections import JOIN_SECONDS
 from aiocoll.weights._messages import Ticket
-from aiocoll.weights._party import Party, log
+from aiocoll.weights._party import Party
 from aiocoll.weights._plan import check_targets
 from aiocoll.weights._session import Consumer, Session
 from aiocoll.weights._unpacking import Template
 from aiocoll.weights._update import StreamedUpdate, Update
 
 U = TypeVar("U", Update, StreamedUpdate)
+
+_log = logging.getLogger("aiocoll")
 
 # Between attempts to connect: the first pause, and the longest.
 _PAUSES = 0.02, 1.0
@@ -95,7 +98,7 @@ class Subscriber(Party):
         self._newest: tuple[int, Update | StreamedUpdate] | None = None  # With its serial number.
         self._serial = 0
         self._stream: StreamedUpdate | None = None  # The last that was handed over.
-        self._knock: Group | None = None
+        self._contact: Group | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -230,8 +233,8 @@ class Subscriber(Party):
             why = f"{self._title} has ended"
             try:
                 ticket = await self._side.from_leader(self._get_ticket)
-                await session.connect(ticket, self._knock)
-                self._connections.release(self._knock)
+                await session.connect(ticket, self._contact)
+                self._connections.release(self._contact)
                 has_connected, failures = True, 0
                 await session.run()
             except (aiocoll.MismatchError, aiocoll.BackendUnavailableError):
@@ -240,32 +243,32 @@ class Subscriber(Party):
                 if self._side.group.lost_ranks or self._side.group.closed:
                     raise
                 why = f"the publisher has gone, or has dropped this subscriber ({error})"
-                log.info("%s: %s", self._title, why)
+                _log.info("%s: %s", self._title, why)
                 if (failures := failures + 1) == _MOST_FAILURES:
                     if not has_connected and not isinstance(error, aiocoll.PeerLostError):
                         raise
-                    log.warning("%s cannot connect, and keeps trying: %s", self._title, error)
+                    _log.warning("%s cannot connect, and keeps trying: %s", self._title, error)
             finally:
                 session.close(why)
-                self._connections.release(self._knock)
+                self._connections.release(self._contact)
                 del session  # With any part of an update that it holds.
             await asyncio.sleep(_PAUSES[failures >= _MOST_FAILURES])
 
     async def _get_ticket(self) -> Ticket:
         pause, longest = _PAUSES
         warn_at: float | None = time.monotonic() + _WARNING_SECONDS
-        self._knock = None
-        while self._knock is None:
+        self._contact = None
+        while self._contact is None:
             try:
-                self._knock = await self._connections.meet(1)
-            except lowlevel.RankTakenError:  # Another subscriber is knocking.
+                self._contact = await self._connections.meet(1)
+            except lowlevel.RankTakenError:  # Another subscriber is making contact.
                 await asyncio.sleep(random.uniform(0, pause))
                 pause = min(2 * pause, longest)
-            if warn_at is not None and time.monotonic() > warn_at and self._knock is None:
+            if warn_at is not None and time.monotonic() > warn_at and self._contact is None:
                 warn_at, address = None, self._connections.address
-                log.warning("%s has found no publisher at %s, and waits on", self._title, address)
-        unlogged(self._knock.send_object(self._side.size, 0))
-        ticket: Ticket = await unlogged(self._knock.recv_object(0, timeout=JOIN_SECONDS))
+                _log.warning("%s has found no publisher at %s, and waits on", self._title, address)
+        unlogged(self._contact.send_object(self._side.size, 0))
+        ticket: Ticket = await unlogged(self._contact.recv_object(0, timeout=JOIN_SECONDS))
         return ticket
 
 

@@ -35,7 +35,7 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
         await ended
 
 
-async def call(work: Callable[[], T], *, on_gpu: bool) -> T:
+async def work_on_arrays(work: Callable[[], T], *, on_gpu: bool) -> T:
     """Do work on arrays. A cancellation waits for its end, so that it is done with them.
 
     On the host it takes a millisecond or so, and a hand-over would only slow it. A GPU may take

@@ -16,13 +16,13 @@ from aiocoll import CollectiveError, Future, Group
 from aiocoll.lowlevel import unlogged
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._plan import BUCKET_BYTES, Bucket
-from aiocoll.weights._tasks import call, settle
+from aiocoll.weights._tasks import settle, work_on_arrays
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # How many buckets a rank has on their way out, and how many on their way in.
 _WINDOW = 3
-# How often, within a chain's patience, a rank that waits says so to the next replica.
+# How often, within `Relay.stall_seconds`, a rank that waits says so to the next replica.
 _TICKS = 4
 
 
@@ -70,7 +70,9 @@ async def feed(
             if bucket.source == rank:
                 await keep_at_most(_WINDOW - 1)
                 buffer = buffers.take()
-                data = await call(partial(snapshot.pack, bucket, buffer), on_gpu=snapshot.on_gpu)
+                data = await work_on_arrays(
+                    partial(snapshot.pack, bucket, buffer), on_gpu=snapshot.on_gpu
+                )
                 sends.append((group.send(data, first + _entry(bucket)), buffer))
         await keep_at_most(0)
     except BaseException:
@@ -80,7 +82,7 @@ async def feed(
 
 
 @dataclass
-class _Passage:
+class _InFlight:
     """One bucket, from the start of its receive to the end of its sends."""
 
     bucket: Bucket
@@ -98,7 +100,7 @@ class Relay:
     In a group of two parties, the one that sends has the lower ranks. If the next replica fails or
     stalls, its group is aborted and the rest goes on. Any other failure aborts both groups.
 
-    The replica before this one is given up when it has sent nothing for ``patience`` seconds. So
+    The replica before this one is given up when it has sent nothing for ``stall_seconds``. So
     that it is not blamed for a wait further up, a rank that is waiting itself sends notes.
     """
 
@@ -107,7 +109,7 @@ class Relay:
     upstream: Group
     downstream: Group | None
     from_publisher: bool
-    patience: float
+    stall_seconds: float
     buffers: Buffers
     _note_in: Future[Any] | None = None
     _note_out: Future[None] | None = None
@@ -120,8 +122,8 @@ class Relay:
     ) -> None:
         """Call ``take`` for each bucket, in order. ``place`` may say where to receive one."""
         waiting = (bucket for bucket in buckets if self.rank in bucket.destinations)
-        coming: deque[_Passage] = deque()
-        going: deque[_Passage] = deque()
+        coming: deque[_InFlight] = deque()
+        going: deque[_InFlight] = deque()
         try:
             if not self.from_publisher:
                 self._expect_note()
@@ -134,9 +136,9 @@ class Relay:
                 if not coming:
                     return
                 await self._from_upstream(coming[0].received)
-                going.append(passage := coming.popleft())
-                self._pass_on(passage)
-                await take(passage.bucket, passage.data)
+                going.append(flight := coming.popleft())
+                self._pass_on(flight)
+                await take(flight.bucket, flight.data)
         except BaseException:
             self.upstream.abort()
             self._drop_downstream()
@@ -152,7 +154,7 @@ class Relay:
                 if note is not None:
                     note.withdraw()
 
-    def _receive(self, bucket: Bucket, data: Bytes | None) -> _Passage:
+    def _receive(self, bucket: Bucket, data: Bytes | None) -> _InFlight:
         buffer = None
         if data is None:
             data = (buffer := self.buffers.take())[: bucket.nbytes]
@@ -160,39 +162,39 @@ class Relay:
             source = self.upstream.world_size - self.size + entry
         else:
             source = bucket.source if self.from_publisher else self.rank
-        return _Passage(bucket, data, buffer, self.upstream.recv(source, out=data))
+        return _InFlight(bucket, data, buffer, self.upstream.recv(source, out=data))
 
-    def _pass_on(self, passage: _Passage) -> None:
-        if _entry(passage.bucket) != self.rank:
+    def _pass_on(self, flight: _InFlight) -> None:
+        if _entry(flight.bucket) != self.rank:
             return
         first = self.upstream.world_size - self.size
-        for rank in passage.bucket.destinations:
+        for rank in flight.bucket.destinations:
             if rank != self.rank:
-                passage.shared.append(self.upstream.send(passage.data, first + rank))
+                flight.shared.append(self.upstream.send(flight.data, first + rank))
         if self.downstream is not None:
             try:
-                passage.passed_on = self.downstream.send(passage.data, self.size + self.rank)
+                flight.passed_on = self.downstream.send(flight.data, self.size + self.rank)
             except CollectiveError:
                 self._drop_downstream()
 
-    async def _finish(self, passage: _Passage) -> None:
-        for shared in passage.shared:
+    async def _finish(self, flight: _InFlight) -> None:
+        for shared in flight.shared:
             await self._from_upstream(shared)
-        if passage.passed_on is not None:
+        if flight.passed_on is not None:
             try:
-                async with asyncio.timeout(self.patience):
-                    await passage.passed_on
+                async with asyncio.timeout(self.stall_seconds):
+                    await flight.passed_on
             except (CollectiveError, TimeoutError):
                 self._drop_downstream()
-                await settle([passage.passed_on])
+                await settle([flight.passed_on])
                 return
-        if passage.buffer is not None:
-            self.buffers.give(passage.buffer)
+        if flight.buffer is not None:
+            self.buffers.give(flight.buffer)
 
     async def _from_upstream(self, future: Future[Any]) -> None:
         silent_ticks = 0
         while not future.done():
-            _, pending = await asyncio.wait([future], timeout=self.patience / _TICKS)  # type: ignore[type-var]
+            _, pending = await asyncio.wait([future], timeout=self.stall_seconds / _TICKS)  # type: ignore[type-var]
             if not pending:
                 break
             self._send_note()

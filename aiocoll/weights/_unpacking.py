@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Ints
 from aiocoll.weights._casting import cast
-from aiocoll.weights._gpus import Gpu
+from aiocoll.weights._gpus import GpuCopier
 from aiocoll.weights._layout import Layout, encode
 from aiocoll.weights._plan import Bucket, Item, Plan, aligned
 from aiocoll.weights._states import Value, describe, values_of, wrapper_of
@@ -28,7 +28,7 @@ class _Form(NamedTuple):
     """That of this rank's own array."""
     dtype: str
     library_dtype: Any
-    gpu: Gpu | None
+    gpu: GpuCopier | None
     wrap: Callable[[Any], Any] | None
 
     @classmethod

@@ -306,14 +306,14 @@ async def test_a_stream(address):
 
 def test_a_stream_that_is_not_read_holds_nothing_up(address, monkeypatch):
     monkeypatch.setattr(_session, "_CONSUMER_SECONDS", 0.1)
-    monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_PATIENCE", 0.3)
+    monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_STALL_SECONDS", 0.3)
     weights = state(1, LARGE)
     with subscriber(address, LARGE) as updates:
         stream = updates.stream()
         with Publisher("policy", address=address) as publisher:
             publisher.wait_subscribers().wait()
             assert publisher.publish(weights, version=1).wait(30) == []
-            monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_PATIENCE", 30)
+            monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_STALL_SECONDS", 30)
             pending = publisher.publish(weights, version=2)
             stalled = next(stream)
             assert pending.wait(30) == []
@@ -339,12 +339,12 @@ def test_equal_replicas_share_one_feed_however_slow_that_is(address, monkeypatch
     packed, original = [], Snapshot.pack
     monkeypatch.setattr(Snapshot, "pack", pack)
     monkeypatch.setattr("aiocoll.weights._delivery._GATHERING", 30)
-    monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_PATIENCE", 30)
+    monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_STALL_SECONDS", 30)
     with Publisher("policy", address=address) as publisher, ExitStack() as stack:
         replicas = [stack.enter_context(subscriber(address)) for _ in range(3)]
         publisher.wait_subscribers(3).wait()
         publisher.publish(state(6), version=6).wait()
-        monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_PATIENCE", 1)
+        monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_STALL_SECONDS", 1)
         assert len(publisher.publish(state(7), version=7).wait()) == 3
         assert [check(7, next(each).state) for each in replicas] == [7] * 3
     assert packed == [0, 0]

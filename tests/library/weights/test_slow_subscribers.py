@@ -70,7 +70,7 @@ def test_a_long_plan_does_not_count_as_frozen(address, publisher, monkeypatch):
 
 @pytest.mark.anyio
 async def test_a_slow_stream_does_not_set_the_pace_of_whole_updates(address, monkeypatch):
-    monkeypatch.setattr(_delivery, "_LONGEST_PATIENCE", 30)
+    monkeypatch.setattr(_delivery, "_LONGEST_STALL_SECONDS", 30)
     monkeypatch.setattr(_session, "_CONSUMER_SECONDS", 5)
     # Too large for an engine to hold for a receiver that is not ready.
     shapes = {f"layer{n}": (256, 256) for n in range(64)}
@@ -96,7 +96,7 @@ def test_a_stream_that_is_still_being_read_gets_the_last_version(address, publis
         pending = publisher.publish(state(1, shapes), version=1)
         first = next(stream)
         pending.wait()
-        monkeypatch.setattr(_delivery, "_LONGEST_PATIENCE", 0.5)
+        monkeypatch.setattr(_delivery, "_LONGEST_STALL_SECONDS", 0.5)
         pending = publisher.publish(state(2, shapes), version=2)
         for _ in first:
             time.sleep(0.02)
