@@ -1,7 +1,9 @@
 """Plugins are found through real entry points, and packages keep to their boundaries."""
 
 import importlib.util
+import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 from contextlib import ExitStack
@@ -264,6 +266,15 @@ def test_importing_starts_nothing_and_loads_nothing_optional():
         print(threading.active_count(), {"aiocoll_shm", "torch", "cupy", "trio"} & set(sys.modules))
     """
     assert Ranks.run(script, 1) == ["1 set()\n"]
+
+
+def test_the_import_is_refused_with_the_gil_off():
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        arguments = ["-X", "gil=0", "-c", "import aiocoll"]
+    else:
+        arguments = ["-c", "import sys; sys._is_gil_enabled = lambda: False; import aiocoll"]
+    ended = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=60)
+    assert "ImportError: aiocoll needs the GIL" in ended.stderr
 
 
 EXPORTS = {
