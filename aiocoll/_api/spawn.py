@@ -18,6 +18,7 @@ import anyio
 from aiocoll._api import joining
 from aiocoll._core.errors import CollectiveError, CollectiveTimeout, name_ranks
 from aiocoll._core.future import Promise
+from aiocoll._core.locks import InterruptSafeEvent
 from aiocoll._core.threads import run_alone
 from aiocoll._core.validation import check_count, check_seconds
 
@@ -48,7 +49,7 @@ class Spawn(Generic[T]):
     """
 
     def __init__(self, function: Callable[[int], T], size: int, timeout: float) -> None:
-        self._aborted = threading.Event()
+        self._aborted = InterruptSafeEvent()
         self._outcome: Promise[list[T]] = Promise()
         _under_way.add(self)
         # A notebook tells by the context which cell the output belongs to.

@@ -1,7 +1,7 @@
 """A future whose result is computed from those of others."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from aiocoll._core.future import PEEK, Future, all_settled
 from aiocoll._core.locks import interrupt_safe_lock
@@ -70,7 +70,14 @@ class _Derived(Future[T]):
                 self._fail(errors[0], expected=True)
             else:
                 try:
-                    self._value = self._finish([part.result() for part in self._parts])
+                    results = [part.result() for part in self._parts]
+                    finish, self._finish = self._finish, _was_interrupted
+                    self._value = finish(results)
                 except Exception as error:
                     self._fail(error, expected=True)
             self._finish = None
+
+
+def _was_interrupted(_: object) -> NoReturn:
+    """Takes the place of ``finish``, whose effects must not be repeated after Ctrl-C."""
+    raise RuntimeError("the result is lost, because computing it was interrupted")

@@ -16,14 +16,17 @@ _locks: set[weakref.ref[Any]] = set()
 
 
 class _InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
-    """An RLock that `with` does not leave held when a signal handler raises.
+    """A lock that `with` does not leave held when a signal handler raises.
 
     Python 3.14 runs handlers between a compiled ``__enter__`` and the block, and then skips
     ``__exit__``. It runs none after an ``__enter__`` that is written in Python.
     """
 
+    reentrant: bool
+
     def __enter__(self: Any) -> bool:  # type: ignore[override]
-        depth = self._recursion_count()
+        if (depth := self._recursion_count()) and not self.reentrant:
+            raise RuntimeError("this thread holds the lock already, and would wait for itself")
         try:
             self.acquire()
         except BaseException:
@@ -33,13 +36,20 @@ class _InterruptSafeLock(_thread.RLock):  # type: ignore[misc]
         return True
 
 
-def interrupt_safe_lock() -> threading.RLock:
-    """A reentrant lock that ``with`` never leaves held, whenever Ctrl-C comes.
+def interrupt_safe_lock(*, reentrant: bool = False) -> "threading.Lock | threading.RLock":
+    """A lock that ``with`` never leaves held, whenever Ctrl-C comes.
 
     Python 3.14's own locks can stay held, and so can any version's ``with condition:``. For a
     condition, make ``threading.Condition(lock)`` and write ``with lock:``.
+
+    Args:
+        reentrant: Whether the thread that holds it may take it again.
     """
-    return _InterruptSafeLock() if sys.version_info >= (3, 14) else threading.RLock()
+    if sys.version_info < (3, 14):
+        return threading.RLock() if reentrant else threading.Lock()
+    lock = _InterruptSafeLock()
+    lock.reentrant = reentrant
+    return lock
 
 
 class InterruptSafeEvent(threading.Event):
@@ -56,9 +66,9 @@ class InterruptSafeEvent(threading.Event):
             self._cond.notify_all()
 
 
-def new_lock() -> threading.RLock:
-    """An `interrupt_safe_lock` that its holder gives up during a future's blocking ``wait``."""
-    lock = interrupt_safe_lock()
+def new_lock() -> "threading.Lock | threading.RLock":
+    """A reentrant `interrupt_safe_lock`, which its holder gives up during a future's ``wait``."""
+    lock = interrupt_safe_lock(reentrant=True)
     _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 

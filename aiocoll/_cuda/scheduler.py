@@ -5,7 +5,6 @@ import concurrent.futures
 import logging
 import queue
 import re
-import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,7 @@ import numpy as np
 from aiocoll._backends.engine_thread import run_last
 from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
-from aiocoll._core.locks import new_lock
+from aiocoll._core.locks import InterruptSafeEvent, new_lock
 from aiocoll._core.outcomes import Aborted, Lost, Received, Withdrawn
 from aiocoll._core.threads import run_soon
 from aiocoll._cuda import device_order
@@ -89,7 +88,7 @@ class Scheduler:
         self._ask_to_switch = ask_to_switch
         self._was_alone = self.switching = False
         self._switch_at: int | None = None
-        self._switched = threading.Event()
+        self._switched = InterruptSafeEvent()
         self._on_end: Callable[[], object] | None = None
         self._serve = serve
         self._carries_host = carries_host

@@ -8,12 +8,13 @@ from contextlib import suppress
 from aiocoll._arrays.binding import Binding
 from aiocoll._backends.opening import context_of
 from aiocoll._control import ControlChannel
+from aiocoll._core.locks import InterruptSafeEvent
 from aiocoll._cuda.device import Device, device_of
 from aiocoll._cuda.driver import call
 from aiocoll.backend import Context, Gpu
 
 
-class Interruption(threading.Event):
+class Interruption(InterruptSafeEvent):
     """An event that is set when the group ends, to stop every wait for other ranks."""
 
     def __init__(self) -> None:
@@ -22,7 +23,7 @@ class Interruption(threading.Event):
 
     def branch(self) -> threading.Event:
         """An event that is set with this one, and can also be set alone."""
-        self._branches.append(branch := threading.Event())
+        self._branches.append(branch := InterruptSafeEvent())
         if self.is_set():
             branch.set()
         return branch

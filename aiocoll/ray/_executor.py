@@ -4,7 +4,6 @@ import concurrent.futures
 import math
 import numbers
 import secrets
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
@@ -13,6 +12,8 @@ import anyio
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from aiocoll.lowlevel import interrupt_safe_lock
 
 from ._actors import check_join, form
 from ._placing import check_room, place
@@ -78,9 +79,9 @@ class RayExecutor:
         self._workers: list[Any] = []
         self._held = ExitStack()
         self._starts: set[Patience] = set()
-        self._changing = threading.Lock()
+        self._changing = interrupt_safe_lock()
         # Calls from two threads must reach every worker in the same order.
-        self._submitting = threading.Lock()
+        self._submitting = interrupt_safe_lock()
 
     def start(self) -> None:
         """Start the workers and join them. If that fails, nothing is left on the cluster.
@@ -146,7 +147,7 @@ class RayExecutor:
     def shutdown(self) -> None:
         """End the workers, whatever they are doing, and free their resources."""
         for start in self._starts.copy():
-            start.cancelled.set()
+            start.cancelled = True
         with self._changing:
             self._workers = []
             self._held.close()

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import math
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -40,11 +39,11 @@ class Patience:
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds
-        self.cancelled = threading.Event()
+        self.cancelled = False
         self._deadline = time.monotonic() + seconds
 
     def lasts(self) -> bool:
-        if self.cancelled.is_set():
+        if self.cancelled:
             raise concurrent.futures.CancelledError
         return time.monotonic() < self._deadline
 
@@ -113,7 +112,7 @@ async def off_the_loop(work: Callable[[Patience], T], seconds: float = math.inf)
     try:
         await finished
     except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
-        patience.cancelled.set()
+        patience.cancelled = True
         with anyio.CancelScope(shield=True):
             await finished
         raise

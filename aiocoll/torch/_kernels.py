@@ -1,11 +1,12 @@
 """Intercepts torch's ``c10d::`` operators, which have room for only one such kernel each."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from aiocoll.lowlevel import interrupt_safe_lock
 
 _C: Any = torch._C
 # torch consults this key in every call, after autograd, modes and tensor subclasses.
@@ -14,7 +15,7 @@ _BELOW = _C._dispatch_keyset_full_after(_KEY)
 
 _library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
 _kernels: dict[str, Callable[..., Any]] = {}
-_lock = threading.Lock()
+_lock = interrupt_safe_lock()
 
 
 def intercept(name: str, kernel: Callable[..., Any]) -> None:

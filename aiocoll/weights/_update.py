@@ -1,13 +1,12 @@
 """What a subscriber hands over: an update that is whole, or one that is still arriving."""
 
-import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from aiocoll import Future
-from aiocoll.lowlevel import Promise
+from aiocoll.lowlevel import Promise, interrupt_safe_lock
 
 # How much of a stream, as it was sent, may wait for its consumer.
 _QUEUED_BYTES = 16 << 20
@@ -42,7 +41,7 @@ class StreamedUpdate:
 
     def __init__(self, version: int) -> None:
         self.version = version
-        self._lock = threading.RLock()
+        self._lock = interrupt_safe_lock(reentrant=True)
         self._items: deque[tuple[tuple[str, Any], int]] = deque()  # Each with the bytes it frees.
         self._queued = 0
         self._unowned = 0  # The bytes of tensors that are not complete.

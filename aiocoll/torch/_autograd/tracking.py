@@ -5,11 +5,10 @@ the result has a gradient, and the key that pairs its backward pass. The second 
 """
 
 import itertools
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Self, TypedDict
 
 import numpy as np
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from aiocoll import CollectiveError, Future, Group, MismatchError, get_group
-from aiocoll.lowlevel import derive
+from aiocoll.lowlevel import derive, interrupt_safe_lock
 from aiocoll.torch._autograd.graph import GraphInputs, NodePair, Present, first
 from aiocoll.torch._failures import ignore_failure
 
@@ -26,7 +25,7 @@ Key = str | int
 BACKWARD_PREFIX = "aiocoll.torch/backward/"
 call_numbers = itertools.count()
 _HEADER = _NUMBER, _CALL, _GRAD_MODE, _NEEDS_GRAD, _LEVEL = range(5)
-_locks: weakref.WeakKeyDictionary[Group, threading.Lock] = weakref.WeakKeyDictionary()
+_locks: weakref.WeakKeyDictionary[Group, AbstractContextManager[bool]] = weakref.WeakKeyDictionary()
 
 
 class Options(TypedDict, total=False):
@@ -69,7 +68,7 @@ class Collective:
         self._name, self._key, self._timeout = name, options.get("key"), options.get("timeout")
         self._started = False
         # Keeps a collective's two calls together when threads share a key.
-        self._lock = _locks.setdefault(self.group, threading.Lock())
+        self._lock = _locks.setdefault(self.group, interrupt_safe_lock())
 
     def __enter__(self) -> Self:
         return self

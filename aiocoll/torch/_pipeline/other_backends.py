@@ -17,14 +17,14 @@ import torch
 import torch.distributed as dist
 
 from aiocoll import CollectiveError, Group, Join
-from aiocoll.lowlevel import ThreadScope, join_through_store
+from aiocoll.lowlevel import ThreadScope, interrupt_safe_lock, join_through_store
 from aiocoll.torch._kernels import intercept
 from aiocoll.torch._pipeline.turns import Turns
 
 _C: Any = torch._C
 _NO_ORDER_NEEDED = {"aiocoll", "fake"}
 
-_lock = threading.Lock()
+_lock = interrupt_safe_lock()
 _orders: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Join[Group], Turns]]
 _orders = weakref.WeakKeyDictionary()
 

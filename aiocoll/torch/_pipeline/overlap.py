@@ -1,7 +1,6 @@
 """Fails passes that overlap in a stage which keeps a call's state in itself."""
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from aiocoll.lowlevel import interrupt_safe_lock
 
 State = dict[tuple[int, str], tuple[Callable[[], object], int]]
 """For each holder's id and variable's name, its array (weakly) and how often that was written."""
@@ -34,7 +35,7 @@ class OverlapCheck:
 
     def __init__(self, stage: object) -> None:
         self._stage = stage
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe_lock()
         self._inside: dict[object, State | None] = {}  # The state when each first had company.
 
     @contextmanager

@@ -1,7 +1,6 @@
 """A model that is cut into stages, one on each rank."""
 
 import hashlib
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from aiocoll import Future, Group, get_group
-from aiocoll.lowlevel import ThreadScopes, derive
+from aiocoll.lowlevel import ThreadScopes, derive, interrupt_safe_lock
 from aiocoll.torch._autograd.tracking import BACKWARD_PREFIX
 from aiocoll.torch._pipeline.call import Call
 from aiocoll.torch._pipeline.other_backends import ranks_of, watch_other_backends
@@ -100,7 +99,7 @@ class Pipeline:
         self._depth, self._name = max_in_flight, name
         self._group = get_group() if group is None else group
         self._worker = ThreadPoolExecutor(1, "aiocoll-pipeline")
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe_lock()
         self._threads = PassThreads()
         self._overlap = OverlapCheck(stage)
         if isinstance(stage_group, dist.ProcessGroup):

@@ -5,7 +5,6 @@ header ends the stream, even after a failure, so the next call with the same tag
 """
 
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from aiocoll import CollectiveError, Future, Group, WithdrawnError
+from aiocoll.lowlevel import interrupt_safe_lock
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -49,7 +49,7 @@ class Link:
         self._transfers, self._peer, self._depth, self._mode = transfers, peer, depth, mode
         self._sends: deque[list[Future[None]]] = deque()
         self._arrivals: deque[list[tuple[Future[Any], bool] | None]] = deque()
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe_lock()
         self._listening = self._ended = False
         self._last: str | None = None  # The peer's last header.
         self.peer_mode: str | None = None

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from aiocoll.lowlevel import ThreadScope
+from aiocoll.lowlevel import ThreadScope, interrupt_safe_lock
 from aiocoll.torch._exit import after_exit_handlers
 
 _IDLE_SECONDS = 10
@@ -41,13 +41,14 @@ class PassThreads:
     """Takes jobs in turn, a step at a time. Its threads end when they have nothing to do."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = interrupt_safe_lock(reentrant=True)
+        self._changed = threading.Condition(self._lock)
         self._ready: deque[Job] = deque()
         self._running: set[Job] = set()
         self._has_first = self._first_is_busy = self._has_spare = False
 
     def submit(self, job: Job) -> None:
-        with self._changed:
+        with self._lock:
             self._ready.append(job)
             try:
                 self._provide()
@@ -57,7 +58,7 @@ class PassThreads:
 
     def cancel(self, job: Job) -> None:
         """Begin no further step of it."""
-        with self._changed:
+        with self._lock:
             job.cancelled = True
             if job in self._ready:
                 self._ready.remove(job)
@@ -78,7 +79,7 @@ class PassThreads:
         threading.Thread(target=self._serve, args=(first,), name=name, daemon=True).start()
 
     def _serve(self, first: bool) -> None:
-        with self._changed:
+        with self._lock:
             while job := self._take(first):
                 self._run(job)
                 del job  # It holds the batch.

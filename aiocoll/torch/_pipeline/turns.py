@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from aiocoll import CollectiveError, Group
-from aiocoll.lowlevel import ThreadScope, ThreadScopes
+from aiocoll.lowlevel import ThreadScope, ThreadScopes, interrupt_safe_lock
 
 
 class Turns:
@@ -18,7 +18,8 @@ class Turns:
         self._name = name
         self._scopes = ThreadScopes(name)
         self._numbers = itertools.count()
-        self._changed = threading.Condition()
+        self._lock = interrupt_safe_lock(reentrant=True)
+        self._changed = threading.Condition(self._lock)
         self._ended = 0
         self._error: CollectiveError | None = None
 
@@ -33,7 +34,7 @@ class Turns:
                 ranks.broadcast(number, timeout=float("inf")).wait()
         except CollectiveError as error:
             self._error = error
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._error or self._ended == number)
             if self._error:
                 self._changed.notify_all()
@@ -41,6 +42,6 @@ class Turns:
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._ended += 1
                 self._changed.notify_all()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import aiocoll
+from aiocoll.lowlevel import interrupt_safe_lock
 from aiocoll.torch._exit import after_exit_handlers
 
 # Threads start only while all the others are busy.
@@ -74,24 +75,25 @@ class _AtExit:
     """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = interrupt_safe_lock(reentrant=True)
+        self._changed = threading.Condition(self._lock)
         self._running = 0
         self._over = False
 
     def complete(self, complete: Callable[[], None]) -> None:
-        with self._changed:
+        with self._lock:
             if self._over:
                 return
             self._running += 1
         try:
             complete()
         finally:
-            with self._changed:
+            with self._lock:
                 self._running -= 1
                 self._changed.notify_all()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._over = True
             self._changed.wait_for(lambda: not self._running)
 

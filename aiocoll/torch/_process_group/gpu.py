@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 import aiocoll
-from aiocoll.lowlevel import derive
+from aiocoll.lowlevel import derive, interrupt_safe_lock
 from aiocoll.torch._process_group.futures import when_done
 from aiocoll.torch._process_group.operands import Operands, share_memory
 from aiocoll.torch._process_group.work import Issuer, Work, ends_within, unregister
@@ -31,7 +30,7 @@ class Steps:
     def __init__(self, gpu: "Gpu", parts: Sequence[Any], operands: Operands) -> None:
         self._gpu = gpu
         self._left: tuple[Sequence[Any], Operands] | None = parts, operands
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe_lock()
         self._end: Any = None
 
     def queue(self) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from aiocoll.lowlevel import interrupt_safe_lock
 from aiocoll.torch._kernels import intercept
 from aiocoll.torch._process_group.backend import NAME, NATIVE, Backend
 from aiocoll.torch._process_group.work import Work, behind
@@ -79,7 +80,7 @@ OPERATORS = {
 """By the name of the ``Backend`` method."""
 
 _with_kernel: set[str] = set()
-_adding = threading.Lock()
+_adding = interrupt_safe_lock()
 
 
 class _Current(threading.local):

@@ -14,6 +14,7 @@ import aiocoll
 from aiocoll._core.locks import InterruptSafeEvent, interrupt_safe_lock
 from aiocoll._core.threads import run_alone
 from aiocoll._runtime.operation import Operation
+from aiocoll.lowlevel import derive
 
 CALLS = {
     "fast path": lambda group, t: group.allreduce(t),
@@ -146,6 +147,20 @@ def test_a_wait_runs_the_handler_of_a_signal_that_did_not_wake_it(pair):
         assert future.wait() is None
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_ctrl_c_does_not_make_a_derived_future_finish_twice():
+    total = np.array([8])
+
+    def halve(_):
+        total[0] //= 2
+        ctrl_c()
+
+    future = derive([], halve)
+    with pytest.raises(KeyboardInterrupt):
+        future.wait()
+    assert "interrupted" in str(future.exception())
+    assert total == 4
 
 
 def hold(lock):
