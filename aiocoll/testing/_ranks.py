@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 from urllib.parse import quote
 
+from aiocoll._core.validation import check_count
 from aiocoll._launch.processes.pickling import pack
 from aiocoll._launch.processes.start import GuardedProcesses, import_path
 
@@ -67,8 +68,7 @@ class Ranks:
         env: _Variables | Callable[[int], _Variables] | None = None,
         wrap: Callable[[int, list[str]], Sequence[str]] | None = None,
     ) -> None:
-        if not isinstance(n, int) or n < 1:
-            raise ValueError(f"n is the number of ranks and must be 1 or more, not {n!r}")
+        n = check_count(n, "n")
         self._guarded = GuardedProcesses()
         self._folder = Path(self._guarded.folder)
         self._deadline = time.monotonic() + timeout

@@ -107,8 +107,8 @@ class Draw:
         """``expected`` is None, an array or a list of such. The result must be ``out``, if any."""
         self._started.append((future, out, expected, op))
 
-    def check(self, patience: float | None) -> None:
-        results = [future.wait(patience) for future, *_ in self._started]
+    def check(self, timeout: float | None) -> None:
+        results = [future.wait(timeout) for future, *_ in self._started]
         for result, (_, out, expected, op) in zip(results, self._started, strict=True):
             expect("the result is the array that was given", out is None or result is out, True)
             self._check_result(result, expected, op == "avg" and not self._arrays.divides_last)
@@ -259,7 +259,7 @@ def compare(
     arrays: Arrays,
     case: Case,
     seed: int,
-    patience: float | None = None,
+    timeout: float | None = None,
     **fixed: Any,
 ) -> None:
     """Run one case on the ranks that this process holds."""
@@ -267,4 +267,4 @@ def compare(
     for draw in draws:
         case(draw)
     for draw in draws:
-        draw.check(patience)
+        draw.check(timeout)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from aiocoll._api.group import Group
 from aiocoll._core.errors import PeerLostError
-from aiocoll.testing._conformance.rank_info import RankInfo
 from aiocoll.testing._conformance.reference import expect
+from aiocoll.testing._conformance.suite_rank import SuiteRank
 from aiocoll.testing._conformance.timing import LARGE, start_and_stall
 
 # Threads and sockets end a moment after their group.
@@ -38,7 +38,7 @@ def _threads() -> int:
     return (len(os.listdir("/proc/self/task")) if listed else threading.active_count()) - pooled
 
 
-def leaks(me: RankInfo) -> None:
+def leaks(me: SuiteRank) -> None:
     def work(group: Group) -> None:
         arrays = [me.full(1, 50_000) for _ in range(4)]
         futures = [
@@ -70,7 +70,7 @@ def leaks(me: RankInfo) -> None:
     _settles("threads left by 3 groups", lambda: _threads() - threads)
 
 
-def closed_peer(me: RankInfo) -> None:
+def closed_peer(me: SuiteRank) -> None:
     me.expecting("what a rank sent before it closed arrives, and later calls name it")
     with me.join() as group:
         array = me.full(me.rank, 300_000)
@@ -84,7 +84,7 @@ def closed_peer(me: RankInfo) -> None:
         me.meet()
 
 
-def _lose_last_rank(me: RankInfo, *, kill: bool) -> None:
+def _lose_last_rank(me: SuiteRank, *, kill: bool) -> None:
     """It is frozen after its call, so the others are inside the engine when they lose it."""
     me.expecting("a group joins")
     me.meet()
@@ -112,15 +112,15 @@ def _lose_last_rank(me: RankInfo, *, kill: bool) -> None:
         group.close().wait()
 
 
-def frozen_peer(me: RankInfo) -> None:
+def frozen_peer(me: SuiteRank) -> None:
     _lose_last_rank(me, kill=False)
 
 
-def killed_peer(me: RankInfo) -> None:
+def killed_peer(me: SuiteRank) -> None:
     _lose_last_rank(me, kill=True)
 
 
-def clean_exit(me: RankInfo) -> None:
+def clean_exit(me: SuiteRank) -> None:
     """The suite then lets the processes end."""
     me.usable()
     me.meet()

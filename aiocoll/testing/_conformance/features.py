@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiocoll.testing._conformance import endings, results, timing, unreachable
-from aiocoll.testing._conformance.rank_info import RankInfo
+from aiocoll.testing._conformance.suite_rank import SuiteRank
 
 
 @dataclass(frozen=True)
 class Feature:
-    run: Callable[[RankInfo], object]
+    """A check that every rank runs, once in a group of each of ``sizes``."""
+
+    run: Callable[[SuiteRank], object]
     sizes: tuple[int, ...] = (3, 2)
     kills: bool = False
     """The last rank does not live through it."""

@@ -10,9 +10,9 @@ from functools import cache
 from aiocoll._backends import discovery
 from aiocoll.testing._conformance.arrays import Arrays
 from aiocoll.testing._conformance.gpu_arrays import find_gpu_arrays
-from aiocoll.testing._conformance.rank_info import RankInfo
+from aiocoll.testing._conformance.suite_rank import SuiteRank
 
-_rank_among: Callable[[tuple[int, ...]], RankInfo]
+_rank_among: Callable[[tuple[int, ...]], SuiteRank]
 
 
 def prepare(backend: str, device: str, place: str, token: str, process: int) -> bool:
@@ -26,11 +26,13 @@ def prepare(backend: str, device: str, place: str, token: str, process: int) -> 
     backend = discovery.installed_name(backend)
     discovery.make_offer(backend, True, None if device == "cuda" else discovery.AUTO)
     arrays = find_gpu_arrays(process) if device == "cuda" else Arrays()
-    _rank_among = cache(lambda pids: RankInfo(backend, arrays, place, pids))
+    _rank_among = cache(lambda pids: SuiteRank(backend, arrays, place, pids))
     return discovery.load(backend).survives_killed_ranks
 
 
-def run(feature: Callable[[RankInfo], object] | None, pids: tuple[int, ...], _process: int) -> None:
+def run(
+    feature: Callable[[SuiteRank], object] | None, pids: tuple[int, ...], _process: int
+) -> None:
     """Open the group of the processes ``pids`` unless it is open, and check the feature on it."""
     me = _rank_among(pids)
     me.expecting("the feature starts")

@@ -7,7 +7,6 @@ import numpy as np
 from aiocoll._api.group import Group
 from aiocoll._core.future import Future
 from aiocoll.testing._conformance import cases
-from aiocoll.testing._conformance.rank_info import RankInfo
 from aiocoll.testing._conformance.reference import (
     FLOATS,
     MOVABLE,
@@ -16,11 +15,12 @@ from aiocoll.testing._conformance.reference import (
     dtype_of,
     expect,
 )
+from aiocoll.testing._conformance.suite_rank import SuiteRank
 
 _LISTS = (cases.allreduce_list, cases.broadcast_list)
 
 
-def operations(me: RankInfo) -> None:
+def operations(me: SuiteRank) -> None:
     for index, case in enumerate(cases.CASES):
         if case not in (*_LISTS, cases.objects, cases.send):
             for seed, shape in enumerate([(), (0,), (5, 3), (2049,), (300_007,)]):
@@ -33,13 +33,13 @@ def operations(me: RankInfo) -> None:
     expect("the result", (barrier or me.group.barrier()).wait(), None)
 
 
-def dtypes(me: RankInfo) -> None:
+def dtypes(me: SuiteRank) -> None:
     moves = [cases.broadcast, cases.allgather, cases.alltoall, cases.send]
     for seed, dtype in enumerate(filter(me.arrays.has, MOVABLE)):
         me.compare(moves[(seed + me.n) % 4], seed, dtype=dtype, shape=(67,), layout="plain")
 
 
-def reductions(me: RankInfo) -> None:
+def reductions(me: SuiteRank) -> None:
     pairs = [(dtype, op) for dtype, ops in OPS.items() if me.arrays.has(dtype) for op in ops]
     for seed, (dtype, op) in enumerate(pairs):
         # Each pair meets allreduce at both world sizes, and each of the other two at one.
@@ -68,7 +68,7 @@ def reductions(me: RankInfo) -> None:
             assert_same(total, np.full(mine.size, large + me.n - 1).astype(dtype_of(dtype)))
 
 
-def layouts(me: RankInfo) -> None:
+def layouts(me: SuiteRank) -> None:
     few: list[cases.Case] = [cases.allreduce, cases.broadcast, cases.alltoall, cases.send]
     for seed, layout in enumerate(me.arrays.layouts):
         for case in (*few, cases.allgather):
@@ -78,7 +78,7 @@ def layouts(me: RankInfo) -> None:
         me.compare(case, seed, dtype="float32", shape=(190, 181))
 
 
-def fused_lists(me: RankInfo) -> None:
+def fused_lists(me: SuiteRank) -> None:
     for case in _LISTS:
         for seed in range(6):
             me.compare(case, seed)
@@ -89,7 +89,7 @@ def fused_lists(me: RankInfo) -> None:
     me.holds(large, 2 * me.n, 400_000)
 
 
-def objects(me: RankInfo) -> None:
+def objects(me: SuiteRank) -> None:
     for seed in range(4):
         me.compare(cases.objects, seed)
     me.expecting("nested values of different sizes arrive as they were")
@@ -98,7 +98,7 @@ def objects(me: RankInfo) -> None:
     expect("ranks whose object differs", [r for r, v in enumerate(values) if gathered[r] != v], [])
 
 
-def messages(me: RankInfo) -> None:
+def messages(me: SuiteRank) -> None:
     group = me.group
     for seed, shape in enumerate([(), (0,), (7,), (33, 9), (16_385,), (300_007,), (300_007,)]):
         me.compare(cases.send, seed, dtype="int64", shape=shape, layout="plain")
@@ -121,7 +121,7 @@ def messages(me: RankInfo) -> None:
         expect("the sources", sorted(sources), list(range(1, me.n)))
 
 
-def ordering(me: RankInfo) -> None:
+def ordering(me: SuiteRank) -> None:
     group, n = me.group, me.n
     counts = [100_000 if value % 5 == 0 else 5 for value in range(20)]
     me.expecting("operations in flight meet in the order of their calls")
@@ -138,7 +138,7 @@ def ordering(me: RankInfo) -> None:
     me.holds((waiting or group.allreduce(me.full(7), key="waits")).wait(), 7 * n)
 
 
-def split(me: RankInfo) -> None:
+def split(me: SuiteRank) -> None:
     me.expecting("a split, in reverse order, works beside its parent")
     with me.group.split(int(me.rank == 1 and me.n > 2), -me.rank) as part:
         parents = [rank for rank in part.parent_ranks or () if rank is not None]
@@ -150,7 +150,7 @@ def split(me: RankInfo) -> None:
         me.meet()
 
 
-def two_groups(me: RankInfo) -> None:
+def two_groups(me: SuiteRank) -> None:
     n, right, left = me.n, (me.rank + 1) % me.n, (me.rank - 1) % me.n
 
     def start(group: Group, step: int) -> tuple[Future[Any], int, int]:
@@ -184,7 +184,7 @@ def two_groups(me: RankInfo) -> None:
     me.usable()
 
 
-def unchecked(me: RankInfo) -> None:
+def unchecked(me: SuiteRank) -> None:
     me.expecting("a group joins with check=False")
     group = me.join(check=False).wait()
     for seed, case in enumerate(cases.CASES):

@@ -41,10 +41,10 @@ class Conformance:
     """
 
     # These and `_make_pool` are what a run on several hosts replaces.
-    _PLANS: ClassVar[Mapping[str, Feature]] = FEATURES
+    _FEATURES: ClassVar[Mapping[str, Feature]] = FEATURES
     _SCHEME: ClassVar[str] = "ipc"
 
-    FEATURES: ClassVar[tuple[str, ...]] = tuple(_PLANS)
+    FEATURES: ClassVar[tuple[str, ...]] = tuple(_FEATURES)
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Conformance:
         if launcher is not None and not any("{n}" in word for word in self._launcher):
             raise ValueError("the launcher needs {n} for the number of processes: 'mpirun -n {n}'")
         self._timeout = check_seconds(timeout, "timeout")
-        self._size = max(max(plan.sizes) for plan in self._PLANS.values())
+        self._size = max(max(each.sizes) for each in self._FEATURES.values())
         self._held, self._live = ExitStack(), 0
 
     def check(self, feature: str) -> None:
@@ -81,15 +81,14 @@ class Conformance:
                 skip.
             BackendUnavailableError: The backend cannot run.
         """
-        if feature not in self._PLANS:
+        if (found := self._FEATURES.get(feature)) is None:
             raise ValueError(f"there is no feature {feature!r}. Choose from {', '.join(FEATURES)}")
-        plan = self._PLANS[feature]
         try:
             # A launcher may count a killed process against the whole job's exit code.
-            if self._live < (self._size if self._launcher else max(plan.sizes)):
+            if self._live < (self._size if self._launcher else max(found.sizes)):
                 self._start()
-            if self._survives_killed_ranks or not plan.kills:
-                return self._check(plan)
+            if self._survives_killed_ranks or not found.kills:
+                return self._check(found)
         except BaseException:
             self.close()  # The next feature gets fresh processes.
             raise
@@ -130,25 +129,25 @@ class Conformance:
         # An engine's first opening may need every process of the job, as MPI's does.
         self._run(None, self._size)
 
-    def _check(self, plan: Feature) -> None:
-        for size in plan.sizes:
+    def _check(self, feature: Feature) -> None:
+        for size in feature.sizes:
             self._run(None, size)
-            self._run(plan, size)
-        self._live -= plan.kills
-        if plan.exits:
+            self._run(feature, size)
+        self._live -= feature.kills
+        if feature.exits:
             if bad := [code for code in self._pool.close(self._timeout) if code != 0]:
                 got = f"got {bad[0]}" if bad[0] else f"it still ran after {self._timeout:g} s"
                 why = f"a process with an open group: expected code 0, {got}"
                 raise AssertionError(self._with_output(why))
             self.close()
 
-    def _run(self, plan: Feature | None, size: int) -> None:
-        """With no ``plan``, only open the group, which takes long on a busy machine."""
+    def _run(self, feature: Feature | None, size: int) -> None:
+        """With no ``feature``, only open the group, which takes long on a busy machine."""
         # The smaller group has its ranks in another order, and leaves out the one that is killed.
         order = range(size)[:: 1 if size == self._size else -1]
         pids = tuple(self._pool.children[process].pid for process in order)
-        call = partial(rank.run, plan.run if plan else None, pids)
-        timeout, kills = self._timeout if plan else START_SECONDS, plan and plan.kills
+        call = partial(rank.run, feature.run if feature else None, pids)
+        timeout, kills = self._timeout if feature else START_SECONDS, feature and feature.kills
         ended = self._pool.run(call, size, timeout=timeout, grace=math.inf if kills else _GRACE)
         on_purpose = ("died", size - 1) if kills else None
         failed = [it for it in ended if it.kind != "returned" and (it.kind, it.rank) != on_purpose]

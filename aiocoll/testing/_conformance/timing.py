@@ -9,8 +9,8 @@ from typing import Any
 from aiocoll._api.group import Group
 from aiocoll._core.errors import CollectiveTimeout, MismatchError, WithdrawnError
 from aiocoll._core.future import Future
-from aiocoll.testing._conformance.rank_info import RankInfo
 from aiocoll.testing._conformance.reference import expect
+from aiocoll.testing._conformance.suite_rank import SuiteRank
 
 # More int32 elements than sockets and staging buffers hold, so both sides must take part.
 LARGE = 2**22
@@ -18,7 +18,7 @@ _LOOP_CPU_SECONDS = 0.003
 _IDLE_SECONDS = 0.2
 
 
-def mismatch(me: RankInfo) -> None:
+def mismatch(me: SuiteRank) -> None:
     group, odd = me.group, me.rank == me.last
     calls: dict[str, Callable[[Any], Future[Any]]] = {
         "shape": lambda t: group.allreduce(me.full(1, 6) if odd else t),
@@ -35,7 +35,7 @@ def mismatch(me: RankInfo) -> None:
     me.usable()
 
 
-def deadlines(me: RankInfo) -> None:
+def deadlines(me: SuiteRank) -> None:
     group, array = me.group, me.full(me.rank + 1)
     me.expecting("a deadline names the absent rank, and withdraws the call everywhere")
     early = None if me.rank in (0, me.last) else group.allreduce(array)
@@ -52,7 +52,7 @@ def deadlines(me: RankInfo) -> None:
     me.usable()
 
 
-async def cancellation(me: RankInfo) -> None:
+async def cancellation(me: SuiteRank) -> None:
     group = me.group
 
     async def cancel(future: Future[Any]) -> None:
@@ -97,7 +97,7 @@ async def cancellation(me: RankInfo) -> None:
     me.usable()
 
 
-def start_and_stall(me: RankInfo, group: Group, start: Callable[[], list[Any]]) -> list[Any]:
+def start_and_stall(me: SuiteRank, group: Group, start: Callable[[], list[Any]]) -> list[Any]:
     """Rank 0 starts last, having frozen the last rank: the calls match, and cannot run."""
     futures = start() if me.rank else None
     group.barrier(key="stall").wait()
@@ -107,7 +107,7 @@ def start_and_stall(me: RankInfo, group: Group, start: Callable[[], list[Any]]) 
     return futures or start()
 
 
-async def _thaw(me: RankInfo, *futures: Future[Any]) -> list[Any]:
+async def _thaw(me: SuiteRank, *futures: Future[Any]) -> list[Any]:
     """Only rank 0's loop can wake the last rank."""
 
     async def wake() -> None:
@@ -119,7 +119,7 @@ async def _thaw(me: RankInfo, *futures: Future[Any]) -> list[Any]:
     return results[: len(futures)]
 
 
-async def completion(me: RankInfo) -> None:
+async def completion(me: SuiteRank) -> None:
     group = me.group
     me.expecting("a finished send no longer reads its array, and a finished receive is whole")
     # A larger message would go in slices, and its later ones only once the receiver has woken.
@@ -146,7 +146,7 @@ async def completion(me: RankInfo) -> None:
     me.holds(array, -1, LARGE // 4)
 
 
-async def free_loop(me: RankInfo) -> None:
+async def free_loop(me: SuiteRank) -> None:
     group = me.group
     me.expecting("the loop runs while a call waits for a rank that only the loop can release")
     future = None

@@ -11,17 +11,17 @@ from aiocoll._backends import discovery
 from aiocoll._core.errors import BackendError, PeerLostError
 from aiocoll._log import shared_memory
 from aiocoll.backend import Context, SharedMemoryBackend
-from aiocoll.testing._conformance.rank_info import RankInfo
 from aiocoll.testing._conformance.reference import expect
+from aiocoll.testing._conformance.suite_rank import SuiteRank
 
 
-def unreachable_peer(me: RankInfo) -> None:
+def unreachable_peer(me: SuiteRank) -> None:
     _at_the_join(me)
     for count in 1, 100_000:
         _after_the_join(me, count)
 
 
-def _at_the_join(me: RankInfo) -> None:
+def _at_the_join(me: SuiteRank) -> None:
     def refuse(*_: object) -> NoReturn:
         raise ConnectionError("the suite has made this rank unreachable")
 
@@ -44,7 +44,7 @@ def _at_the_join(me: RankInfo) -> None:
     me.meet()
 
 
-def _after_the_join(me: RankInfo, count: int) -> None:
+def _after_the_join(me: SuiteRank, count: int) -> None:
     """An engine that uses no TCP, or connects again, is right to succeed."""
     me.expecting("a group joins")
     plugin, earlier = discovery.load(me.backend), set[int]()

@@ -15,14 +15,14 @@ from aiocoll._api.joining import join
 from aiocoll._api.registry import abort_all
 from aiocoll._launch.processes.pickling import pack, unpack
 from aiocoll.testing._pytest.importing import Surroundings
-from aiocoll.testing._pytest.verdict import Report
+from aiocoll.testing._pytest.verdict import RankReport
 
 # A pickle, or the name of what each rank makes for itself.
 Argument = bytes | Literal["group", "monkeypatch"]
 
 
 @dataclass(frozen=True)
-class Call:
+class RankCall:
     """What the ranks are to run."""
 
     target: list[str] | bytes  # The classes and the name of a test, or a pickled fixture.
@@ -63,7 +63,7 @@ class Call:
         return getattr(owner, test)
 
 
-def run_rank(surroundings: Surroundings, call: Call | None, rank: int) -> bytes | None:
+def run_rank(surroundings: Surroundings, call: RankCall | None, rank: int) -> bytes | None:
     """With no ``call``, do nothing but the imports."""
     with ExitStack() as stack:
         # Last, so that a failure is timed before the peers hear of it.
@@ -72,7 +72,7 @@ def run_rank(surroundings: Surroundings, call: Call | None, rank: int) -> bytes 
             modules = stack.enter_context(surroundings.entered())
             return call.run(modules, rank, stack) if call else None
         except BaseException as error:
-            raise Report.of_error(error) from error
+            raise RankReport.of_error(error) from error
 
 
 async def _await(work: Awaitable[Any]) -> Any:

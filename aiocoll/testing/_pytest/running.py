@@ -18,7 +18,7 @@ from aiocoll._launch.processes.pickling import pack, unpack
 from aiocoll._launch.processes.pool import Pool
 from aiocoll._launch.processes.start import private_meeting, rank_variables
 from aiocoll.testing._pytest.importing import Surroundings
-from aiocoll.testing._pytest.rank import Argument, Call, run_rank
+from aiocoll.testing._pytest.rank import Argument, RankCall, run_rank
 from aiocoll.testing._pytest.verdict import judge
 
 _POOL = pytest.StashKey[Pool]()
@@ -71,7 +71,7 @@ def run_test(
         raise pytest.fail.Exception(f"world_size: {error}", pytrace=False) from None
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     loop = item.funcargs.get("anyio_backend")
-    _run(item, Call([*classes, item.originalname], attributes, arguments, loop), options)
+    _run(item, RankCall([*classes, item.originalname], attributes, arguments, loop), options)
 
 
 def run_fixture(
@@ -88,7 +88,7 @@ def run_fixture(
     except TypeError as error:
         message = f"distributed fixture {request.fixturename!r}: {error}"
         raise pytest.fail.Exception(message, pytrace=False) from None
-    item, call = request._pyfuncitem, Call(packed, {}, arguments, values.get("anyio_backend"))
+    item, call = request._pyfuncitem, RankCall(packed, {}, arguments, values.get("anyio_backend"))
     # Only a test module may be out of the reach of an ordinary import.
     in_module = sys.modules.get(function.__module__) is getattr(item, "module", None)
     return [unpack(each, "The fixture's result") for each in _run(item, call, options, in_module)]
@@ -98,7 +98,9 @@ def _arguments(
     values: Mapping[str, object], groups: Collection[str], options: Options
 ) -> dict[str, Argument]:
     if groups and not options.join:
-        raise TypeError("with join=False there is no `group` fixture. Call aiocoll.join() yourself")
+        raise TypeError(
+            "with join=False there is no `group` fixture. RankCall aiocoll.join() yourself"
+        )
     arguments: dict[str, Argument] = dict.fromkeys(groups, "group")
     for name, value in values.items():
         if isinstance(value, pytest.MonkeyPatch):
@@ -113,7 +115,7 @@ def _arguments(
     return arguments
 
 
-def _run(item: pytest.Item, call: Call, options: Options, in_module: bool = True) -> list[Any]:
+def _run(item: pytest.Item, call: RankCall, options: Options, in_module: bool = True) -> list[Any]:
     __tracebackhide__ = True
     config, pool, size = item.config, _pool(item.config), options.size
     meeting = private_meeting(pool.folder)
@@ -151,7 +153,7 @@ def _timeout(config: pytest.Config, limit: float | None) -> float:
     return min(left - min(_STACKS_SECONDS, left / 3), math.inf if limit is None else limit)
 
 
-def _conftests(item: pytest.Item, call: Call) -> list[Path]:
+def _conftests(item: pytest.Item, call: RankCall) -> list[Path]:
     """Those that a pickle can refer to. `sys.path` may lead to none, or to another of that name."""
     sent = call.target, *call.attributes.values(), *call.arguments.values()
     if not any(isinstance(each, bytes) and b"conftest" in each for each in sent):

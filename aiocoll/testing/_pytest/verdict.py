@@ -24,7 +24,7 @@ class Ending(IntEnum):
 
 
 @dataclass(eq=False)
-class Report(Exception):
+class RankReport(Exception):
     """Why a rank did not pass. A rank that can say so itself raises this."""
 
     ending: Ending
@@ -34,12 +34,12 @@ class Report(Exception):
     exception: bytes | None = None
 
     @staticmethod
-    def of_error(error: BaseException) -> "Report":
+    def of_error(error: BaseException) -> "RankReport":
         when, causes = time.monotonic(), _leaves(error)
         if all(isinstance(cause, pytest.xfail.Exception) for cause in causes):
-            return Report(Ending.XFAILED, str(causes[0]), "", when)
+            return RankReport(Ending.XFAILED, str(causes[0]), "", when)
         if all(isinstance(cause, pytest.skip.Exception | unittest.SkipTest) for cause in causes):
-            return Report(Ending.SKIPPED, str(causes[0]), "", when)
+            return RankReport(Ending.SKIPPED, str(causes[0]), "", when)
         lost, pickled = is_consequence(error), None
         info = pytest.ExceptionInfo.from_exception(error)
         theirs = info.traceback.filter(info).filter(lambda at: not _is_machinery(Path(at.path)))
@@ -49,26 +49,26 @@ class Report(Exception):
         with suppress(TypeError):
             pickled = pack(error, "The exception")
         ending = Ending.LOST_PEER if lost else Ending.FAILED
-        return Report(ending, summary, str(detail), when, pickled)
+        return RankReport(ending, summary, str(detail), when, pickled)
 
     @staticmethod
-    def of_outcome(outcome: Outcome, timeout: float) -> "Report":
-        if isinstance(outcome.value, Report):
+    def of_outcome(outcome: Outcome, timeout: float) -> "RankReport":
+        if isinstance(outcome.value, RankReport):
             return outcome.value
         if outcome.kind == "died":
-            return Report(Ending.CRASHED, describe_exit(outcome.exit_code), outcome.where)
+            return RankReport(Ending.CRASHED, describe_exit(outcome.exit_code), outcome.where)
         if outcome.timed_out:
-            return Report(Ending.HUNG, f"timed out after {timeout:.3g} s", outcome.where)
+            return RankReport(Ending.HUNG, f"timed out after {timeout:.3g} s", outcome.where)
         if outcome.kind == "stopped":
-            return Report(Ending.STOPPED, "was stopped after another rank ended", outcome.where)
-        return Report(Ending.FAILED, "could not run", outcome.where)
+            return RankReport(Ending.STOPPED, "was stopped after another rank ended", outcome.where)
+        return RankReport(Ending.FAILED, "could not run", outcome.where)
 
 
 def judge(item: pytest.Item, outcomes: Sequence[Outcome], timeout: float) -> None:
     """Return only if every rank passed."""
     __tracebackhide__ = True
     reports = [
-        (it.rank, Report.of_outcome(it, timeout)) for it in outcomes if it.kind != "returned"
+        (it.rank, RankReport.of_outcome(it, timeout)) for it in outcomes if it.kind != "returned"
     ]
     if not reports:
         return

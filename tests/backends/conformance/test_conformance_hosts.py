@@ -77,7 +77,7 @@ class PoolOnHosts(Pool):
 
 class ConformanceOnHosts(Conformance):
     _SCHEME = "file"
-    _PLANS: ClassVar = {
+    _FEATURES: ClassVar = {
         name: replace(plan, sizes=(len(PLACEMENT),))
         for name, plan in {**FEATURES, "two-hosts": Feature(two_hosts), "cut": Feature(cut)}.items()
     }

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.002
 _HEARTBEAT_SECONDS = 3600
 
 
-class RankInfo:
+class SuiteRank:
     """One rank of one world size. It lasts for many features, and so does its `group`.
 
     ``place`` is the ``ipc://`` or ``file://`` address of a folder in which the ranks meet.
