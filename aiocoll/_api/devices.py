@@ -5,11 +5,11 @@ from typing import Any, TypeVar, overload
 
 from aiocoll._api.group import Group
 from aiocoll._api.hints import Key
-from aiocoll._api.local_ranks import Cohort
+from aiocoll._api.local_ranks import LocalJoins, LocalRanks
 from aiocoll._api.pending_join import Join
 from aiocoll._arrays.dtypes import Op
 from aiocoll._core.derived import derive
-from aiocoll._core.future import Future, all_settled
+from aiocoll._core.future import Future, unlogged
 from aiocoll._core.limits import MAX_RANKS
 from aiocoll._core.validation import check_count, check_name, check_rank
 from aiocoll._launch.environment import discover
@@ -68,15 +68,15 @@ def join_devices(
     if not private:
         options.update(address=address, token=token)
     own = [{"rank": rank, "device": device} for rank, device in enumerate(devices, first)]
-    cohort = Cohort(name, own, options, private=private)
+    joins = LocalJoins(name, own, options, private=private)
 
     async def form() -> DeviceGroups:
-        return DeviceGroups(await cohort.formed())
+        return DeviceGroups(await joins.formed())
 
     return Join(form)
 
 
-class DeviceGroups(Sequence[Group]):
+class DeviceGroups(LocalRanks):
     """This process's ranks, in the order of its devices. Made by `aiocoll.join_devices`.
 
     Each collective is that of `Group`, started on all of them. It raises the same errors, and
@@ -202,19 +202,6 @@ class DeviceGroups(Sequence[Group]):
         """
         return self._start("barrier", **options)
 
-    def close(self, timeout: float = 10) -> Future[None]:
-        """Close all of these ranks, as `Group.close` does.
-
-        Args:
-            timeout: Seconds that their operations get to finish.
-        """
-        return all_settled([group.close(timeout) for group in self])
-
-    def abort(self) -> None:
-        """Close all of these ranks at once, as `Group.abort` does."""
-        for group in self:
-            group.abort()
-
     def _start(self, kind: str, key: Key | None = None, **arguments: Any) -> Future[list[Any]]:
         """Every rank counts the call, even if it is refused, so that all stay in step."""
         parts: list[Future[Any]] = []
@@ -226,8 +213,7 @@ class DeviceGroups(Sequence[Group]):
                 errors.append(error)
         if errors:
             for part in parts:
-                part.withdraw()
-                part.add_done_callback(lambda ended: ended.exception())  # It is told below.
+                unlogged(part).withdraw()
             raise errors[0]
         return derive(parts, list)
 

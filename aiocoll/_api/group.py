@@ -7,7 +7,8 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any, Self, TypeVar, TypeVarTuple
 
-from aiocoll._api.communicator import Key, scoped_threads
+from aiocoll._api.base_communicator import scoped_threads
+from aiocoll._api.hints import Key
 from aiocoll._api.membership import Membership
 from aiocoll._api.pending_join import Join
 from aiocoll._api.services.channel import Channel
@@ -188,4 +189,4 @@ class Group(Membership):
         """As the other ranks see it, also if this thread is in a `ThreadScope`."""
         encoded = self._encode(key)
         scope = scoped_threads.get(get_ident())
-        return encoded if scope is None else scope.rename(encoded)
+        return encoded if scope is None else scope._rename(encoded)

@@ -1,9 +1,9 @@
-"""Several ranks that join from one process: all of them, or none."""
+"""Several ranks of a group in one process, which join and close together."""
 
 import asyncio
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from aiocoll._api.group import Group
@@ -13,9 +13,27 @@ from aiocoll._core.folders import make_socket_folder
 from aiocoll._core.future import Future, all_settled
 
 
-class Cohort:
-    """Starts a join for each of ``own``, which adds one rank's options to the ``shared`` ones.
+class LocalRanks(Sequence[Group]):
+    """The base class of the sequences of ranks that one process holds."""
 
+    def close(self, timeout: float = 10) -> Future[None]:
+        """Close all of these ranks, as `Group.close` does.
+
+        Args:
+            timeout: Seconds that their operations get to finish.
+        """
+        return all_settled([group.close(timeout) for group in self])
+
+    def abort(self) -> None:
+        """Close all of these ranks at once, as `Group.abort` does."""
+        for group in self:
+            group.abort()
+
+
+class LocalJoins:
+    """The joins of several ranks, of which all succeed or none does.
+
+    There is one for each of ``own``, which adds one rank's options to the ``shared`` ones.
     With ``private``, they default to an address and a token that no other process knows.
     """
 

@@ -15,10 +15,10 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from aiocoll._api.communicator import scoped_threads
+from aiocoll._api.base_communicator import scoped_threads
 from aiocoll._api.group import Group, open_groups
 from aiocoll._core.errors import CollectiveTimeout, WithdrawnError
-from aiocoll._core.future import Future, in_callback
+from aiocoll._core.future import Future, in_callback, unlogged
 from aiocoll._core.limits import MAX_NAME_BYTES
 from aiocoll._core.locks import new_lock
 from aiocoll._core.validation import decode_key, encode_key
@@ -147,7 +147,7 @@ class ThreadScope:
         timeout: object,
         operands: Operands | None,
     ) -> Future[Any]:
-        """Start an operation in this scope. Only `Group` calls this, in place of its dispatcher.
+        """Start one of the group's operations in this scope, in place of its dispatcher.
 
         Args:
             group: Whose operation it is.
@@ -166,10 +166,10 @@ class ThreadScope:
             sentinel = start(
                 "barrier", _keyed(self.name), None, fixed_size.barrier(), timeout, None
             )
-            sentinel.add_done_callback(Future.exception)
+            unlogged(sentinel)
         if operands is not None:
             operands.scope = self
-        future = start(kind, self.rename(key), peer, plan, timeout, operands)
+        future = start(kind, self._rename(key), peer, plan, timeout, operands)
         if sentinel is not None:
             sentinel.add_done_callback(partial(_withdraw_with, future))
         futures = self._futures
@@ -180,7 +180,7 @@ class ThreadScope:
             future.withdraw()
         if operands is not None and operands.other_scopes:
             # Both may have filled the array by now, and another rank may have them the other way.
-            future.add_done_callback(Future.exception)
+            unlogged(future)
             for scope in self, *operands.other_scopes:
                 scope.withdraw()
             raise ValueError(
@@ -189,12 +189,8 @@ class ThreadScope:
             )
         return future
 
-    def rename(self, key: bytes) -> bytes:
-        """An encoded key or tag, as the other ranks see it.
-
-        Args:
-            key: As `Group`, the only caller, has encoded it.
-        """
+    def _rename(self, key: bytes) -> bytes:
+        """An encoded key or tag, as the other ranks see it."""
         if in_callback() or key.startswith(self._scopes._unique):
             return key
         return _fit(f"{self.name}/{decode_key(key)!a}" if key else self.name)

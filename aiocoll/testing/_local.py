@@ -3,27 +3,13 @@
 from typing import Any
 
 from aiocoll._api.group import Group
-from aiocoll._api.local_ranks import Cohort
+from aiocoll._api.local_ranks import LocalJoins, LocalRanks
 from aiocoll._api.pending_join import Join
-from aiocoll._core.future import Future, all_settled
 from aiocoll._core.validation import check_count
 
 
-class LocalGroups(list[Group]):
+class LocalGroups(list[Group], LocalRanks):
     """A list of every rank of a group, in order. Made by `local_groups`."""
-
-    def close(self, timeout: float = 10) -> Future[None]:
-        """Close every rank, as `Group.close` does.
-
-        Args:
-            timeout: Seconds that their operations get to finish.
-        """
-        return all_settled([group.close(timeout) for group in self])
-
-    def abort(self) -> None:
-        """Close every rank at once, as `Group.abort` does."""
-        for group in self:
-            group.abort()
 
 
 def local_groups(n: int, name: str = "default", **options: Any) -> Join[LocalGroups]:
@@ -46,6 +32,6 @@ def local_groups(n: int, name: str = "default", **options: Any) -> Join[LocalGro
 
     async def form() -> LocalGroups:
         own = [{"rank": rank, "world_size": n} for rank in range(n)]
-        return LocalGroups(await Cohort(name, own, options, private=True).formed())
+        return LocalGroups(await LocalJoins(name, own, options, private=True).formed())
 
     return Join(form)

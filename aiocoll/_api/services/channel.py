@@ -13,11 +13,10 @@ from aiocoll._api.services.anyio_backend import anyio_loaded
 from aiocoll._api.services.channel_end import ChannelEnd, cause_of, is_end, is_miss
 from aiocoll._core.errors import CollectiveError, GroupClosedError, MismatchError, PeerLostError
 from aiocoll._core.future import Future
+from aiocoll._core.limits import MAX_CHANNEL_CAPACITY
 from aiocoll._core.outcomes import Withdrawn
-from aiocoll._core.validation import check_rank, encode_key, integer
+from aiocoll._core.validation import check_integer, check_rank, encode_key
 from aiocoll._runtime.dispatcher import Dispatcher
-
-_MAX_CAPACITY = 1024
 
 # The asyncio tasks whose cancellation came too late for a send, and is yet to be made again.
 _postponed: set[asyncio.Task[Any]] = set()
@@ -56,9 +55,7 @@ class Channel(ObjectStream[Any]):
         if not isinstance(name, str):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         encode_key(name, "name")
-        capacity = integer(capacity, "capacity")
-        if not 1 <= capacity <= _MAX_CAPACITY:
-            raise ValueError(f"capacity must be from 1 to {_MAX_CAPACITY}, not {capacity}")
+        capacity = check_integer(capacity, "capacity", 1, MAX_CHANNEL_CAPACITY)
         self._end = ChannelEnd(dispatcher, peer, name, capacity)
         self._sends: set[Future[Any]] = set()
         self._is_open = False

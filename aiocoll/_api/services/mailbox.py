@@ -1,5 +1,6 @@
 """`Mailbox`: the notices that the ranks of a service send each other, in batches."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -7,7 +8,7 @@ import anyio
 import msgspec
 import numpy as np
 
-from aiocoll._api.services.scope_calls import NEVER, ScopeCalls
+from aiocoll._api.services.scope_calls import ScopeCalls
 from aiocoll._core.future import PEEK, WATCH, Future
 from aiocoll._core.validation import internal_key
 from aiocoll._ops.steps import Plan
@@ -65,7 +66,7 @@ class Mailbox:
             own = self._to_one.pop(peer, None)
             batch = shared if own is None else _encode(to_all + own)
             plan = _send(batch, peer)
-            sent = self._calls.start("send_object", _TAG, peer, plan, NEVER, None, Operation)
+            sent = self._calls.start("send_object", _TAG, peer, plan, math.inf, None, Operation)
             # If it fails, so does the receive, which says why.
             sent._drive(PEEK if len(batch) <= _INLINED_BYTES else WATCH)
 
@@ -77,7 +78,7 @@ class Mailbox:
 
     def receive(self) -> Future[tuple[int, list[Notice]]]:
         """The next batch, and its sender. No later receive wants that if this is cancelled."""
-        return self._calls.start("recv_object", _TAG, None, _receive(), NEVER, None, Operation)
+        return self._calls.start("recv_object", _TAG, None, _receive(), math.inf, None, Operation)
 
 
 def _send(batch: bytes, peer: int) -> Plan[None]:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from threading import get_ident
@@ -14,7 +15,7 @@ from anyio.abc import TaskGroup
 from aiocoll._api.services.arguments import pack, unpack
 from aiocoll._api.services.mailbox import Kind, Mailbox
 from aiocoll._api.services.scope import Scope, finish, next_turn, settle
-from aiocoll._api.services.scope_calls import NEVER, ScopeCalls, explain_exit, unwrap_loss
+from aiocoll._api.services.scope_calls import ScopeCalls, explain_exit, unwrap_loss
 from aiocoll._api.services.slots import Slots
 from aiocoll._core.errors import (
     CollectiveError,
@@ -27,7 +28,7 @@ from aiocoll._core.errors import (
     WithdrawnTimeout,
     name_ranks,
 )
-from aiocoll._core.future import Future, Promise
+from aiocoll._core.future import Future, Promise, unlogged
 from aiocoll._core.validation import DRAINED, OUTCOME, check_seconds, describe_scope, split_scope
 from aiocoll._runtime.lifecycle import GroupRuntime
 
@@ -67,7 +68,7 @@ class Requests:
         self._own: set[anyio.CancelScope] = set()  # Until they have ended on every rank.
         self._idle: Promise[None] | None = None
         self._awaited: set[int] = set()
-        self._awaited_until = -NEVER
+        self._awaited_until = -math.inf
         self.label = f"group {runtime.dispatcher.name!r}: {describe_scope(name)}"
         self.slots = Slots(limit, info.rank, info.size, mailbox)
         self.running: dict[tuple[int, int], anyio.CancelScope] = {}
@@ -79,7 +80,7 @@ class Requests:
         nested = (outer := _handling.get()) is not None and not outer.exited
         self._require_open(nested=nested)
         packed = pack(self._info, args)
-        deadline = NEVER if seconds == NEVER else anyio.current_time() + seconds
+        deadline = math.inf if seconds == math.inf else anyio.current_time() + seconds
         cancel = anyio.CancelScope(deadline=deadline)
         scope = outcome = error = None
         key = self._info.rank, next(self._numbers)
@@ -94,7 +95,7 @@ class Requests:
                     await next_turn()  # The calls of this turn are announced together.
                 self._mailbox.flush()
                 if packed is None:
-                    await scope.broadcast_object(args, key[0], timeout=NEVER)
+                    await scope.broadcast_object(args, key[0], timeout=math.inf)
                 result = await self._handle(scope, args)
                 outcome = scope._calls.watch(OUTCOME)
                 await finish(scope._calls)
@@ -161,7 +162,7 @@ class Requests:
             with cancel:
                 if not cancel.cancel_called:
                     if packed is None:
-                        args = await scope.broadcast_object(None, key[0], timeout=NEVER)
+                        args = await scope.broadcast_object(None, key[0], timeout=math.inf)
                     else:
                         args = await unpack(self._info, packed)
                     await self._handle(scope, args)
@@ -249,8 +250,7 @@ class Requests:
         try:
             await drained._settled()
         finally:
-            drained.withdraw()
-            drained.add_done_callback(Future.exception)
+            unlogged(drained).withdraw()
             self._end(cancel, has_slot=has_slot)
 
     def _end(self, cancel: anyio.CancelScope, *, has_slot: bool) -> None:

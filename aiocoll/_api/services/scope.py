@@ -1,5 +1,6 @@
 """`Scope`: the operations of one request."""
 
+import math
 from asyncio import CancelledError
 from collections.abc import Callable, Generator
 from functools import partial
@@ -10,7 +11,7 @@ import anyio
 
 from aiocoll._api.communicator import Communicator
 from aiocoll._api.services.anyio_backend import anyio_loaded
-from aiocoll._api.services.scope_calls import NEVER, ScopeCalls, explain_exit
+from aiocoll._api.services.scope_calls import ScopeCalls, explain_exit
 from aiocoll._core.future import Future
 from aiocoll._core.validation import check_seconds, describe_scope
 from aiocoll._core.wakeups import yield_to_loop
@@ -69,7 +70,7 @@ class ScopeBlock:
         scope = Scope(self._runtime, self._name)
         self._calls = calls = scope._calls
         try:
-            if (seconds := check_seconds(self._timeout, "timeout")) != NEVER:
+            if (seconds := check_seconds(self._timeout, "timeout")) != math.inf:
                 self._timer = dispatcher.deadlines.set(seconds, partial(self._expire, calls))
         except BaseException as error:
             self.__exit__(type(error), error, None)

@@ -1,11 +1,12 @@
 """`ScopeCalls`: what one rank has started in a scope, and how it ends that."""
 
+import math
 from collections.abc import Callable
 from traceback import format_exception
 from typing import Any
 
 from aiocoll._core.errors import CollectiveError, PeerLostError, ScopeWithdrawn
-from aiocoll._core.future import Future, Promise, all_settled
+from aiocoll._core.future import Future, Promise, all_settled, unlogged
 from aiocoll._core.outcomes import DONE
 from aiocoll._core.validation import END_OF_SCOPE, describe_scope, encode_key
 from aiocoll._ops.operands import Operands
@@ -14,8 +15,6 @@ from aiocoll._runtime.dispatcher import Dispatcher
 from aiocoll._runtime.operation import Operation
 from aiocoll._runtime.receive import Receive
 from aiocoll.backend import Call
-
-NEVER = float("inf")
 
 _FEW_FUTURES = 16
 # With these, the reason for a withdrawal fits in a record.
@@ -130,12 +129,12 @@ class ScopeCalls:
     def watch(self, key: bytes) -> Future[None]:
         """Ask for the `OUTCOME` before the exit, or to hear that it has `DRAINED` after it."""
         dispatcher, scoped = self._dispatcher, ScopedKey(self._prefix + key)
-        future = dispatcher.fast_path.offer("barrier", scoped, None, None, None, None, NEVER)
+        future = dispatcher.fast_path.offer("barrier", scoped, None, None, None, None, math.inf)
         if future is not None:
             return future
         try:
             return dispatcher.start(
-                "barrier", bytes(scoped), None, _watch(), NEVER, None, Operation
+                "barrier", bytes(scoped), None, _watch(), math.inf, None, Operation
             )
         except (CollectiveError, ValueError) as error:
             failed: Promise[None] = Promise()
@@ -171,7 +170,7 @@ class ScopeCalls:
         self._withdrawn = True
         self.withdraw(None)
         for future in self._futures:
-            future.add_done_callback(Future.exception)
+            unlogged(future)
 
     def exit(self) -> list[Future[Any]]:
         """Tell the other ranks, once, that no call follows. Returns what is yet to end."""

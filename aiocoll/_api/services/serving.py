@@ -1,5 +1,6 @@
 """The block of `Group.serve`: how the ranks begin and end it together."""
 
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -13,13 +14,13 @@ from aiocoll._api.services.anyio_backend import anyio_loaded
 from aiocoll._api.services.mailbox import Kind, Mailbox
 from aiocoll._api.services.requests import Requests
 from aiocoll._api.services.scope import Scope, ScopeBlock, next_turn, wait_shielded
-from aiocoll._api.services.scope_calls import NEVER, explain_exit, unwrap_loss
+from aiocoll._api.services.scope_calls import explain_exit, unwrap_loss
 from aiocoll._api.services.service import Service
 from aiocoll._core.errors import CollectiveError, GroupClosedError, PeerLostError, ScopeWithdrawn
-from aiocoll._core.future import Future
+from aiocoll._core.future import Future, unlogged
 from aiocoll._core.limits import MAX_SERVICE_LIMIT
 from aiocoll._core.outcomes import Mismatch
-from aiocoll._core.validation import OUTCOME, describe_scope, integer
+from aiocoll._core.validation import OUTCOME, check_integer, describe_scope
 from aiocoll._runtime.failures import explain
 from aiocoll._runtime.lifecycle import GroupRuntime
 
@@ -68,9 +69,7 @@ async def serve(
 async def _agree(scope: Scope, handler: object, limit: object) -> int:
     if not callable(handler):
         raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
-    limit = integer(limit, "limit")
-    if not 1 <= limit <= MAX_SERVICE_LIMIT:
-        raise ValueError(f"limit must be from 1 to {MAX_SERVICE_LIMIT}, not {limit}")
+    limit = check_integer(limit, "limit", 1, MAX_SERVICE_LIMIT)
     while isinstance(handler, partial):
         handler = handler.func
     # Not its module, which is named otherwise in a process that was spawned.
@@ -168,7 +167,7 @@ class _Server:
         await self._finish_own_calls()
         self._mailbox.flush()
         try:
-            await self._scope.barrier(timeout=NEVER)
+            await self._scope.barrier(timeout=math.inf)
         except CollectiveError:
             await self._find_cause()
             raise
@@ -209,8 +208,7 @@ class _Server:
         except ScopeWithdrawn as withdrawn:
             raise self._requests.remote_error(withdrawn, "the block") from None
         finally:
-            outcome.withdraw()
-            outcome.add_done_callback(Future.exception)
+            unlogged(outcome).withdraw()
 
     async def _pass(self, stage: int) -> None:
         self._mailbox.tell(Kind.STAGE, stage)

@@ -109,7 +109,7 @@ def test_nothing_outlives_a_test_process_that_is_killed():
 @pytest.mark.parametrize(
     ("arguments", "error", "text"),
     [
-        ((print, 0), ValueError, "1 or more"),
+        ((print, 0), ValueError, "from 1 to"),
         ((None, 1), TypeError, "a function, a Path or source text"),
         ((print, 1, threading.Lock()), TypeError, "an argument cannot be sent .*lock"),
     ],
