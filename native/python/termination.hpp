@@ -13,6 +13,8 @@ namespace aiocoll::termination {
 // It is let through after this long, even if another thread never gives up the GIL.
 constexpr uint64_t kMostHeldNs = 2'000'000 * us;
 constexpr int kLookMs = 500;
+// The time that the other threads get to pause the program, before the handler returns to it.
+constexpr int kHeadStartMs = 200;
 
 enum class Stage { Idle, Held, Releasing };
 
@@ -60,11 +62,15 @@ inline void release_when_overdue() {
   become_background_thread("aiocoll-sigterm");
   for (char byte; read(to_timer[0], &byte, 1) == 1;) {
     const uint64_t due = now_ns() + kMostHeldNs;
+    // Not in the handler: it takes a lock, which the thread that was interrupted may hold. Before
+    // 3.13, the main thread notices it only once the writer has asked for the GIL.
+    if (is_fatal()) Py_AddPendingCall(pause_program, nullptr);
     while (stage == Stage::Held && now_ns() < due) usleep(10'000);
     release();
   }
 }
 
+// It makes only async-signal-safe calls.
 inline void handle(int number, siginfo_t* info, void* context) {
   const int saved = errno;
   // Otherwise a later handler has called this one, and has the last word.
@@ -79,8 +85,8 @@ inline void handle(int number, siginfo_t* info, void* context) {
     for (const int end : {to_timer[1], to_writer[1]}) {
       [[maybe_unused]] const ssize_t written = write(end, "", 1);
     }
-    // Second, since it takes a lock: should this thread have that, the signal is still released.
-    if (is_fatal()) Py_AddPendingCall(pause_program, nullptr);
+    // It cannot wait for the traces, since this thread may hold the GIL, or malloc's lock.
+    if (is_fatal()) ::poll(nullptr, 0, kHeadStartMs);
   }
   errno = saved;
 }

@@ -203,6 +203,13 @@ def _killing_itself():
     os._exit(0)
 
 
+def _killing_itself_with_the_gil():
+    _join_and_hang()
+    Ranks.report("ready")
+    ctypes.PyDLL(None)["raise"](signal.SIGTERM)
+    os._exit(0)
+
+
 def _keeping_the_gil():
     _join_and_hang()
     Ranks.report("ready")
@@ -217,6 +224,7 @@ ENDINGS = [
     (_with_a_handler_that_is_set_again, 9),
     (_with_a_later_handler_that_chains, -signal.SIGTERM),
     (_killing_itself, -signal.SIGTERM),
+    (_killing_itself_with_the_gil, -signal.SIGTERM),
     (_keeping_the_gil, -signal.SIGTERM),
 ]
 
@@ -233,7 +241,7 @@ def test_sigterm_leaves_a_trace_and_ends_the_process_as_it_would_have(forked_ran
     with Ranks(_end_by_rank, len(ENDINGS), tmp_path) as job:
         job.expect("ready")
         for rank, (program, _) in enumerate(ENDINGS):
-            if program is not _killing_itself:
+            if program not in (_killing_itself, _killing_itself_with_the_gil):
                 job.signal(rank, signal.SIGTERM)
         assert [each.wait(PATIENCE) for each in job.processes] == [code for _, code in ENDINGS]
     for rank in range(len(ENDINGS) - 1):  # Nothing can be written without the GIL.
