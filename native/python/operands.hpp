@@ -41,7 +41,8 @@ struct PlanClaim {
 };
 
 // Takes a future, the (array, written) pairs that it is to use, and whether they are a send's.
-// Gives the claim, and the futures whose claims it races with.
+// Gives the claim, and the futures whose claims it races with. With None for the future, no later
+// call meets the claim.
 inline PyObject* claim(PyObject* self, State& s, Args args) {
   std::unique_ptr<PlanClaim> claim(
       new PlanClaim{share(self), share(args[0]), {args[0], nullptr}, {}});
@@ -63,9 +64,8 @@ inline PyObject* claim(PyObject* self, State& s, Args args) {
     });
   }
   const bool sending = args[2] == Py_True;
-  if (!earlier.empty() || !sending || !s.endpoint->is_sent_at_once(Kind::Send, bytes)) {
-    s.claims.insert(claim->spans);
-  }
+  const bool copied = earlier.empty() && sending && s.endpoint->is_sent_at_once(Kind::Send, bytes);
+  if (!copied && args[0] != Py_None) s.claims.insert(claim->spans);
   const Ref futures = to_tuple(earlier, [](const Ref& each) { return Py_NewRef(each.get()); });
   return PyTuple_Pack(2, capsule(std::move(claim)).get(), futures.get());
 }
