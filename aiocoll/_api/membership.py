@@ -179,7 +179,8 @@ class Membership(Communicator):
         Args:
             min_size: How many old ranks must be left. By default half of those that have not
                 closed: of two halves that are cut off from each other, only one gets newcomers.
-                If the rendezvous has moved to another host, it takes a majority.
+                It takes a majority if the rendezvous has moved to another host, or has restarted
+                while the lost ranks may only be cut off.
             exclude: Live ranks to replace too, as in `shrink`.
 
         Raises:

@@ -240,7 +240,7 @@ class ControlChannel:
     async def exclude(self, ranks: Collection[int], count: Count, min_size: int | None) -> None:
         """Have all give these ranks up, ahead of a shrink or grow with these arguments."""
         self._check_open()
-        if ranks and not count and min_size is None and self._reconfiguration.leaves_half(ranks):
+        if ranks and min_size is None and self._reconfiguration.leaves_half(ranks):
             await self._retirement.request(ranks, _RETIRE_TIMEOUT)
             self._check_open()
         self._reconfiguration.exclude(ranks, count, min_size)
@@ -288,6 +288,11 @@ class ControlChannel:
         count = await self._need_rendezvous().count_joiners(time.monotonic() + timeout)
         self._check_open()
         return count
+
+    @property
+    def hold_on_name(self) -> asyncio.Task[None] | None:
+        """On rank 0 of ``rank="auto"``: it ends with the connection on which that was claimed."""
+        return self._rendezvous and self._rendezvous.kept_open
 
     async def close(self, clean: bool = True) -> None:
         """Say goodbye and free every socket. Cancelling the wait does not stop that."""

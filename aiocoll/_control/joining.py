@@ -115,6 +115,7 @@ class _Joiner:
         self._listener: Listener | None = None  # Open while a claim that names it is out.
         self._refusals: list[tuple[float, str]] = []  # In a row: when, and why.
         self._missing: list[int] = []
+        self._was_answered = False  # Whether the last claim ended with a word from the rendezvous.
         self._full: tuple[float, int] | None = None  # Since when, and with how many ranks.
 
     async def join(self) -> ControlChannel:
@@ -156,6 +157,8 @@ class _Joiner:
             if endpoint is not call.endpoint:
                 endpoint, heard = call.endpoint, time.monotonic()
                 self._missing, self._refusals = [], []
+            if self._spec.auto:  # Rank 0 keeps this call, and may need to know first of a cut.
+                call.heartbeat_timeout = min(call.heartbeat_timeout, self._spec.heartbeat_timeout)
             displaced = self._hosts and self._client.server is None and not call.endpoint.elsewhere
             if await (call.connect(patience) if displaced else call.connect()):
                 self._refusals.clear()
@@ -206,7 +209,7 @@ class _Joiner:
     async def _answer(self, call: Call) -> msg.Roster | None:
         while isinstance(message := await call.receive(), msg.Waiting):
             self._missing, self._full = message.missing, None
-        self._claimed_on = None
+        self._claimed_on, self._was_answered = None, message is not None
         match message:
             case msg.Refused(reason) if reason == RANK_TAKEN.format(self._spec.rank):
                 raise RankTakenError(reason)
@@ -288,7 +291,7 @@ class _Joiner:
                 f"{name_ranks(self._missing)} of {self._spec.world_size} did not arrive. Check "
                 "that every rank was started, with this name, address and token"
             )
-        if self._newcomer and self._listener is not None:
+        if self._newcomer and self._listener is not None and self._was_answered:
             return "no group admitted it. Check the name, and that the group's ranks call grow()"
         problem = await self._locator.diagnose()
         silence = f"no rendezvous answers there ({problem})"

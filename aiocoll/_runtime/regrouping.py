@@ -1,6 +1,7 @@
 """Replaces a group with another of the same name, which has other ranks."""
 
 import asyncio
+import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
@@ -12,6 +13,8 @@ from aiocoll._control.membership.reconfiguration import describe
 from aiocoll._control.membership.vote import Count
 from aiocoll._core.errors import CollectiveError, PeerLostError, RendezvousError
 from aiocoll._runtime.lifecycle import GroupRuntime
+
+_log = logging.getLogger("aiocoll")
 
 # What the old group's operations get, to finish while the new one is already in use.
 _HANDOVER_SECONDS = 10
@@ -68,10 +71,16 @@ async def grow(
             try:
                 runtime = await GroupRuntime.open(control, name, parent.settings, deadline)
                 break
-            except PeerLostError:
+            except PeerLostError as error:
                 # As in a shrink, all learn it at this point. The other newcomers apply again.
                 if monotonic() >= deadline:
                     raise
+                _log.warning(
+                    "group %r: %s starts again without %s, which died or froze on the way in",
+                    name,
+                    describe(count),
+                    ", ".join(repr(control.labels[rank]) for rank in error.ranks),
+                )
             if count == "waiting" and old.rank == old.hub:
                 await _await_return(old, parents.count(None) - 1)
     parent.close(_HANDOVER_SECONDS)

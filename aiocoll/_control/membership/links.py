@@ -59,7 +59,8 @@ class Links:
         timeout = options.heartbeat_timeout
         # Two clocks time the same interval, so leave a margin.
         silent_at = time.monotonic() + 0.9 * timeout
-        ends = partial(self._from_callee, rank), partial(self._callee_down, rank, silent_at)
+        on_down = self._redial_failed if briefly else self._callee_down
+        ends = partial(self._from_callee, rank), partial(on_down, rank, silent_at)
         # A rank that has stood still must not take a peer that is slow to answer for the cause.
         brief = briefly and not self._connections.stood_still()
         patience = min(timeout, _REDIAL_PATIENCE) if brief else timeout
@@ -160,6 +161,15 @@ class Links:
         self._check_clock()
         self.state.from_callee(rank, msg.decode(frame) or msg.Stranger())
         self._on_input()
+
+    def _redial_failed(self, rank: int, silent_at: float, silent: bool) -> None:
+        """The rank's link has just ended. With no cut or pause to explain that, it has died."""
+        connections, state = self._connections, self.state
+        if (state.shares_host(rank) or connections.hears_all()) and not connections.was_paused():
+            state.died.add(rank)
+        else:
+            state.died.discard(rank)
+        self._callee_down(rank, silent_at, silent)
 
     def _callee_down(self, rank: int, silent_at: float, silent: bool, tried: bool = True) -> None:
         self._check_clock()

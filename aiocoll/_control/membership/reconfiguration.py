@@ -11,14 +11,7 @@ from msgspec.structs import replace
 from aiocoll._control.deadline import ANSWER_SECONDS
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.state import Membership
-from aiocoll._control.membership.vote import (
-    Count,
-    Decision,
-    Intake,
-    Proposal,
-    Regroup,
-    default_quorum,
-)
+from aiocoll._control.membership.vote import Count, Decision, Intake, Proposal, Regroup, majority
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.endpoints import check_reachable, settle
@@ -90,12 +83,15 @@ class Reconfiguration:
         return 2 * (size - len({*state.gone, *ranks})) == size - len(state.retired)
 
     def exclude(self, ranks: Collection[int], count: Count, min_size: int | None) -> None:
-        """Have all give these ranks up, unless too few would be left for the call that follows."""
+        """Have all give these ranks up, unless too few would be left.
+
+        Half is too few even to replace the rest, who may not hear of it before these go on.
+        """
         state, size = self._state, len(self._roster.ports)
         without = state.gone.keys() | ranks
         if len(without) == len(state.gone):
             return
-        least = min_size or default_quorum(count, size - len(state.retired))
+        least = min_size or majority(size - len(state.retired))
         if size - len(without) < least:
             raise PeerLostError(
                 f"group {self._name!r}: {describe(count)} needs {least} ranks, and would have "
@@ -214,6 +210,7 @@ class Reconfiguration:
             wanted.vacant = [label for rank, label in enumerate(labels) if rank not in staying]
         if search.is_half:
             wanted.half, wanted.site = (self._roster.id, search.members), self._roster.site
+            wanted.saw_death = not self._state.died.issubset(search.members)
         try:
             self._reservation, recruits = await self._rendezvous.recruit(wanted, self._deadline)
             intake = Intake(recruits.joiners, recruits.outward, site=recruits.site)

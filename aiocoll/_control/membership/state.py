@@ -49,6 +49,8 @@ class Membership:
         self.gone: dict[int, bool] = {}  # Whether each closed cleanly.
         # Those known to have left with no successor, which cannot be going on without the rest.
         self.retired: set[int] = set()
+        # Set by the driver: those whose processes ended while they still counted this rank in.
+        self.died: set[int] = set()
         self.shares_host: Callable[[int], bool] = lambda rank: False  # Set by the driver.
         self.leaving = False
         self.retired_unheard = False  # Whether this rank has, and those that stay may not know.

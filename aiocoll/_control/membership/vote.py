@@ -22,7 +22,7 @@ import msgspec
 
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS, RETIRED
 from aiocoll._control.membership.state import Membership
-from aiocoll._control.transport.messages import Abandoned, Member
+from aiocoll._control.transport.messages import Abandoned, Member, Site
 from aiocoll._core.limits import MAX_RANKS
 
 _Step = Literal["idle", "propose", "lead", "recruit", "vote", "release"]
@@ -69,7 +69,7 @@ class Intake(msgspec.Struct, array_like=True):
     joiners: list[Member] = []
     outward: str = ""
     error: str = ""
-    site: bytes = b""
+    site: Site | None = None
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,8 @@ class Decision:
     """How many members it takes."""
 
 
-def default_quorum(count: Count, size: int) -> int:
-    """A majority of ``size``, the ranks that have not retired.
-
-    Half may replace the rest, since they need the group's rendezvous, which serves only one half.
-    """
-    return (size + 1) // 2 if count == "vacant" else size // 2 + 1
+def majority(size: int) -> int:
+    return size // 2 + 1
 
 
 def choose_dropped(proposals: dict[int, Proposal]) -> dict[int, list[int]]:
@@ -240,7 +236,9 @@ class Regroup:
         return Decision(members, intake, refusal, dropped, quorum)
 
     def _quorum(self, count: Count, parts: Sequence[bytes]) -> int:
-        default = default_quorum(count, len(parts) - parts.count(RETIRED))
+        size = len(parts) - parts.count(RETIRED)
+        # Half may replace the rest, since they need the group's rendezvous, which serves only one.
+        default = (size + 1) // 2 if count == "vacant" else majority(size)
         return max(each.min_size or default for each in self._members.values())
 
     def _recall_leader(self) -> None:

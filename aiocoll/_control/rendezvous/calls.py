@@ -20,6 +20,7 @@ class Call:
     def __init__(self, endpoint: Endpoint, keys: Keys | None) -> None:
         self.endpoint = endpoint
         self.keys = keys
+        self.heartbeat_timeout = HEARTBEAT_TIMEOUT
         self.answered = False
         self.refusal: str | None = None  # Why the callee would not have this token or user.
         # Frames, and whether the connection has come up or gone down.
@@ -37,7 +38,7 @@ class Call:
         # Without keys, it is called only by one who trusts whatever answers.
         if self.keys is not None or network.may_be_public(has_token=False):
             silent_at = time.monotonic() + 0.9 * patience
-            put, options = self._inbox.put_nowait, Options(HEARTBEAT_TIMEOUT, self.keys)
+            put, options = self._inbox.put_nowait, Options(self.heartbeat_timeout, self.keys)
             on_down, on_up = partial(put, False), partial(put, True)
             self._dialer = Dialer(address, options, patience, put, on_down, on_up)
             if await self._inbox.get() is not False:
@@ -70,6 +71,11 @@ class Call:
         message = msg.decode(frame)
         self.answered |= message is not None
         return message
+
+    async def ended(self) -> None:
+        """Wait until either end has hung up, and ignore what comes until then."""
+        while await self.receive():
+            pass
 
     def hang_up(self) -> None:
         """Also wakes whoever waits for an answer."""

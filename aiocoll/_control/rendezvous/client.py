@@ -45,7 +45,8 @@ class RendezvousClient:
         self.server: server.RendezvousServer | None = None  # In which it has a share.
         self._name = name
         self._calls: set[Call] = set()
-        self._kept: list[Call] = []
+        self._kept: Call | None = None
+        self.kept_open: asyncio.Task[None] | None = None  # It ends with that call.
         self._refusal: str | None = None  # Why the last call was turned down, if it was.
         # One watch serves all who wait for joiners. Its future says that none has come so far.
         self._watch: tuple[asyncio.Task[int], asyncio.Future[None]] | None = None
@@ -83,8 +84,7 @@ class RendezvousClient:
 
     def keep_open(self, call: Call) -> None:
         """Let one of `attempts` last until this is closed."""
-        self._calls.remove(call)
-        self._kept.append(call)
+        self._kept, self.kept_open = call, asyncio.create_task(call.ended())
 
     async def local_ip(self, deadline: float) -> str:
         """Where to listen so that those who come to the rendezvous can call."""
@@ -182,7 +182,7 @@ class RendezvousClient:
             finally:
                 if watcher is not None:
                     watcher.cancel()
-                if call in self._calls:
+                if call in self._calls and call is not self._kept:
                     self._calls.remove(call)
                     call.hang_up()
             self._refusal = call.refusal
@@ -196,7 +196,7 @@ class RendezvousClient:
         return self._closing
 
     async def _close(self) -> None:
-        for call in (*self._calls, *self._kept):
+        for call in self._calls:
             call.hang_up()
         if self._listed is not None:
             await self._listing.remove(self._listed)

@@ -55,8 +55,7 @@ class Listing:
                         self._call = call
                         for entry in self._entries.values():
                             call.send(entry)
-                        while await call.receive():
-                            pass
+                        await call.ended()
                         self._call = None
         except (OSError, RendezvousError) as error:
             self._call = None

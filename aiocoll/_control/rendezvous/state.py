@@ -42,12 +42,12 @@ class Rendezvous:
     groups register to be listed, and so that a claim with no rank can be told that they are full.
     """
 
-    def __init__(self, site: bytes = b"") -> None:
-        self._site = site  # As in a roster.
+    def __init__(self, host: bytes = b"") -> None:
+        self._site = msg.Site(host, msg.new_id())
         self._forming: dict[tuple[str, str], _Forming] = {}  # By job and name.
         self._claims: dict[bytes, msg.Claim] = {}
         self._live: dict[bytes, dict[str, msg.Register]] = {}  # By peer and id.
-        self.waitlist = Waitlist(self._drop_claim, site)
+        self.waitlist = Waitlist(self._drop_claim, self._site)
 
     def receive(self, peer: bytes, message: msg.Message) -> list[Reply]:
         match message:

@@ -15,10 +15,10 @@ _OTHER_HALF = (
     "these ranks are only half of the group, and the other half, which they cannot reach, has "
     "been given newcomers. Close the group, and come back with join_running()"
 )
-_MOVED = (
-    "these ranks are only half of the group, and the rendezvous has moved to another host, so the "
-    "other half could be given newcomers at the old one. If it cannot be going on, call replace() "
-    "with min_size"
+_UNKNOWN_HALF = (
+    "these ranks are only half of the group, and the rendezvous has restarted or moved, so it does "
+    "not know whether the other half has been given newcomers. If that cannot be going on, call "
+    "replace() with min_size"
 )
 
 
@@ -28,7 +28,7 @@ class Waitlist:
     ``on_taken`` is told of each peer that it takes out of a queue, to reserve or to refuse it.
     """
 
-    def __init__(self, on_taken: Callable[[bytes], object], site: bytes) -> None:
+    def __init__(self, on_taken: Callable[[bytes], object], site: msg.Site) -> None:
         self._site = site
         self._on_taken = on_taken
         self._waiting: dict[bytes, tuple[float, msg.Apply]] = {}  # Since when, and for what.
@@ -91,8 +91,8 @@ class Waitlist:
         replies: list[Reply] = []
         for peer in list(watchers):
             watch = self._watchers[peer]
-            if watch.half is not None and watch.site != self._site:
-                replies.append(([peer], msg.Refused(_MOVED)))
+            if watch.half is not None and not self._may_choose(watch):
+                replies.append(([peer], msg.Refused(_UNKNOWN_HALF)))
             elif self._is_second_half(watch):
                 replies.append(([peer], msg.Refused(_OTHER_HALF)))
             elif watch.count:
@@ -123,6 +123,10 @@ class Waitlist:
             self._halves.append(watch.half)
         joiners = labels.settle(map(self._take, self.reserved[peer]), watch.taken)
         return msg.Recruits(joiners, site=self._site)
+
+    def _may_choose(self, watch: msg.Watch) -> bool:
+        # A firewall can show each half a death in the other, so they still need one host to decide.
+        return watch.site == self._site or (watch.saw_death and watch.site.host == self._site.host)
 
     def _is_second_half(self, watch: msg.Watch) -> bool:
         if watch.half is None:

@@ -152,7 +152,7 @@ class Connections:
         # What has come for subgroups that this rank is yet to make.
         self._early: dict[str, tuple[msg.Origin, dict[Caller, list[bytes]]]] = {}
         self._awake_at, self._paused_lately_until = time.monotonic(), 0.0
-        self._found_silent_at = -math.inf
+        self._found_silent_at = self._in_doubt_until = -math.inf
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, group_id: str, callee: Callee) -> None:
@@ -235,6 +235,10 @@ class Connections:
         since = time.monotonic() - self._found_silent_at
         return self.was_paused() and since > self.options.heartbeat_timeout
 
+    def hears_all(self) -> bool:
+        """Whether no peer has lately come near to giving this rank up for its silence."""
+        return self.options.metered and time.monotonic() >= self._in_doubt_until
+
     def _channels(self) -> list[Listener | Dialer]:
         dialers = [each.dialer for each in self._dialled.values()]
         return [each for each in (self.listener, *dialers) if each is not None]
@@ -264,6 +268,8 @@ class Connections:
                 if isinstance(channel, Dialer):
                     dialled[channel].silent = True
             longest = max(longest, max(channel.silence.seconds.values(), default=0.0))
+        if longest > timeout / 2:
+            self._in_doubt_until = time.monotonic() + 2 * timeout
         step = max(min(_INTERVAL * timeout, limit - longest), _SHORTEST_STEP)
         self._timer = reactor.loop().call_later(step, self._tick, step)
 

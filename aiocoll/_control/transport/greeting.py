@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from collections.abc import Callable
 
 from aiocoll._control.transport import network, same_user
 from aiocoll._control.transport.address import Address
@@ -47,23 +48,27 @@ async def explain(address: Address, keys: Keys | None) -> str | None:
 
 async def describe_silence(address: Address) -> str:
     """Say what happens to a connection to an address at which no rendezvous has answered."""
+    accepted = asyncio.Event()
     try:
         async with asyncio.timeout(_TIMEOUT):
-            if await _mechanism(address):
+            if await _mechanism(address, accepted.set):
                 return f"{address} accepts connections, but its process did not answer in time"
             return f"another program listens at {address}"
     except OSError as error:
+        if accepted.is_set() and not error.errno:
+            return f"the process that listens at {address} says nothing, and may be frozen"
         what = os.strerror(error.errno).lower() if error.errno else "no reply"
         return f"{what} at {address}"
 
 
-async def _mechanism(address: Address) -> bytes:
+async def _mechanism(address: Address, on_accepted: Callable[[], None] = lambda: None) -> bytes:
     loop = asyncio.get_running_loop()
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     greeting = b""
     with socket.socket(socket.AF_UNIX if address.path else family) as sock:
         sock.setblocking(False)
         await loop.sock_connect(sock, address.path or (address.host, address.port))
+        on_accepted()
         await loop.sock_sendall(sock, _OPENING)
         while len(greeting) < _MECHANISM.stop and (more := await loop.sock_recv(sock, 64)):
             greeting += more

@@ -40,6 +40,13 @@ class Member(msgspec.Struct, array_like=True, gc=False):
     label: Label = b""
 
 
+class Site(msgspec.Struct, array_like=True, frozen=True):
+    """A rendezvous: its host, and an id that is new each time that it starts."""
+
+    host: _Short = b""
+    run: Annotated[str, msgspec.Meta(max_length=32)] = ""
+
+
 class Column(msgspec.Struct, array_like=True):
     """One value a rank, with each distinct value stored once.
 
@@ -148,7 +155,7 @@ class Roster(Message):
     offers: Column
     secrets: Column
     labels: Column
-    site: _Short = b""  # The host of the rendezvous that gave it its newest ranks.
+    site: Site = Site()  # The rendezvous that gave it its newest ranks.
 
     def __post_init__(self) -> None:
         if any(len(it.packed_index) != len(self.ports) * _PLACE.itemsize for it in self._columns):
@@ -204,7 +211,8 @@ class Watch(Message):
     at_once: bool = False  # Reserve those that wait now, up to ``count``.
     # From exactly half of a group: its id, and their ranks. Only one half gets newcomers.
     half: tuple[str, list[Rank]] | None = None
-    site: _Short = b""  # That of the group's roster. No other rendezvous may choose a half.
+    site: Site = Site()  # That of the group's roster. No other rendezvous may choose a half.
+    saw_death: bool = False  # Then the other half was never whole, and a later run may choose too.
 
 
 class Joiners(Message):
@@ -218,7 +226,7 @@ class Recruits(Message):
 
     joiners: list[Member]
     outward: str = ""  # The address by which any of them, or the group, reached its host.
-    site: _Short = b""  # For the new roster.
+    site: Site = Site()  # For the new roster.
 
 
 class Admission(Message):

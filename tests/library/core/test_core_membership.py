@@ -217,7 +217,7 @@ def test_two_ranks_that_replace_each_other_do_not_both_go_on(site):
     site.newcomer("x"), site.newcomer("y")
     waiting(groups[0], 2)
     errors = [*map(failure, [group.replace(exclude=[1 - group.rank]) for group in groups])]
-    assert any("gave up on rank" in str(it) or "the other half" in str(it) for it in errors)
+    assert aiocoll.PeerLostError in map(type, errors)
 
 
 def test_only_one_half_is_given_newcomers():
@@ -226,7 +226,8 @@ def test_only_one_half_is_given_newcomers():
         state.receive(peer, Apply("g", member, 0))
 
     def answer(peer, ranks):
-        return type(state.receive(peer, Watch("g", 1, half=("id", ranks)))[0][1])
+        watch = Watch("g", 1, half=("id", ranks), saw_death=True)
+        return type(state.receive(peer, watch)[0][1])
 
     assert [answer(b"a", [0]), answer(b"b", [1]), answer(b"c", [0])] == [
         Recruits,

@@ -98,7 +98,7 @@ def fail_on_the_way_in(address, moment):
         ("grow by two", "opening"),
     ],
 )
-def test_a_newcomer_that_fails_on_its_way_in_is_passed_over(call, moment, monkeypatch):
+def test_a_newcomer_that_fails_on_its_way_in_is_passed_over(call, moment, monkeypatch, log):
     monkeypatch.setattr(regrouping, "_RETURN_SECONDS", PATIENCE)
     address = f"127.0.0.1:{free_port()}"
     options = {"address": address, "heartbeat_timeout": 1 if moment == "frozen" else 600}
@@ -107,13 +107,14 @@ def test_a_newcomer_that_fails_on_its_way_in_is_passed_over(call, moment, monkey
         groups.pop(0).close().wait(PATIENCE)
     with Ranks(fail_on_the_way_in, 1, address, moment):
         for count in range(1, 4 if call == "grow by two" else 3):
-            if count > 1:
-                late.append(aiocoll.join_running("elastic", **options))
+            if count > 1:  # With the lost rank's label, which is the default, it would go first.
+                late.append(aiocoll.join_running("elastic", label=str(count), **options))
             assert eventually(lambda count=count: groups[0].wait_joiners().wait(PATIENCE) == count)
         count = 2 if call == "grow by two" else None
         calls = [group.replace() if call == "replace" else group.grow(count) for group in groups]
         groups = sorted(results([*calls, *late]), key=lambda group: group.rank)
     assert len(groups) == groups[0].world_size and "doomed" not in groups[0].labels
+    assert "starts again without 'doomed', which died or froze" in log.text
     assert_usable(groups)
     results([group.close() for group in groups])
 
@@ -142,6 +143,20 @@ def serve(restarted, auto):
     answer = group.rank, group.parent_ranks, total(group, 1)
     group.close().wait()
     return answer
+
+
+def replace_the_host():
+    group = aiocoll.join(heartbeat_timeout=600).wait()
+    if group.rank == 0:
+        return Ranks.hear("never")
+    late = aiocoll.join_running()
+    with group.replace(exclude=[0]) as replaced, late:
+        return replaced.parent_ranks
+
+
+def test_one_of_two_replaces_a_stuck_rank_that_runs_the_rendezvous():
+    with Ranks(replace_the_host, 2) as job:
+        assert job.results([1]) == [[None, 1]]
 
 
 def test_a_restarted_worker_takes_its_place_with_the_same_call(tmp_path_factory):
