@@ -25,17 +25,22 @@ class Messenger(Backend):
     def __init__(self, native: _native.Endpoint) -> None:
         self._native = native
         self._lock = threading.RLock()
-        self._unsent: defaultdict[object, deque[Iterator[Call]]] = defaultdict(deque)
+        self._unsent: defaultdict[object, deque[tuple[Call, Iterator[Call]]]]
+        self._unsent = defaultdict(deque)
         self._under_way: Counter[object] = Counter()
 
     def start(self, call: Call) -> None:
         with self._lock:
-            self._unsent[call.kind, call.peer].append(self._parts(call))
+            self._unsent[call.kind, call.peer].append((call, self._parts(call)))
         self._advance((call.kind, call.peer))
 
     def close(self) -> None:
+        """The log has closed by now. That ends the parts under way, but not the calls behind."""
         with self._lock:
+            calls = [call for unsent in self._unsent.values() for call, _ in unsent]
             self._unsent.clear()
+        for call in calls:
+            call.finish(ConnectionError("the log was closed before the object had crossed"))
 
     def _parts(self, call: Call) -> Iterator[Call]:
         (whole,) = call.inputs or call.outputs
@@ -50,7 +55,7 @@ class Messenger(Backend):
         with self._lock:
             unsent = self._unsent[queue]
             while unsent and self._under_way[queue] < _WINDOW:
-                if (part := next(unsent[0], None)) is None:
+                if (part := next(unsent[0][1], None)) is None:
                     unsent.popleft()
                     continue
                 self._under_way[queue] += 1

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from core_helpers import failure
+from waiting import eventually
 
 import aiocoll
-from aiocoll.testing import Ranks
+from aiocoll._backends import discovery, launcher
+from aiocoll.testing import Ranks, local_groups
 
 CYCLES = int(os.environ.get("AIOCOLL_TEST_CYCLES", 60))
 OPERATIONS = int(os.environ.get("AIOCOLL_TEST_OPERATIONS", 30_000))
@@ -80,3 +83,14 @@ async def operate(backend, count):
 def test_keyed_operations_leak_nothing(backend):
     measured = Ranks.run(operate, 2, backend, OPERATIONS, timeout=60 + OPERATIONS / 2000)
     assert_flat(measured, blocks=2000)
+
+
+def test_an_abort_lets_go_of_a_large_object_that_was_crossing_the_network(monkeypatch):
+    monkeypatch.setattr(discovery, "all_share_memory", lambda offers: False)
+    before = set(launcher._running)
+    with local_groups(2, backend="zmq") as (sender, receiver):
+        ends = sender.send_object(bytes(64 * 2**20), 1), receiver.recv_object(0)
+        assert eventually(lambda: len(launcher._running - before) > 2)
+        sender.abort()
+        assert all(isinstance(failure(each), aiocoll.CollectiveError) for each in ends)
+    assert eventually(lambda: launcher._running <= before)
