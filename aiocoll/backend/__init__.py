@@ -1,6 +1,7 @@
 """The plugin interface: all that a backend may import. docs/backends.md teaches it."""
 
 from aiocoll._core.exiting import ExitHold
+from aiocoll._core.libtorch import preload_torch
 from aiocoll._core.outcomes import DONE, Done, Outcome
 from aiocoll.backend._calls import Buffer, Call
 from aiocoll.backend._classes import (
@@ -25,4 +26,5 @@ __all__ = [
     "Outcome",
     "SharedMemoryBackend",
     "StreamBackend",
+    "preload_torch",
 ]

@@ -1,15 +1,13 @@
 """The Gloo backend: torch's ProcessGroupGloo over TCP. torch is loaded only when it opens."""
 
-import ctypes
 import importlib.util
 import os
 import re
-import sys
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from aiocoll.backend import Backend, Call, Context
+from aiocoll.backend import Backend, Call, Context, preload_torch
 
 from ._exiting import exit_held
 
@@ -33,20 +31,6 @@ def _version(package: str) -> str:
         text = Path(package).with_name("version.py").read_text()
         return str(re.findall(r"^__version__ = ['\"](.+)['\"]", text, re.MULTILINE)[0])
     return "of an unknown version"
-
-
-def _preload_torch() -> None:
-    """Load torch's largest library without the GIL. An import would hold that for all the time."""
-    spec = None if "torch" in sys.modules else importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None or sys.platform != "linux":
-        return
-    folder = os.path.join(os.path.dirname(spec.origin), "lib")
-    dlopen = ctypes.CDLL(None).dlopen
-    dlopen.restype = ctypes.c_void_p
-    # In torch's own order and modes. What fails here is left to the import.
-    for name, mode in ("global_deps", os.RTLD_GLOBAL), ("cpu", os.RTLD_LOCAL):
-        if not dlopen(os.fsencode(f"{folder}/libtorch_{name}.so"), os.RTLD_NOW | mode):
-            return
 
 
 class GlooBackend(Backend):
@@ -83,7 +67,7 @@ class GlooBackend(Backend):
         self._engine = None
         if context.world_size > 1:  # A lone rank is given no calls, so it is spared the import.
             with exit_held(True):
-                _preload_torch()
+                preload_torch()
                 from ._engine import Engine
 
                 self._engine = Engine(context)

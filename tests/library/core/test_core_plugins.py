@@ -287,7 +287,7 @@ EXPORTS = {
     """,
     aiocoll.backend: """
         API_VERSION DONE Backend Buffer Call Context Done ExitHold Gpu Outcome
-        SharedMemoryBackend StreamBackend
+        SharedMemoryBackend StreamBackend preload_torch
     """,
     aiocoll.testing: "Conformance LocalGroups Ranks distributed_fixture local_groups",
 }
