@@ -44,7 +44,6 @@ class NcclBackend(StreamBackend):
         if sys.platform != "linux":
             return "NCCL runs on Linux only"
         try:
-            _finding.require_driver()
             _finding.find_library()
         except _finding.Unusable as error:
             return str(error)

@@ -19,16 +19,6 @@ class Unusable(RuntimeError):
     """Says why NCCL cannot be used, and what to do."""
 
 
-def require_driver() -> None:
-    try:
-        ctypes.CDLL("libcuda.so.1")  # This does not start it, so the process may still fork.
-    except OSError:
-        raise Unusable(
-            "there is no NVIDIA driver (libcuda.so.1). Install one, or in a container, pass the "
-            "GPUs in"
-        ) from None
-
-
 def find_library() -> str:
     """A path, or the bare name if it is the system loader that knows the path."""
     if given := os.environ.get(_VARIABLE):

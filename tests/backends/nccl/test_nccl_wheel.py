@@ -77,8 +77,8 @@ from aiocoll_nccl import NcclBackend
 try:
     ctypes.CDLL("libcuda.so.1")
 except OSError:
-    print(NcclBackend.unavailable())
-    assert "no NVIDIA driver" in aiocoll.backends()["nccl"].reason
+    print(aiocoll.backends()["nccl"].reason)
+    assert NcclBackend.unavailable() is None
     assert "libnccl" not in open("/proc/self/maps").read(), "asking must not load it"
     place = dict(rank=0, world_size=1, hosts=[b""], address="127.0.0.1")
     gpu = Gpu(ordinal=0, uuid=b"", stream=0)
@@ -89,6 +89,6 @@ except OSError:
 """)
     if not printed:
         pytest.skip("this machine has a driver")
-    assert "there is no NVIDIA driver (libcuda.so.1). Install one" in printed
+    assert printed.startswith("no NVIDIA driver") and "Install one" in printed
     assert "ncclCommInitRankConfig failed with NCCL error 1" in printed
     assert "Check that the driver is new enough" in printed
