@@ -46,19 +46,19 @@ class MpiBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         # Checked first, because MPI hangs or aborts on either.
-        card = json.dumps([os.environ.get("PMIX_NAMESPACE"), _launcher_rank()])
-        jobs, ranks = zip(*map(json.loads, context.exchange(card.encode())), strict=True)
+        own = json.dumps([os.environ.get("PMIX_NAMESPACE"), _launcher_rank()])
+        jobs, ranks = zip(*map(json.loads, context.exchange(own.encode())), strict=True)
         if len(set(jobs)) > 1:
             raise RuntimeError("the ranks belong to different MPI jobs. Start all with one mpirun")
         if len(set(ranks)) < len(ranks):
             raise RuntimeError("two ranks share one MPI process. Give each its own, with mpirun -n")
 
-        from ._channel import Channel
+        from ._communicator import Communicator
 
-        self._channel = Channel(context)
+        self._communicator = Communicator(context)
 
     def start(self, call: Call) -> None:
-        self._channel.start(call)
+        self._communicator.start(call)
 
     def close(self) -> None:
-        self._channel.close()
+        self._communicator.close()

@@ -39,15 +39,15 @@ class _Progress:
         self._failed: list[Work] = []
         self._busy_until = self._left_due = 0.0
         self._finalised = threading.Event()
-        self._heeding = threading.Lock()
+        self._keyval_lock = threading.Lock()
         self._keyval: int | None = None
         self._thread = threading.Thread(target=self._run, name="aiocoll-mpi", daemon=True)
         self._thread.start()
         atexit.register(self._stop)
 
-    def heed_finalize(self) -> None:
+    def watch_finalize(self) -> None:
         """No thread may be inside MPI when it ends. It first deletes COMM_SELF's attributes."""
-        with self._heeding:
+        with self._keyval_lock:
             if self._keyval is None:
                 self._keyval = MPI.Comm.Create_keyval(delete_fn=self._leave_mpi)
                 MPI.COMM_SELF.Set_attr(self._keyval, True)
@@ -55,16 +55,16 @@ class _Progress:
     def submit(self, work: Work) -> None:
         self._inbox.put(partial(self._post, work))
 
-    def retire(self, owner: object, farewell: Work) -> None:
-        def retire() -> None:
-            self._post(farewell)
+    def close(self, owner: object, last: Work) -> None:
+        def close() -> None:
+            self._post(last)
             self._left += [work for work in self._running if work.owner is owner]
             self._running = [work for work in self._running if work.owner is not owner]
 
-        self._inbox.put(retire)
+        self._inbox.put(close)
 
     def _run(self) -> None:
-        while self._take_orders():
+        while self._run_jobs():
             if self._running:
                 self._running = [work for work in self._running if not self._ended(work)]
             elif not self._finalised.is_set():
@@ -73,8 +73,8 @@ class _Progress:
                 self._left = [work for work in self._left if not self._ended(work)]
                 self._left_due = monotonic() + _LONGEST_NAP_SECONDS
 
-    def _take_orders(self) -> bool:
-        """Wait until the next poll is due, or an order comes. False means stop."""
+    def _run_jobs(self) -> bool:
+        """Wait until the next poll is due, or a job comes. False means stop."""
         quiet = monotonic() - self._busy_until
         nap: float | None
         if self._running:
@@ -84,10 +84,10 @@ class _Progress:
         if nap == 0:
             os.sched_yield()
         with suppress(queue.Empty):
-            order = self._inbox.get(nap != 0, nap)
-            while order is not None:
-                order()
-                order = self._inbox.get_nowait()
+            job = self._inbox.get(nap != 0, nap)
+            while job is not None:
+                job()
+                job = self._inbox.get_nowait()
             return False
         return True
 

@@ -26,22 +26,23 @@ _LINGER_SECONDS = 0.25
 _EXIT_SECONDS = 1.0
 _RELAXED_CAPTURE = 2
 
-_Lane: TypeAlias = tuple[str, int | None] | None
+_Direction: TypeAlias = tuple[str, int | None] | None
+"""Sending to or receiving from one peer. None is for the collectives."""
 
 _running: "weakref.WeakSet[Progress]" = weakref.WeakSet()
-_exposed: list[object] = []
+_kept_for_kernels: list[object] = []
 
 
 class Progress:
     """Collectives run one at a time, and beside them one send and one receive for each peer."""
 
-    def __init__(self, team: Team, gpu: Gpu | None = None) -> None:
+    def __init__(self, team: Team, gpu: Gpu | None) -> None:
         self._team = team
         self._gpu = gpu
         self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
-        self._lanes: dict[_Lane, deque[Call]] = {}
-        self._requests: dict[_Lane, Any] = {}
-        self._stirred = self._looking_until = float("-inf")
+        self._queues: dict[_Direction, deque[Call]] = {}
+        self._requests: dict[_Direction, Any] = {}
+        self._active_at = self._looking_until = float("-inf")
         self._closing = self._told_to_close = False
         self._thread = threading.Thread(target=self._run, name="aiocoll-ucc", daemon=True)
         self._thread.start()
@@ -63,7 +64,7 @@ class Progress:
             if self._gpu is not None:
                 _make_current(self._gpu.ordinal)
             self._serve()
-            if not self._lanes:
+            if not self._queues:
                 self._team.deliver()
         except Exception as error:
             self._end(error.with_traceback(None))
@@ -78,21 +79,21 @@ class Progress:
             before = thread_time()
             self._team.poll()
             cost = thread_time() - before
-            if self._lanes:
+            if self._queues:
                 cheapest = min(cheapest, cost)
                 if cost > 2 * cheapest + _WORKING_SECONDS:
                     if pause == 0:
-                        self._stirred = monotonic()
+                        self._active_at = monotonic()
                     else:  # It may only have had cold caches, so it earns a short look.
                         self._looking_until = monotonic() + 4 * cost
-            for lane in list(self._requests):
-                self._advance(lane)
+            for direction in list(self._requests):
+                self._advance(direction)
 
     def _pause(self) -> float | None:
         """How long to wait for a new call before the next poll."""
         now = monotonic()
-        quiet = now - self._stirred
-        if self._lanes:
+        quiet = now - self._active_at
+        if self._queues:
             spinning = quiet < _SPIN_SECONDS or now < self._looking_until
             return 0 if spinning else min(quiet / 4, _LONGEST_NAP_SECONDS)
         if quiet < _LINGER_SECONDS:
@@ -108,41 +109,41 @@ class Progress:
             call = self._inbox.get(timeout=seconds)
             stale = seconds != 0
             while call is not None:
-                lane = (call.kind, call.peer) if call.kind in ("send", "recv") else None
-                self._lanes.setdefault(lane, deque()).extend(self._team.steps(call))
+                direction = (call.kind, call.peer) if call.kind in ("send", "recv") else None
+                self._queues.setdefault(direction, deque()).extend(self._team.steps(call))
                 if stale:  # Or a send would succeed on a connection that has just broken.
                     self._team.poll()
                     stale = False
-                self._advance(lane)
+                self._advance(direction)
                 call = self._inbox.get_nowait()
         except queue.Empty:
             return True
         self._told_to_close = True
         return False
 
-    def _advance(self, lane: _Lane) -> None:
-        calls = self._lanes[lane]
+    def _advance(self, direction: _Direction) -> None:
+        calls = self._queues[direction]
         while calls:
-            if lane not in self._requests:
-                self._requests[lane] = self._team.post(calls[0])
-                self._stirred = monotonic()
-            if not self._team.collect(self._requests[lane]):
+            if direction not in self._requests:
+                self._requests[direction] = self._team.post(calls[0])
+                self._active_at = monotonic()
+            if not self._team.collect(self._requests[direction]):
                 return
-            del self._requests[lane]
-            self._stirred = monotonic()
+            del self._requests[direction]
+            self._active_at = monotonic()
             self._team.note_success(calls[0])
             calls.popleft().finish()
-        del self._lanes[lane]
+        del self._queues[direction]
 
     def _end(self, error: Exception) -> None:
         """Destroy the team, and then fail the calls that are left."""
         self._team.destroy()
-        calls = [call for lane in self._lanes.values() for call in lane]
+        calls = [call for each in self._queues.values() for call in each]
         if self._gpu:  # UCC's kernels cannot be stopped or waited for.
-            _exposed.extend(
-                (lane[0].inputs, lane[0].outputs) for lane in self._lanes.values() if lane
+            _kept_for_kernels.extend(
+                (each[0].inputs, each[0].outputs) for each in self._queues.values() if each
             )
-        self._lanes.clear()
+        self._queues.clear()
         for call in calls:
             call.finish(error)
 

@@ -82,7 +82,7 @@ def _attach(fd: int, rules: list[tuple[int, int, int, int]]) -> bool:
     return not libc.setsockopt(fd, socket.SOL_SOCKET, _SO_ATTACH_FILTER, program, len(program))
 
 
-class _Census:
+class _ConnectionIndex:
     """The process's connections, by each of their ends. One listing serves many groups."""
 
     def __init__(self) -> None:
@@ -100,8 +100,8 @@ class _Census:
             return [fd for end in ends for fd in self._fds.get(end, ())]
 
 
-_census = _Census()
-os.register_at_fork(after_in_child=lambda: _Census.__init__(_census))
+_index = _ConnectionIndex()
+os.register_at_fork(after_in_child=lambda: _ConnectionIndex.__init__(_index))
 
 
 def have_unsent_data(listeners: frozenset[Address], since: float) -> bool:
@@ -109,7 +109,7 @@ def have_unsent_data(listeners: frozenset[Address], since: float) -> bool:
     count = ffi.new("int *")
     return any(
         not libc.ioctl(fd, termios.TIOCOUTQ, count) and count[0] and listeners & _ends(fd)
-        for fd in _census.connections(listeners, since)
+        for fd in _index.connections(listeners, since)
     )
 
 

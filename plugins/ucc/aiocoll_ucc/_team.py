@@ -88,12 +88,12 @@ class Team:
     def _admit_peers(self, context: Context) -> None:
         self._listeners = _sockets.Listeners(self._worker.address())
         own = self._listeners.addresses
-        cards = [*map(json.loads, context.exchange(json.dumps([context.address, own]).encode()))]
-        self._ends = frozenset((ip, port) for _, ends in cards for ip, port in ends)
-        self._listeners.admit([ip for ip, _ in (*cards, *self._ends)])
-        peers = set(range(self._size)) - {self._rank}
+        peers = [*map(json.loads, context.exchange(json.dumps([context.address, own]).encode()))]
+        self._ends = frozenset((ip, port) for _, ends in peers for ip, port in ends)
+        self._listeners.admit([ip for ip, _ in (*peers, *self._ends)])
+        others = set(range(self._size)) - {self._rank}
         self._unmet: set[tuple[str, int | None]] = {
-            (kind, peer) for kind in ("send", "recv") for peer in peers
+            (kind, peer) for kind in ("send", "recv") for peer in others
         }
         self._connected = time.monotonic()
         self._own_ips = [ip for ip, _ in own]

@@ -32,7 +32,7 @@ _OWN_DESCRIPTORS = 24
 _EVENT = struct.Struct("=HI")
 
 
-class _Card(msgspec.Struct, array_like=True):
+class _PeerInfo(msgspec.Struct, array_like=True):
     """What a rank tells the others of itself."""
 
     ip: str
@@ -57,13 +57,13 @@ class Sockets:
         name = b"n" + os.urandom(16)  # Names that begin with a zero are libzmq's own.
         with _listen(context.address) as listener, contextlib.ExitStack() as undo:
             ip, port = listener.getsockname()[:2]
-            own = _Card(ip, port, public_key, name)
-            cards = context.exchange(msgspec.msgpack.encode(own))
-            self._cards = [msgspec.msgpack.decode(each, type=_Card) for each in cards]
-            self.names = [card.name for card in self._cards]
+            own = _PeerInfo(ip, port, public_key, name)
+            parts = context.exchange(msgspec.msgpack.encode(own))
+            self._peers = [msgspec.msgpack.decode(each, type=_PeerInfo) for each in parts]
+            self.names = [peer.name for peer in self._peers]
             self.ranks = {name: rank for rank, name in enumerate(self.names)}
             self._dialled: dict[str, int] = {}
-            _forking.listeners[self] = [(card.ip, card.port) for card in self._cards]
+            _forking.listeners[self] = [(peer.ip, peer.port) for peer in self._peers]
             undo.callback(_forking.listeners.pop, self, None)
 
             # libzmq aborts if it finds none for a new context's threads.
@@ -104,12 +104,12 @@ class Sockets:
             self._undo = undo.pop_all()
 
     def dial(self, rank: int) -> None:
-        card = self._cards[rank]
-        self.outbound.set(zmq.CURVE_SERVERKEY, card.public_key)
-        self.outbound.set(zmq.CONNECT_ROUTING_ID, card.name)
-        self.outbound.set(zmq.IPV6, ":" in card.ip)
-        self.outbound.connect(card.endpoint)
-        self._dialled[card.endpoint] = rank
+        peer = self._peers[rank]
+        self.outbound.set(zmq.CURVE_SERVERKEY, peer.public_key)
+        self.outbound.set(zmq.CONNECT_ROUTING_ID, peer.name)
+        self.outbound.set(zmq.IPV6, ":" in peer.ip)
+        self.outbound.connect(peer.endpoint)
+        self._dialled[peer.endpoint] = rank
 
     def ended(self) -> Iterator[tuple[int, str]]:
         """The ranks to which a connection has failed, and how. Nothing more is sent to them."""

@@ -95,8 +95,8 @@ def test_finalising_just_after_a_close_waits_for_the_polling_thread(job):
     source = """
         import threading, time
         from mpi4py import MPI
-        from aiocoll_mpi._channel import Channel
-        inside, seen, farewell = threading.Event(), [], Channel._say_farewell
+        from aiocoll_mpi._communicator import Communicator
+        inside, seen, farewell = threading.Event(), [], Communicator._exchange_counts
 
         def slow_farewell(*args):
             inside.set()
@@ -104,7 +104,7 @@ def test_finalising_just_after_a_close_waits_for_the_polling_thread(job):
             seen.append(MPI.Is_finalized())
             farewell(*args)
 
-        Channel._say_farewell = slow_farewell
+        Communicator._exchange_counts = slow_farewell
         group = join("a", 0, 1).wait()
         group.barrier().wait()
         group.close().wait()

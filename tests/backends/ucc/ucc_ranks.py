@@ -41,7 +41,7 @@ def cut(backend):
     """Shut down the TCP connections of a backend's group."""
     from aiocoll_ucc import _sockets
 
-    for fd in _sockets._Census().connections(backend._progress._team._ends, 0):
+    for fd in _sockets._ConnectionIndex().connections(backend._progress._team._ends, 0):
         with suppress(OSError), socket.socket(fileno=os.dup(fd)) as connection:
             connection.shutdown(socket.SHUT_RDWR)
 

@@ -64,7 +64,7 @@ def assert_moves(group, source=0, target=1, size=FRAME_BYTES + 1):
 
 
 def card_of(engine):
-    return engine._engine._sockets._cards[engine.context.rank]
+    return engine._engine._sockets._peers[engine.context.rank]
 
 
 def descriptors():
