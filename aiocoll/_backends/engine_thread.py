@@ -4,20 +4,18 @@ import concurrent.futures
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from aiocoll._core.threads import run_alone
+from aiocoll._core.threads import run_alone, with_future
 
 T = TypeVar("T")
-
-_Job = tuple[Callable[[], Any], concurrent.futures.Future[Any]]
 
 
 class EngineThread:
     """A queue of jobs, which the thread that calls `serve` runs in order."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     @classmethod
     def start(cls) -> "EngineThread":
@@ -34,22 +32,17 @@ class EngineThread:
         _started[id(engine)] = self
 
     def submit(self, job: Callable[[], T]) -> concurrent.futures.Future[T]:
-        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        outcome.set_running_or_notify_cancel()
-        self._jobs.put((job, outcome))
+        run, outcome = with_future(job)
+        self._jobs.put(run)
         return outcome
 
     def stop(self) -> None:
         self._jobs.put(None)
 
     def serve(self) -> None:
-        while (taken := self._jobs.get()) is not None:
-            job, outcome = taken
-            try:
-                outcome.set_result(job())
-            except BaseException as error:
-                outcome.set_exception(error)
-            del taken, job, outcome
+        while (run := self._jobs.get()) is not None:
+            run()
+            del run  # Or what it refers to would be kept alive until the next one.
 
 
 _started: dict[int, EngineThread] = {}

@@ -31,7 +31,7 @@ _TAG = "open"
 # Bad news takes the place of a rank's data, so that it reaches the others at any of their
 # exchanges. It sorts after all plain data, so a rank rules it out without a loop over the ranks.
 _MARK = b"\xff" * 8
-_QUOTED, _FAILED, _DESERTED = _MARK + b"+", _MARK + b"-", _MARK + b"?"
+_QUOTED, _FAILED, _LEFT = _MARK + b"+", _MARK + b"-", _MARK + b"?"
 _BUSY, _WAITING = _MARK + b"b", _MARK + b"w"
 # How long an engine may keep its rank from the next round. It doubles from one to the next.
 _FIRST_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 1.0, 4.0
@@ -129,9 +129,9 @@ async def open_backend(
     ) -> None:
         """Return once the step has succeeded on every rank."""
         # An engine that waits for a dead rank to connect may never return.
-        if gone := await _outlasted(step, control, rounds, limit):
-            control.contribute(_TAG, _DESERTED + msgspec.msgpack.encode(gone))
-            raise _deserted(control, name, gone)
+        if gone := await _wait_for_step(step, control, rounds, limit):
+            control.contribute(_TAG, _LEFT + msgspec.msgpack.encode(gone))
+            raise _ranks_left(control, name, gone)
         if not step.done():
             what = proof.outstanding() if proof else "connecting"
             span = "join_timeout" if monotonic() >= deadline else f"{limit:.0f} s"
@@ -228,7 +228,7 @@ class _Rounds:
             parts = await self._control.exchange(_TAG, part)
             if max(parts) < _MARK:
                 return parts
-            if any(each.startswith((_FAILED, _DESERTED)) for each in set(parts)):
+            if any(each.startswith((_FAILED, _LEFT)) for each in set(parts)):
                 self._verdict = _bad_news(self._control, self._name, parts)
         if self._verdict is not None:
             raise self._verdict
@@ -240,17 +240,17 @@ class _Rounds:
         return [each.removeprefix(_QUOTED) for each in parts]
 
 
-async def _outlasted(
-    opening: concurrent.futures.Future[Any], control: ControlChannel, rounds: _Rounds, limit: float
+async def _wait_for_step(
+    step: concurrent.futures.Future[Any], control: ControlChannel, rounds: _Rounds, limit: float
 ) -> list[int]:
     """Wait for a step to end or run out of time, or else list the ranks that left before that."""
-    opened = asyncio.wrap_future(opening)
+    awaited = asyncio.wrap_future(step)
     patience, scale = _FIRST_PATIENCE_SECONDS, max(1, len(control.hosts) / _PATIENT_RANKS)
     try:
         while True:
             seconds = min(patience * scale, rounds.seconds_left(limit))
             ended, _ = await asyncio.wait(
-                [opened, control.departed], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+                [awaited, control.departed], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
             )
             if ended:
                 break
@@ -259,12 +259,12 @@ async def _outlasted(
             with suppress(PeerLostError):  # The departure tells of it.
                 await rounds.attend_as_busy()
             patience = min(2 * patience, _LONGEST_PATIENCE_SECONDS)
-        if not opening.done():
-            await asyncio.wait([opened], timeout=_DEPARTURE_GRACE_SECONDS)
-        return [] if opening.done() else await control.departure()
+        if not step.done():
+            await asyncio.wait([awaited], timeout=_DEPARTURE_GRACE_SECONDS)
+        return [] if step.done() else await control.departure()
     finally:
-        if not opened.cancel():
-            opened.exception()  # The caller reads it from the original.
+        if not awaited.cancel():
+            awaited.exception()  # The caller reads it from the original.
 
 
 def _bad_news(control: ControlChannel, name: str, parts: list[bytes]) -> CollectiveError:
@@ -272,9 +272,9 @@ def _bad_news(control: ControlChannel, name: str, parts: list[bytes]) -> Collect
     for rank, part in enumerate(parts):
         if part.startswith(_FAILED):
             failures.setdefault(part.removeprefix(_FAILED).decode(), []).append(rank)
-        elif part.startswith(_DESERTED) and not failures:
-            gone = msgspec.msgpack.decode(part.removeprefix(_DESERTED), type=list[int])
-            return _deserted(control, name, gone)
+        elif part.startswith(_LEFT) and not failures:
+            gone = msgspec.msgpack.decode(part.removeprefix(_LEFT), type=list[int])
+            return _ranks_left(control, name, gone)
     reasons = [f"on {name_ranks(ranks)}: {why}" for why, ranks in failures.items()]
     if len(reasons) > _MAX_REASONS:
         reasons[_MAX_REASONS:] = [f"and in {len(reasons) - _MAX_REASONS} more ways"]
@@ -283,7 +283,7 @@ def _bad_news(control: ControlChannel, name: str, parts: list[bytes]) -> Collect
     )
 
 
-def _deserted(control: ControlChannel, name: str, ranks: list[int]) -> PeerLostError:
+def _ranks_left(control: ControlChannel, name: str, ranks: list[int]) -> PeerLostError:
     return PeerLostError(
         f"group {control.name!r}: {name_ranks(ranks)} closed or died while backend {name!r} was "
         "opening. Look there for the cause, and join again",

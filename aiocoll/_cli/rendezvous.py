@@ -6,6 +6,9 @@ import signal
 
 import click
 
+from aiocoll._control import serve_rendezvous
+from aiocoll._launch.environment import token_in
+
 
 @click.command()
 @click.argument("address", default="tcp://127.0.0.1:0")
@@ -15,9 +18,7 @@ def rendezvous(address: str) -> None:
     Prints the address once it is listening; port 0, the default, picks a free one. The token is
     read from AIOCOLL_TOKEN.
     """
-    from aiocoll._control import serve_rendezvous
-
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    token = os.environ.get("AIOCOLL_TOKEN", "").strip() or None
+    token = token_in(os.environ)
     with contextlib.suppress(KeyboardInterrupt):
         serve_rendezvous(address, click.echo, token)

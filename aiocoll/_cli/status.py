@@ -12,6 +12,7 @@ from aiocoll._control import Status, parse_address, query_status
 from aiocoll._control.labels import legend
 from aiocoll._core import reactor
 from aiocoll._core.errors import name_ranks
+from aiocoll._launch.environment import token_in
 
 _ABSENCES = {"silent": "no answer", "closed": "closed", "lost": "lost"}
 
@@ -33,7 +34,7 @@ def status(address: str, as_json: bool, timeout: float) -> None:
     """
     if not 0 < timeout < math.inf:
         raise click.BadParameter("give a number of seconds above zero", param_hint="--timeout")
-    token = os.environ.get("AIOCOLL_TOKEN", "").strip() or None
+    token = token_in(os.environ)
     found = reactor.spawn(query_status(parse_address(address), token, timeout)).result()
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(found), indent=2))

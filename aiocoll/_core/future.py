@@ -465,9 +465,9 @@ def first_settled(futures: Sequence[Future[Any]]) -> Future[None]:
     return settled
 
 
-def _new_lock() -> None:
+def _renew_lock() -> None:
     global _lock
     _lock = new_lock()
 
 
-os.register_at_fork(after_in_child=_new_lock)
+os.register_at_fork(after_in_child=_renew_lock)

@@ -8,6 +8,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from aiocoll._core.locks import new_lock
@@ -57,17 +58,24 @@ def run_soon(job: Callable[[], None]) -> None:
 
 def run_alone(job: Callable[[], T], name: str) -> concurrent.futures.Future[T]:
     """Run a job that may block on a thread of its own."""
-    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(job())
-        except BaseException as error:
-            outcome.set_exception(error)
-
+    run, outcome = with_future(job)
     threading.Thread(target=run, name=name, daemon=True).start()
     return outcome
+
+
+def with_future(job: Callable[[], T]) -> tuple[Callable[[], None], concurrent.futures.Future[T]]:
+    """A function that runs the job and never raises, and the future that it then ends."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+    return partial(_run, job, outcome), outcome
+
+
+def _run(job: Callable[[], T], outcome: concurrent.futures.Future[T]) -> None:
+    try:
+        outcome.set_result(job())
+    except BaseException as error:
+        outcome.set_exception(error)
+        del job, outcome  # The traceback has this frame, which would make a cycle.
 
 
 def _forget() -> None:

@@ -41,6 +41,10 @@ _WAYS_TO_GIVE = (
 )
 
 
+def token_in(environ: Environ) -> str | None:
+    return text(environ, "AIOCOLL_TOKEN") or None
+
+
 def discover(
     rank: int | None = None,
     world_size: int | None = None,
@@ -51,7 +55,7 @@ def discover(
     """Fill in what the arguments leave out. With nothing to go on, the group has one rank."""
     if token is not None and not isinstance(token, str):
         raise TypeError(f"token must be a str, not {type(token).__name__}")
-    token = (token or "").strip() or text(environ, "AIOCOLL_TOKEN") or None
+    token = (token or "").strip() or token_in(environ)
     backend = text(environ, "AIOCOLL_BACKEND").lower() or None
 
     found_rank = None if rank is None else (integer(rank, "rank"), "rank=")
@@ -97,14 +101,12 @@ def discover(
     )
 
 
-def discover_address(
-    address: str | None, token: str | None, environ: Environ = os.environ
-) -> Placement:
+def discover_address(address: str | None, token: str | None) -> Placement:
     """For a process that has no rank yet, and needs only to know where to ask for one."""
-    alone = discover(0, 1, address, token, environ)
+    alone = discover(0, 1, address, token)
     if alone.address is not None:
         return alone
-    found = _meeting(environ, alone.token)
+    found = _meeting(os.environ, alone.token)
     if found is None:
         raise RendezvousError(f"cannot join a running group without {_WAYS_TO_GIVE[2]}")
     if isinstance(found[0], SharedStore):
@@ -116,16 +118,14 @@ def discover_address(
     return replace(alone, address=where.address if isinstance(where, DerivedAddress) else where)
 
 
-def discover_auto(
-    world_size: int | None, address: str | None, token: str | None, environ: Environ = os.environ
-) -> Placement:
+def discover_auto(world_size: int | None, address: str | None, token: str | None) -> Placement:
     """For ``rank="auto"``. A launcher's variables describe the workers' parent, so none counts."""
     if world_size is None:
         raise ValueError('rank="auto" needs world_size=, the number of processes that will join')
     size = check_count(world_size, "world_size")
-    place = discover(0, 1, address, token, environ)
+    place = discover(0, 1, address, token)
     where = place.address
-    if where is None and (found := OWN.meeting(environ, bool(place.token))):
+    if where is None and (found := OWN.meeting(os.environ, bool(place.token))):
         where = found[0] if isinstance(found[0], Address) else None
     if where is None and size > 1:
         raise RendezvousError('cannot join with rank="auto" without address= or AIOCOLL_ADDRESS')

@@ -41,8 +41,7 @@ async def open_log(
             engine = discovery.SoloBackend(context_of(control))
         if engine is not None:
             undo.callback(run_last, engine, engine.close, "aiocoll-close")
-        if on_gpu is not None:
-            undo.callback(run_last, on_gpu, lambda: on_gpu.close(abort=True), "aiocoll-close")
+        undo.callback(_abort, on_gpu)
         bypass = all(offer.bypass for offer in discovery.distinct(control.offers).values())
         host = None
         if isinstance(backend, Backend) and discovery.all_share_memory(control.offers):
@@ -55,7 +54,11 @@ async def open_log(
     except BaseException:
         log.close()
         link.release()
-        if on_gpu is not None:
-            run_last(on_gpu, lambda: on_gpu.close(abort=True), "aiocoll-close")
+        _abort(on_gpu)
         raise
     return link, name, on_gpu
+
+
+def _abort(engine: StreamBackend | None) -> None:
+    if engine is not None:
+        run_last(engine, lambda: engine.close(abort=True), "aiocoll-close")
