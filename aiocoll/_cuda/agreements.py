@@ -34,8 +34,9 @@ class Agreements:
             return then([own])
         numbers = np.array([own] if peer is None else [own, 0], "<i8")
         mine, theirs = [Buffer(numbers[:1], "int64")], [Buffer(numbers[1:], "int64")]
-        calls = [Call("allreduce", mine, (), "max", key=key, encrypted=True)]
-        if peer is not None:
+        if peer is None:
+            calls = [Call("allreduce", mine, (), "max", key=key, encrypted=True)]
+        else:
             calls = [
                 Call("send", mine, (), "", peer, key, encrypted=True),
                 Call("recv", (), theirs, "", peer, key, encrypted=True),

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from aiocoll._algorithms.plan import MESSAGES
 from aiocoll._arrays.adapter import Array, dlpack_gpu, from_torch, library_of, new_array, present
 from aiocoll._arrays.binding import Binding
 from aiocoll._arrays.dtypes import identify, storage_of
@@ -171,7 +172,7 @@ class GpuArrays:
         queued = partial(hand_off, device, handoff, result)
         fields = like.kind, like.inputs, like.outputs, like.op, like.peer, like.key, like.signature
         made = DeviceCall(*fields, device=device, ready=tuple(self.ready), queued=queued)
-        if self._batch is not None and like.kind in ("send", "recv"):
+        if self._batch is not None and like.kind in MESSAGES:
             made.batch = self._batch
         made.workspace = self._workspace
         return made

@@ -11,7 +11,7 @@ from aiocoll.backend import DONE, Backend, Call, Context, Outcome, StreamBackend
 _unfinished: set[Call] = set()
 
 
-class Report(threading.Event):
+class Completion(threading.Event):
     """A call's ``finish``, whose outcome a thread can wait for."""
 
     def __call__(self, outcome: Outcome = DONE, /) -> None:
@@ -31,14 +31,14 @@ class BlockingEngine(StreamBackend):
     def check(self) -> None:
         """Nothing is left running by a `launch` that returns."""
 
-    def _outcome(self, report: Report) -> Outcome:
+    def _outcome(self, completion: Completion) -> Outcome:
         """Wait for it, or until soon after the group ends. An error is raised."""
-        while not report.wait(LONGEST_SLEEP_SECONDS):
+        while not completion.wait(LONGEST_SLEEP_SECONDS):
             if self.context.interrupted.is_set():
                 raise Interrupted
-        if isinstance(report.outcome, Exception):
-            raise report.outcome
-        return report.outcome
+        if isinstance(completion.outcome, Exception):
+            raise completion.outcome
+        return completion.outcome
 
 
 class CompletingEngine(BlockingEngine):
@@ -55,25 +55,25 @@ class CompletingEngine(BlockingEngine):
 
     def launch(self, calls: Sequence[Call]) -> None:
         self._memory.drain()
-        for report in [self._start(call) for call in calls]:
-            self._outcome(report)
+        for completion in [self._start(call) for call in calls]:
+            self._outcome(completion)
 
     def close(self, *, abort: bool) -> None:
         self._inner.close()
 
-    def _start(self, call: Call) -> Report:
-        report = Report()
+    def _start(self, call: Call) -> Completion:
+        completion = Completion()
         _unfinished.add(call)
-        call.finish = partial(_finish, call, report)
+        call.finish = partial(_finish, call, completion)
         try:
             self._inner.start(call)
         except Exception as error:
             call.finish(error)
             raise
-        return report
+        return completion
 
 
-def _finish(call: Call, report: Report, outcome: Outcome = DONE, /) -> None:
-    call.finish = report  # Ends the cycle, which would keep the buffers until a collection.
+def _finish(call: Call, completion: Completion, outcome: Outcome = DONE, /) -> None:
+    call.finish = completion  # Ends the cycle, which would keep the buffers until a collection.
     _unfinished.discard(call)
-    report(outcome)
+    completion(outcome)

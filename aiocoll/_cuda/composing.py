@@ -1,12 +1,12 @@
 """Makes each matched CUDA call out of what a `StreamBackend` has, by the host's own plans."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from aiocoll._algorithms.compose import Composer, as_bytes, as_real
 from aiocoll._algorithms.packing import joined, paced, room_for, unpack
-from aiocoll._algorithms.plan import MESSAGES, calls_of
+from aiocoll._algorithms.plan import calls_of
 from aiocoll._cuda.memory import DeviceMemory
 from aiocoll._cuda.nans import Nans
 from aiocoll._cuda.workspace import FUSED, Abilities, Pack, Workspace, batches, shared_block
@@ -32,7 +32,7 @@ class DeviceComposer(Composer):
         self._nans = Nans(self._memory)
 
     def run(self, call: Call, workspace: Workspace | None = None) -> None:
-        """A collective, or one side of a message, whose ``peer`` is the other."""
+        """Run a collective."""
         if workspace is None:
             return self._run(call)
         workspace.binding.abilities = self._abilities
@@ -40,15 +40,23 @@ class DeviceComposer(Composer):
         with self._memory.taking_from(workspace.memory):
             self._run(call)
 
+    def run_messages(self, calls: Sequence[Call], numbers: Mapping[int, int]) -> None:
+        """Sends and receives, in one launch. ``numbers`` renames the peers that it has."""
+        parts = []
+        for call in calls:
+            assert call.peer is not None
+            peer = numbers.get(call.peer, call.peer)
+            for buffer in call.inputs or call.outputs:
+                if buffer.count:
+                    sides = ([as_bytes(buffer)], []) if call.inputs else ([], [as_bytes(buffer)])
+                    parts.append(Call(call.kind, *sides, peer=peer))
+        self._launch(parts)
+
     def run_to_self(self, send: Call, recv: Call) -> None:
         self._memory.copy(recv.outputs[0].array, send.inputs[0].array)
 
     def _run(self, call: Call) -> None:
-        if call.kind in MESSAGES:
-            parts = [[as_bytes(each)] for each in paced(call.inputs or call.outputs) if each.count]
-            sides = [(part, []) if call.inputs else ([], part) for part in parts]
-            self._launch([Call(call.kind, *each, peer=call.peer) for each in sides])
-        elif call.kind in FUSED:
+        if call.kind in FUSED:
             for batch in batches(call, self._abilities) if self._size > 1 else ():
                 self._run_batch(call, batch)
                 self._memory.reuse()
@@ -86,13 +94,13 @@ class DeviceComposer(Composer):
         """For an engine whose inputs must not overlap its outputs."""
         if (block := shared_block(call, self._rank)) is None:
             return self._run_blocks(call)
-        stand_in = Buffer(self._memory.empty(block.count, block.array.dtype), block.dtype)
+        apart = Buffer(self._memory.empty(block.count, block.array.dtype), block.dtype)
         if call.kind == "allgather":
-            self._memory.copy(stand_in.array, block.array)
-            self._run_blocks(Call(call.kind, [stand_in], call.outputs))
+            self._memory.copy(apart.array, block.array)
+            self._run_blocks(Call(call.kind, [apart], call.outputs))
         else:
-            self._run_blocks(Call(call.kind, call.inputs, [stand_in], call.op))
-            self._memory.copy(block.array, stand_in.array)
+            self._run_blocks(Call(call.kind, call.inputs, [apart], call.op))
+            self._memory.copy(block.array, apart.array)
 
     def _run_blocks(self, call: Call) -> None:
         if call.kind != "reduce_scatter":

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import c_int, c_uint64, c_void_p
 
@@ -169,6 +169,13 @@ class Event:
                 self._device.spare_events.append(self.handle)
             else:
                 call("cuEventDestroy_v2", self.handle)
+
+
+def have_ended(device: Device, events: Sequence[Event]) -> bool:
+    """Also true if the device has failed."""
+    with suppress(CudaError), device.in_background():
+        return all(event.done() for event in events)
+    return True
 
 
 class Allocation:

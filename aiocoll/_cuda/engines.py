@@ -16,7 +16,7 @@ from aiocoll._core.threads import run_alone
 from aiocoll._cuda.completing import CompletingEngine
 from aiocoll._cuda.join_turn import JoinTurn
 from aiocoll._cuda.memory import DeviceMemory
-from aiocoll._cuda.running import StandIns
+from aiocoll._cuda.running import DeviceCopies
 from aiocoll._cuda.stream_context import StreamContext
 from aiocoll.backend import Backend, Call, Context, StreamBackend
 
@@ -34,7 +34,7 @@ class _GpuProof(Proof):
         super().__init__(engine, context)
         self._turn = turn
         self._gpu, self._stream_engine, self._context = gpu, engine, context
-        self._stand_ins = StandIns(gpu.device, gpu.stream)
+        self._copies = DeviceCopies(gpu.device, gpu.stream)
 
     def run(self) -> None:
         if self._turn is not None:
@@ -48,7 +48,7 @@ class _GpuProof(Proof):
 
     def _transfer(self, calls: list[Call]) -> None:
         device, engine = self._gpu.device, self._stream_engine
-        upload = partial(self._stand_ins.replace, read=True, written=True)
+        upload = partial(self._copies.replace, read=True, written=True)
 
         def on_device(call: Call) -> Call:
             inputs, outputs = list(map(upload, call.inputs)), list(map(upload, call.outputs))
@@ -59,8 +59,8 @@ class _GpuProof(Proof):
             # A copy to unpinned memory would wait for the stream, and could not be interrupted.
             DeviceMemory(self._context, engine.check).drain()
             engine.check()
-            self._stand_ins.download()
-            self._stand_ins.pairs.clear()
+            self._copies.download()
+            self._copies.pairs.clear()
 
 
 async def open_cuda_engine(
@@ -76,13 +76,13 @@ async def open_cuda_engine(
         run_alone(lambda: discovery.make_cuda_offer(wanted), "aiocoll-plugins")
     )
     uuid = gpu.device.uuid
-    cards = await control.exchange("choose cuda", uuid + offer.encode())
-    if wanted == discovery.AUTO and len({card[: len(uuid)] for card in cards}) < len(cards):
+    infos = await control.exchange("choose cuda", uuid + offer.encode())
+    if wanted == discovery.AUTO and len({info[: len(uuid)] for info in infos}) < len(infos):
         if control.rank == 0:
-            _warn_of_sharing(control.name, [card[: len(uuid)] for card in cards])
+            _warn_of_sharing(control.name, [info[: len(uuid)] for info in infos])
         return host, None
     may_stage = wanted in (discovery.AUTO, host)
-    offers = [card[len(uuid) :] for card in cards]
+    offers = [info[len(uuid) :] for info in infos]
     # Only between hosts, and on a backend that encrypts, does staging hide more than an engine.
     hides = len(set(control.hosts)) > 1 and not discovery.sends_in_the_clear(host, control.offers)
     ips = control.ips if hides else ()

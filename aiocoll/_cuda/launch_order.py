@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from time import monotonic
 
 from msgspec import Struct, field
 
 from aiocoll._core.batches import Batch
 from aiocoll._cuda.device import Device, Event
-from aiocoll._cuda.driver import CudaError
 from aiocoll._cuda.view import DeviceView
 from aiocoll._cuda.workspace import Workspace
 from aiocoll.backend import DONE, Call, Outcome
@@ -28,13 +26,6 @@ class DeviceCall(Call, eq=False, kw_only=True):
     batch: Batch | None = None
     done: Event | None = None
     """Set if native code may launch it, and then records this."""
-
-
-def have_ended(device: Device, events: Sequence[Event]) -> bool:
-    """Also true if the device has failed."""
-    with suppress(CudaError), device.in_background():
-        return all(event.done() for event in events)
-    return True
 
 
 class Part(Struct, eq=False):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from time import monotonic
 
 from aiocoll._arrays.binding import Binding
+from aiocoll._core.batches import Batch
 from aiocoll._core.errors import BackendError, BackendUnavailableError, PeerLostError
 from aiocoll._core.outcomes import Gone, Lost
 from aiocoll._core.threads import run_alone
@@ -55,7 +56,7 @@ class LaunchThread:
         self._runs: deque[Run] = deque()
         self._to_watch: queue.SimpleQueue[Run | None] = queue.SimpleQueue()
         self._check_at = 0.0
-        self._lingering: tuple[int, float] = -1, 0.0  # A sequence number, and since when.
+        self._lingering: tuple[Batch | None, float] = None, 0.0  # Awaited, and since when.
         self._failure: Exception | None = None
 
     def serve(self) -> None:
@@ -94,10 +95,10 @@ class LaunchThread:
     def _waits_for_batch(self, launch: Launch) -> bool:
         if (batch := launch.batch) is None or (batch.placed >= batch.size and not batch.open):
             return False
-        if self._lingering[0] != id(batch):
-            self._lingering = id(batch), monotonic()
-        patience = _MATCHED_SECONDS if batch.placed < batch.matched else _UNMATCHED_SECONDS
-        return monotonic() < self._lingering[1] + patience
+        if self._lingering[0] is not batch:
+            self._lingering = batch, monotonic()
+        seconds = _MATCHED_SECONDS if batch.placed < batch.matched else _UNMATCHED_SECONDS
+        return monotonic() < self._lingering[1] + seconds
 
     def _take_turn(self, first: Launch) -> list[Launch]:
         """Messages that follow each other go together, once their connections have been made."""
@@ -154,8 +155,8 @@ class LaunchThread:
                 raise runs[0].error
             if self._scheduler.ending is not None:
                 return
-            if runs[0].stand_ins is not None:
-                runs[0].stand_ins.download()
+            if runs[0].copies is not None:
+                runs[0].copies.download()
             for launch in runs.popleft().launches:
                 self._scheduler.confirm(launch)
 

@@ -181,9 +181,9 @@ class DeviceMemory(Memory):
             give_back.detach()
 
 
-def aligned(nbytes: int) -> int:
-    """What an array of this size takes of a workspace."""
-    return nbytes + -nbytes % _ALIGNMENT
+def aligned(nbytes: int, alignment: int = _ALIGNMENT) -> int:
+    """The room that an array of this size takes, by default in a workspace."""
+    return nbytes + -nbytes % alignment
 
 
 def _address(array: Any) -> int:

@@ -9,8 +9,7 @@ from time import monotonic
 
 from aiocoll._core.future import Promise
 from aiocoll._core.locks import new_lock
-from aiocoll._cuda.device import Device, Event
-from aiocoll._cuda.launch_order import have_ended
+from aiocoll._cuda.device import Device, Event, have_ended
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
 _IDLE_SECONDS = 1.0

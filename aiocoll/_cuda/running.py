@@ -1,6 +1,6 @@
-"""Puts one launch on the group's stream, with device memory standing in for what it lacks."""
+"""Puts one launch on the group's stream, with device copies of its host buffers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,12 @@ from aiocoll._cuda.composing import DeviceComposer
 from aiocoll._cuda.device import Device, Event, copy
 from aiocoll._cuda.launch_order import DeviceCall, Launch, Part
 from aiocoll._cuda.libraries import scratch
-from aiocoll._cuda.stream_context import OwnedStream, StreamContext
+from aiocoll._cuda.stream_context import StreamContext
+from aiocoll._cuda.streams import OwnedStream
 from aiocoll.backend import Buffer, Call, Context, StreamBackend
 
 
-class StandIns:
+class DeviceCopies:
     """Device memory in place of host buffers, which are copied on one stream. It keeps both."""
 
     def __init__(self, device: Device, stream: int) -> None:
@@ -52,7 +53,7 @@ class Run:
         self.launches = launches
         self.runner = runner
         self.calls: list[Call] = []
-        self.stand_ins: StandIns | None = None
+        self.copies: DeviceCopies | None = None
 
 
 class Runner(DeviceComposer):
@@ -87,23 +88,19 @@ class Runner(DeviceComposer):
             self.run(run.calls[0], getattr(parts[0].call, "workspace", None))
         elif parts[0].peer == self._rank:
             self.run_to_self(*run.calls)
-        elif messages := [each for call in run.calls for each in self._messages_of(call)]:
-            self.engine.launch(messages)
+        else:
+            self.connections.update(
+                (call.kind, call.peer)
+                for call in run.calls
+                if any(buffer.count for buffer in call.inputs or call.outputs)
+            )
+            self.run_messages(run.calls, self._numbers)
         run.done = Event(self._gpu.device, self._gpu.stream)
         for part in parts:
             call = part.call
             # A message that has no place to go may yet be handed to another receive.
             if isinstance(call, DeviceCall) and (call.kind != "recv" or call.outputs):
                 call.queued(run.done)
-
-    def _messages_of(self, call: Call) -> Iterator[Call]:
-        assert call.peer is not None
-        peer = self._numbers.get(call.peer, call.peer)
-        for buffer in call.inputs or call.outputs:
-            if buffer.count:
-                self.connections.add((call.kind, call.peer))
-                sides = ([as_bytes(buffer)], []) if call.inputs else ([], [as_bytes(buffer)])
-                yield Call(call.kind, *sides, peer=peer)
 
     def _prepare(self, run: Run, part: Part) -> Call:
         call, gpu = part.call, self._gpu
@@ -130,8 +127,8 @@ class Runner(DeviceComposer):
             part.outcome = Received(part.peer, part.signature, data)
         if any(each.device == "cpu" for each in (*inputs, *outputs)):
             in_place = call.kind == "allreduce" or (call.kind == "reduce" and peer == self._rank)
-            stand_ins = run.stand_ins = run.stand_ins or StandIns(gpu.device, self._side)
-            inputs = [stand_ins.replace(each, read=True, written=in_place) for each in inputs]
-            outputs = [stand_ins.replace(each, read=False, written=True) for each in outputs]
+            copies = run.copies = run.copies or DeviceCopies(gpu.device, self._side)
+            inputs = [copies.replace(each, read=True, written=in_place) for each in inputs]
+            outputs = [copies.replace(each, read=False, written=True) for each in outputs]
             Event(gpu.device, self._side).precede(gpu.stream)
         return Call(call.kind, inputs, outputs, call.op, peer, signature=call.signature)

@@ -16,17 +16,15 @@ from aiocoll._backends.engine_thread import run_last
 from aiocoll._control import ControlChannel
 from aiocoll._core import reactor
 from aiocoll._core.locks import InterruptSafeEvent, new_lock
-from aiocoll._core.outcomes import Aborted, Lost, Received, Withdrawn
-from aiocoll._core.threads import run_soon
+from aiocoll._core.outcomes import Aborted, Lost, Received
 from aiocoll._cuda import device_order
 from aiocoll._cuda.agreements import Agreements
-from aiocoll._cuda.device import Event
-from aiocoll._cuda.device_order import DeviceOrder, Entry
+from aiocoll._cuda.device import Event, have_ended
+from aiocoll._cuda.device_order import DeviceOrder
 from aiocoll._cuda.direct import Direct
-from aiocoll._cuda.launch_order import DeviceCall, Launch, MatchOrder, Part, have_ended
-from aiocoll._cuda.libraries import scratch
+from aiocoll._cuda.launch_order import DeviceCall, Launch, MatchOrder, Part
+from aiocoll._cuda.placing import Placing
 from aiocoll._cuda.stream_context import Interruption, StreamContext
-from aiocoll._cuda.streams import SpareStream
 from aiocoll._log.endpoint import Log, Waiting
 from aiocoll.backend import Buffer, Call, Done, Outcome, StreamBackend
 
@@ -311,67 +309,23 @@ class Scheduler:
 
     def _propose_due(self) -> None:
         with self._lock:
-            order, entries = self.order, []
+            order, gpu, placings = self.order, self.context, []
             if self.ending is not None or (order is None and self._launches):
                 return
             for launch in self._matches.take_due(self.direct.state().taken):
-                if launch.parts and order is not None:
+                if launch.parts and order is not None and gpu is not None:
                     launch.needs_place |= self._is_past_switch(launch)
                     ends = () if launch.peer is None else sorted([self.control.rank, launch.peer])
                     name = self.group_id, tuple(ends), launch.index
-                    entries.append(order.propose(self, launch, name))
+                    if not (entry := order.propose(self, launch, name)).final:
+                        placings.append(Placing(self._agreements, gpu.device, order, entry))
             if self._switch_at is not None and self._matches.next >= self._switch_at:
                 self._switched.set()
-        for entry in entries:
-            if not entry.final:
-                self._agree_on_place(entry)
+        for placing in placings:
+            placing.start()
 
     def _is_past_switch(self, launch: Launch) -> bool:
         return self._switch_at is not None and launch.sequence >= self._switch_at
-
-    def _agree_on_place(self, entry: Entry) -> None:
-        """A receiver that has yet to find room says so, with the lowest bit of its proposal.
-
-        The place comes first, since an allocation may wait for the kernels of all lower places.
-        """
-        part = entry.launch.parts[-1]
-        lacks_room = part.call.kind == "recv" and not (part.call.outputs or part.from_host)
-
-        def placed(proposals: list[int]) -> None:
-            assert self.order is not None
-            self.order.raise_to(entry, max(proposals) // 2)
-            if lacks_room:
-                run_soon(partial(self._make_room, entry, part))
-            elif any(each % 2 for each in proposals):
-                self._agreements.compare(entry.launch, 0, partial(self._settle, entry))
-            else:
-                self._settle(entry, ())
-
-        self._agreements.compare(entry.launch, 2 * entry.place + lacks_room, placed)
-
-    def _make_room(self, entry: Entry, part: Part) -> None:
-        """On a worker. Running out of memory here fails only this message."""
-        failed, gpu = False, self.context
-        try:
-            if gpu is not None:
-                # Not on the group's stream, which only whoever launches may add to.
-                with gpu.device.in_background():
-                    spare = SpareStream(gpu.device)
-                    part.room = scratch(part.nbytes, gpu.device, spare.handle)
-                    part.room_ready = Event(gpu.device, spare.handle)
-        except Exception as error:
-            failed, part.outcome = True, error
-        self._agreements.compare(entry.launch, failed, partial(self._settle, entry))
-
-    def _settle(self, entry: Entry, no_room: Sequence[int]) -> None:
-        launch = entry.launch
-        if any(no_room) and (sent := launch.parts[0]).call.kind == "send":
-            assert sent.peer is not None
-            sent.outcome = Withdrawn(sent.peer, "refused", (), "it has no GPU memory for it")
-        if batch := launch.batch:
-            batch.placed += len(launch.parts)
-        assert self.order is not None
-        self.order.settle(entry, entry.place)
 
     def _report(self, launch: Launch) -> None:
         with self._lock:

@@ -9,12 +9,14 @@ from msgspec import Struct
 
 from aiocoll._algorithms.compose import COLLECTIVES
 from aiocoll._algorithms.memory import Array
+from aiocoll._algorithms.plan import MESSAGES
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import Received
 from aiocoll._core.validation import internal_key
-from aiocoll._cuda.completing import BlockingEngine, Report
-from aiocoll._cuda.memory import SLAB_BYTES
+from aiocoll._cuda.completing import BlockingEngine, Completion
+from aiocoll._cuda.memory import SLAB_BYTES, aligned
 from aiocoll._cuda.view import DeviceView
+from aiocoll._cuda.workspace import FUSED
 from aiocoll._log.endpoint import Log
 from aiocoll.backend import Buffer, Call, Context, Done, Outcome
 
@@ -23,7 +25,6 @@ _SLOTS = 4
 SLOT_BYTES: Final = SLAB_BYTES // _SLOTS
 _ALIGNMENT = 16
 _MAX_PARTS = 1024
-_FUSING = frozenset({"allreduce", "reduce", "broadcast"})
 
 _Places = list[tuple[DeviceView, Array]]
 """Parts of device buffers, each with its place in a slot."""
@@ -61,7 +62,7 @@ class StagingEngine(BlockingEngine):
 
     def launch(self, calls: Sequence[Call]) -> None:
         # The calls come in an order that lets them block, so a few at a time cannot deadlock.
-        submitted: deque[tuple[Report, _Places]] = deque()
+        submitted: deque[tuple[Completion, _Places]] = deque()
         with self._memory.slab() as slab:
             slots = itertools.cycle(slab.reshape(_SLOTS, SLOT_BYTES))
             for chunk in _cut(calls, self.context.world_size):
@@ -74,7 +75,7 @@ class StagingEngine(BlockingEngine):
     def close(self, *, abort: bool) -> None:
         """The log is its group's to close."""
 
-    def _submit(self, chunk: _Chunk, slot: Array) -> tuple[Report, _Places]:
+    def _submit(self, chunk: _Chunk, slot: Array) -> tuple[Completion, _Places]:
         """Also returns the copies to the device that are to follow."""
         like = chunk.like
         inputs, sources, slot = _lay_out(chunk.inputs, slot)
@@ -86,14 +87,14 @@ class StagingEngine(BlockingEngine):
             results = sources
         first = (chunk.inputs or chunk.outputs or [[]])[0]
         signature = f"staged chunk of {first[0].nbytes if first else 0} bytes"
-        report = Report()
-        call = Call(like.kind, inputs, outputs, like.op, like.peer, _KEY, signature, report)
+        completion = Completion()
+        call = Call(like.kind, inputs, outputs, like.op, like.peer, _KEY, signature, completion)
         if (outcome := self._endpoint.poll(self._endpoint.submit(call, None), WATCH)) is not None:
-            report(outcome)
-        return report, results
+            completion(outcome)
+        return completion, results
 
-    def _complete(self, report: Report, results: _Places) -> None:
-        if not isinstance(outcome := self._outcome(report), Done | Received):
+    def _complete(self, completion: Completion, results: _Places) -> None:
+        if not isinstance(outcome := self._outcome(completion), Done | Received):
             raise StagingError(outcome)
         for part, place in results:
             self._memory.copy(part, place)
@@ -108,22 +109,18 @@ def _lay_out(buffers: list[list[Buffer]], room: Array) -> tuple[list[Buffer], _P
         laid.append(Buffer(whole, parts[0].dtype))
         rows = whole.reshape(len(parts), -1)
         places += [(part.array, row) for part, row in zip(parts, rows, strict=True)]
-        room = room[_aligned(nbytes) :]
+        room = room[aligned(nbytes, _ALIGNMENT) :]
     return laid, places, room
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
 
 
 def _cut(calls: Sequence[Call], size: int) -> Iterator[_Chunk]:
     """Where the cuts fall depends only on what all ranks agree on."""
     for (kind, _, _), alike in itertools.groupby(calls, lambda c: (c.kind, c.op, c.peer)):
-        if kind in _FUSING:
+        if kind in FUSED:
             yield from _cut_flat(list(alike))
             continue
         for call in alike:
-            yield from _cut_flat([call]) if kind in ("send", "recv") else _cut_blocks(call, size)
+            yield from _cut_flat([call]) if kind in MESSAGES else _cut_blocks(call, size)
 
 
 def _cut_flat(calls: Sequence[Call]) -> Iterator[_Chunk]:
@@ -140,7 +137,7 @@ def _slotfuls(buffers: Iterable[Buffer]) -> Iterator[list[list[Buffer]]]:
         while rest.size:
             part = rest[: room // rest.itemsize]
             parts.append([Buffer(part, buffer.dtype)])
-            rest, room = rest[part.size :], room - _aligned(part.nbytes)
+            rest, room = rest[part.size :], room - aligned(part.nbytes, _ALIGNMENT)
             if not room or len(parts) == _MAX_PARTS:
                 yield parts
                 parts, room = [], SLOT_BYTES

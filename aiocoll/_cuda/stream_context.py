@@ -1,16 +1,14 @@
 """Where a group's CUDA work runs."""
 
 import dataclasses
-import os
 import threading
-from contextlib import suppress
 
 from aiocoll._arrays.binding import Binding
 from aiocoll._backends.opening import context_of
 from aiocoll._control import ControlChannel
 from aiocoll._core.locks import InterruptSafeEvent
-from aiocoll._cuda.device import Device, device_of
-from aiocoll._cuda.driver import call
+from aiocoll._cuda.device import device_of
+from aiocoll._cuda.streams import OwnedStream
 from aiocoll.backend import Context, Gpu
 
 
@@ -32,24 +30,6 @@ class Interruption(InterruptSafeEvent):
         super().set()
         for branch in self._branches:
             branch.set()
-
-
-class OwnedStream(int):
-    """A stream that lives until its last reference goes: memory is freed on it after its group."""
-
-    _device: Device
-    _pid: int
-
-    def __new__(cls, device: Device) -> "OwnedStream":
-        stream = super().__new__(cls, device.new_stream())
-        stream._device, stream._pid = device, os.getpid()
-        return stream
-
-    def __del__(self) -> None:
-        with suppress(Exception):  # The driver may be shutting down. Destroying never blocks.
-            if self._pid == os.getpid():
-                with self._device.current():
-                    call("cuStreamDestroy_v2", self)
 
 
 class StreamContext:

@@ -1,9 +1,11 @@
-"""The streams that users name, and the spare ones on which their arrays are copied."""
+"""Checks of the streams that users name, and the two kinds that aiocoll makes for itself."""
 
 import os
 from collections import defaultdict
+from contextlib import suppress
 
 from aiocoll._cuda.device import Device
+from aiocoll._cuda.driver import call
 
 _idle: defaultdict[Device, list[int]] = defaultdict(list)
 
@@ -23,6 +25,24 @@ def refuse_capture(device: Device, stream: int) -> None:
             "the stream is capturing a CUDA graph, and an operation cannot be captured, since it "
             "is matched on the host each time. Call it outside the capture"
         )
+
+
+class OwnedStream(int):
+    """A stream that lives until its last reference goes: memory is freed on it after its group."""
+
+    _device: Device
+    _pid: int
+
+    def __new__(cls, device: Device) -> "OwnedStream":
+        stream = super().__new__(cls, device.new_stream())
+        stream._device, stream._pid = device, os.getpid()
+        return stream
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # The driver may be shutting down. Destroying never blocks.
+            if self._pid == os.getpid():
+                with self._device.current():
+                    call("cuStreamDestroy_v2", self)
 
 
 class SpareStream:

@@ -96,7 +96,11 @@ class Rank:
         return b"".join(parts)
 
     def run(self, *arguments, **options):
-        self.composer.run(Call(*arguments, **options))
+        call = Call(*arguments, **options)
+        if call.kind in ("send", "recv"):
+            self.composer.run_messages([call], {})
+        else:
+            self.composer.run(call)
 
 
 @contextlib.contextmanager

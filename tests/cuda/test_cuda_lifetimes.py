@@ -3,7 +3,7 @@
 import gc
 
 import aiocoll
-from aiocoll._cuda import device, driver, stream_context
+from aiocoll._cuda import device, driver, streams
 
 
 def list_backends():
@@ -22,9 +22,9 @@ def collect_a_cycle():
         made.append(name)
         driver.call(name, *arguments)
 
-    device.call = stream_context.call = call
+    device.call = streams.call = call
     gpu = device.get_device(0)
-    cycle = [stream_context.OwnedStream(gpu)]
+    cycle = [streams.OwnedStream(gpu)]
     cycle += device.Allocation(gpu, 64, cycle[0]), cycle
     del cycle
     gc.collect()

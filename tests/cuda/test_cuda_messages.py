@@ -1,5 +1,6 @@
 """Messages of CUDA arrays use NCCL, share launches, and wait only for their own producers."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -76,6 +77,22 @@ SCENARIOS = (
     a_batch_is_one_nccl_group_once_warm,
     a_slow_producer_holds_up_no_other_peers_message,
 )
+
+
+def test_every_batch_gets_its_own_time_to_complete(monkeypatch):
+    from aiocoll._core.batches import Batch
+    from aiocoll._cuda import launch_thread
+
+    def waits_for(batch):
+        return launch_thread.LaunchThread._waits_for_batch(thread, SimpleNamespace(batch=batch))
+
+    thread = SimpleNamespace(_lingering=(None, 0.0))
+    for now in range(20):
+        monkeypatch.setattr(launch_thread, "monotonic", lambda now=now: now)
+        assert waits_for(Batch())  # Each may lie where the last one did.
+    assert waits_for(batch := Batch())
+    monkeypatch.setattr(launch_thread, "monotonic", lambda: 20)
+    assert not waits_for(batch)
 
 
 @pytest.mark.parametrize("name", [each.__name__ for each in SCENARIOS])

@@ -56,7 +56,7 @@ def a_newcomer_finds_the_stream_of_direct_launches(setup, options):
 
 def an_allocation_that_waits_for_the_gpu_holds_up_no_earlier_launch(setup, options):
     """torch frees its cache when memory is short, which waits for all kernels."""
-    from aiocoll._cuda import scheduler as module
+    from aiocoll._cuda import placing as module
 
     scratch, answers = module.scratch, []
 
