@@ -1,7 +1,6 @@
 """Makes a group out of Ray actors."""
 
 import inspect
-import numbers
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,9 +13,10 @@ from ray.exceptions import RayError
 from ray.util.client.common import ClientActorHandle
 
 import aiocoll
+from aiocoll.lowlevel import check_timeout
 
 from . import _inside
-from ._waiting import Patience, off_the_loop, results
+from ._waiting import Deadline, in_thread, results
 
 _CHOSEN_HERE = {"name", "rank", "world_size", "address", "token", "join_timeout"}
 _ASK_AGAIN_SECONDS = 0.02
@@ -51,8 +51,9 @@ def join_actors(
 
         join_actors([Shard.remote() for _ in range(4)])
     """
-    ordered, seconds = _by_rank(actors, ranks), check_join(name, join_options, timeout, "timeout")
-    form(ordered, name, join_options, Patience(seconds))
+    ordered, seconds = _by_rank(actors, ranks), check_timeout(timeout, "timeout")
+    check_join(name, join_options)
+    form(ordered, name, join_options, Deadline(seconds))
 
 
 async def join_actors_async(
@@ -68,31 +69,32 @@ async def join_actors_async(
     Args:
         actors, name, ranks, timeout, join_options: As for `join_actors`.
     """
-    ordered, seconds = _by_rank(actors, ranks), check_join(name, join_options, timeout, "timeout")
-    await off_the_loop(lambda patience: form(ordered, name, join_options, patience), seconds)
+    ordered, seconds = _by_rank(actors, ranks), check_timeout(timeout, "timeout")
+    check_join(name, join_options)
+    await in_thread(lambda deadline: form(ordered, name, join_options, deadline), seconds)
 
 
-def form(actors: Sequence[Any], name: str, options: Mapping[str, Any], patience: Patience) -> None:
+def form(actors: Sequence[Any], name: str, options: Mapping[str, Any], deadline: Deadline) -> None:
     """Join ``actors``, which are in the order of their ranks."""
     calls = [_caller(actor) for actor in actors]
     token = secrets.token_urlsafe(32)
 
     def everywhere(step: Callable[..., Any], *args: object) -> list[Any]:
-        return results([call(step, *args) for call in calls], name, patience)
+        return results([call(step, *args) for call in calls], name, deadline)
 
     one_host = len(set(everywhere(_inside.locate, name))) == 1
     formed = False
     try:
-        [address] = results([calls[0](_inside.reserve, token, one_host)], name, patience)
+        [address] = results([calls[0](_inside.reserve, token, one_host)], name, deadline)
         shared = dict(options, world_size=len(calls), address=address, token=token)
-        shared["join_timeout"] = patience.seconds
+        shared["join_timeout"] = deadline.seconds
         begun = [call(_inside.begin, name, rank, shared) for rank, call in enumerate(calls)]
-        results(begun, name, patience)
+        results(begun, name, deadline)
         while not all(everywhere(_inside.has_joined, token)):
-            patience.lasts()  # The joins time out by themselves, and say who was missing.
+            deadline.has_time_left()  # The joins time out by themselves, and say who was missing.
             time.sleep(_ASK_AGAIN_SECONDS)
         formed = True
-        results([call(_inside.keep, token) for call in calls], name, Patience(patience.seconds))
+        results([call(_inside.keep, token) for call in calls], name, Deadline(deadline.seconds))
     except BaseException:
         with suppress(RayError):
             undone = [call(_inside.undo, token, name if formed else None) for call in calls]
@@ -100,8 +102,7 @@ def form(actors: Sequence[Any], name: str, options: Mapping[str, Any], patience:
         raise
 
 
-def check_join(name: object, options: Mapping[str, Any], seconds: object, what: str) -> float:
-    """Return the time limit, which the caller takes as the argument ``what``."""
+def check_join(name: object, options: Mapping[str, Any]) -> None:
     if not isinstance(name, str):
         raise TypeError(f"a group's name must be a str, not {type(name).__name__}")
     allowed = inspect.signature(aiocoll.join).parameters.keys() - _CHOSEN_HERE
@@ -110,9 +111,6 @@ def check_join(name: object, options: Mapping[str, Any], seconds: object, what: 
             f"{', '.join(refused)} cannot be given here. The options for the join are"
             f" {', '.join(sorted(allowed))}"
         )
-    if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
-        raise ValueError(f"{what} must be a number of seconds above zero, not {seconds!r}")
-    return float(seconds)
 
 
 def _caller(actor: Any) -> Callable[..., Any]:

@@ -13,11 +13,11 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from aiocoll.lowlevel import interrupt_safe_lock
+from aiocoll.lowlevel import check_integer, check_timeout, interrupt_safe_lock
 
 from ._actors import check_join, form
 from ._placing import check_room, place
-from ._waiting import Patience, off_the_loop, results
+from ._waiting import Deadline, in_thread, results
 from ._worker import Worker
 
 Function = Callable[..., Any]
@@ -58,7 +58,7 @@ class RayExecutor:
         name: str = "default",
         **join_options: Any,
     ) -> None:
-        self._count = _check_count(num_workers)
+        self._count = check_integer(num_workers, "num_workers", 1)
         amounts = {
             "CPU": _check_amount(cpus_per_worker, "cpus_per_worker"),
             "GPU": _check_amount(gpus_per_worker, "gpus_per_worker"),
@@ -71,14 +71,15 @@ class RayExecutor:
                 "placement_group must come from ray.util.placement_group(),"
                 f" not be a {type(placement_group).__name__}"
             )
-        self._start_timeout = check_join(name, join_options, start_timeout, "start_timeout")
+        check_join(name, join_options)
+        self._start_timeout = check_timeout(start_timeout, "start_timeout")
         self._given_group = placement_group
         self._wait_for_nodes = wait_for_nodes
         self._name = name
         self._join_options = join_options
         self._workers: list[Any] = []
         self._held = ExitStack()
-        self._starts: set[Patience] = set()
+        self._starts: set[Deadline] = set()
         self._changing = interrupt_safe_lock()
         # Calls from two threads must reach every worker in the same order.
         self._submitting = interrupt_safe_lock()
@@ -91,7 +92,7 @@ class RayExecutor:
             RendezvousError: The group did not form within ``start_timeout``.
             WorkerError: A worker died, or failed to join.
         """
-        self._start(Patience(self._start_timeout))
+        self._start(Deadline(self._start_timeout))
 
     def run_remote(
         self, fn: Function, args: Iterable[Any] = (), kwargs: Keywords = None
@@ -142,7 +143,7 @@ class RayExecutor:
             WorkerError: A worker died, or the function raised. The executor has been shut down.
             TypeError, RuntimeError: As for `run_remote`.
         """
-        return self._execute(fn, args, kwargs, Patience())
+        return self._execute(fn, args, kwargs, Deadline())
 
     def shutdown(self) -> None:
         """End the workers, whatever they are doing, and free their resources."""
@@ -156,7 +157,7 @@ class RayExecutor:
         """`start`, with the event loop left free."""
         was_running = bool(self._workers)
         try:
-            await off_the_loop(self._start, self._start_timeout)
+            await in_thread(self._start, self._start_timeout)
         except anyio.get_cancelled_exc_class():
             if not was_running:  # It may have succeeded just too late.
                 await self.shutdown_async()
@@ -170,11 +171,11 @@ class RayExecutor:
         Args:
             fn, args, kwargs: As for `execute`.
         """
-        return await off_the_loop(lambda patience: self._execute(fn, args, kwargs, patience))
+        return await in_thread(lambda deadline: self._execute(fn, args, kwargs, deadline))
 
     async def shutdown_async(self) -> None:
         """`shutdown`, with the event loop left free."""
-        await off_the_loop(lambda _: self.shutdown())
+        await in_thread(lambda _: self.shutdown())
 
     def __enter__(self) -> Self:
         self.start()
@@ -190,18 +191,18 @@ class RayExecutor:
     async def __aexit__(self, *_: object) -> None:
         await self.shutdown_async()
 
-    def _start(self, patience: Patience) -> None:
+    def _start(self, deadline: Deadline) -> None:
         if not ray.is_initialized():
             raise RuntimeError("this process is not connected to Ray. Call ray.init() first")
-        self._starts.add(patience)
+        self._starts.add(deadline)
         try:
-            self._launch(patience)
+            self._launch(deadline)
         except concurrent.futures.CancelledError:
             raise RuntimeError("this executor was shut down while it was starting") from None
         finally:
-            self._starts.discard(patience)
+            self._starts.discard(deadline)
 
-    def _launch(self, patience: Patience) -> None:
+    def _launch(self, deadline: Deadline) -> None:
         with self._changing, ExitStack() as held:
             if self._workers:
                 raise RuntimeError("this executor is already running. Call shutdown() first")
@@ -209,7 +210,7 @@ class RayExecutor:
             stem = f"aiocoll executor {secrets.token_hex(6)}"
             actor_class: Any = ray.remote(Worker)
             workers = []
-            places = place(self._count, self._needs, group, patience)
+            places = place(self._count, self._needs, group, deadline)
             for rank, (bundle, local) in enumerate(places):
                 worker = actor_class.options(
                     name=f"{stem}, rank {rank}",  # Ray quotes it when the actor dies.
@@ -219,7 +220,7 @@ class RayExecutor:
                 ).remote(self._name, rank, local, self._count)
                 held.callback(_if_connected, ray.kill, worker)
                 workers.append(worker)
-            form(workers, self._name, self._join_options, patience)
+            form(workers, self._name, self._join_options, deadline)
             self._workers, self._held = workers, held.pop_all()
 
     def _reserve(self, held: ExitStack) -> PlacementGroup:
@@ -236,12 +237,12 @@ class RayExecutor:
         return group
 
     def _execute(
-        self, fn: Function, args: Iterable[Any], kwargs: Keywords, patience: Patience
+        self, fn: Function, args: Iterable[Any], kwargs: Keywords, deadline: Deadline
     ) -> list[Any]:
         workers = self._workers
         refs = self._submit(workers, fn, args, kwargs)
         try:
-            return results(refs, self._name, patience)
+            return results(refs, self._name, deadline)
         except BaseException:
             self._end(workers)  # Some ranks may still be in the function, and for ever.
             raise
@@ -253,12 +254,6 @@ class RayExecutor:
                 if self._workers is workers:
                     self._workers = []
                     self._held.close()
-
-
-def _check_count(count: object) -> int:
-    if not isinstance(count, numbers.Integral) or int(count) < 1:
-        raise ValueError(f"num_workers must be a whole number from 1 up, not {count!r}")
-    return int(count)
 
 
 def _check_amount(amount: object, what: str) -> float:

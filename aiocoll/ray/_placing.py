@@ -7,7 +7,7 @@ from ray.util.placement_group import PlacementGroup, placement_group_table
 
 import aiocoll
 
-from ._waiting import POLL_SECONDS, Patience
+from ._waiting import POLL_SECONDS, Deadline
 
 Resources = Mapping[str, float]
 
@@ -27,17 +27,17 @@ def check_room(
 
 
 def place(
-    count: int, needs: Resources, group: PlacementGroup, patience: Patience
+    count: int, needs: Resources, group: PlacementGroup, deadline: Deadline
 ) -> list[tuple[int, int]]:
     """Each rank's bundle and local rank. The ranks on a node are consecutive."""
     while not group.wait(POLL_SECONDS):
         if placement_group_table(group)["state"] == "REMOVED":
             raise ValueError("the placement group has been removed. Make a new one")
-        if not patience.lasts():
+        if not deadline.has_time_left():
             free = ray.available_resources()
             raise aiocoll.RendezvousError(
                 f"Ray found no room for {count} workers of {_spell(needs)} each within"
-                f" {patience.seconds:g} s; {_spell({kind: free.get(kind, 0) for kind in needs})}"
+                f" {deadline.seconds:g} s; {_spell({kind: free.get(kind, 0) for kind in needs})}"
                 " are free. End other work on the cluster, or raise start_timeout"
             )
     nodes = placement_group_table(group)["bundles_to_node_id"]

@@ -34,30 +34,31 @@ class WorkerError(aiocoll.CollectiveError):
         self.rank = rank
 
 
-class Patience:
+class Deadline:
     """A time limit for a wait, which also ends when the caller has left."""
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds
         self.cancelled = False
-        self._deadline = time.monotonic() + seconds
+        self._end = time.monotonic() + seconds
 
-    def lasts(self) -> bool:
+    def has_time_left(self) -> bool:
+        """It raises `concurrent.futures.CancelledError` once the wait is ``cancelled``."""
         if self.cancelled:
             raise concurrent.futures.CancelledError
-        return time.monotonic() < self._deadline
+        return time.monotonic() < self._end
 
 
-def results(refs: Sequence[Any], name: str, patience: Patience) -> list[Any]:
+def results(refs: Sequence[Any], name: str, deadline: Deadline) -> list[Any]:
     """The value of each rank's ref. The first failure ends the wait."""
     values: dict[int, Any] = {}
     pending = {ref: rank for rank, ref in enumerate(refs)}
     while pending:
         ready, _ = ray.wait(list(pending), timeout=POLL_SECONDS)
-        if not ready and not patience.lasts():
+        if not ready and not deadline.has_time_left():
             silent = ", ".join(f"rank {rank}" for rank in pending.values())
             raise aiocoll.RendezvousError(
-                f"group {name!r} did not form within {patience.seconds:g} s: no answer from"
+                f"group {name!r} did not form within {deadline.seconds:g} s: no answer from"
                 f" {silent}. Such an actor is still starting, busy"
                 " with another call, or waiting for resources. Free it, or allow more time"
             )
@@ -101,18 +102,18 @@ def _complained_of(error: BaseException | None) -> list[int]:
     return []
 
 
-async def off_the_loop(work: Callable[[Patience], T], seconds: float = math.inf) -> T:
+async def in_thread(work: Callable[[Deadline], T], seconds: float = math.inf) -> T:
     """Ray's calls block. When cancelled, this returns only once ``work`` has cleaned up."""
-    patience = Patience(seconds)
+    deadline = Deadline(seconds)
     thread = concurrent.futures.ThreadPoolExecutor(1, "aiocoll-ray")
-    outcome = thread.submit(work, patience)
+    outcome = thread.submit(work, deadline)
     thread.shutdown(wait=False)
     finished: Promise[object] = Promise()
     outcome.add_done_callback(finished.set_result)
     try:
         await finished
     except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
-        patience.cancelled = True
+        deadline.cancelled = True
         with anyio.CancelScope(shield=True):
             await finished
         raise

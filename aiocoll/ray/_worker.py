@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import os
-from collections.abc import Awaitable
 from typing import Any
 
 import ray
@@ -35,12 +34,10 @@ class Worker:
         try:
             fn, args, kwargs = ray.get(boxed_call[0])
             result = fn(*args, **kwargs)
-            return self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result
+            if inspect.isawaitable(result):  # wait_for makes a coroutine of any awaitable.
+                return self._runner.run(asyncio.wait_for(result, None))
+            return result
         except BaseException as error:
             group.abort()  # The other ranks may be waiting for this one.
             error.add_note(f"Raised on rank {self._rank} of group {self._name!r}.")
             raise
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result

@@ -59,7 +59,7 @@ def test_a_complaint_is_followed_to_the_rank_that_failed(monkeypatch, complaint,
     monkeypatch.setattr(ray, "wait", lambda refs, timeout: (refs[:1], refs[1:]))
     monkeypatch.setattr(ray, "get", get)
     with pytest.raises(WorkerError) as caught:
-        _waiting.results([0, 1], "default", _waiting.Patience())
+        _waiting.results([0, 1], "default", _waiting.Deadline())
     assert caught.value.rank == blamed
 
 
@@ -69,9 +69,9 @@ def test_a_shutdown_ends_a_start_that_is_waiting(monkeypatch):
 
     executor, waiting, freed = RayExecutor(1, start_timeout=20), threading.Event(), Mock()
 
-    def place(count, needs, group, patience):
+    def place(count, needs, group, deadline):
         waiting.set()
-        while patience.lasts():
+        while deadline.has_time_left():
             time.sleep(0.005)
         raise aiocoll.RendezvousError("no room")
 
@@ -109,5 +109,5 @@ def test_a_join_that_fails_at_its_last_step_leaves_no_group(monkeypatch):
     monkeypatch.setattr(_actors, "_caller", lambda _: call_here)
     monkeypatch.setattr(_actors, "results", results)
     with pytest.raises(WorkerError):
-        _actors.form([object()], "last step", {}, _waiting.Patience(20))
+        _actors.form([object()], "last step", {}, _waiting.Deadline(20))
     assert not aiocoll.is_initialized("last step") and not _inside._attempts
