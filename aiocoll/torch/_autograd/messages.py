@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from aiocoll import Future, Group, MismatchError, WithdrawnError, get_group
-from aiocoll.lowlevel import derive
+from aiocoll.lowlevel import derive, unlogged
 from aiocoll.torch._autograd.graph import GraphInputs, NodePair
 from aiocoll.torch._autograd.tracking import Key, backward_key, call_numbers, handle, snapshot
-from aiocoll.torch._failures import ignore_failure
 
 _MARK = "aiocoll.torch"
 
@@ -52,7 +51,7 @@ def send(
         return derive([sent], lambda _: zero)
     origin, paired = GraphInputs(pair, [t]), backward_key(next(call_numbers))
     sent = ranks.send_object({_MARK: (data, paired, origin.level)}, dst, tag=tag, timeout=timeout)
-    pair.when_dropped(sent, lambda _: ignore_failure(ranks.recv_object(dst, tag=paired)))
+    pair.when_dropped(sent, lambda _: unlogged(ranks.recv_object(dst, tag=paired)))
 
     def backward(gradients: Sequence[Tensor]) -> Future[Any]:
         _refuse_second_order()
@@ -95,7 +94,7 @@ def recv(
     def send_abort(message: Any) -> None:
         if _is_ours(message) and (paired := message[_MARK][1]) is not None:
             assert came.source is not None
-            ignore_failure(ranks.send_object(None, came.source, tag=paired))
+            unlogged(ranks.send_object(None, came.source, tag=paired))
 
     pair.when_dropped(came, send_abort)
 

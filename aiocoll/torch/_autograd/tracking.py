@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from aiocoll import CollectiveError, Future, Group, MismatchError, get_group
-from aiocoll.lowlevel import derive, interrupt_safe_lock
+from aiocoll.lowlevel import derive, interrupt_safe_lock, unlogged
 from aiocoll.torch._autograd.graph import GraphInputs, NodePair, Present, first
-from aiocoll.torch._failures import ignore_failure
 
 Key = str | int
 
@@ -108,7 +107,7 @@ class Collective:
             try:
                 moved = move(key=key, timeout=timeout)
             except BaseException:
-                ignore_failure(agreed)
+                unlogged(agreed)
                 raise
         # A rank that made a plain call in this one's place makes no second.
         agreed.add_done_callback(lambda done: moved.withdraw() if done.exception() else None)

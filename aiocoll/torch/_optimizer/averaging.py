@@ -162,7 +162,7 @@ class Averager:
         if not self.in_pass or self._carried:
             return
         bucket = self.layout.buckets[index]
-        if all(_is_dense(p.grad) for p in bucket):
+        if all(_is_strided(p.grad) for p in bucket):
             self._start(index, bucket)
 
     # A round.
@@ -330,7 +330,7 @@ class Averager:
         return self._mismatches - before
 
     def _gradients(self) -> dict[int, Tensor]:
-        return {n: g for n, p in self.layout.by_id.items() if _is_dense(g := p.grad)}
+        return {n: g for n, p in self.layout.by_id.items() if _is_strided(g := p.grad)}
 
     def _forget_pass(self) -> None:
         self.in_pass = self.strict = False
@@ -339,7 +339,7 @@ class Averager:
             table.clear()
 
 
-def _is_dense(gradient: Tensor | None) -> TypeGuard[Tensor]:
+def _is_strided(gradient: Tensor | None) -> TypeGuard[Tensor]:
     return gradient is not None and gradient.layout is torch.strided
 
 

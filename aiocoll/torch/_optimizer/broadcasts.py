@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import aiocoll
-from aiocoll.torch._failures import ignore_failure
+from aiocoll.lowlevel import unlogged
 from aiocoll.torch._optimizer.background import Background
 from aiocoll.torch._optimizer.manifests import NamedTensors, by_name, describe, require_alike
 
@@ -42,19 +42,19 @@ def broadcast_parameters(
     name = f"aiocoll.torch/parameters/{key!r}"
     given = state_dict.state_dict() if isinstance(state_dict, torch.nn.Module) else state_dict
     entries = by_name(given, "state_dict")
-    tensors = {label: value for label, value in entries.items() if _is_plain(label, value)}
+    tensors = {label: value for label, value in entries.items() if _travels_in_place(label, value)}
     others = {label: _dump(value) for label, value in entries.items() if label not in tensors}
     manifest = {repr(label): "not a plain tensor" for label in others}
     manifest |= {repr(label): describe(tensor) for label, tensor in tensors.items()}
-    manifests = ignore_failure(group.allgather_object(manifest, key=f"{name}/manifest"))
+    manifests = unlogged(group.allgather_object(manifest, key=f"{name}/manifest"))
     # Every rank makes every call whatever it holds, so that ranks which differ stay in step.
-    roots = ignore_failure(group.broadcast_object(others, root, key=f"{name}/others"))
+    roots = unlogged(group.broadcast_object(others, root, key=f"{name}/others"))
     copies = []
     with torch.no_grad():
-        real = {label: _writable(t) for label, t in tensors.items() if not t.is_meta}
+        real = {label: _unexpanded(t) for label, t in tensors.items() if not t.is_meta}
         for on_host in (True, False):
             part = {label: t for label, t in real.items() if t.is_cpu == on_host}
-            copies.append(ignore_failure(group.broadcast(part, root, key=f"{name}/{on_host}")))
+            copies.append(unlogged(group.broadcast(part, root, key=f"{name}/{on_host}")))
 
     def finish() -> None:
         require_alike(manifests.wait(), "broadcast_parameters", group)
@@ -98,9 +98,9 @@ def broadcast_optimizer_state(
     for number, each in enumerate(optimizer.param_groups):
         for index, parameter in enumerate(each["params"]):
             manifest[f"parameter {index} of param_groups[{number}]"] = describe(parameter)
-    manifests = ignore_failure(group.allgather_object(manifest, key=f"{name}/manifest"))
+    manifests = unlogged(group.allgather_object(manifest, key=f"{name}/manifest"))
     own = optimizer.state_dict() if group.rank == root else None
-    state = ignore_failure(group.broadcast_object(own, root, key=name))
+    state = unlogged(group.broadcast_object(own, root, key=name))
 
     def finish() -> None:
         try:
@@ -113,12 +113,12 @@ def broadcast_optimizer_state(
     return Background(finish)
 
 
-def _is_plain(name: str, value: object) -> bool:
+def _travels_in_place(name: str, value: object) -> bool:
     """Whether it can be broadcast in place. Extra state may differ in shape between ranks."""
-    return _is_dense(value) and not name.endswith("_extra_state")
+    return _is_ordinary_tensor(value) and not name.endswith("_extra_state")
 
 
-def _writable(tensor: torch.Tensor) -> torch.Tensor:
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, without the dimensions that ``expand`` has made."""
     if 0 not in tensor.stride():
         return tensor
@@ -158,7 +158,7 @@ def _overwrite(own: Any, new: Any) -> Any:
         return new
     if (own.shape, own.dtype, own.layout) != (new.shape, new.dtype, new.layout):
         return new
-    if _is_dense(own) and 0 not in own.stride():
+    if _is_ordinary_tensor(own) and 0 not in own.stride():
         return own.copy_(new)
     if own.is_sparse and torch.equal(own._indices(), new._indices()):
         own._values().copy_(new._values())
@@ -166,7 +166,7 @@ def _overwrite(own: Any, new: Any) -> Any:
     return new
 
 
-def _is_dense(value: object) -> bool:
+def _is_ordinary_tensor(value: object) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.layout is torch.strided

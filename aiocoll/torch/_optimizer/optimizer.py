@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 import aiocoll
+from aiocoll.lowlevel import check_integer
 from aiocoll.torch._optimizer.averaging import Averager
 from aiocoll.torch._optimizer.background import Background
 from aiocoll.torch._optimizer.buckets import Layout
@@ -71,13 +72,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise ValueError(
                 f"compression must be None, torch.float16 or torch.bfloat16, not {compression!r}"
             )
-        _require_count(backward_passes_per_step, "backward_passes_per_step")
-        _require_count(bucket_bytes, "bucket_bytes")
+        passes = check_integer(backward_passes_per_step, "backward_passes_per_step", 1)
+        bucket_bytes = check_integer(bucket_bytes, "bucket_bytes", 1)
         named = by_name(named_parameters or (), "named_parameters")
         names = {p: name for name, p in reversed(named.items())}  # A tied one keeps its first.
         coordinator = coordinator_of(aiocoll.get_group() if group is None else group)
         layout = Layout([], names, bucket_bytes, compression)
-        averager = Averager(optimizer, layout, backward_passes_per_step)
+        averager = Averager(optimizer, layout, passes)
         self._stepper = Stepper(averager, coordinator, key)
         self.optimizer = optimizer
 
@@ -256,8 +257,3 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._background = None
         background = self._background = Background(work)
         return background
-
-
-def _require_count(value: object, name: str) -> None:
-    if not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} must be an integer of at least 1, not {value!r}")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiocoll import Group, MismatchError, PeerLostError, WithdrawnError
-from aiocoll.torch._failures import ignore_failure
+from aiocoll.lowlevel import unlogged
 from aiocoll.torch._optimizer.averaging import Averager, Report
 from aiocoll.torch._optimizer.manifests import require_alike
 
@@ -178,4 +178,4 @@ class Round:
 
 def give_up(group: Group) -> None:
     """Make the next status exchange fail on the other ranks, without waiting for them."""
-    ignore_failure(group.allreduce({_NAME: np.array([0, 0, 0, group.rank], np.int64)}, "max"))
+    unlogged(group.allreduce({_NAME: np.array([0, 0, 0, group.rank], np.int64)}, "max"))

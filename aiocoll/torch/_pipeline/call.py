@@ -11,8 +11,8 @@ from typing import Any
 
 from aiocoll import CollectiveError, CollectiveTimeout, Future, Group, PeerLostError, WithdrawnError
 from aiocoll.lowlevel import Promise
+from aiocoll.torch._pipeline.links import Transfers
 from aiocoll.torch._pipeline.stage import CallSpec, StageRunner
-from aiocoll.torch._pipeline.streams import Transfers
 from aiocoll.torch._pipeline.threads import Job, PassThreads
 
 _LONGEST_MESSAGE = 4096
@@ -34,7 +34,7 @@ class StageError(CollectiveError):
 _ERRORS = {e.__name__: e for e in (CollectiveTimeout, PeerLostError, WithdrawnError, StageError)}
 
 
-class Call:
+class PipelineCall:
     """One ``train`` or ``forward``. ``worker`` advances it whenever a transfer or a pass ends.
 
     The passes run on ``threads``, so that no stage can keep it from its deadline.

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from aiocoll import Future, Group, get_group
-from aiocoll.lowlevel import ThreadScopes, derive, interrupt_safe_lock
-from aiocoll.torch._autograd.tracking import BACKWARD_PREFIX
-from aiocoll.torch._pipeline.call import Call
+from aiocoll.lowlevel import ThreadScopes, check_integer, derive, interrupt_safe_lock
+from aiocoll.torch._autograd.tracking import BACKWARD_PREFIX, Key
+from aiocoll.torch._pipeline.call import PipelineCall
 from aiocoll.torch._pipeline.other_backends import ranks_of, watch_other_backends
 from aiocoll.torch._pipeline.overlap import OverlapCheck
 from aiocoll.torch._pipeline.stage import CallSpec
@@ -22,7 +22,6 @@ from aiocoll.torch._pipeline.threads import PassThreads
 from aiocoll.torch._pipeline.turns import Turns
 
 Batch = Iterable[Any] | None
-Key = str | int | None
 
 _LONGEST_PLAIN_TAG = 160
 _ALREADY_DONE = derive([], lambda _: None)
@@ -89,14 +88,12 @@ class Pipeline:
             raise TypeError(f"loss must be a callable, not {type(loss).__name__}")
         if schedule not in ("1f1b", "gpipe"):
             raise ValueError(f"schedule must be '1f1b' or 'gpipe', not {schedule!r}")
-        if not isinstance(max_in_flight, int) or max_in_flight < 1:
-            raise ValueError(f"max_in_flight must be an int of at least 1, not {max_in_flight!r}")
         if not isinstance(name, str):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         if not isinstance(stage_group, Group | dist.ProcessGroup | None):
             raise TypeError(f"stage_group must be a group, not {type(stage_group).__name__}")
         self._stage, self._loss, self._schedule = stage, loss, schedule
-        self._depth, self._name = max_in_flight, name
+        self._depth, self._name = check_integer(max_in_flight, "max_in_flight", 1), name
         self._group = get_group() if group is None else group
         self._worker = ThreadPoolExecutor(1, "aiocoll-pipeline")
         self._lock = interrupt_safe_lock()
@@ -117,7 +114,7 @@ class Pipeline:
         inputs: Batch = None,
         targets: Batch = None,
         *,
-        key: Key = None,
+        key: Key | None = None,
         timeout: float | None = None,
     ) -> Future[list[torch.Tensor] | None]:
         """Add the gradient of the sum of the microbatches' losses to each parameter's ``grad``.
@@ -135,7 +132,7 @@ class Pipeline:
         return self._start(self._schedule, inputs, targets, key, timeout)
 
     def forward(
-        self, inputs: Batch = None, *, key: Key = None, timeout: float | None = None
+        self, inputs: Batch = None, *, key: Key | None = None, timeout: float | None = None
     ) -> Future[list[Any] | None]:
         """Run microbatches through the stages, with no gradients.
 
@@ -157,7 +154,12 @@ class Pipeline:
         return self._start(None, inputs, None, key, timeout)
 
     def _start(
-        self, schedule: str | None, inputs: Batch, targets: Batch, key: Key, timeout: float | None
+        self,
+        schedule: str | None,
+        inputs: Batch,
+        targets: Batch,
+        key: Key | None,
+        timeout: float | None,
     ) -> Future[Any]:
         tag, method = _tag(self._name, key), "train" if schedule else "forward"
         label = f"{method} of pipeline {self._name!r}"
@@ -179,7 +181,7 @@ class Pipeline:
             spec = CallSpec(
                 self._stage, self._loss, schedule, self._depth, inputs, targets, scope, guard
             )
-            call = Call(self._group, spec, tag, label, self._worker, self._threads)
+            call = PipelineCall(self._group, spec, tag, label, self._worker, self._threads)
             outcome = call.begin(self._ends.get(tag, _ALREADY_DONE), timeout)
             self._ends[tag] = call.ended
             counts[kind] = number + 1

@@ -11,7 +11,7 @@ import torch
 
 from aiocoll import WithdrawnError
 from aiocoll.lowlevel import ThreadScope, unscoped
-from aiocoll.torch._pipeline.streams import Link, Tensors, Transfers
+from aiocoll.torch._pipeline.links import Link, Tensors, Transfers
 
 _NO_MORE: Any = object()
 _GUARDED = "aiocoll.guarded"

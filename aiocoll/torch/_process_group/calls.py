@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 import aiocoll
-from aiocoll.lowlevel import derive
+from aiocoll.lowlevel import derive, unlogged
 from aiocoll.torch._process_group.batches import in_callers_batch
 from aiocoll.torch._process_group.errors import translate
-from aiocoll.torch._process_group.gpu import Gpu, device_in_use
+from aiocoll.torch._process_group.gpu import GpuCalls, device_in_use
 from aiocoll.torch._process_group.operands import (
     Operands,
     as_bytes,
@@ -23,7 +23,7 @@ from aiocoll.torch._process_group.operands import (
     go_as_they_are,
     plain,
     reduction,
-    require_alike,
+    require_same_form,
     share_memory,
 )
 from aiocoll.torch._process_group.retries import Retries
@@ -31,10 +31,10 @@ from aiocoll.torch._process_group.work import Issuer, Work, barrier_after
 
 _NO_TIME = timedelta(0)
 
-Call = TypeVar("Call", bound=Callable[..., Work])
+Method = TypeVar("Method", bound=Callable[..., Work])
 
 
-def _translating(call: Call) -> Call:
+def _translating(call: Method) -> Method:
     """For the errors that a call raises at once. `Work` translates the later ones."""
 
     @functools.wraps(call)
@@ -50,7 +50,7 @@ def _translating(call: Call) -> Call:
         except (aiocoll.CollectiveError, ValueError, TypeError) as error:
             raise translate(error, self.global_ranks, self._timeout) from error.__cause__
 
-    return cast(Call, translating)
+    return cast(Method, translating)
 
 
 class Calls(Issuer):
@@ -61,7 +61,7 @@ class Calls(Issuer):
     """
 
     serves_cuda = False
-    _gpu: Gpu | None = None
+    _gpu: GpuCalls | None = None
     """There from the first call on CUDA tensors."""
 
     @_translating
@@ -95,7 +95,7 @@ class Calls(Issuer):
         tensors, operands, seconds = _listed(tensors), Operands(), self._seconds(opts)
         root, others = _root(opts), list(tensors)
         if len(tensors) != 1:
-            require_alike(tensors)
+            require_same_form(tensors)
         tensor = others.pop(getattr(opts, "rootTensor", 0))
         data = flat(tensor) if root == self._group.rank else operands.output(tensor)
         for other in others:
@@ -337,13 +337,12 @@ class Calls(Issuer):
         if like is None and outputs:
             like = outputs[0]
         if like is not None and like.is_cuda:
-            gpu = self._gpu = self._gpu or Gpu(self, like.device)
+            gpu = self._gpu = self._gpu or GpuCalls(self, like.device)
             work = gpu.work(futures, operands, outputs, seconds, collective=message is None)
             return self._issue(work, message)
         if operands is not None and operands.steps:
-            future = derive(futures, operands.finish)
             # As over Gloo, the result arrives even if nobody waits for it.
-            future.add_done_callback(lambda done: done.exception())
+            future = unlogged(derive(futures, operands.finish))
         else:
             future = futures[0] if len(futures) == 1 else derive(futures, lambda _: None)
         return self._issue(Work(self, future, outputs, seconds), message, covers)

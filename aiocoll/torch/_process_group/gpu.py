@@ -21,13 +21,13 @@ from aiocoll.torch._process_group.work import Issuer, Work, ends_within, unregis
 
 _log = logging.getLogger("aiocoll")
 _cuda: Any = torch.cuda
-_in_use: WeakSet["Gpu"] = WeakSet()
+_in_use: WeakSet["GpuCalls"] = WeakSet()
 
 
 class Steps:
     """What is left of a call after its operations, such as copies. They are queued once."""
 
-    def __init__(self, gpu: "Gpu", parts: Sequence[Any], operands: Operands) -> None:
+    def __init__(self, gpu: "GpuCalls", parts: Sequence[Any], operands: Operands) -> None:
         self._gpu = gpu
         self._left: tuple[Sequence[Any], Operands] | None = parts, operands
         self._lock = interrupt_safe_lock()
@@ -53,7 +53,7 @@ class GpuWork(Work):
 
     def __init__(
         self,
-        gpu: "Gpu",
+        gpu: "GpuCalls",
         parts: Sequence[Any],
         steps: Sequence[Steps],
         outputs: list[Tensor],
@@ -146,7 +146,7 @@ class GpuWork(Work):
         return chained
 
 
-class Gpu:
+class GpuCalls:
     """One group's GPU, and the calls that are unfinished there."""
 
     def __init__(self, issuer: Issuer, device: torch.device) -> None:

@@ -62,7 +62,7 @@ def plain(tensor: Tensor) -> Tensor:
 def flat(tensor: Tensor) -> Tensor:
     """Its elements in one dimension, for reading."""
     tensor = plain(tensor)
-    return _flat_view(tensor) if _is_dense(tensor) else _flat_copy(tensor)
+    return _flat_view(tensor) if _has_flat_view(tensor) else _flat_copy(tensor)
 
 
 def as_bytes(tensors: list[Tensor]) -> list[Tensor]:
@@ -82,11 +82,11 @@ def as_numbers(tensor: Tensor, op: str) -> Tensor:
 
 def combine(tensors: Sequence[Tensor], op: str) -> Tensor:
     """Reduce several tensors of this rank into a new one."""
-    require_alike(tensors)
+    require_same_form(tensors)
     return functools.reduce(_PAIRWISE[op], map(flat, tensors))
 
 
-def require_alike(tensors: Sequence[Tensor]) -> None:
+def require_same_form(tensors: Sequence[Tensor]) -> None:
     if len(forms := {f"{each.dtype}{list(each.shape)}" for each in tensors}) != 1:
         raise ValueError(f"a rank's tensors must have one dtype and shape, not {sorted(forms)}")
 
@@ -106,7 +106,7 @@ def go_as_they_are(arguments: Sequence[Any]) -> bool:
     """Whether a call's tensors are neither joined, scaled nor copied before its operations."""
     for argument in arguments:
         tensors = tensors_in([argument])
-        if len(tensors) > 1 or not all(map(_is_dense, tensors)):
+        if len(tensors) > 1 or not all(map(_has_flat_view, tensors)):
             return False
         op = getattr(argument, "reduceOp", argument)
         if isinstance(op, dist.ReduceOp) and getattr(op, "op", op) == _KINDS.PREMUL_SUM:
@@ -133,7 +133,7 @@ class Operands:
     def output(self, tensor: Tensor, *, read: bool = False) -> Tensor:
         """The tensor's own memory if that will do. With ``read`` it holds the tensor's values."""
         tensor = plain(tensor)
-        if _is_dense(tensor):
+        if _has_flat_view(tensor):
             return _flat_view(tensor)
         scratch = _flat_copy(tensor) if read else tensor.new_empty(tensor.numel())
         return self.spread(scratch, [tensor])
@@ -141,7 +141,7 @@ class Operands:
     def outputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """As over Gloo, they may share memory, and then the last one counts."""
         tensors = [plain(each) for each in tensors]
-        if all(map(_is_dense, tensors)) and not _overlap(tensors):
+        if all(map(_has_flat_view, tensors)) and not _overlap(tensors):
             return list(map(_flat_view, tensors))
         scratches = [each.new_empty(each.numel()) for each in tensors]
         for scratch, tensor in reversed(list(zip(scratches, tensors, strict=True))):
@@ -169,7 +169,7 @@ class Operands:
                 step()
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _has_flat_view(tensor: Tensor) -> bool:
     """Whether its memory holds just its values, in their order."""
     if tensor.layout is not torch.strided:
         raise ValueError(f"only all_reduce takes sparse tensors, in COO form: got {tensor.layout}")
@@ -198,7 +198,7 @@ def _overlap(tensors: Sequence[Tensor]) -> bool:
 def _spread(source: Tensor, tensors: Sequence[Tensor]) -> None:
     parts = source.view(torch.uint8).split_with_sizes([each.nbytes for each in tensors])
     for tensor, part in zip(tensors, parts, strict=True):
-        if _is_dense(tensor):
+        if _has_flat_view(tensor):
             _flat_view(tensor).view(torch.uint8).copy_(part)
         else:
             aligned = part.clone() if part.storage_offset() % tensor.itemsize else part

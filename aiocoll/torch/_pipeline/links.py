@@ -1,7 +1,7 @@
-"""The streams of microbatches between a stage and its neighbour.
+"""`Link`: the streams of microbatches between a stage and its neighbour.
 
-Each is a header and then its tensors, which travel apart so that they stay on their device. A last
-header ends the stream, even after a failure, so the next call with the same tag finds it empty.
+A microbatch is a header and then its tensors, which travel apart so that they stay on their device.
+A last header ends the stream, even after a failure, so the next call with its tag finds it empty.
 """
 
 import math
