@@ -1,10 +1,11 @@
 """Which backend ``auto`` takes when ranks are in containers, all with the same hostname."""
 
+import os
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
+import third_party
 from hosts import Hosts
 
 import aiocoll
@@ -43,14 +44,11 @@ def run(tmp_path, monkeypatch):
     def run(placement, plugins, under=()):
         def variables(rank):
             site = tmp_path / str(rank)
-            (site / "wires-1.dist-info").mkdir(parents=True)
+            entries = {name: f"wires:{kind}" for name, kind in plugins[rank].items()}
+            path = third_party.declare(site, **entries)
             (site / "wires.py").write_text(PLUGINS)
-            entries = [f"{name} = wires:{kind}" for name, kind in plugins[rank].items()]
-            (site / "wires-1.dist-info/entry_points.txt").write_text(
-                "\n".join(["[aiocoll.backends]", *entries])
-            )
             return {
-                "PYTHONPATH": f"{site}:{Path(__file__).parents[2] / 'examples'}",
+                "PYTHONPATH": os.pathsep.join(path),
                 "AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500",
                 "AIOCOLL_TOKEN": "t" * 32,
             }

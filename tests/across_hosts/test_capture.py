@@ -10,15 +10,14 @@ import struct
 import sys
 from contextlib import redirect_stdout, suppress
 from importlib.machinery import PathFinder
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 from hosts import Hosts
+from third_party import EXAMPLES, SOCKET, declare
 
 import aiocoll
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 EPOCHS = 2
 # From Linux's headers.
 ETH_P_ALL, SO_RCVBUFFORCE, SOL_PACKET, PACKET_STATISTICS = 3, 33, 263, 6
@@ -72,24 +71,20 @@ class PlainInstall(PathFinder):
         )
 
 
-def plain_then_clear(site):
+def plain_then_clear(path):
     sys.meta_path[sys.meta_path.index(PathFinder)] = PlainInstall
     run = capture_training if os.environ["AIOCOLL_RANK"] == "0" else lambda: train()[0]
     plain = run()
-    sys.path += [site, str(EXAMPLES)]
+    sys.path += path
     os.environ["AIOCOLL_BACKEND"] = "socket"
     return plain, run()
 
 
 def test_a_plain_install_trains_across_hosts_and_shows_none_of_its_data(tmp_path):
-    (info := tmp_path / "socket_backend-1.dist-info").mkdir()
-    entry = "[aiocoll.backends]\nsocket = socket_backend:SocketBackend\n"
-    (info / "entry_points.txt").write_text(entry)
+    path = declare(tmp_path, socket=SOCKET)
     with Hosts(2) as hosts:
         env = hosts.meeting()
-        with hosts.ranks(
-            plain_then_clear, [0, 0, 1, 1], str(tmp_path), env=env, timeout=110
-        ) as job:
+        with hosts.ranks(plain_then_clear, [0, 0, 1, 1], path, env=env, timeout=110) as job:
             (printed, captured, found), (control, in_control, found_in_control) = job.results()[0]
     assert "world_size=4 backend=zmq" in printed
     assert float(re.search(r"test accuracy: ([\d.]+)%", printed)[1]) >= 75

@@ -10,13 +10,13 @@ import secrets
 import socket
 import struct
 import time
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 from components import require
 from hosts import Hosts
+from third_party import SOCKET, declare
 
 import aiocoll
 from aiocoll._control.membership.vote import Proposal, choose_dropped
@@ -27,7 +27,6 @@ from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 HEARTBEAT = 1
 PATIENCE = 60
 SERVICE_PORT = 7000
@@ -43,13 +42,11 @@ def hosts():
 @pytest.fixture
 def start(hosts, tmp_path):
     """Starts ranks that also have the example's backend, as a plugin that knows nothing of cuts."""
-    (folder := tmp_path / "engines-1.0.dist-info").mkdir()
-    entry = "[aiocoll.backends]\nsocket = socket_backend:SocketBackend\n"
-    (folder / "entry_points.txt").write_text(entry)
+    path = declare(tmp_path, socket=SOCKET)
     env = {
         "AIOCOLL_ADDRESS": f"{hosts.ips[0]}:29500",
         "AIOCOLL_TOKEN": secrets.token_hex(16),
-        "PYTHONPATH": os.pathsep.join(map(str, [tmp_path, EXAMPLES, os.getenv("PYTHONPATH", "")])),
+        "PYTHONPATH": os.pathsep.join([*path, os.getenv("PYTHONPATH", "")]),
     }
 
     def start(target, placement, *args, **more):

@@ -2,13 +2,12 @@
 
 import logging
 import os
-import sys
 from logging.handlers import BufferingHandler
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hosts import Hosts
+from third_party import keep_only
 
 import aiocoll
 from aiocoll._backends import discovery
@@ -40,15 +39,8 @@ def hosts():
         yield hosts
 
 
-def install(*names):
-    """Leave this process with only these backends. "socket" sends in the clear."""
-    sys.path.append(str(Path(__file__).parents[2] / "examples"))
-    known = {**discovery._scan(tuple(sys.path)), "socket": {"socket_backend:SocketBackend": "test"}}
-    discovery._entry_points = lambda rescan=False: {name: known[name] for name in names}
-
-
 def choices(private):
-    install("shm", "socket", "zmq")
+    keep_only("shm", "socket", "zmq")
     logging.getLogger("aiocoll").addHandler(log := BufferingHandler(1000))
     rank, found = int(os.environ["AIOCOLL_RANK"]), {}
 

@@ -2,21 +2,19 @@
 
 import functools
 import importlib
-import sys
 import tempfile
 import threading
-import time
 import traceback
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
+import waiting
 from simulator import jobs
+from third_party import keep_only
+from waiting import PATIENCE, eventually, results  # noqa: F401
 
 import aiocoll
-from aiocoll._backends import discovery
 
-PATIENCE = 20
 # In the last, no backend moves host memory.
 SETUPS = {
     "shm-nccl": {"cpu": "shm", "cuda": "nccl"},
@@ -27,17 +25,8 @@ SETUPS = {
 }
 
 
-def install(*names, **extra):
-    """Leave this process with only these backends."""
-    sys.path.append(str(Path(__file__).parents[2] / "examples"))
-    known = {**discovery._scan(tuple(sys.path)), "socket": {"socket_backend:SocketBackend": "test"}}
-    chosen = {name: known[name] for name in names}
-    chosen.update((name, {target: "test"}) for name, target in extra.items())
-    discovery._entry_points = lambda rescan=False: chosen
-
-
 def options_for(setup):
-    install(*(["nccl"] if setup == "nccl-only" else ["shm", "socket", "nccl"]))
+    keep_only(*(["nccl"] if setup == "nccl-only" else ["shm", "socket", "nccl"]))
     return {"backend": "auto" if setup == "nccl-only" else SETUPS[setup]}
 
 
@@ -72,23 +61,8 @@ def read(array):
         return array.get().tolist()
 
 
-def results(futures):
-    return [future.wait(PATIENCE) for future in list(futures)]
-
-
 def failure(future):
-    try:
-        future.wait(PATIENCE)
-    except (aiocoll.CollectiveError, ValueError) as error:
-        return error
-    return None
-
-
-def eventually(condition):
-    end = time.monotonic() + PATIENCE
-    while not condition() and time.monotonic() < end:
-        time.sleep(0.002)
-    return condition()
+    return waiting.failure(future, (aiocoll.CollectiveError, ValueError))
 
 
 def is_running(future):

@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 import simulator
-from group_rig import PATIENCE, assert_usable, eventually, failure, on, outcomes, ranks, read
+from group_rig import assert_usable, failure, on, outcomes, ranks, read
 from simulator.jobs import SimulatedRanks
+from waiting import PATIENCE, eventually
 
 import aiocoll
 from aiocoll.testing import Ranks

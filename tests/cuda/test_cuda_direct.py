@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 import simulator
-from group_rig import eventually, failure, is_running, on, outcomes, ranks, read, results
+from group_rig import failure, is_running, on, outcomes, ranks, read
+from waiting import eventually, results
 
 import aiocoll
 

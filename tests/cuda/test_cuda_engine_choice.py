@@ -9,18 +9,9 @@ import time
 import numpy as np
 import pytest
 import simulator
-from group_rig import (
-    assert_usable,
-    cuda_threads,
-    eventually,
-    failure,
-    install,
-    is_running,
-    on,
-    ranks,
-    read,
-    results,
-)
+from group_rig import assert_usable, cuda_threads, failure, is_running, on, ranks, read
+from third_party import keep_only
+from waiting import eventually, results
 
 import aiocoll
 
@@ -29,7 +20,7 @@ def choices():
     import cupy
     import torch
 
-    install("shm", "socket", "nccl")
+    keep_only("shm", "socket", "nccl")
     for devices, ordinals, backend, expected in [
         (["cuda:1", 0], [1, 0], "auto", ("shm", "nccl")),
         ([torch.device("cuda", 1), cupy.cuda.Device(0)], [1, 0], "NCCL", ("shm", "nccl")),
@@ -67,7 +58,7 @@ def choices_on_public_addresses():
             assert_usable(groups)
             return tuple(groups[0].backends.values())
 
-    install("shm", "socket", "nccl", "zmq")
+    keep_only("shm", "socket", "nccl", "zmq")
     private, privacy._PRIVATE = privacy._PRIVATE, []
     assert chosen("auto") == ("shm", "nccl")  # Nothing leaves the host.
     network.host_identity = lambda: os.urandom(8)
@@ -83,7 +74,7 @@ def test_cuda_arrays_are_staged_rather_than_sent_in_the_clear(simulate):
 
 
 def bystander():
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     with ranks([None] * 3) as (first, second, _):
         import cupy
 
@@ -133,7 +124,7 @@ def refused(devices, error, words, **options):
 
 
 def bad_input():
-    install("shm", "socket", "nccl")
+    keep_only("shm", "socket", "nccl")
     unavailable = aiocoll.BackendUnavailableError
     refused([7], unavailable, "no cuda:7.*CUDA_VISIBLE_DEVICES")
     refused(["mps"], unavailable, "'mps'.*'cuda:N'")
@@ -148,7 +139,7 @@ def bad_input():
             error = failure(future)
             assert isinstance(error, aiocoll.BackendError) and "GPU" in str(error)
         assert results(group.allreduce(np.ones(1)) for group in groups) == [2, 2]
-    install("nccl")
+    keep_only("nccl")
     refused([0, None], unavailable, "every rank joins with device=")
     assert not simulator.kernels()
 
@@ -168,7 +159,7 @@ def test_no_driver(simulate):
 
 
 def without_nccl():
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     refused([0, 1], aiocoll.CollectiveError, "(?i)nccl.*(install|upgrade)", backend="nccl")
     with ranks(2) as groups:
         assert groups[0].backends == {"cpu": "shm", "cuda": "shm"}
@@ -181,7 +172,7 @@ def test_no_usable_nccl(simulate, version):
 
 
 def both_kinds():
-    install("socket")
+    keep_only("socket")
     from socket_backend import SocketBackend
 
     opened = []
@@ -196,7 +187,7 @@ def both_kinds():
             super().__init__(context)
 
     globals()["Both"] = Both
-    install(both=f"{__name__}:Both")
+    keep_only(both=f"{__name__}:Both")
     with ranks(2, backend="both") as groups:
         assert opened[:2] == [None, None] and sorted(opened[2:]) == [0, 1]
         assert groups[0].backends == {"cpu": "both", "cuda": "both"}
@@ -214,7 +205,7 @@ def cpu_seconds(clocks, seconds):
 
 
 def two_groups():
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     warnings = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())

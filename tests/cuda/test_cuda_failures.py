@@ -8,7 +8,6 @@ import time
 import pytest
 import simulator
 from group_rig import (
-    PATIENCE,
     SETUPS,
     assert_usable,
     failure,
@@ -18,9 +17,9 @@ from group_rig import (
     outcomes,
     ranks,
     read,
-    results,
 )
 from simulator.jobs import SimulatedRanks
+from waiting import PATIENCE, results
 
 import aiocoll
 from aiocoll.testing import Ranks

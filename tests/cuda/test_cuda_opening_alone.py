@@ -5,14 +5,16 @@ import time
 
 import pytest
 import simulator
-from group_rig import PATIENCE, assert_usable, eventually, failure, install, on, ranks, results
+from group_rig import assert_usable, failure, on, ranks
+from third_party import keep_only
+from waiting import PATIENCE, eventually, results
 
 import aiocoll
 from aiocoll._backends import opening
 
 
 def refuse_one_communicator():
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     simulator.fail("ncclCommInitRankConfig", 2)
 
 
@@ -43,7 +45,7 @@ def with_a_fallback():
 
 
 def in_an_engine_that_cannot_be_interrupted():
-    install("shm")
+    keep_only("shm")
     from socket_backend import SocketBackend
 
     release, closed = threading.Event(), threading.Event()
@@ -60,7 +62,7 @@ def in_an_engine_that_cannot_be_interrupted():
             closed.set()
 
     globals()["Deaf"] = Deaf
-    install("shm", deaf=f"{__name__}:Deaf")
+    keep_only("shm", deaf=f"{__name__}:Deaf")
     with ranks(2, backend={"cuda": "deaf"}) as groups:
         assert {group.backends["cuda"] for group in groups} == {"shm"}
         assert_usable(groups)
@@ -82,7 +84,7 @@ def test_a_failure_on_one_rank_ends_the_opening_on_all(simulate):
 
 def slow_ranks():
     opening._FIRST_PATIENCE_SECONDS = opening._LONGEST_PATIENCE_SECONDS = 0.005
-    install("shm")
+    keep_only("shm")
     from socket_backend import SocketBackend
 
     class Slow(SocketBackend):
@@ -94,7 +96,7 @@ def slow_ranks():
             super().__init__(context)
 
     globals()["Slow"] = Slow
-    install("shm", slow=f"{__name__}:Slow")
+    keep_only("shm", slow=f"{__name__}:Slow")
     with ranks(3, backend={"cpu": "slow"}) as groups:
         assert groups[0].backends["cpu"] == "slow"
 
@@ -106,7 +108,7 @@ def test_slow_ranks_exchange_the_same_data(simulate):
 def one_leaves():
     from aiocoll_nccl import NcclBackend
 
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     opening._FIRST_PATIENCE_SECONDS = 0.02
     connect = NcclBackend._connect
 
@@ -137,7 +139,7 @@ def test_a_rank_that_leaves_ends_the_opening_on_the_others(simulate):
 def no_data_crosses():
     from aiocoll_nccl import NcclBackend
 
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     opening._FIRST_PATIENCE_SECONDS = 0.02
     launch = NcclBackend.launch
     NcclBackend.launch = lambda self, calls: self.context.rank == 1 or launch(self, calls)
@@ -158,7 +160,7 @@ def test_an_engine_whose_data_does_not_cross_is_given_up(simulate):
 def slow_to_abort():
     from aiocoll_nccl import NcclBackend
 
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     opening._FIRST_PATIENCE_SECONDS = 0.02
     launch, close = NcclBackend.launch, NcclBackend.close
     NcclBackend.launch = lambda self, calls: self.context.rank == 1 or launch(self, calls)
@@ -175,7 +177,7 @@ def test_an_engine_that_is_given_up_leaves_the_stream_before_the_next_uses_it(si
 def one_thread():
     from aiocoll_nccl import NcclBackend
 
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     threads, launch = {}, NcclBackend.launch
 
     def note(self, calls):
@@ -195,7 +197,7 @@ def test_the_thread_that_tested_an_engine_goes_on_to_run_it(simulate):
 
 
 def one_cannot_launch():
-    install("shm", "nccl")
+    keep_only("shm", "nccl")
     with ranks(3, backend="nccl") as groups:
         simulator.fail("ncclAllReduce", 2)
         futures = [group.allreduce(on(group.rank, [1])) for group in groups]

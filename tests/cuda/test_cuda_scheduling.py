@@ -11,15 +11,14 @@ from group_rig import (
     SETUPS,
     assert_usable,
     cuda_threads,
-    eventually,
     failure,
     is_running,
     on,
     outcomes,
     ranks,
     read,
-    results,
 )
+from waiting import eventually, results
 
 import aiocoll
 

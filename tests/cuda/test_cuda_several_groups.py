@@ -11,18 +11,9 @@ from contextlib import ExitStack
 
 import pytest
 import simulator
-from group_rig import (
-    PATIENCE,
-    assert_usable,
-    eventually,
-    failure,
-    on,
-    outcomes,
-    ranks,
-    read,
-    results,
-)
+from group_rig import assert_usable, failure, on, outcomes, ranks, read
 from simulator.jobs import SimulatedRanks
+from waiting import PATIENCE, eventually, results
 
 import aiocoll
 from aiocoll.testing import Ranks

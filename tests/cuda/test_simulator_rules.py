@@ -15,6 +15,7 @@ import pytest
 import simulator
 from simulator.tasks import reduce
 from simulator.wire import Wire
+from waiting import eventually
 
 from aiocoll._cuda.device import Event, get_device
 from aiocoll.testing import Ranks
@@ -339,14 +340,11 @@ def an_abort_lets_the_peer_finish_over_garbage():
         pair.settle()
         pair.abort([0])
         late = simulator.machine.communicators[pair.comms[1].value]
-        _until(lambda: any(b"\xdb" in v[1] for k, v in dict(late.inbox).items() if k[1] == "data"))
+        assert eventually(
+            lambda: any(b"\xdb" in v[1] for k, v in dict(late.inbox).items() if k[1] == "data")
+        )
     assert (pair.read(1), _state(pair.nccl, pair.comms[1])) == ([0xDB + 3] * 2, 0)
     pair.abort([1])
-
-
-def _until(condition):
-    while not condition():
-        time.sleep(0.001)
 
 
 def communicators_take_turns_in_one_order():
@@ -368,9 +366,11 @@ def communicators_take_turns_in_one_order():
 
     launch(0, (0, 1), wait=False)
     assert "nothing orders NCCL's allreduce" in _taken()
-    _until(lambda: any(each.running for each in simulator.machine.communicators.values()))
+    assert eventually(
+        lambda: any(each.running for each in simulator.machine.communicators.values())
+    )
     launch(1, (1, 0))
-    _until(lambda: "and after it on another" in "".join(simulator.violations()))
+    assert eventually(lambda: "and after it on another" in "".join(simulator.violations()))
     assert sum(e.running for e in simulator.machine.communicators.values() if e.device == 0) <= 1
 
     pairs[0].allreduce(0, 4096)

@@ -7,12 +7,12 @@ import copy
 import os
 import sys
 import time
-import traceback
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from job_outcomes import attempt, failure
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -28,14 +28,6 @@ def own(*shape):
 
 def is_mixed(group):
     return "," in dist.get_backend(group)
-
-
-def failure(call):
-    try:
-        call()
-    except Exception as error:
-        return type(error).__name__, str(error)
-    return None
 
 
 def every_call(group, make=own):
@@ -319,13 +311,6 @@ def mixes():
     if NATIVE:
         seen["two plugins"] = failure(lambda: serving("cpu:aiocoll,cuda:fake"))
     return seen
-
-
-def attempt(case, *arguments):
-    try:
-        return case(*arguments)
-    except Exception:
-        return traceback.format_exc()
 
 
 def everything(folder):

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from simulated_cuda import streams
 from torch.nn.parallel import DistributedDataParallel
+from waiting import eventually
 
 import aiocoll
 import aiocoll.torch
@@ -59,13 +60,6 @@ def stalled():
     finally:
         timer.cancel()
     assert not gave_up, "the host waited for the GPU"
-
-
-def eventually(condition):
-    end = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.002)
 
 
 def strided(*values):
@@ -315,13 +309,13 @@ def no_context_is_started_on_another_gpu(rank):
 def the_memory_of_a_step_is_not_reused_before_it(rank):
     group, column = dist.new_group(), strided(1, 2)
     work = dist.all_reduce(column, group=group, async_op=True)
-    eventually(work._operation.done)
+    assert eventually(work._operation.done)
     with torch.cuda.stream(torch.cuda.Stream()):
         work.wait()
     group._backend._gpu._with_steps.clear()  # As when the group is aborted and dropped.
     address = column.data_ptr()
     del work, column
-    eventually(lambda: not simulator.is_live(address))
+    assert eventually(lambda: not simulator.is_live(address))
     dist.destroy_process_group(group)
 
 
@@ -339,8 +333,8 @@ def late_failure(rank):
             group.abort()
         dist.group.WORLD.monitored_barrier()
         if not rank:
-            eventually(lambda: simulator.calls("ncclCommAbort") > aborts)
-    eventually(work.is_completed)
+            assert eventually(lambda: simulator.calls("ncclCommAbort") > aborts)
+    assert eventually(work.is_completed)
     return group
 
 
@@ -352,7 +346,7 @@ def a_failure_after_the_wait_is_raised_later(rank):
     for use in (call, dist.barrier, dist.destroy_process_group):
         group = late_failure(rank)
         if not rank:
-            eventually(lambda group=group: group._backend.late_failure)
+            assert eventually(lambda group=group: group._backend.late_failure)
             with pytest.raises(dist.DistBackendError) as raised:
                 use(group)
             assert "whose wait() had returned" in raised.value.__notes__[0]

@@ -2,12 +2,12 @@
 
 import copy
 import os
-import traceback
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from distributed_calls import BEYOND_GLOO, SHARED_WITH_GLOO, N
+from job_outcomes import attempt, failure
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -66,14 +66,6 @@ def fsdp(group):
     return [shard.full_tensor() + 0 for shard in shards], train(alone, slice(None))
 
 
-def failure(call):
-    try:
-        call()
-    except Exception as error:
-        return type(error).__name__, str(error)
-    return None
-
-
 def mismatches(group):
     def start():
         return dist.all_reduce(t, async_op=True)
@@ -120,13 +112,6 @@ def bad_arguments(group):
         failure(lambda: dist.all_to_all_single(t, t, [1, 1], [1, 1, 1])),
         failure(lambda: dist.all_reduce(t, dist.ReduceOp.BAND)),
     ]
-
-
-def attempt(case, group):
-    try:
-        return case(group)
-    except Exception:
-        return traceback.format_exc()
 
 
 def everything(folder):

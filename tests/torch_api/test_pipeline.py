@@ -16,6 +16,7 @@ from pipeline_helpers import (
     start_forward,
     start_training,
 )
+from waiting import eventually
 
 from aiocoll.testing import local_groups
 from aiocoll.torch import Pipeline
@@ -28,13 +29,6 @@ both_schedules = pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
 def three():
     with local_groups(3, "pipeline") as groups:
         yield groups
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +104,7 @@ def test_transfers_go_on_during_compute_up_to_the_bound(three, depth):
     futures = start_forward(make_pipelines(three, stages, max_in_flight=depth), inputs)
     # The last stage is busy with one. On each link, `depth` have arrived and `depth` wait to go.
     bound = [1 + 4 * depth, 1 + 2 * depth]
-    until(lambda: len(seen[0]) >= bound[0])
+    assert eventually(lambda: len(seen[0]) >= bound[0])
     time.sleep(0.1)
     counts = [len(each) for each in seen]
     go.set()

@@ -13,13 +13,12 @@ from pathlib import Path
 
 from components import UCC_LIBRARY
 from hosts import Hosts
+from third_party import SOCKET, declare
 
 PATIENCE = 30  # Seconds of silence that count as a hang.
 SPARES = 2
 
 _PORT = 29500
-_ROOT = Path(__file__).parents[3]
-_ENTRY_POINTS = "[aiocoll.backends]\nsocket = socket_backend:SocketBackend\n"
 
 
 class Process:
@@ -101,9 +100,7 @@ class Processes:
         self.folder = folder
         self.home = folder / "home"  # Where the processes would leave files.
         self.home.mkdir()
-        (folder / "engines-1.0.dist-info").mkdir()
-        (folder / "engines-1.0.dist-info/entry_points.txt").write_text(_ENTRY_POINTS)
-        paths = [folder, _ROOT / "examples", _ROOT / "tests/chaos"]
+        paths = [*declare(folder, socket=SOCKET), Path(__file__).parents[1]]
         env = {name: value for name, value in os.environ.items() if not name.startswith("AIOCOLL_")}
         env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
         env["MALLOC_ARENA_MAX"] = "1"  # malloc_trim leaves the free end of any other resident.

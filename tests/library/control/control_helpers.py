@@ -7,6 +7,7 @@ import socket
 import time
 
 import zmq
+from ports import free_port
 from zmq.utils import z85
 
 from aiocoll._control import JoinSpec, join_channel, parse_address
@@ -23,11 +24,6 @@ def on_reactor(test):
 
 def soon(seconds=20):
     return time.monotonic() + seconds
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 def free_address():

@@ -14,11 +14,11 @@ from control_helpers import (
     close,
     form,
     free_address,
-    free_port,
     gather_ranks,
     join,
     on_reactor,
 )
+from ports import free_port
 
 from aiocoll._control import JoinSpec, join_channel, parse_address
 from aiocoll._control.transport import keys, messages, same_user

@@ -5,12 +5,11 @@ import asyncio
 import numpy as np
 import pytest
 from control_helpers import free_address
+from waiting import PATIENCE
 
 import aiocoll
 
 pytestmark = pytest.mark.timeout(60)
-
-PATIENCE = 30
 
 
 @pytest.fixture(params=["shrink", "grow"])

@@ -6,7 +6,8 @@ import threading
 import time
 
 import pytest
-from control_helpers import close, form, free_port, gather_ranks, join, on_reactor, soon
+from control_helpers import close, form, gather_ranks, join, on_reactor, soon
+from ports import free_port
 
 from aiocoll._control import JoinSpec, join_running_channel, parse_address
 from aiocoll._control.rendezvous import server

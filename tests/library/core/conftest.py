@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from third_party import declare
 
 from aiocoll.testing import local_groups
 
@@ -16,12 +17,8 @@ BACKENDS = ["shm", "socket"]
 def backend(request, tmp_path_factory, monkeypatch):
     if request.param == "socket":
         monkeypatch.setenv("TEST_RANKS_APART", "1")
-        site = tmp_path_factory.mktemp("site")
-        (site / "socket_backend-1.dist-info").mkdir()
-        (site / "socket_backend-1.dist-info/entry_points.txt").write_text(
-            "[aiocoll.backends]\nsocket = socket_apart:SocketBackend\n"
-        )
-        for folder in (site, Path(__file__).parent, Path(__file__).parents[3] / "examples"):
+        path = declare(tmp_path_factory.mktemp("site"), socket="socket_apart:SocketBackend")
+        for folder in *path, Path(__file__).parent:
             monkeypatch.syspath_prepend(folder)
             monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     return request.param

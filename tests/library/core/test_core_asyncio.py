@@ -6,7 +6,8 @@ import threading
 import numpy as np
 import pytest
 import uvloop
-from core_helpers import free_port, results
+from ports import free_port
+from waiting import results
 
 import aiocoll
 from aiocoll.testing import local_groups

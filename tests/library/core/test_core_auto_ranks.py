@@ -3,8 +3,9 @@
 import os
 
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port, results
+from ports import free_port
 from test_core_recovery import total
+from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
 from aiocoll._control import joining, parse_address, query_status

@@ -6,7 +6,8 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, eventually, failure, in_threads, results, strided
+from core_helpers import strided
+from waiting import PATIENCE, eventually, failure, in_threads, results
 
 from aiocoll import CollectiveError, GroupClosedError, PeerLostError
 from aiocoll.testing import local_groups

@@ -5,7 +5,7 @@ import logging
 import re
 
 import numpy as np
-from core_helpers import eventually, results
+from waiting import eventually, results
 
 from aiocoll._diagnostics import floods
 from aiocoll.lowlevel import Promise

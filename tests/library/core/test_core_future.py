@@ -9,7 +9,8 @@ import weakref
 import anyio
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, in_threads, results, strided
+from core_helpers import strided
+from waiting import PATIENCE, assert_usable, eventually, failure, in_threads, results
 
 import aiocoll
 from aiocoll._arrays.adapter import Array

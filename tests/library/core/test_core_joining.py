@@ -6,15 +6,8 @@ import socket
 import anyio
 import numpy as np
 import pytest
-from core_helpers import (
-    PATIENCE,
-    assert_usable,
-    eventually,
-    failure,
-    free_port,
-    is_listening,
-    results,
-)
+from ports import free_port, is_listening
+from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
 from aiocoll import BackendUnavailableError, GroupClosedError, RendezvousError

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from core_helpers import failure
-from waiting import eventually
+from waiting import eventually, failure
 
 import aiocoll
 from aiocoll._backends import discovery, launcher

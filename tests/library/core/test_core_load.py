@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, results
+from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
 

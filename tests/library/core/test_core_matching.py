@@ -7,7 +7,8 @@ import time
 import anyio
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, in_threads, results, strided
+from core_helpers import strided
+from waiting import PATIENCE, assert_usable, eventually, failure, in_threads, results
 
 from aiocoll import CollectiveTimeout, MismatchError, WithdrawnError
 

@@ -5,7 +5,8 @@ import socket
 
 import anyio
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port, results
+from ports import free_port
+from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
 from aiocoll._api.pending_join import give_up_joins

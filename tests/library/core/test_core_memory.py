@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from core_helpers import PATIENCE, assert_usable, failure, results
+from waiting import PATIENCE, assert_usable, failure, results
 
 import aiocoll
 

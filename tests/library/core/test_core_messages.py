@@ -8,7 +8,7 @@ import time
 import anyio
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, eventually, failure, results
+from waiting import PATIENCE, eventually, failure, results
 
 from aiocoll import CollectiveTimeout, MismatchError, WithdrawnError
 

@@ -5,10 +5,10 @@ import time
 
 import numpy as np
 import pytest
-from core_helpers import eventually, failure, results
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.openmetrics import exposition, parser
 from prometheus_client.parser import text_string_to_metric_families
+from waiting import eventually, failure, results
 
 import aiocoll
 from aiocoll import metrics

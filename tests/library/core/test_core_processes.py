@@ -8,7 +8,9 @@ import time
 
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, failure, free_port, strided
+from core_helpers import strided
+from ports import free_port
+from waiting import PATIENCE, failure
 
 import aiocoll
 from aiocoll.testing import Ranks

@@ -3,10 +3,10 @@
 import threading
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
-from core_helpers import assert_usable, failure
+from third_party import SOCKET, install
+from waiting import assert_usable, failure
 
 import aiocoll
 from aiocoll._backends import opening
@@ -17,12 +17,7 @@ from aiocoll.testing import local_groups
 @pytest.fixture
 def plugin(tmp_path, monkeypatch):
     """The example backend, installed as ``wire`` and preferred to shm, for a test to break."""
-    (tmp_path / "wire-1.dist-info").mkdir()
-    (tmp_path / "wire-1.dist-info/entry_points.txt").write_text(
-        "[aiocoll.backends]\nwire = socket_backend:SocketBackend\n"
-    )
-    for folder in tmp_path, Path(__file__).parents[3] / "examples":
-        monkeypatch.syspath_prepend(folder)
+    install(monkeypatch, tmp_path, wire=SOCKET)
     from socket_backend import SocketBackend
 
     monkeypatch.setattr(SocketBackend, "priority", 1000)

@@ -5,7 +5,8 @@ import signal
 
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port, results
+from ports import free_port
+from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
 from aiocoll._control import ControlChannel

@@ -7,8 +7,9 @@ import threading
 import time
 
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port, results
+from ports import free_port
 from test_core_recovery import die, form, work_until_broken
+from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
 from aiocoll._control import parse_address

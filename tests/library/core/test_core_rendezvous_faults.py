@@ -5,8 +5,9 @@ import signal
 
 import psutil
 import pytest
-from core_helpers import eventually, failure, free_port
 from hosts import Hosts
+from ports import free_port
+from waiting import eventually, failure
 
 import aiocoll
 from aiocoll.testing import Ranks

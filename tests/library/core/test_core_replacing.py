@@ -5,9 +5,10 @@ import os
 import signal
 
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, free_port, results
 from hosts import Hosts
+from ports import free_port
 from test_core_recovery import TOKEN, die, form, total
+from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
 from aiocoll._control import ControlChannel, channel, joining

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure
+from waiting import PATIENCE, assert_usable, eventually, failure
 
 import aiocoll
 from aiocoll._core.locks import InterruptSafeEvent, interrupt_safe_lock

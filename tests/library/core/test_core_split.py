@@ -1,6 +1,6 @@
 import anyio
 import pytest
-from core_helpers import PATIENCE, assert_usable, failure, results
+from waiting import PATIENCE, assert_usable, failure, results
 
 import aiocoll
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, assert_usable, eventually, failure, results
 from hosts import Hosts
+from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
 from aiocoll._control.transport.silence import is_measurable

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from core_helpers import PATIENCE, failure, in_threads, results
+from waiting import PATIENCE, failure, in_threads, results
 
 from aiocoll import CollectiveTimeout, WithdrawnError
 

@@ -13,7 +13,7 @@ import anyio
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from core_helpers import PATIENCE, eventually, failure, results
+from waiting import PATIENCE, eventually, failure, results
 
 import aiocoll
 from aiocoll._cli.trace import trace

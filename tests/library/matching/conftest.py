@@ -1,13 +1,7 @@
-from pathlib import Path
-
 import pytest
+from third_party import SOCKET, install
 
-_ENTRY_POINTS = """\
-[aiocoll.backends]
-socket = socket_backend:SocketBackend
-strict = matching_engines:Strict
-native = matching_engines:Native
-"""
+_ENGINES = {"strict": "matching_engines:Strict", "native": "matching_engines:Native"}
 
 
 @pytest.fixture
@@ -17,11 +11,7 @@ def engines(tmp_path, monkeypatch):
     Small calls reach them too.
     """
     monkeypatch.setenv("AIOCOLL_BYPASS", "0")
-    folder = tmp_path / "engines-1.0.dist-info"
-    folder.mkdir()
-    (folder / "entry_points.txt").write_text(_ENTRY_POINTS)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
+    install(monkeypatch, tmp_path, socket=SOCKET, **_ENGINES)
     from matching_engines import Strict
 
     yield Strict.opened

@@ -8,6 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
+from waiting import eventually
 
 import aiocoll
 from aiocoll._log import link
@@ -25,11 +26,6 @@ def raises(kind, future):
     with pytest.raises(kind) as caught:
         future.wait(30)
     return caught.value
-
-
-def until(condition):
-    while not condition():
-        time.sleep(0.005)
 
 
 def stall(engine):
@@ -136,7 +132,7 @@ def test_a_stuck_engine_holds_its_buffers_but_no_future(engines):
     assert alive() is not None
     finish(OSError())
     del finish
-    until(lambda: gc.collect() >= 0 and alive() is None)
+    assert eventually(lambda: gc.collect() >= 0 and alive() is None)
 
 
 @pytest.mark.parametrize("timeout", [None, np.float32(600)], ids=["fast path", "plan"])
@@ -159,7 +155,7 @@ def test_a_failure_is_reported_once_the_engine_has_stopped_writing(
 
         engines[0].close = close_after_late_data
         groups[leaver].abort()
-        until(receive.done)
+        assert eventually(receive.done)
         assert array.all()
         for future in receive, send:
             raises(aiocoll.CollectiveError, future)
@@ -169,7 +165,9 @@ def test_a_failure_is_reported_once_the_engine_has_stopped_writing(
 def test_a_late_rank_is_named(groups):
     log = groups[1]._dispatcher.log
     futures = [group.barrier() for group in groups[:2]]
-    until(lambda: [(each.matched, each.ranks) for each in log.waiting()] == [(False, (2,))])
+    assert eventually(
+        lambda: [(each.matched, each.ranks) for each in log.waiting()] == [(False, (2,))]
+    )
     for future in [*futures, groups[2].barrier()]:
         future.wait(30)
     assert np.argmax(log.native.counters()[0]) == 2

@@ -1,26 +1,18 @@
 import textwrap
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
+from third_party import SOCKET, install
 
 from aiocoll.testing import Ranks, local_groups
 
 pytest.register_assert_rewrite("operations_cases", "operations_helpers")
 
-EXAMPLES = Path(__file__).parents[3] / "examples"
-
 
 @pytest.fixture
 def socket_plugin(tmp_path_factory, monkeypatch):
     """Installs the example backend, which has only messages, as "socket"."""
-    site = tmp_path_factory.mktemp("site")
-    (site / "example-1.dist-info").mkdir()
-    (site / "example-1.dist-info/entry_points.txt").write_text(
-        "[aiocoll.backends]\nsocket = socket_backend:SocketBackend\n"
-    )
-    for folder in site, EXAMPLES:
-        monkeypatch.syspath_prepend(folder)
+    install(monkeypatch, tmp_path_factory.mktemp("site"), socket=SOCKET)
 
 
 @pytest.fixture

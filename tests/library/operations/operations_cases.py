@@ -1,6 +1,6 @@
 """The conformance suite's cases, on NumPy arrays."""
 
-from operations_helpers import PATIENCE
+from waiting import PATIENCE
 
 from aiocoll.testing._conformance import cases
 from aiocoll.testing._conformance.arrays import Arrays

@@ -2,7 +2,8 @@ import anyio
 import numpy as np
 import pytest
 from operations_cases import CASES, KIB, MOVES, REDUCTIONS, compare
-from operations_helpers import LAYOUTS, MOVABLE, OPS, assert_same, on_an_engine_too, results
+from operations_helpers import LAYOUTS, MOVABLE, OPS, assert_same, on_an_engine_too
+from waiting import results
 
 import aiocoll
 

@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from operations_helpers import MOVABLE, OPS, assert_same, noise, operands, reduced, results
+from operations_helpers import MOVABLE, OPS, assert_same, noise, operands, reduced
+from waiting import results
 
 
 class OnlyDLPack:

@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from operations_helpers import PATIENCE, assert_usable, failure, results
+from waiting import PATIENCE, assert_usable, raised, results
 
 import aiocoll
 
@@ -112,7 +112,7 @@ def test_a_bad_collective_is_refused_and_still_counts(ranks, subtests, error, ta
                 waiting = second.allreduce(theirs) if early else None
                 with pytest.raises(error, match=words):
                     call(first, t, out)
-                withdrawn = failure(waiting or second.allreduce(theirs), aiocoll.WithdrawnError)
+                withdrawn = raised(waiting or second.allreduce(theirs), aiocoll.WithdrawnError)
                 assert withdrawn.ranks == (0,) and error.__name__ in str(withdrawn)
             assert t.tolist() == out.tolist() == theirs.tolist() == [1] * 4
             assert_usable(groups)
@@ -124,7 +124,7 @@ def test_a_refused_call_counts_against_its_own_key(ranks):
     with pytest.raises(ValueError, match="unknown op"):
         first.allreduce(np.ones(1), "mean", key="k")
     assert_usable(groups)
-    failure(second.allreduce(np.ones(1), key="k"), aiocoll.WithdrawnError)
+    raised(second.allreduce(np.ones(1), key="k"), aiocoll.WithdrawnError)
     assert results(g.allreduce(np.ones(1), key="k") for g in groups) == [2, 2]
 
 
@@ -133,10 +133,10 @@ def test_a_bad_message_is_refused_and_still_counts(ranks):
     out = np.zeros(1)
     with pytest.raises(TypeError, match="array"):
         first.send([1.0], 1)
-    failure(second.recv(0, out=out), aiocoll.WithdrawnError)
+    raised(second.recv(0, out=out), aiocoll.WithdrawnError)
     with pytest.raises(ValueError, match="read-only"):
         second.recv(0, out=frozen(out))
-    failure(first.send(np.ones(1), 1), aiocoll.WithdrawnError)
+    raised(first.send(np.ones(1), 1), aiocoll.WithdrawnError)
     assert out == [0]
     assert results([first.send(np.array(3), 1), second.recv(0)])[1] == 3
 

@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from operations_helpers import PATIENCE, assert_usable, failure, results
+from waiting import PATIENCE, assert_usable, raised, results
 
 import aiocoll
 from aiocoll._core.future import SPIN
@@ -183,9 +183,9 @@ def test_deadlines_share_a_timer_and_each_is_kept(ranks):
     late, early = first.allreduce(np.ones(1)), first.recv(1, out=np.ones(1), timeout=1)
     for future, seconds in (early, 1), (late, 1.3):
         assert isinstance(future, FastPathFuture)
-        assert list(failure(future, aiocoll.CollectiveTimeout).ranks) == [1]
+        assert list(raised(future, aiocoll.CollectiveTimeout).ranks) == [1]
         assert time.monotonic() - began >= seconds
-    failure(second.allreduce(np.ones(1)), aiocoll.WithdrawnError)
+    raised(second.allreduce(np.ones(1)), aiocoll.WithdrawnError)
     results([patient, second.barrier(key="patient")])
     gone = weakref.ref(patient)
     del patient
@@ -197,7 +197,7 @@ def test_many_deadlines_are_all_kept(ranks):
     first, _ = ranks(2)
     futures = [first.barrier(key=key, timeout=0.05) for key in range(1000)]
     for future in futures:
-        failure(future, aiocoll.CollectiveTimeout)
+        raised(future, aiocoll.CollectiveTimeout)
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -209,7 +209,7 @@ def test_an_outcome_outlives_ctrl_c(ranks, size):
         assert results([future, other]) == [2, 2]
     else:
         for each in future, other:
-            failure(each, aiocoll.MismatchError)
+            raised(each, aiocoll.MismatchError)
 
 
 def test_a_future_that_await_finished_is_like_any_other(ranks):
@@ -272,7 +272,7 @@ def test_a_cancelled_receive_loses_no_message(ranks):
     out = np.zeros(1)
     cancelled = second.recv(0, out=out)
     asyncio.run(cancel(cancelled))
-    failure(cancelled, aiocoll.WithdrawnError)
+    raised(cancelled, aiocoll.WithdrawnError)
     assert isinstance(cancelled, FastPathFuture)
 
     # A message that a receive gives back must reach one that was made in the meantime.

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from operations_helpers import assert_same, assert_usable, failure, results
+from operations_helpers import assert_same
+from waiting import assert_usable, raised, results
 
 import aiocoll
 
@@ -81,7 +82,7 @@ def test_ranks_that_tie_differently_disagree(ranks):
     first, second = ranks(2)
     tied, apart = np.ones(2), [np.ones(2), np.ones(2)]
     for future in first.allreduce([tied, tied]), second.allreduce(apart):
-        assert "tied" in str(failure(future, aiocoll.MismatchError))
+        assert "tied" in str(raised(future, aiocoll.MismatchError))
 
 
 def test_partial_overlap_is_refused(ranks):
@@ -101,5 +102,5 @@ def test_thousands_of_arrays(ranks):
     # A difference this far in lies beyond what the error can quote.
     t[1]["layer 999x"] = t[1].pop("layer 999")
     for future in [g.allreduce(t[g.rank]) for g in groups]:
-        failure(future, aiocoll.MismatchError)
+        raised(future, aiocoll.MismatchError)
     assert_usable(groups)

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from operations_helpers import results
+from waiting import results
 
 from aiocoll import _native
 from aiocoll._arrays import adapter

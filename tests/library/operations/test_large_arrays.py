@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from operations_helpers import PATIENCE, results
+from waiting import PATIENCE, results
 
 import aiocoll
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from operations_helpers import assert_same, assert_usable, failure, on_an_engine_too, results
+from operations_helpers import assert_same, on_an_engine_too
+from waiting import assert_usable, raised, results
 
 import aiocoll
 
@@ -85,7 +86,7 @@ def test_a_tag_is_not_a_key(ranks):
 def test_a_wrong_out_is_a_mismatch_on_both_sides(ranks, out):
     first, second = ranks(2)
     for future in first.send(np.ones(1), 1), second.recv(0, out=out):
-        assert "float64[1]" in str(failure(future, aiocoll.MismatchError))
+        assert "float64[1]" in str(raised(future, aiocoll.MismatchError))
     assert not out.any()
     assert results([first.send(np.array(2), 1), second.recv(0)])[1] == 2
 
@@ -95,7 +96,7 @@ def test_arrays_and_objects_do_not_meet(ranks):
     futures = [first.send(np.ones(1), 1), second.recv_object(0)]
     futures += [first.send_object(np.ones(1), 1), second.recv(0)]
     for future in futures:
-        assert "object" in str(failure(future, aiocoll.MismatchError))
+        assert "object" in str(raised(future, aiocoll.MismatchError))
 
 
 @pytest.mark.parametrize("size", [0, 5, 300_000])
@@ -122,7 +123,7 @@ def test_lists_that_differ_leave_out_untouched(ranks):
     out = {"a": np.zeros(2)}
     for given in {"b": np.ones(2)}, {"a": np.ones(3)}, [np.ones(2)], np.ones(2):
         for future in [first.send(given, 1), second.recv(0, out=out)]:
-            assert "{'a': float64[2]}" in str(failure(future, aiocoll.MismatchError))
+            assert "{'a': float64[2]}" in str(raised(future, aiocoll.MismatchError))
     assert not out["a"].any()
     with pytest.raises(ValueError, match=r"out\[1\] and out\[0\] overlap"):
         second.recv(0, out=[out["a"]] * 2)

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from operations_helpers import assert_usable, failure
+from waiting import assert_usable, raised
 
 import aiocoll
 from aiocoll._arrays import abridging
@@ -118,7 +118,7 @@ def test_every_rank_is_shown_the_disagreement(ranks, name):
     for size, step in (6, 1), (120_000, 1), (120_000, 2):
         t = [np.full(size * step, g.rank + 1, np.float32)[::step] for g in groups]
         futures = [(odd if g.rank == 2 else usual)(g, t[g.rank]) for g in groups]
-        errors = [failure(future, aiocoll.MismatchError) for future in futures]
+        errors = [raised(future, aiocoll.MismatchError) for future in futures]
         for rank, error in enumerate(errors):
             assert error.calls == errors[0].calls and sorted(error.calls) == [0, 1, 2]
             assert usual_words in error.calls[0] and odd_words in error.calls[2]
@@ -176,7 +176,7 @@ def test_a_long_call_shows_its_difference_first(name):
     make, change, words = LONG_DISAGREEMENTS[name]
     with local_groups(3) as groups:
         for future in [g.allreduce(change(make()) if g.rank == 2 else make()) for g in groups]:
-            error = failure(future, aiocoll.MismatchError)
+            error = raised(future, aiocoll.MismatchError)
             assert str(error).startswith(f"group 'default': allreduce: the ranks disagree{words}")
             assert len(str(error)) < 800 and "\x02" not in error.calls[2]
 
@@ -185,14 +185,14 @@ def test_long_calls_that_differ_beside_their_arrays_or_in_an_output():
     with local_groups(2) as (a, b):
         futures = a.allreduce(_state()), b.allreduce(_state(), "max")
         words = "disagree.\n  rank 0: allreduce({...}, sum)\n  rank 1: allreduce({...}, max)\n"
-        for error in (failure(future, aiocoll.MismatchError) for future in futures):
+        for error in (raised(future, aiocoll.MismatchError) for future in futures):
             assert words in str(error) and f"'{_KEY}': float32[4,4]" in error.calls[0]
         for future in a.send({**_state(), _KEY: _WIDE}, 1), b.recv(0, out=_state()):
-            assert f"disagree about t['{_KEY}']" in str(failure(future, aiocoll.MismatchError))
+            assert f"disagree about t['{_KEY}']" in str(raised(future, aiocoll.MismatchError))
         outs = [np.ones(1), np.ones(1)], [np.ones(2), np.ones(1)]
         words = "disagree: rank 0 has float64[1] for rank 1, whose out for it is float64[2]."
         for future in [g.alltoall([np.ones(1)] * 2, out=outs[g.rank]) for g in (a, b)]:
-            assert words in str(failure(future, aiocoll.MismatchError))
+            assert words in str(raised(future, aiocoll.MismatchError))
 
 
 def test_ranks_that_compress_differently_still_agree(monkeypatch):
@@ -233,4 +233,4 @@ def test_field_names_that_look_like_a_listing_still_have_to_agree():
     with local_groups(2) as groups:
         arrays = [np.zeros(1, [(f"\x02{group.rank}\x03", "f4")]) for group in groups]
         for future in [group.broadcast(arrays[group.rank]) for group in groups]:
-            assert failure(future, aiocoll.MismatchError)
+            assert raised(future, aiocoll.MismatchError)

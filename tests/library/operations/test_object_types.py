@@ -18,7 +18,7 @@ import numpy as np
 import pydantic
 import pytest
 import torch
-from operations_helpers import assert_usable, failure, results
+from waiting import assert_usable, raised, results
 
 import aiocoll
 from aiocoll._core.errors import ResultError
@@ -146,7 +146,7 @@ def test_a_refusal_gives_the_path_and_advice_that_works(ranks):
     def refused(value, kind=TypeError):
         with pytest.raises(kind) as caught:
             first.send_object(value, 1)
-        failure(second.recv_object(0), aiocoll.WithdrawnError)
+        raised(second.recv_object(0), aiocoll.WithdrawnError)
         return str(caught.value)
 
     value = {"a": [0, Query(Point(1, {"b": Plain(1)}))]}

@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from operations_helpers import MOVABLE, assert_same, assert_usable, failure, noise, results
+from operations_helpers import MOVABLE, assert_same, noise
+from waiting import assert_usable, raised, results
 
 import aiocoll
 
@@ -198,5 +199,5 @@ def test_what_cannot_be_encoded_is_refused_and_still_counts(ranks, name):
     ]:
         with pytest.raises(error, match=words):
             ours()
-        assert failure(theirs(), aiocoll.WithdrawnError).ranks == (0,)
+        assert raised(theirs(), aiocoll.WithdrawnError).ranks == (0,)
     assert_usable(groups)

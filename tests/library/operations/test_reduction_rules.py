@@ -2,7 +2,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from operations_helpers import FLOATS, INTEGERS, assert_same, dtype_of, on_an_engine_too, results
+from operations_helpers import FLOATS, INTEGERS, assert_same, dtype_of, on_an_engine_too
+from waiting import results
 
 import aiocoll
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from operations_helpers import results
+from waiting import results
 
 # Each takes a tensor of four elements, and says on which ranks that is written.
 CALLS = {

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from components import require
 from operations_cases import CASES, compare
-from operations_helpers import PATIENCE, dtype_of, failure, results
+from operations_helpers import dtype_of
+from waiting import PATIENCE, raised, results
 
 import aiocoll
 from aiocoll import _native
@@ -151,8 +152,8 @@ def test_a_rank_that_aborts_in_mid_transfer_is_named(placed, victim):
     groups = placed("0101")
     with stuck_between_hosts(groups, 1) as sums:
         groups[victim].abort()
-        failure(sums.pop(victim), aiocoll.GroupClosedError)
-        assert [list(failure(each, aiocoll.PeerLostError).ranks) for each in sums] == [[victim]] * 3
+        raised(sums.pop(victim), aiocoll.GroupClosedError)
+        assert [list(raised(each, aiocoll.PeerLostError).ranks) for each in sums] == [[victim]] * 3
 
 
 def test_an_error_waits_for_the_engine_while_another_thread_breaks_the_group(placed):
@@ -166,8 +167,8 @@ def test_an_error_waits_for_the_engine_while_another_thread_breaks_the_group(pla
                 sums[1].wait(0.3)
             assert not sums[1].done()
     dispatcher.break_group([2])
-    failure(sums[1], aiocoll.PeerLostError)
-    failure(sums[2], aiocoll.GroupClosedError)
+    raised(sums[1], aiocoll.PeerLostError)
+    raised(sums[2], aiocoll.GroupClosedError)
     with suppress(aiocoll.PeerLostError):
         sums[0].wait(PATIENCE)
 

@@ -8,7 +8,8 @@ import types
 import numpy as np
 import pytest
 import torch
-from operations_helpers import assert_usable, failure, on_an_engine_too, results
+from operations_helpers import on_an_engine_too
+from waiting import assert_usable, raised, results
 
 import aiocoll
 
@@ -61,7 +62,7 @@ def test_their_scalars_mismatches_and_refusals(ranks):
         assert got.dtype == wanted.dtype and np.all(got == wanted)
 
     for future in [g.allgather(np.zeros(1, ("M8[s]", "M8[ms]")[g.rank])) for g in groups]:
-        assert "datetime64[ms]" in str(failure(future, aiocoll.MismatchError))
+        assert "datetime64[ms]" in str(raised(future, aiocoll.MismatchError))
     for call, error, words in [
         (lambda: first.allreduce(np.zeros(1, "m8[s]")), TypeError, "moved but not reduced"),
         (lambda: first.allgather(wide), ValueError, "allgather_object"),
@@ -73,7 +74,7 @@ def test_their_scalars_mismatches_and_refusals(ranks):
     ]:
         with pytest.raises(error, match=words):
             call()
-        failure(second.barrier(), aiocoll.WithdrawnError)
+        raised(second.barrier(), aiocoll.WithdrawnError)
     assert_usable(groups)
 
 
@@ -98,7 +99,7 @@ def test_nested_containers_change_in_place(ranks):
     a, b = np.ones(1), np.ones(1)
     for one, other in ([[a], []], [[], [b]]), ({"k": [a]}, {"k": {0: b}}), ([1.0], [b]):
         for future in [groups[0].allreduce(one), groups[1].allreduce(other)]:
-            failure(future, aiocoll.MismatchError)
+            raised(future, aiocoll.MismatchError)
     loop = []
     loop += loop, loop
     with pytest.raises(ValueError, match="64 levels"):
@@ -126,7 +127,7 @@ def test_python_numbers_are_exact(ranks):
     assert results(g.broadcast(2**100 * g.rank, 2) for g in groups) == [2**101] * 3
     assert results(g.allreduce([*range(500)]) for g in groups)[0] == [*range(0, 1500, 3)]
     for future in [g.allreduce((10**400, 0.5, 0)[g.rank]) for g in groups]:
-        assert "OverflowError" in str(failure(future, aiocoll.CollectiveError))
+        assert "OverflowError" in str(raised(future, aiocoll.CollectiveError))
     assert_usable(groups)
 
 

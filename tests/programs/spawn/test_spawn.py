@@ -13,6 +13,7 @@ from pathlib import Path
 import anyio
 import numpy as np
 import pytest
+from waiting import eventually
 
 import aiocoll
 from aiocoll._launch.processes.pool import Pool
@@ -24,13 +25,6 @@ from aiocoll._launch.processes.worker import announce
 def alive(pid):
     stat = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
     return stat.stdout.strip()[:1] not in ("", "Z")
-
-
-def eventually(condition):
-    end = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.02)
 
 
 def script(tmp_path, text):
@@ -166,7 +160,7 @@ def test_nothing_outlives_a_script(number, tmp_path):
             assert parent.wait(60) == -number
         finally:
             parent.kill()
-    eventually(lambda: not any(map(alive, pids)))
+    assert eventually(lambda: not any(map(alive, pids)))
     assert not Path(address.removeprefix("ipc://")).parent.exists()
 
 
