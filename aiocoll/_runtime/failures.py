@@ -115,7 +115,8 @@ def _scope_ended(outcome: Withdrawn, label: str) -> ScopeWithdrawn:
 def _withdrawn(outcome: Withdrawn, label: str) -> WithdrawnError:
     cause = {
         "refused": f"whose call was refused ({outcome.why})",
-        "key": "which gave up that key, so that it cannot be used again",
+        "key": "which gave up that key, or left it while a rank stayed away for too long, so that "
+        "it cannot be used again",
     }.get(outcome.reason, "on request")
     return WithdrawnError(
         f"{label} was withdrawn by rank {outcome.rank}, {cause}. {_UNTOUCHED}", [outcome.rank]

@@ -21,6 +21,7 @@ from request_rig import (  # noqa: F401
 )
 
 import aiocoll
+from aiocoll._backends import discovery
 from aiocoll._core import limits
 from aiocoll.testing import local_groups
 
@@ -224,18 +225,29 @@ def test_in_plain_code_on_the_fast_path():
         assert list(threads.map(work, ranks)) == [2, 2]
 
 
-def test_a_scope_that_a_rank_never_enters_is_retired(monkeypatch):
+@pytest.mark.parametrize("backend", ["shm", "zmq"])
+def test_a_scope_that_a_rank_never_enters_is_retired(backend, monkeypatch):
+    """The late rank's calls fail, and so do those of a new use, which they could otherwise meet."""
     monkeypatch.setattr(limits, "KEY_MEMORY_SECONDS", 0.01)
-    with local_groups(2, backend="shm") as (first, second), first.scope("long") as long:
+    monkeypatch.setattr(discovery, "all_share_memory", lambda offers: backend == "shm")
+    with local_groups(2, backend=backend) as (first, second), first.scope("long") as long:
         waiting = long.barrier()
-        with first.scope("alone"):
-            pass
+        with pytest.raises(aiocoll.CollectiveTimeout), first.scope("alone", timeout=0) as early:
+            early.allreduce(np.ones(1)).wait(60)
+        assert remembered(first) == 2
         while remembered(first) > 1:
             for group in first, second:
                 with group.scope("other"):
                     pass
-        with pytest.raises(aiocoll.WithdrawnError, match="gave up"), second.scope("alone") as late:
-            late.barrier().wait(60)
+        with first.scope("alone") as again, second.scope("alone") as late:
+            for scope in again, late:
+                arrays, peer = [np.ones(1), np.ones(LARGE)], 1 - scope.rank
+                calls = [*map(scope.allreduce, arrays), scope.allgather_object(None)]
+                calls += [scope.send(np.ones(1), peer), scope.recv(peer), scope.recv_object(None)]
+                for call in calls:
+                    with pytest.raises(aiocoll.WithdrawnError, match="for too long"):
+                        call.wait(60)
+                assert all((array == 1).all() for array in arrays)
         with second.scope("long") as scope:
             scope.barrier()
         waiting.wait(60)
