@@ -17,6 +17,7 @@ import pytest
 from components import require
 from mpirun import run_script
 from simulator.jobs import simulate
+from test_served_jobs import mixed_load, relay_and_sum
 from two_hosts import across_hosts  # noqa: F401
 
 import aiocoll
@@ -171,7 +172,18 @@ def test_the_send_of_a_large_object_can_be_cancelled_while_its_reader_is_frozen(
         assert job.results() == [True, ["next"]]
 
 
-def test_on_mpi(tmp_path):
+async def use_every_service(group):
+    await relay(group)
+    await cancel_at_random(group)
+    async with group.serve(relay_and_sum, limit=16) as service:
+        await mixed_load(service, group.rank)
+    with pytest.raises((KeyError, aiocoll.WithdrawnError)):
+        async with group.scope("request") as scope:
+            assert (await relay_and_sum(scope, np.ones(LARGE)) == 6).all()
+            await scope.barrier() if group.rank else {}[0]
+
+
+def test_every_service_on_mpi(tmp_path):
     require("mpi")
     assert run_script(__file__, 3, tmp_path).count("relayed") == 3
 
@@ -235,5 +247,5 @@ def test_arrays_and_lists_of_them_stay_on_the_gpus():
 
 if __name__ == "__main__":
     with aiocoll.join(backend="mpi") as world:
-        anyio.run(relay, world)
+        anyio.run(use_every_service, world)
         print("relayed")
