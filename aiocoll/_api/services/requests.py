@@ -6,17 +6,19 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from functools import partial
 from threading import get_ident
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from aiocoll._api.services.arguments import pack, unpack
+from aiocoll._api.services.arguments import pack, unpack, users_of
 from aiocoll._api.services.mailbox import Kind, Mailbox
-from aiocoll._api.services.scope import Scope, finish, next_turn, settle
+from aiocoll._api.services.scope import Scope, finish, next_turn, settle, wait_shielded
 from aiocoll._api.services.scope_calls import ScopeCalls, explain_exit, unwrap_loss
 from aiocoll._api.services.slots import Slots
+from aiocoll._arrays.adapter import Array
 from aiocoll._core.errors import (
     CollectiveError,
     CollectiveTimeout,
@@ -28,7 +30,7 @@ from aiocoll._core.errors import (
     WithdrawnTimeout,
     name_ranks,
 )
-from aiocoll._core.future import Future, Promise, unlogged
+from aiocoll._core.future import Future, Promise, all_settled, first_settled, unlogged
 from aiocoll._core.validation import DRAINED, OUTCOME, check_seconds, describe_scope, split_scope
 from aiocoll._runtime.lifecycle import GroupRuntime
 
@@ -36,6 +38,8 @@ _log = logging.getLogger("aiocoll")
 
 # Calls that wait for the limit time out in crowds, so they share one look at who holds them up.
 _AWAITED_SECONDS = 0.25
+# How long a caller waits for an abandoned call's operations, which a frozen rank can hold up.
+_SETTLE_SECONDS = 0.5
 
 _EXITS = KeyboardInterrupt, SystemExit, GeneratorExit
 
@@ -79,7 +83,7 @@ class Requests:
         # A handler that waited for a slot might wait for its own.
         nested = (outer := _handling.get()) is not None and not outer.exited
         self._require_open(nested=nested)
-        packed = pack(self._info, args)
+        packed, arrays = pack(self._info, args)
         deadline = math.inf if seconds == math.inf else anyio.current_time() + seconds
         cancel = anyio.CancelScope(deadline=deadline)
         scope = outcome = error = None
@@ -111,12 +115,13 @@ class Requests:
         # Whoever else cancels it takes it off that list.
         late = self.running.pop(key, None) is not None and error is None and self.failure is None
         try:
-            raise await self._abandon(scope._calls, key[1], outcome, error, late=late)
+            raise await self._abandon(scope._calls, key[1], outcome, error, arrays, late=late)
         finally:
             error = outcome = None  # Its traceback leads back here.
             if self.failure is None:
                 self._tasks.start_soon(self._drain, scope._calls, cancel, not nested)
             else:
+                scope._calls.release()
                 self._end(cancel, has_slot=False)
 
     def follow(self, key: tuple[int, int], packed: list[bytearray] | None) -> None:
@@ -196,6 +201,7 @@ class Requests:
         number: int,
         outcome: Future[None] | None,
         error: BaseException | None,
+        arrays: list[Array],
         *,
         late: bool,
     ) -> BaseException:
@@ -205,10 +211,15 @@ class Requests:
         is_cancelled = error is not None and not isinstance(error, Exception)
         if outcome is None and not is_cancelled:
             outcome = calls.watch(OUTCOME)
+        outcomes = [] if outcome is None else [unlogged(outcome)]
+        needed = outcomes if error is None and not late else []  # Nothing else tells the cause.
         try:
-            await settle(calls, error, *([] if outcome is None else [outcome]))
+            if isinstance(error, GeneratorExit):
+                await settle(calls, error)
+            else:
+                await self._settle_briefly(calls, outcomes, needed, arrays)
         finally:
-            own = calls.release()
+            own = calls.unread_failures()
             first = outcome.exception() if outcome is not None and outcome.done() else None
         if isinstance(error, BaseExceptionGroup) and is_cancelled:
             return error.split(_ends_with_call)[1] or error  # On trio, beside the cancellation.
@@ -225,9 +236,39 @@ class Requests:
                 "been ended on every rank, and the service is usable",
                 first.ranks,
             )
+        if late and outcome is not None and not outcome.done():
+            sequencer = {self._runtime.control.hub} - {self._info.rank}
+            waiting = f", waiting for {name_ranks(sequencer)} to match it" if sequencer else ""
+            return WithdrawnTimeout(f"{self.label}: a call timed out{waiting}", sequencer)
         if error is None and late and (first is None or isinstance(first, ScopeWithdrawn)):
             return WithdrawnTimeout(f"{self.label}: a call timed out just as it ended")
         return error or self._stopped() or first or AssertionError("a call ended with no cause")
+
+    async def _settle_briefly(
+        self,
+        calls: ScopeCalls,
+        wanted: list[Future[None]],
+        needed: list[Future[None]],
+        arguments: list[Array],
+    ) -> None:
+        """`settle`, but once overdue wait only for ``needed``, and for what uses the arguments.
+
+        The caller may change those as soon as it goes on. `_drain` waits for the rest.
+        """
+        deadlines, overdue = self._runtime.dispatcher.deadlines, Promise[None]()
+
+        def pending() -> Future[None] | None:
+            if (settled := calls.settled(*wanted)) is None or self.failure is not None:
+                return settled
+            awaited = users_of(self._info, arguments) if overdue.done() else [overdue]
+            awaited += [each for each in needed if not each.done()]
+            return first_settled([settled, all_settled(awaited)]) if awaited else None
+
+        timer = deadlines.set(_SETTLE_SECONDS, partial(overdue.set_result, None))
+        try:
+            await wait_shielded(pending)
+        finally:
+            deadlines.clear(timer)
 
     def remote_error(self, withdrawn: ScopeWithdrawn, what: str) -> CollectiveError:
         """``what`` is the code that another rank has left by an exception or a cancellation."""
@@ -246,11 +287,14 @@ class Requests:
 
     async def _drain(self, calls: ScopeCalls, cancel: anyio.CancelScope, has_slot: bool) -> None:
         """An abandoned call keeps its slot until it has ended everywhere, so none pile up."""
-        drained = calls.watch(DRAINED)
+        drained = None
         try:
-            await drained._settled()
+            await settle(calls, None)
+            await (drained := calls.watch(DRAINED))._settled()
         finally:
-            unlogged(drained).withdraw()
+            if drained is not None:
+                unlogged(drained).withdraw()
+            calls.release()
             self._end(cancel, has_slot=has_slot)
 
     def _end(self, cancel: anyio.CancelScope, *, has_slot: bool) -> None:

@@ -22,7 +22,8 @@ class Service(Generic[*Arguments, T]):
         """Run ``handler(scope, *args)`` on every rank, and then give this rank's result.
 
         Any rank may call, from any number of tasks. A cancellation, the deadline, or an exception
-        on any rank ends this call on every rank, and no other call.
+        on any rank ends this call on every rank, and no other call. A frozen rank delays that here
+        by 0.5 s at most, unless an unfinished operation uses an array among ``args``.
 
         Args:
             args: Objects, as for `Group.send_object`. The handler gets these very values on this

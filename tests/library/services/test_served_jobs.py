@@ -11,12 +11,15 @@ from pathlib import Path
 
 import anyio
 import numpy as np
+import psutil
 import pytest
 from request_rig import LARGE, assert_nothing_is_left, remembered, serving, until
 from simulator.jobs import simulate
 from two_hosts import across_hosts  # noqa: F401
+from waiting import eventually
 
 import aiocoll
+from aiocoll._api.services import requests
 from aiocoll._backends import discovery
 from aiocoll.testing import Ranks
 
@@ -102,6 +105,71 @@ def test_on_one_host():
 
 def test_across_hosts(across_hosts):  # noqa: F811
     finish(across_hosts(serve_then_lose_a_rank))
+
+
+def call_past_a_freeze(role):
+    """Rank 0 freezes: as the sequencer before two calls, or as a peer in a call's transfer."""
+    discovery.all_share_memory = lambda offers: role == "peer"
+    requests._SETTLE_SECONDS = 0.05
+
+    async def handler(scope, x, use):
+        if use != "freeze":
+            return await scope.allreduce(x if use == "in place" else x.copy())
+        if scope.rank == 0:
+            await scope.recv_object(1)
+        total = scope.allreduce(np.ones(10 * LARGE))
+        if scope.rank == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        else:
+            scope.send_object(None, 0)
+        return await total
+
+    async def abandon(service, x):
+        if role == "peer":
+            call = asyncio.create_task(service.call(x, "freeze"))
+            await asyncio.to_thread(Ranks.hear, "frozen")
+            call.cancel()
+            await asyncio.wait([call])
+            return Ranks.report("released")
+        Ranks.hear("frozen")
+        writer = asyncio.create_task(service.call(x + 1, "in place", timeout=0.01))
+        for _ in range(3):
+            with pytest.raises(aiocoll.CollectiveTimeout, match="rank 0") as caught:
+                await service.call(x, "copy", timeout=0.01)
+            assert caught.value.ranks == (0,)
+        assert not writer.done()  # Rank 0 could yet have its argument written.
+        Ranks.report("released")
+        with pytest.raises(aiocoll.CollectiveTimeout):
+            await writer
+
+    async def main():
+        backend = "shm" if role == "peer" else "zmq"
+        async with aiocoll.join(backend=backend, heartbeat_timeout=600) as group:
+            async with group.serve(handler) as service:
+                await group.barrier()
+                Ranks.report("ready")
+                if group.rank == 1:
+                    await abandon(service, x := np.ones(1))
+                    assert await service.call(x, "copy") == 2 * x
+            await group.barrier()
+            await until(lambda: not (remembered(group) or group.stats().pending))
+            await group.barrier()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("role", ["sequencer", "peer"])
+def test_a_frozen_rank_does_not_hold_a_caller_that_has_given_up(role):
+    with Ranks(call_past_a_freeze, 2, role) as job:
+        job.expect("ready")
+        if role == "sequencer":
+            job.stop(0)
+        assert eventually(lambda: psutil.Process(job.processes[0].pid).status() == "stopped")
+        job.tell("frozen")
+        job.expect("released", [1])
+        job.resume(0)
+        job.results()
+        assert not job.stderr(0) and not job.stderr(1)
 
 
 def serve_on_gpus():
