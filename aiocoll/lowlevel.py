@@ -50,6 +50,7 @@ __all__ = [
     "storage_of",
     "unlogged",
     "unscoped",
+    "wait_name_lost",
 ]
 
 
@@ -78,6 +79,25 @@ def join_through_store(
     shared = SharedStore(lambda _: store, "aiocoll", os.environ.get("MASTER_ADDR", ""), advice)
     place = replace(discover(rank, world_size, shared), token=None, advice="")
     return join_at(name, place, join_timeout, heartbeat_timeout)
+
+
+def wait_name_lost(group: Group) -> Future[None]:
+    """Wait until the rendezvous may let a second group with ``rank="auto"`` take this one's name.
+
+    That is when this rank's connection to it has ended, or has been silent for the group's
+    ``heartbeat_timeout``, and at most 10 s. With 5 s or less, this rank is the first to know.
+
+    Args:
+        group: Rank 0 of a group that was formed with ``rank="auto"``.
+
+    Raises:
+        ValueError: It is another rank, or another kind of group.
+    """
+    if (hold := group._runtime.control.hold_on_name) is None:
+        raise ValueError('only rank 0 of a group that was formed with rank="auto" holds its name')
+    lost: Promise[None] = Promise()
+    hold.get_loop().call_soon_threadsafe(hold.add_done_callback, lambda _: lost.set_result(None))
+    return lost
 
 
 def set_timeout(future: Future[Any], timeout: float) -> None:

@@ -292,7 +292,7 @@ class ControlChannel:
     @property
     def hold_on_name(self) -> asyncio.Task[None] | None:
         """On rank 0 of ``rank="auto"``: it ends with the connection on which that was claimed."""
-        return self._rendezvous and self._rendezvous.kept_open
+        return None if self._rendezvous is None else self._rendezvous.kept_open
 
     async def close(self, clean: bool = True) -> None:
         """Say goodbye and free every socket. Cancelling the wait does not stop that."""

@@ -1,8 +1,10 @@
 """The groups through which a party reaches other parties."""
 
 import asyncio
+import logging
 import math
 import secrets
+import time
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
@@ -12,10 +14,17 @@ from aiocoll.lowlevel import unlogged
 from aiocoll.weights._side import Side
 from aiocoll.weights._tasks import race
 
+_log = logging.getLogger("aiocoll")
+
 # Long enough for every rank to load its backend on a busy host.
 JOIN_SECONDS = 60.0
 # A party that dies or freezes during a first contact holds the others up for at most this long.
 _CONTACT_SECONDS = 5.0
+# The rendezvous takes 10 s to give a silent publisher's name away, so the publisher knows first.
+_CLAIM_HEARTBEAT_SECONDS = 5.0
+# For so long after that, it may be the publisher's own last claim that holds the name.
+_FORGOTTEN_SECONDS = 10.0
+_RETRY_SECONDS = 0.1
 _NAME_BYTES = 200
 # A group that carries no arrays takes the backend that is always there.
 _FOR_OBJECTS = "zmq"
@@ -37,6 +46,7 @@ class Connections:
             raise ValueError(f"name must have from 1 to {_NAME_BYTES} bytes")
         self.name, self.address, self.backend = name, address, backend
         self._token = token
+        self._claim: Group | None = None
         self._open: set[Group] = set()
         self._closing: set[Future[None]] = set()
 
@@ -45,7 +55,30 @@ class Connections:
 
     async def claim(self) -> None:
         """Become the name's one publisher, and host the rendezvous unless another program does."""
-        joining = aiocoll.join(
+        try:
+            await self._take_name()
+        except lowlevel.RankTakenError:
+            raise self._second_publisher() from None
+
+    async def wait_name_lost(self) -> None:
+        assert self._claim is not None
+        await lowlevel.wait_name_lost(self._claim)
+
+    async def reclaim(self) -> None:
+        """Take the name again, however long the rendezvous is away, unless a successor has it."""
+        self.release(self._claim)
+        forgotten_at = time.monotonic() + _FORGOTTEN_SECONDS
+        while True:
+            try:
+                return await self._take_name()
+            except aiocoll.CollectiveError as error:
+                if isinstance(error, lowlevel.RankTakenError) and time.monotonic() > forgotten_at:
+                    raise self._second_publisher() from None
+                _log.info("publisher %r cannot take its name again yet: %s", self.name, error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _take_name(self) -> None:
+        self._claim = await aiocoll.join(
             f"{self.name}/publisher",
             rank="auto",
             world_size=1,
@@ -53,11 +86,9 @@ class Connections:
             token=self._token,
             backend=self.backend,
             join_timeout=JOIN_SECONDS,
+            heartbeat_timeout=_CLAIM_HEARTBEAT_SECONDS,
         )
-        try:
-            self._open.add(await joining)
-        except lowlevel.RankTakenError:
-            raise self.second_publisher() from None
+        self._open.add(self._claim)
 
     async def check_access(self, side: Side) -> None:
         """Have a party's ranks meet at the address, so that one's bad token fails that party."""
@@ -70,7 +101,7 @@ class Connections:
         await side.together(join)
         self.release(*groups)
 
-    def second_publisher(self) -> aiocoll.RendezvousError:
+    def _second_publisher(self) -> aiocoll.RendezvousError:
         return aiocoll.RendezvousError(
             f"another live publisher of {self.name!r} is at {self.address}. Stop it first, or "
             "choose another name"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import aiocoll
-from aiocoll import CollectiveError, Future, Group, lowlevel
+from aiocoll import CollectiveError, Future, Group
 from aiocoll.lowlevel import SharedWait, check_integer, check_timeout, unlogged
 from aiocoll.weights._connections import JOIN_SECONDS, unless_lost
 from aiocoll.weights._delivery import Delivery, Replica, stall_seconds_for
@@ -18,7 +18,7 @@ from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._party import Party
 from aiocoll.weights._plan import Plan, check_sources, make_plan
 from aiocoll.weights._replicated import Replicated
-from aiocoll.weights._tasks import cancel, in_thread
+from aiocoll.weights._tasks import cancel, in_thread, race
 from aiocoll.weights._transfer import feed
 
 _log = logging.getLogger("aiocoll")
@@ -27,9 +27,9 @@ _log = logging.getLogger("aiocoll")
 _MOST_FEEDS = 6
 # A first contact's group takes some 30 descriptors until its replica has connected.
 _MOST_CONTACTS = 8
-_RETRY_SECONDS = 0.5
-# One refusal may be for this publisher's own last claim, which the rendezvous has yet to forget.
-_MOST_REFUSALS = 5
+_RETRY_SECONDS = 0.1
+# How long it keeps its subscribers without its name, as while the rendezvous restarts.
+_RECLAIM_SECONDS = 2.0
 
 
 class Publisher(Party):
@@ -76,6 +76,7 @@ class Publisher(Party):
         super().__init__(name, address, group, token, backend)
         self._timeout = check_timeout(timeout, "timeout")
         self._replicas: dict[str, Replica] = {}  # By their groups' names, in order of arrival.
+        self._has_name = True  # Without it, a successor could be publishing.
         self._admissions: dict[str, asyncio.Task[None]] = {}
         self._arrived = asyncio.Condition()
         self._waits: dict[int, Future[list[str]]] = {}  # Those with no timeout, by count.
@@ -116,6 +117,7 @@ class Publisher(Party):
                 of them hold, or the state fits no subscriber, though one of them has taken an
                 earlier state.
             PeerLostError: The publisher has lost one of its own ranks, and has ended.
+            RendezvousError: A successor took its name while it was cut off, so it has ended.
         """
         try:
             limit = self._timeout if timeout is None else check_timeout(timeout, "timeout")
@@ -152,14 +154,15 @@ class Publisher(Party):
         await side.from_leader(connections.claim)
         if side.size > 1:
             await connections.check_access(side)
-        self._spawn(self._accept_subscribers() if side.leads else self._follow_admissions())
+        self._spawn(self._keep_name() if side.leads else self._follow_admissions())
 
     async def _drain(self) -> None:
         async with self._turn:
             pass
 
     def _connected(self) -> list[Replica]:
-        return [replica for replica in self._replicas.values() if not replica.group.closed]
+        replicas = self._replicas.values() if self._has_name else ()
+        return [replica for replica in replicas if not replica.group.closed]
 
     async def _wait_for(self, count: int, seconds: float) -> list[str]:
         try:
@@ -172,25 +175,41 @@ class Publisher(Party):
             ) from None
         return [label for replica in self._connected() for label in replica.labels]
 
+    async def _keep_name(self) -> None:
+        while True:
+            await race(self._accept_subscribers(), self._connections.wait_name_lost())
+            self._has_name = False
+            timer = asyncio.get_running_loop().call_later(_RECLAIM_SECONDS, self._drop_subscribers)
+            try:
+                await self._connections.reclaim()
+            finally:
+                timer.cancel()
+            self._has_name = True
+            async with self._arrived:
+                self._arrived.notify_all()
+
+    def _drop_subscribers(self) -> None:
+        _log.warning(
+            "%s has lost the rendezvous at %s, where a successor could take its name. It drops its "
+            "subscribers, and publishes to nobody until it has the name again",
+            self._title,
+            self._connections.address,
+        )
+        for replica in self._replicas.values():
+            replica.group.abort()
+
     async def _accept_subscribers(self) -> None:
-        refusals = 0
         contacts: list[Group] = []
         while True:
             while len(contacts := [each for each in contacts if not each.closed]) >= _MOST_CONTACTS:
-                await asyncio.sleep(_RETRY_SECONDS / 5)
+                await asyncio.sleep(_RETRY_SECONDS)
             try:
                 if contact := await self._connections.meet(0):
                     contacts.append(contact)
                     self._spawn(self._greet(contact))
-                refusals = 0
-            except lowlevel.RankTakenError:
-                # A successor has come while the rendezvous took this publisher for dead.
-                if (refusals := refusals + 1) == _MOST_REFUSALS:
-                    raise self._connections.second_publisher() from None
-                await asyncio.sleep(_RETRY_SECONDS)
             except CollectiveError as error:
                 _log.info("%s: a subscriber failed to connect: %s", self._title, error)
-                await asyncio.sleep(_RETRY_SECONDS / 5)
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def _greet(self, contact: Group) -> None:
         try:

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import numpy as np
@@ -14,8 +14,10 @@ from hosts import Hosts
 from sync_rig import LARGE, check, small_buckets, state
 
 import aiocoll
+from aiocoll._control import joining
+from aiocoll._control.rendezvous import server
 from aiocoll.testing import Ranks
-from aiocoll.weights import Publisher, Subscriber
+from aiocoll.weights import Publisher, Subscriber, _connections, _publisher
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._unpacking import Assembly
 
@@ -191,3 +193,76 @@ def test_subscribers_outlive_a_publisher_that_dies_in_mid_update(tmp_path):
         job.expect("has 1", [2, 3])
         job.tell("die")
         assert job.results([1, 2, 3]) == [["p2", "p3"], [1, 0], [1, 0]]
+
+
+def be_cut_off_and_succeeded():
+    """The rendezvous, the first publisher, a subscriber and the successor, with short timeouts."""
+    server.HEARTBEAT_TIMEOUT, joining._FULL_PATIENCE = 1.5, 0.2
+    _connections._CLAIM_HEARTBEAT_SECONDS, _connections._FORGOTTEN_SECONDS = 0.75, 1.5
+    _publisher._RECLAIM_SECONDS = 0.25
+    role, address = int(os.environ["AIOCOLL_RANK"]), os.environ["AIOCOLL_ADDRESS"]
+    options = {"address": address, "backend": "zmq"}
+    if role == 0:
+        with aiocoll.join("host", rank="auto", world_size=1, backend="zmq"):
+            return Ranks.hear("end")
+    if role == 2:
+        with Subscriber("policy", like=state(0), label="server", **options) as updates:
+            return next(updates).version
+    if role == 1:
+        with Publisher("policy", **options) as publisher:
+            publisher.wait_subscribers().wait()
+            Ranks.report("ready")
+            Ranks.hear("succeeded")
+            Ranks.report("published", publisher.publish(state(1), version=1).wait())
+            with pytest.raises(aiocoll.RendezvousError, match="another live publisher"):
+                publisher.wait_subscribers().wait()
+        return None
+    Ranks.hear("cut")
+    while True:
+        with suppress(aiocoll.RendezvousError), Publisher("policy", **options) as publisher:
+            Ranks.report("entered")
+            publisher.wait_subscribers().wait()
+            labels = publisher.publish(state(2), version=2).wait()
+            Ranks.hear("end")
+            return labels
+
+
+def test_a_publisher_that_is_cut_off_from_the_rendezvous_lets_its_subscribers_go():
+    with (
+        Hosts(3) as hosts,
+        hosts.ranks(be_cut_off_and_succeeded, [0, 1, 2, 2], env=hosts.meeting()) as job,
+    ):
+        job.expect("ready", [1])
+        hosts.drop(1, 0)
+        job.tell("cut")
+        job.expect("entered", [3])
+        job.tell("succeeded")
+        assert job.expect("published", [1]) == [[]]
+        assert job.results([2]) == [2]
+        hosts.heal()
+        job.results([1])
+        job.tell("end")
+        assert job.results([3]) == [["server"]]
+        assert "drops its subscribers" in job.stderr(1)
+
+
+def test_a_publisher_keeps_its_subscribers_when_the_rendezvous_host_leaves(tmp_path, monkeypatch):
+    monkeypatch.setattr(_publisher, "_RECLAIM_SECONDS", 60)
+    address = f"file://{tmp_path}/a"
+    with Ranks(host_until_told, 1, address) as job:
+        job.expect("ready")
+        with (
+            Publisher("policy", address=address) as publisher,
+            Subscriber("policy", address=address, like=state(0), label="old"),
+        ):
+            publisher.wait_subscribers().wait(60)
+            job.kill(0)
+            with Subscriber("policy", address=address, like=state(0), label="new"):
+                publisher.wait_subscribers(2).wait(60)
+                assert publisher.publish(state(1), version=1).wait(60) == ["old", "new"]
+
+
+def host_until_told(address):
+    with Publisher("other", address=address):
+        Ranks.report("ready")
+        Ranks.hear("never")
