@@ -1,6 +1,7 @@
 """The plugin interface: all that a backend may import. docs/backends.md teaches it."""
 
 from aiocoll._core.exiting import ExitHold
+from aiocoll._core.forking import closed_in_forks
 from aiocoll._core.libtorch import preload_torch
 from aiocoll._core.outcomes import DONE, Done, Outcome
 from aiocoll.backend._calls import Buffer, Call
@@ -26,5 +27,6 @@ __all__ = [
     "Outcome",
     "SharedMemoryBackend",
     "StreamBackend",
+    "closed_in_forks",
     "preload_torch",
 ]

@@ -8,9 +8,10 @@ import socket
 import stat
 from collections.abc import Iterator, Sequence
 
-from aiocoll._control.transport import forking, network
+from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address, parse_address
 from aiocoll._control.transport.messages import Column, Roster
+from aiocoll._core import forking
 from aiocoll._core.errors import RendezvousError, name_ranks
 
 

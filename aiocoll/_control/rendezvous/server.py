@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from aiocoll._control.rendezvous.endpoints import Endpoint, locate, settle
 from aiocoll._control.rendezvous.state import Rendezvous
 from aiocoll._control.rendezvous.waitlist import Reply
-from aiocoll._control.transport import forking, network, same_user
 from aiocoll._control.transport import messages as msg
+from aiocoll._control.transport import network, same_user
 from aiocoll._control.transport.address import Address, parse_address
 from aiocoll._control.transport.keys import Keys, derive, from_secret, new_secret
 from aiocoll._control.transport.sockets import Listener, Options
@@ -51,7 +51,7 @@ class RendezvousServer:
     def __init__(
         self, endpoint: Endpoint, bound: socket.socket, keys: Keys | None, held: ExitStack
     ) -> None:
-        here, own = forking.address_of(bound.getsockname()), keys
+        here, own = Address.of(bound), keys
         # Beyond loopback, a listener takes a token or AIOCOLL_INSECURE=1.
         if keys is None and (here.path or network.is_loopback(here.host)):
             own = from_secret(new_secret())

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import socket
 from dataclasses import dataclass
 
 _FORMS = "write host:port, tcp://host:port, ipc://path or file://path"
@@ -18,6 +19,17 @@ class Address:
     host: str = ""
     port: int = 0
     path: str = ""
+
+    @classmethod
+    def of(cls, sock: socket.socket) -> "Address":
+        """What a socket is bound to."""
+        name = sock.getsockname()
+        return cls("tcp", name[0], name[1]) if isinstance(name, tuple) else cls("ipc", path=name)
+
+    @property
+    def socket_name(self) -> str | tuple[str, int]:
+        """In the form that ``connect`` takes."""
+        return self.path or (self.host, self.port)
 
     def __str__(self) -> str:
         if self.scheme != "tcp":

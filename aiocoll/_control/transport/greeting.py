@@ -67,7 +67,7 @@ async def _mechanism(address: Address, on_accepted: Callable[[], None] = lambda:
     greeting = b""
     with socket.socket(socket.AF_UNIX if address.path else family) as sock:
         sock.setblocking(False)
-        await loop.sock_connect(sock, address.path or (address.host, address.port))
+        await loop.sock_connect(sock, address.socket_name)
         on_accepted()
         await loop.sock_sendall(sock, _OPENING)
         while len(greeting) < _MECHANISM.stop and (more := await loop.sock_recv(sock, 64)):

@@ -14,9 +14,9 @@ import struct
 import sys
 from pathlib import Path
 
-from aiocoll._control.transport import forking, network
+from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
-from aiocoll._core import reactor
+from aiocoll._core import forking, reactor
 from aiocoll._core.errors import RendezvousError
 from aiocoll._core.folders import user_folder
 

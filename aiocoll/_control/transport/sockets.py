@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import zmq
 from zmq.utils import z85
 
-from aiocoll._control.transport import forking, network
+from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys, is_token
 from aiocoll._control.transport.silence import SilenceMeter
-from aiocoll._core import reactor
+from aiocoll._core import forking, reactor
 
 _BATCH = 256  # Messages read from one socket before the others get a turn.
 _CURVE_OVERHEAD = 33  # Bytes that encryption adds to a message.
@@ -112,13 +112,13 @@ def new_socket(kind: int, keys: Keys | None) -> _Socket:
 
 def attach(sock: _Socket, place: socket.socket | Address) -> Address:
     """Call an address, or take a listening socket over. `release` ends either."""
-    address = place if isinstance(place, Address) else forking.address_of(place.getsockname())
+    address = place if isinstance(place, Address) else Address.of(place)
     sock.set(zmq.IPV6, ":" in address.host)
     if isinstance(place, Address):
-        forking.dialled[sock] = address
+        forking.dialled[sock] = [address.socket_name]
         sock.connect(str(address))
     else:
-        forking.listening[sock] = address
+        forking.listening[sock] = [address.socket_name]
         sock.set(zmq.ROUTER_MANDATORY, 1)
         sock.set(zmq.USE_FD, place.fileno())
         sock.bind(str(address))
@@ -356,7 +356,7 @@ class Listener(_Channel):
         with contextlib.suppress(KeyError, OSError):
             sock = socket.socket(fileno=self._fds[peer])
             try:
-                here = forking.address_of(sock.getsockname())
+                here = Address.of(sock)
             finally:
                 sock.detach()
             if here.host and here.port == self.address.port:

@@ -14,9 +14,7 @@ from collections.abc import Iterator
 import msgspec
 import zmq
 
-from aiocoll.backend import Context
-
-from . import _forking
+from aiocoll.backend import Context, closed_in_forks
 
 Socket = zmq.Socket[bytes]
 
@@ -63,8 +61,7 @@ class Sockets:
             self.names = [peer.name for peer in self._peers]
             self.ranks = {name: rank for rank, name in enumerate(self.names)}
             self._dialled: dict[str, int] = {}
-            _forking.listeners[self] = [(peer.ip, peer.port) for peer in self._peers]
-            undo.callback(_forking.listeners.pop, self, None)
+            undo.enter_context(closed_in_forks((peer.ip, peer.port) for peer in self._peers))
 
             # libzmq aborts if it finds none for a new context's threads.
             check_descriptors(listener, _OWN_DESCRIPTORS)

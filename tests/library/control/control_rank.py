@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import socket
 import sys
 
 from aiocoll._control import JoinSpec, join_channel, parse_address
@@ -20,6 +21,8 @@ async def join(address, rank, size, heartbeat, name):
     return channel
 
 
+if sys.platform == "linux":  # As libraries have: a socket whose name is no path and no IP address.
+    netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
 joining = reactor.spawn(join(*sys.argv[1:]))
 print("started", flush=True)
 channel = joining.result()

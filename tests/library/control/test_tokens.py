@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aiocoll
-from aiocoll._control import JoinSpec, join_channel, parse_address
-from aiocoll._control.transport import forking, keys, messages, same_user
-from aiocoll._core import reactor
+from aiocoll._control import Address, JoinSpec, join_channel, parse_address
+from aiocoll._control.transport import keys, messages, same_user
+from aiocoll._core import forking, reactor
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.timeout(60)
@@ -46,7 +46,7 @@ def assert_forms(*joins):
 
 
 def wait_until_hosted(address):
-    while parse_address(address) not in list(forking.listening.values()):
+    while [parse_address(address).socket_name] not in list(forking.listening.values()):
         time.sleep(0.005)
 
 
@@ -164,7 +164,8 @@ def test_bad_input_on_any_port_leaves_the_group_working(token):
     secrets = derive(token) or keys.from_secret(secret)
     pester(address, secrets)
     channels = [each.result() for each in (host, start(1))]
-    ports = [place for owner, place in list(forking.listening.items()) if owner not in before]
+    listening = forking.listening.copy()
+    ports = [Address("tcp", *listening[owner][0]) for owner in listening.keys() - before]
     assert len(ports) >= 2
     for place in ports:
         with caller(str(place), None) as sock:  # Nothing is open to one who has no keys.

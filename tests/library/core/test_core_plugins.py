@@ -287,7 +287,7 @@ EXPORTS = {
     """,
     aiocoll.backend: """
         API_VERSION DONE Backend Buffer Call Context Done ExitHold Gpu Outcome
-        SharedMemoryBackend StreamBackend preload_torch
+        SharedMemoryBackend StreamBackend closed_in_forks preload_torch
     """,
     aiocoll.testing: "Conformance LocalGroups Ranks distributed_fixture local_groups",
 }
