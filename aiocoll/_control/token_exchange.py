@@ -14,13 +14,11 @@ from zmq.utils import z85
 
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address, parse_address
-from aiocoll._control.transport.sockets import opening
+from aiocoll._control.transport.zmq_setup import Socket, opening
 from aiocoll._core.threads import run_alone
 
 _MAX_FRAME_BYTES = 1024
 _POLL_MS = 10
-
-_Socket = zmq.Socket[bytes]
 
 
 class TokenServer:
@@ -30,7 +28,7 @@ class TokenServer:
         self.token = secrets.token_hex(32)
         self.admitted: set[str] = set()  # The public keys of clients.
         with opening() as undo:
-            self._context: zmq.Context[_Socket] = undo.enter_context(zmq.Context())
+            self._context: zmq.Context[Socket] = undo.enter_context(zmq.Context())
             # First, because libzmq admits everyone while there is no handler.
             zap = undo.enter_context(_socket(self._context, zmq.REP))
             zap.bind("inproc://zeromq.zap.01")
@@ -51,7 +49,7 @@ class TokenServer:
     def close(self) -> None:
         self._context.term()
 
-    def _serve(self, zap: _Socket, sock: _Socket) -> None:
+    def _serve(self, zap: Socket, sock: Socket) -> None:
         with zap, sock, suppress(zmq.ContextTerminated):
             while True:
                 ready, _, _ = zmq.select([zap, sock], [], [])
@@ -90,7 +88,7 @@ class TokenClient:
             return sock.recv_string()
 
 
-def _socket(context: zmq.Context[_Socket], kind: int) -> _Socket:
+def _socket(context: zmq.Context[Socket], kind: int) -> Socket:
     sock = context.socket(kind)
     sock.set(zmq.LINGER, 0)
     sock.set(zmq.MAXMSGSIZE, _MAX_FRAME_BYTES)

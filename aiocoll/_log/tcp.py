@@ -159,8 +159,7 @@ class Probes:
             self._end(next(reversed(self._open)))
         try:
             with contextlib.ExitStack() as undo:
-                family = socket.AF_INET6 if ":" in target else socket.AF_INET
-                sock = undo.enter_context(socket.socket(family))
+                sock = undo.enter_context(socket.socket(network.family_of(target)))
                 sock.setblocking(False)
                 if source:
                     sock.bind((source, 0))

@@ -63,9 +63,9 @@ async def describe_silence(address: Address) -> str:
 
 async def _mechanism(address: Address, on_accepted: Callable[[], None] = lambda: None) -> bytes:
     loop = asyncio.get_running_loop()
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    family = socket.AF_UNIX if address.path else network.family_of(address.host)
     greeting = b""
-    with socket.socket(socket.AF_UNIX if address.path else family) as sock:
+    with socket.socket(family) as sock:
         sock.setblocking(False)
         await loop.sock_connect(sock, address.socket_name)
         on_accepted()

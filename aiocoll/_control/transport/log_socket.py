@@ -9,7 +9,7 @@ import zmq
 
 from aiocoll._control.transport import keys
 from aiocoll._control.transport.address import Address
-from aiocoll._control.transport.sockets import attach, new_socket, opening, release
+from aiocoll._control.transport.zmq_setup import attach, new_socket, opening, release
 
 # The members of ZmqLink::Library, in order.
 LIBZMQ = ("send", "msg_init", "msg_recv", "msg_data", "msg_more", "msg_close")

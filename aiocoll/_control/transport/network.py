@@ -104,7 +104,7 @@ def outward_ips() -> list[str]:
 
 def route_to(ip: str) -> str:
     """Return this host's address on the route to ``ip``. No packet is sent."""
-    with socket.socket(_family(ip), socket.SOCK_DGRAM) as sock:
+    with socket.socket(family_of(ip), socket.SOCK_DGRAM) as sock:
         sock.connect((ip, 9))
         local: str = sock.getsockname()[0]
     return LOOPBACK if is_loopback(local) else plain(local)
@@ -128,11 +128,11 @@ def listen_tcp(ip: str, port: int = 0) -> socket.socket:
     """Return a socket for a ``Listener``, which applies ``check_private`` to it."""
     both = ip == "::" and socket.has_dualstack_ipv6()
     sock = socket.create_server(
-        (ip, port), family=_family(ip), backlog=BACKLOG, dualstack_ipv6=both
+        (ip, port), family=family_of(ip), backlog=BACKLOG, dualstack_ipv6=both
     )
     sock.setblocking(False)
     return sock
 
 
-def _family(ip: str) -> socket.AddressFamily:
+def family_of(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET

@@ -1,34 +1,35 @@
-"""ZeroMQ sockets, driven from the reactor."""
+"""`Dialer` and `Listener`: the two ends of a ZeroMQ connection, driven from the reactor."""
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import math
-import os
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import zmq
-from zmq.utils import z85
 
 from aiocoll._control.transport import network
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys, is_token
 from aiocoll._control.transport.silence import SilenceMeter
-from aiocoll._core import forking, reactor
+from aiocoll._control.transport.zmq_setup import (
+    FRAME_BYTES,
+    Socket,
+    attach,
+    context,
+    new_socket,
+    opening,
+    release,
+)
+from aiocoll._core import reactor
 
 _BATCH = 256  # Messages read from one socket before the others get a turn.
-_CURVE_OVERHEAD = 33  # Bytes that encryption adds to a message.
-# libzmq allocates what a frame announces, and has one limit for before and after the handshake.
-# So the limit is low, and a longer message goes as several frames.
-_FRAME_BYTES = 2**16
 _LINGER_MS = 500
 # Between heartbeats, which also keep a NAT's entry alive and draw a reset from a restarted host.
 _LONGEST_INTERVAL_SECONDS = 2.0
-_MAX_SOCKETS = 65535
 _NEVER_MS = 2**30
 # For a caller that never falls silent, yet never ends its handshake.
 _METERED_HANDSHAKE_SECONDS = 600.0
@@ -37,8 +38,6 @@ _EVENT = struct.Struct("=HI")
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they go into.
 _POLLIN, _NOBLOCK, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _OPENED = int(zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED)
-
-_Socket = zmq.Socket[bytes]
 
 
 @dataclass(frozen=True)
@@ -50,91 +49,17 @@ class Options:
     metered: bool = False  # The owner times heartbeats with ``silence``, and libzmq does not.
 
 
-class _Context(zmq.Context[_Socket]):
-    """A ZeroMQ context that lives as long as the process."""
-
-    def __del__(self) -> None:
-        """Terminating it would hold up the exit."""
-
-
 _monitor_ids = itertools.count()
-
-
-@functools.cache
-def _context(pid: int) -> _Context:
-    """A forked child gets its own."""
-    context = _Context()
-    context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
-    return context
 
 
 def _milliseconds(seconds: float) -> int:
     return max(1, math.ceil(min(seconds * 1000, _NEVER_MS)))
 
 
-@functools.lru_cache(maxsize=32)
-def _public(secret: bytes) -> bytes:
-    return zmq.curve_public(z85.encode(secret))
-
-
-@contextlib.contextmanager
-def opening() -> Iterator[contextlib.ExitStack]:
-    """Undo a half-finished set-up, and report it as the ``OSError`` that it is."""
-    with contextlib.ExitStack() as undo:
-        try:
-            yield undo
-        except zmq.ZMQError as error:
-            raise OSError(error.errno, error.strerror) from None
-        undo.pop_all()
-
-
-def new_socket(kind: int, keys: Keys | None) -> _Socket:
-    """Return a ROUTER, which serves, or a DEALER, which calls. It goes to `attach` next."""
-    if keys is not None and not zmq.has("curve"):
-        raise OSError("this libzmq lacks CURVE, which aiocoll needs. Install pyzmq's wheel")
-    sock = _context(os.getpid()).socket(kind)
-    sock.set(zmq.LINGER, 0)
-    sock.set(zmq.SNDHWM, 0)
-    sock.set(zmq.RCVHWM, 0)
-    sock.set(zmq.MAXMSGSIZE, _FRAME_BYTES + (_CURVE_OVERHEAD if keys else 0))
-    # With no domain, libzmq reads any garbage as ZMTP 1.0, which has no handshake.
-    sock.set(zmq.ZAP_DOMAIN, b"aiocoll")
-    if keys is not None and kind == zmq.ROUTER:
-        sock.set(zmq.CURVE_SERVER, 1)
-        sock.set(zmq.CURVE_SECRETKEY, keys.server)
-    elif keys is not None:
-        sock.set(zmq.CURVE_SERVERKEY, _public(keys.server))
-        sock.set(zmq.CURVE_PUBLICKEY, _public(keys.client))
-        sock.set(zmq.CURVE_SECRETKEY, keys.client)
-        sock.set(zmq.ROUTING_ID, keys.new_name())
-    return sock
-
-
-def attach(sock: _Socket, place: socket.socket | Address) -> Address:
-    """Call an address, or take a listening socket over. `release` ends either."""
-    address = place if isinstance(place, Address) else Address.of(place)
-    sock.set(zmq.IPV6, ":" in address.host)
-    if isinstance(place, Address):
-        forking.dialled[sock] = [address.socket_name]
-        sock.connect(str(address))
-    else:
-        forking.listening[sock] = [address.socket_name]
-        sock.set(zmq.ROUTER_MANDATORY, 1)
-        sock.set(zmq.USE_FD, place.fileno())
-        sock.bind(str(address))
-        place.detach()
-    return address
-
-
-def release(sock: _Socket) -> None:
-    sock.close()
-    forking.forget(sock)
-
-
 class _Reader:
     """Calls ``read`` once for each message that waits on a socket."""
 
-    def __init__(self, sock: _Socket, read: Callable[[], None]) -> None:
+    def __init__(self, sock: Socket, read: Callable[[], None]) -> None:
         self._socket = sock
         self._read = read
         self._fd = sock.fileno()
@@ -181,13 +106,13 @@ class _Reader:
         self.recheck()
 
 
-class _Channel:
+class _MonitoredSocket:
     """A socket and the monitor that reports on its connections."""
 
     def __init__(self, kind: int, events: int, options: Options) -> None:
         with opening() as undo:
             self._socket = sock = undo.enter_context(new_socket(kind, options.keys))
-            self._monitor = undo.enter_context(_context(os.getpid()).socket(zmq.PAIR))
+            self._monitor = undo.enter_context(context().socket(zmq.PAIR))
             # libzmq's I/O thread would block on a full monitor.
             self._monitor.set(zmq.RCVHWM, 0)
             endpoint = f"inproc://monitor-{next(_monitor_ids)}"
@@ -225,12 +150,12 @@ class _Channel:
         self._on_event(event, value)
 
     def _send_frames(self, message: bytes) -> None:
-        if len(message) <= _FRAME_BYTES:
+        if len(message) <= FRAME_BYTES:
             self._socket.send(message, _NOBLOCK)
             return
         view = memoryview(message)
-        for start in range(0, len(view), _FRAME_BYTES):
-            end = start + _FRAME_BYTES
+        for start in range(0, len(view), FRAME_BYTES):
+            end = start + FRAME_BYTES
             self._socket.send(view[start:end], _MORE if end < len(view) else _NOBLOCK)
 
     def _with_rest(self, first: bytes) -> bytes:
@@ -250,7 +175,7 @@ class _Channel:
         release(self._socket)
 
 
-class Dialer(_Channel):
+class Dialer(_MonitoredSocket):
     """One attempt at one connection.
 
     ``on_down`` is called once, after every message that arrived, when the attempt fails or the
@@ -309,7 +234,7 @@ class Dialer(_Channel):
             self._on_down()
 
 
-class Listener(_Channel):
+class Listener(_MonitoredSocket):
     """Accepts connections on a listening socket, which it takes over.
 
     Peers are known by opaque names, one for each connection. Nothing is read before ``start``.

@@ -44,7 +44,7 @@ def reserve_address(host: str | None) -> Iterator[str]:
         return
     host = host or network.LOOPBACK
     # While it is bound, the kernel gives the port to nobody, yet the rendezvous can listen.
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+    with socket.socket(network.family_of(host)) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))
         yield str(Address("tcp", host, holder.getsockname()[1]))
