@@ -12,7 +12,7 @@ from aiocoll._control.transport.messages import Apply, Claim, Member
 from aiocoll._core.errors import CollectiveError, MismatchError
 from aiocoll._core.limits import MAX_LABEL_BYTES
 
-# Leaves room for the number that `settle` may add.
+# Leaves room for the number that `make_unique` may add.
 _DEFAULT_BYTES = MAX_LABEL_BYTES - 8
 _MOST_SHOWN = 4
 
@@ -42,7 +42,7 @@ def decode(label: bytes) -> str:
     return text if text.isprintable() else ascii(text)[1:-1]
 
 
-def settle(joiners: Iterable[Claim | Apply], taken: Iterable[bytes]) -> list[Member]:
+def make_unique(joiners: Iterable[Claim | Apply], taken: Iterable[bytes]) -> list[Member]:
     """Number each default label that is taken, as when one process holds several ranks."""
     joiners = list(joiners)
     taken = {*taken, *(each.member.label for each in joiners if each.labelled)}

@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 
 from aiocoll._control.transport.messages import Column, Failure, Key, Part, Result
 
-# An outcome, and the ranks that wait for it.
-Verdict = tuple[list[int], Result | Failure]
-
 # An exchange with this tag goes on without the ranks that have gone, whose parts are left empty.
 AMONG_SURVIVORS = "aiocoll.regroup"
 # But a rank that has retired gets this part, so that all count the same majority.
@@ -53,7 +50,7 @@ class _Round:
     blamed: list[int] = field(default_factory=list)
 
 
-class Collector:
+class Gatherer:
     """The hub's side: gathers parts, and decides each exchange."""
 
     def __init__(self, size: int, retired: Collection[int]) -> None:
@@ -83,8 +80,11 @@ class Collector:
         parts = self._rounds[key].parts if key in self._rounds else range(self._size)
         return [rank for rank in range(self._size) if rank not in parts and rank not in gone]
 
-    def decide(self, key: Key, gone: Collection[int]) -> Verdict | None:
-        """Decide an exchange if it is whole, or if it lacks a rank in ``gone``."""
+    def decide(self, key: Key, gone: Collection[int]) -> tuple[list[int], Result | Failure] | None:
+        """Decide an exchange if it is whole, or if it lacks a rank in ``gone``.
+
+        Returns the ranks that wait for it, and its outcome.
+        """
         round_ = self._rounds.get(key)
         if round_ is None:
             return None

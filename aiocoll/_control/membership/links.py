@@ -22,8 +22,8 @@ _log = logging.getLogger("aiocoll")
 
 # Added to the time that it takes to give up on a frozen hub.
 _REDIAL_PATIENCE = 0.25
-# Each keeps a port and a few descriptors. One shrink may retire two groups.
-_MAX_RETIRED = 4
+# Each keeps a port and a few descriptors. One shrink may leave two groups dormant.
+_MAX_DORMANT = 4
 
 
 class Links:
@@ -46,7 +46,7 @@ class Links:
         self._on_input = on_input
         self._report = report
         self._asked = asked
-        self._retired = False
+        self._dormant = False
         self._dialled: dict[int, Link] = {}
         self._ranks: dict[Caller, int] = {}
         self._callers: dict[int, Caller] = {}
@@ -103,9 +103,9 @@ class Links:
         link = self._dialled.get(self.state.hub)
         return link.silence() if link and self.state.connected else 0.0
 
-    def retire(self) -> None:
+    def go_dormant(self) -> None:
         """Act as if closed, but tell the ranks that were given up so, should they wake and call."""
-        self._retired = True
+        self._dormant = True
         for rank in list(self._dialled):
             self.hang_up(rank)
         self.answer(self._callers.keys() - self.state.gone.keys(), msg.Stranger())
@@ -138,14 +138,14 @@ class Links:
             self._on_input()
 
     def reply(self, question: msg.Query | msg.Question) -> msg.Message:
-        if self._retired or question.callee != self.state.rank:
+        if self._dormant or question.callee != self.state.rank:
             return msg.Stranger()
         if isinstance(question, msg.Query):
             return self._report()
         return msg.Answer(self._asked(question.data))
 
     def expects(self, origin: msg.Origin) -> bool:
-        return not self._retired and self.subgroups.expects(origin)
+        return not self._dormant and self.subgroups.expects(origin)
 
     def connecting(self) -> int:
         return 0 if self.state.connected else len(self._roster.ports)
@@ -179,7 +179,7 @@ class Links:
 
     def _screen(self, caller: Caller, message: msg.Message) -> msg.Message | None:
         """Learn which rank a caller is. Return the reply to one that ``state`` is not to hear."""
-        if self._retired:
+        if self._dormant:
             given_up = isinstance(message, msg.Hello) and message.caller in self.state.gone
             return msg.Evicted() if given_up else msg.Stranger()
         if isinstance(message, msg.Hello) and caller not in self._ranks:
@@ -200,14 +200,14 @@ class Lineage:
 
     def __init__(self) -> None:
         self.open = 0
-        self._retired: deque[Links] = deque()
+        self._dormant: deque[Links] = deque()
 
     async def leave(self, links: Links, lost_a_member: bool) -> None:
         self.open -= 1
         unwanted = [links]
         if self.open and lost_a_member:
-            links.retire()
-            self._retired.append(unwanted.pop())
-        while len(self._retired) > (_MAX_RETIRED if self.open else 0):
-            unwanted.append(self._retired.popleft())
+            links.go_dormant()
+            self._dormant.append(unwanted.pop())
+        while len(self._dormant) > (_MAX_DORMANT if self.open else 0):
+            unwanted.append(self._dormant.popleft())
         await asyncio.gather(*(each.close() for each in unwanted))

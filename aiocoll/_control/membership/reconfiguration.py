@@ -14,7 +14,7 @@ from aiocoll._control.membership.state import Membership
 from aiocoll._control.membership.vote import Count, Decision, Intake, Proposal, Regroup, majority
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
-from aiocoll._control.rendezvous.endpoints import check_reachable, settle
+from aiocoll._control.rendezvous.endpoints import check_reachable, fill_in_ips
 from aiocoll._control.transport.messages import Abandoned, Admission, Report, Roster, Watch
 from aiocoll._control.transport.network import is_wildcard
 from aiocoll._core.errors import (
@@ -235,11 +235,11 @@ class Reconfiguration:
         kept = {rank: replace(old[rank], ip=it.ip, port=it.port) for rank, it in proposals.items()}
         members = [next(new) if rank is None else kept[rank] for rank in parents]
         # Ranks that listen everywhere share a host, whose address a member there may have.
-        unsettled = {it.host for it in members if is_wildcard(it.ip.decode(errors="replace"))}
-        known = [it.ip.decode(errors="replace") for it in kept.values() if it.host in unsettled]
+        everywhere = {it.host for it in members if is_wildcard(it.ip.decode(errors="replace"))}
+        known = [it.ip.decode(errors="replace") for it in kept.values() if it.host in everywhere]
         roster = Roster.pack(proposals[min(proposals)].id, members)
         roster.site = decision.intake.site or self._roster.site
-        settle(roster, [*known, decision.intake.outward])
+        fill_in_ips(roster, [*known, decision.intake.outward])
         return roster
 
     def _explain(self, decision: Decision) -> CollectiveError:

@@ -9,7 +9,7 @@ was cut off cannot depose it. The exception is a rank that a user excludes, whic
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
 
-from aiocoll._control.membership.exchange import AMONG_SURVIVORS, Collector, Contributor
+from aiocoll._control.membership.exchange import AMONG_SURVIVORS, Contributor, Gatherer
 from aiocoll._control.transport import messages as msg
 
 # How many absent spokes a hub calls at a time; each call takes several descriptors.
@@ -61,7 +61,7 @@ class Membership:
         self._size = size
         self._transport = transport
         self._contributor = Contributor(rank)
-        self._collector = Collector(size, self.retired)
+        self._gatherer = Gatherer(size, self.retired)
         self._excluded: set[int] = set()
         # Whether ranks stay until they are called, so that one that refuses a call has died. Not so
         # after a hub's clean close, when waiting would make all close one after another.
@@ -117,8 +117,8 @@ class Membership:
         return sorted(self._absent) if self.hub == self.rank else [self.hub]
 
     def late_to_regroup(self) -> list[int]:
-        keys = [key for key in self._collector.undecided() if key[0] == AMONG_SURVIVORS]
-        return self._collector.lacking(min(keys), self.gone) if keys else []
+        keys = [key for key in self._gatherer.undecided() if key[0] == AMONG_SURVIVORS]
+        return self._gatherer.lacking(min(keys), self.gone) if keys else []
 
     # Requests from this rank.
 
@@ -184,7 +184,7 @@ class Membership:
         self._depart(dict.fromkeys(suspects, False))
         self.announce()
         self.leaving = True
-        parts = self._collector.parts_of({self.rank, *self.gone})
+        parts = self._gatherer.parts_of({self.rank, *self.gone})
         others = sorted(self.retired - self.gone.keys())
         self._bye = msg.Bye(clean, parts, retires, others)
         told = {rank for rank in self._callers if rank > self.rank and rank not in self.gone}
@@ -360,14 +360,14 @@ class Membership:
         elif isinstance(message, msg.Data):
             self._emit("from_rank", rank, message.data)
         elif isinstance(message, msg.Part):
-            self._collector.add(message)
+            self._gatherer.add(message)
             self._decide([message.key])
         elif isinstance(message, msg.Attach):
             self._admit(rank, message)
         elif isinstance(message, msg.Bye):
             self._depart({rank: message.clean})
         elif isinstance(message, msg.Poll):
-            self._to_spokes([rank], msg.Lacking(self._collector.lacking(message.key, self.gone)))
+            self._to_spokes([rank], msg.Lacking(self._gatherer.lacking(message.key, self.gone)))
         elif isinstance(message, msg.Abandoned):
             self._emit("abandoned", message.timed_out)
         elif message is None and len(self._dialled) < _MAX_SEARCHES:
@@ -381,12 +381,12 @@ class Membership:
         if rank != self.rank:
             self._spokes.add(rank)
             self._catch_up(rank)
-        self._collector.recover(attach.results)
+        self._gatherer.recover(attach.results)
         for part in attach.parts:
-            self._collector.add(part)
+            self._gatherer.add(part)
         self._absent.discard(rank)
         self._depart(attach.gone, attach.retired)
-        self._decide(self._collector.undecided())
+        self._decide(self._gatherer.undecided())
 
     def _from_hub(self, message: msg.Message) -> None:
         if isinstance(message, msg.Data):
@@ -402,7 +402,7 @@ class Membership:
             self._depart(message.gone, message.retired)
         elif isinstance(message, msg.Bye):
             for part in message.parts:
-                self._collector.add(part, waiting=False)
+                self._gatherer.add(part, waiting=False)
             if self.hub == 0:
                 self._contributor.results.clear()  # It sent each to everyone before this.
             self._note_bye(self.hub, message)
@@ -438,7 +438,7 @@ class Membership:
             self._emit("peers_lost", lost)
         if self.hub == self.rank:
             self._news.update(fresh)
-            self._decide(self._collector.undecided())
+            self._decide(self._gatherer.undecided())
         elif self.hub in self.gone:
             self._strict, self._last_hub = not self.gone[self.hub], self.hub
             while self.hub in self.gone:
@@ -462,8 +462,8 @@ class Membership:
     def _decide(self, keys: Iterable[msg.Key]) -> None:
         for key in keys:
             # A spoke that has yet to call may bring the result from the last hub.
-            if verdict := self._collector.decide(key, () if self._absent else self.gone):
-                self._to_spokes(*verdict)
+            if decided := self._gatherer.decide(key, () if self._absent else self.gone):
+                self._to_spokes(*decided)
 
     def _to_spokes(self, ranks: Iterable[int], message: msg.Message) -> None:
         self.announce()

@@ -19,7 +19,7 @@ class Endpoint:
     """A resolved address that can be called. At each kind below, a rendezvous can be hosted."""
 
     # Where a rank that meets here listens, once ``find`` has succeeded. On the host of a
-    # rendezvous that listens on every interface it is a wildcard, which ``settle`` replaces.
+    # rendezvous that listens on every interface it is a wildcard, until ``fill_in_ips``.
     local_ip = network.LOOPBACK
     elsewhere = False  # Whether ``bind`` found that the address is another host's.
 
@@ -45,7 +45,7 @@ async def locate(address: Address, has_token: bool) -> Endpoint:
     return _TcpEndpoint(address, has_token, network.plain(await network.resolve(address.host)))
 
 
-def settle(roster: Roster, reached_at: Sequence[str]) -> None:
+def fill_in_ips(roster: Roster, reached_at: Sequence[str]) -> None:
     """Give the ranks that listen everywhere the address by which other hosts reached theirs."""
     outward = network.first_outward(reached_at)
     places = {

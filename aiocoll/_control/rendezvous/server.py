@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from aiocoll._control.rendezvous.endpoints import Endpoint, locate, settle
+from aiocoll._control.rendezvous.endpoints import Endpoint, fill_in_ips, locate
 from aiocoll._control.rendezvous.state import Rendezvous
 from aiocoll._control.rendezvous.waitlist import Reply
 from aiocoll._control.transport import messages as msg
@@ -96,7 +96,7 @@ class RendezvousServer:
     def _send(self, replies: list[Reply]) -> None:
         for peers, reply in replies:
             if isinstance(reply, msg.Roster):
-                settle(reply, [self._outward(peers)])
+                fill_in_ips(reply, [self._outward(peers)])
             elif isinstance(reply, msg.Recruits):
                 reply.outward = self._outward([*peers, *self._state.waitlist.reserved[peers[0]]])
             encoded = msg.encode(reply)

@@ -139,7 +139,7 @@ class Rendezvous:
 
     def _form(self, name: str, peers: list[bytes]) -> list[Reply]:
         claims = [self._claims[peer] for peer in peers]
-        roster = msg.Roster.pack(msg.new_id(), labels.settle(claims, ()))
+        roster = msg.Roster.pack(msg.new_id(), labels.make_unique(claims, ()))
         roster.site = self._site
         if claims[0].rank is None:
             # The next claim may come before the group has registered. Rank 0 keeps this call open.

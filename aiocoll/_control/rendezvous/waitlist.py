@@ -121,7 +121,7 @@ class Waitlist:
         self.reserved[peer] = [fitting.get(place) or next(others) for place in places]
         if watch.half is not None:
             self._halves.append(watch.half)
-        joiners = labels.settle(map(self._take, self.reserved[peer]), watch.taken)
+        joiners = labels.make_unique(map(self._take, self.reserved[peer]), watch.taken)
         return msg.Recruits(joiners, site=self._site)
 
     def _may_choose(self, watch: msg.Watch) -> bool:

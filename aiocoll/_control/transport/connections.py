@@ -219,8 +219,8 @@ class Connections:
 
     def drain(self) -> None:
         """Handle now whatever has arrived."""
-        for channel in self._channels():
-            channel.drain()
+        for sock in self._sockets():
+            sock.drain()
 
     def was_paused(self) -> bool:
         """Whether this process has just stood still for a heartbeat timeout."""
@@ -239,7 +239,7 @@ class Connections:
         """Whether no peer has lately come near to giving this rank up for its silence."""
         return self.options.metered and time.monotonic() >= self._in_doubt_until
 
-    def _channels(self) -> list[Listener | Dialer]:
+    def _sockets(self) -> list[Listener | Dialer]:
         dialers = [each.dialer for each in self._dialled.values()]
         return [each for each in (self.listener, *dialers) if each is not None]
 
@@ -262,12 +262,12 @@ class Connections:
         callers = max(group.connecting() for group in self._groups.values())
         limit = for_callers((1 + _INTERVAL) * timeout, callers)
         dialled = {each.dialer: each for each in self._dialled.values()}
-        for channel in self._channels():
-            if channel.silence.advance(step, limit):
+        for sock in self._sockets():
+            if sock.silence.advance(step, limit):
                 self._found_silent_at = time.monotonic()
-                if isinstance(channel, Dialer):
-                    dialled[channel].silent = True
-            longest = max(longest, max(channel.silence.seconds.values(), default=0.0))
+                if isinstance(sock, Dialer):
+                    dialled[sock].silent = True
+            longest = max(longest, max(sock.silence.seconds.values(), default=0.0))
         if longest > timeout / 2:
             self._in_doubt_until = time.monotonic() + 2 * timeout
         step = max(min(_INTERVAL * timeout, limit - longest), _SHORTEST_STEP)

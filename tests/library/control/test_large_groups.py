@@ -9,7 +9,7 @@ from control_helpers import Recorder, close, form, free_address, join, on_reacto
 
 from aiocoll._control import ControlChannel, joining, parse_address
 from aiocoll._control.membership import pacing
-from aiocoll._control.membership.exchange import Collector
+from aiocoll._control.membership.exchange import Gatherer
 from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
 from aiocoll._control.rendezvous.locator import Locator
@@ -139,11 +139,11 @@ async def test_a_hub_does_not_wait_for_spokes_that_stay(patient_hub, monkeypatch
 
 
 def test_a_result_holds_equal_parts_once():
-    collector, usual = Collector(1024, ()), bytes(1000)
+    gatherer, usual = Gatherer(1024, ()), bytes(1000)
     parts = [b"other" if rank == 7 else usual for rank in range(1024)]
     for rank, part in enumerate(parts):
-        collector.add(msg.Part(("tag", 0), rank, part, 0))
-    frame = msg.encode(collector.decide(("tag", 0), ())[1])
+        gatherer.add(msg.Part(("tag", 0), rank, part, 0))
+    frame = msg.encode(gatherer.decide(("tag", 0), ())[1])
     assert len(frame) < 4000
     assert msg.decode(frame).parts == parts
 
