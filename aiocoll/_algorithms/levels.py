@@ -16,27 +16,27 @@ from aiocoll import _native
 from aiocoll._algorithms.compose import Composer, as_bytes, blocks_of, bytes_of
 from aiocoll._algorithms.memory import HALVES, HOST, Array
 from aiocoll._algorithms.packing import joined, paced, packs, unpack
-from aiocoll._algorithms.placement import Placement
 from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages, calls_of, in_turn
+from aiocoll._algorithms.topology import Topology
 from aiocoll.backend import Backend, Buffer, Call
 
 
 class TwoLevels:
     """``native`` names the collectives that may be asked of the leaders' engine."""
 
-    def __init__(self, place: Placement, engine: type[Backend], native: Collection[str]) -> None:
-        self._place = place
-        self._rank, self._size, self._hosts = place.rank, place.size, len(place.members)
-        self._host, self._leader = place.host_of(place.rank), place.neighbours[0]
+    def __init__(self, topology: Topology, engine: type[Backend], native: Collection[str]) -> None:
+        self._topology = topology
+        self._rank, self._size, self._hosts = topology.rank, topology.size, len(topology.members)
+        self._host, self._leader = topology.host_of(topology.rank), topology.neighbours[0]
         self._leads = self._rank == self._leader
-        self._alone = len(place.neighbours) == 1
-        self._in_host_order = [rank for ranks in place.members for rank in ranks]
-        self._direct = Composer(place.rank, place.size, engine, ())
+        self._alone = len(topology.neighbours) == 1
+        self._in_host_order = [rank for ranks in topology.members for rank in ranks]
+        self._direct = Composer(topology.rank, topology.size, engine, ())
         self._leaders = Composer(self._host, self._hosts, engine, native)
 
     def stages(self, call: Call, extent: int, *, scattered: bool) -> Stages:
         if call.kind in MESSAGES:
-            lane = Lane.NEARBY if self._place.is_neighbour(call.peer) else Lane.ENGINE
+            lane = Lane.NEARBY if self._topology.is_neighbour(call.peer) else Lane.ENGINE
             return [(lane, self._directly(self._direct.message(call, extent), lane))]
         if call.kind in ("allreduce", "reduce"):
             plans = self._reduce(call)
@@ -55,7 +55,7 @@ class TwoLevels:
 
     def _reduce(self, call: Call) -> tuple[Plan, Plan, Plan]:
         root = call.peer if call.kind == "reduce" else None
-        root_host = None if root is None else self._place.host_of(root)
+        root_host = None if root is None else self._topology.host_of(root)
         op = "sum" if call.op == "avg" else call.op
         grouped: list[tuple[list[Buffer], Buffer]] = []  # Each pack, and one buffer for it.
         sums: list[Buffer] = []
@@ -121,7 +121,7 @@ class TwoLevels:
     def _broadcast(self, call: Call) -> tuple[Plan, Plan, Plan]:
         assert call.peer is not None
         root, buffers = call.peer, call.inputs or call.outputs
-        source = self._place.host_of(root)
+        source = self._topology.host_of(root)
         is_here = source == self._host
 
         def here(wanted: bool, sender: int, lane: Lane) -> Plan:
@@ -140,7 +140,7 @@ class TwoLevels:
     def _allgather(self, call: Call) -> tuple[Plan, Plan, Plan]:
         own = call.inputs[0].array.view("u1")
         blocks = {r: b.view("u1") for r, b in blocks_of(call.outputs, self._size).items()}
-        sizes = [sum(blocks[rank].size for rank in ranks) for ranks in self._place.members]
+        sizes = [sum(blocks[rank].size for rank in ranks) for ranks in self._topology.members]
         ours = table = np.empty(0, "u1")
 
         def inward() -> Plan:
@@ -148,7 +148,7 @@ class TwoLevels:
             if not self._leads:
                 yield Last([_message("send", own, self._leader, Lane.INWARD)] if own.size else [])
                 return
-            others = self._place.neighbours[1:]
+            others = self._topology.neighbours[1:]
             ours = np.empty(sizes[self._host], "u1")
             first, *rest = _cut(ours, [blocks[rank].size for rank in (self._rank, *others)])
             first[:] = own
@@ -174,7 +174,7 @@ class TwoLevels:
         return inward(), between(), outward()
 
     def _reduce_scatter(self, call: Call) -> tuple[Plan, Plan, Plan]:
-        output, neighbours = call.outputs[0], self._place.neighbours
+        output, neighbours = call.outputs[0], self._topology.neighbours
         if not output.count:
             return iter(()), iter(()), iter(())
         op = "sum" if call.op == "avg" else call.op
@@ -197,7 +197,7 @@ class TwoLevels:
         def between() -> Plan:
             nonlocal ours, partial
             ours = np.empty(len(neighbours) * output.count, held_as)
-            counts = [len(ranks) * output.count for ranks in self._place.members]
+            counts = [len(ranks) * output.count for ranks in self._topology.members]
             if len(set(counts)) == 1 and self._leaders.has_own(call.kind, dtype, op):
                 each = Call(call.kind, [Buffer(table, dtype)], [Buffer(ours, dtype)], op)
             else:
@@ -254,7 +254,7 @@ class TwoLevels:
         """Give the messages within this host to its log."""
         for step in plan:
             for call in calls_of(step):
-                if self._place.is_neighbour(call.peer):
+                if self._topology.is_neighbour(call.peer):
                     call.key = lane.value
             yield step
 
@@ -263,7 +263,7 @@ class TwoLevels:
         for step in plan:
             for call in calls_of(step):
                 if call.kind in MESSAGES and call.peer is not None:
-                    call.peer = self._place.leaders[call.peer]
+                    call.peer = self._topology.leaders[call.peer]
             yield step
 
 

@@ -95,7 +95,7 @@ class Log:
             max_pending=limits.MAX_PENDING,
             crowded=memory is not None and memory.cores < size,
             bypass=bypass,
-            neighbours=host.place.neighbours if host else (),
+            neighbours=host.topology.neighbours if host else (),
             array_route=array_route,
             object_route="log" if memory is None else "cells" if bypass else array_route,
             done=DONE,
@@ -146,7 +146,7 @@ class Log:
             self._launchers[encrypted] = Launcher(engine)
         else:
             router = host.router(engine, encrypted=encrypted)
-            self._planners[encrypted] = TwoLevels(host.place, type(engine), router.collectives)
+            self._planners[encrypted] = TwoLevels(host.topology, type(engine), router.collectives)
             self._launchers[encrypted] = Launcher(engine, router)
 
     def _take_turn(self) -> bool:

@@ -4,8 +4,8 @@ from functools import partial
 
 from aiocoll import _native
 from aiocoll._algorithms.compose import COLLECTIVES
-from aiocoll._algorithms.placement import Placement
 from aiocoll._algorithms.plan import MESSAGES
+from aiocoll._algorithms.topology import Topology
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import DONE, Done, Outcome, Received
 from aiocoll.backend import Backend, Call
@@ -23,14 +23,14 @@ class Host:
 
     def __init__(
         self,
-        place: Placement,
+        topology: Topology,
         endpoint: _native.Endpoint | None,
         leaders: Backend | None,
     ) -> None:
-        self.place = place
+        self.topology = topology
         self._endpoint = endpoint
         self._leaders = leaders
-        self._numbers = {rank: number for number, rank in enumerate(place.neighbours)}
+        self._numbers = {rank: number for number, rank in enumerate(topology.neighbours)}
 
     def router(self, engine: Backend, *, encrypted: bool) -> "Router":
         # Each launcher has an order of its own, so their calls must not meet.

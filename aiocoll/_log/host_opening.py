@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 
 from aiocoll._algorithms.compose import COLLECTIVES
-from aiocoll._algorithms.placement import Placement
+from aiocoll._algorithms.topology import Topology
 from aiocoll._backends import discovery
 from aiocoll._backends.engine_thread import EngineThread
 from aiocoll._backends.opening import open_backend
@@ -32,12 +32,12 @@ async def open_host(
     undo: ExitStack,
 ) -> tuple[Host | None, Threads]:
     """None if there is only one level. ``engine`` works, so what fails here only costs speed."""
-    place = Placement(control.rank, control.hosts)
-    if not place.has_two_levels:
+    topology = Topology(control.rank, control.hosts)
+    if not topology.has_two_levels:
         return None, threads
 
     def share(context: Context) -> SharedMemory:
-        return SharedMemory(_among(place.neighbours, context, context.exchange))
+        return SharedMemory(_among(topology.neighbours, context, context.exchange))
 
     try:
         memory = await open_backend(
@@ -47,18 +47,18 @@ async def open_host(
         _log.warning("%s. Rank %d uses %r within its host too", error, control.rank, name)
         return None, threads
     with closing(memory):
-        endpoint, size = None, len(place.neighbours)
+        endpoint, size = None, len(topology.neighbours)
         if size > 1:
-            own = place.neighbours.index(control.rank)
-            log = Log(own, size, memory, None, threads.among(place.neighbours))
+            own = topology.neighbours.index(control.rank)
+            log = Log(own, size, memory, None, threads.among(topology.neighbours))
             undo.callback((endpoint := log.native).close, ())
             assert log.threads is not None
-            threads = log.threads._replace(places=dict(zip(place.neighbours, count())))
+            threads = log.threads._replace(places=dict(zip(topology.neighbours, count())))
             log.threads = None  # The group's log keeps them.
     leaders = None
     if COLLECTIVES.intersection(engine.operations):
         thread = EngineThread.of(engine)
-        make = partial(_open_among, place.leaders, type(engine))
+        make = partial(_open_among, topology.leaders, type(engine))
         try:
             opened = await open_backend(
                 control,
@@ -66,7 +66,7 @@ async def open_host(
                 deadline,
                 make,
                 lambda opened: opened[0].close(),
-                lambda opened, _: Proof(*opened, place.leaders),
+                lambda opened, _: Proof(*opened, topology.leaders),
                 thread=thread,
             )
         except BackendError as error:
@@ -74,7 +74,7 @@ async def open_host(
         else:
             leaders = opened[0]
             undo.callback(thread.submit, leaders.close)
-    return Host(place, endpoint, leaders), threads
+    return Host(topology, endpoint, leaders), threads
 
 
 def _among(

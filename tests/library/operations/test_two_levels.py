@@ -17,7 +17,7 @@ from waiting import PATIENCE, raised, results
 
 import aiocoll
 from aiocoll import _native
-from aiocoll._algorithms.placement import Placement
+from aiocoll._algorithms.topology import Topology
 from aiocoll._log import host_opening
 from aiocoll.testing import local_groups
 from aiocoll.testing._conformance import cases
@@ -30,7 +30,7 @@ def placed(monkeypatch, socket_plugin):
 
     def join(hosts, backend="socket"):
         names = [host.encode() for host in hosts]
-        monkeypatch.setattr(host_opening, "Placement", lambda rank, _: Placement(rank, names))
+        monkeypatch.setattr(host_opening, "Topology", lambda rank, _: Topology(rank, names))
         return stack.enter_context(local_groups(len(hosts), backend=backend))
 
     with ExitStack() as stack:

@@ -1,9 +1,9 @@
-"""`Placement`: which ranks of a group share a host."""
+"""`Topology`: which ranks of a group share a host."""
 
 from collections.abc import Sequence
 
 
-class Placement:
+class Topology:
     """Hosts are numbered in the order of their lowest ranks, which are their *leaders*."""
 
     def __init__(self, rank: int, hosts: Sequence[bytes]) -> None:
