@@ -10,7 +10,7 @@ import anyio
 
 import aiocoll
 from aiocoll import Future, Group, Join, lowlevel
-from aiocoll.lowlevel import Promise, unlogged
+from aiocoll.lowlevel import Promise, interrupt_safe_lock, unlogged
 from aiocoll.weights._connections import Connections
 from aiocoll.weights._side import Side
 from aiocoll.weights._tasks import cancel, race
@@ -56,7 +56,7 @@ class Party:
         self._tasks: set[asyncio.Task[None]] = set()
         self._leaving, self._stopping = asyncio.Event(), asyncio.Event()
         self._ended: Promise[None] = Promise()
-        self._lock = threading.RLock()  # For the next two.
+        self._lock = interrupt_safe_lock(reentrant=True)  # For the next two.
         self._promises: set[Promise[Any]] = set()
         self._error: Exception | None = None
         self._failure: Exception | None = None  # What made it stop, if not the end of its block.
