@@ -8,7 +8,7 @@ from aiocoll._launch.processes.start import describe_exit
 
 
 @dataclass
-class Outcome:
+class RankOutcome:
     """How a function ended on one rank. Until then it may report that it is "running"."""
 
     kind: Literal["running", "returned", "raised", "died", "stopped"]

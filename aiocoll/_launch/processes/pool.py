@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from aiocoll._launch.processes import worker
-from aiocoll._launch.processes.outcome import Outcome
+from aiocoll._launch.processes.outcome import RankOutcome
 from aiocoll._launch.processes.output import Output, Sink
 from aiocoll._launch.processes.pickling import pack, unpack
 from aiocoll._launch.processes.start import GuardedProcesses, describe_exit, import_path
@@ -96,7 +96,7 @@ class Pool:
         env: Sequence[Mapping[str, str | None]] | None = None,
         timeout: float = math.inf,
         grace: float = 1.0,
-    ) -> list[Outcome]:
+    ) -> list[RankOutcome]:
         """Call ``function(rank)`` on ``size`` processes. An exception here closes the pool.
 
         With ``env`` it has this process's present path, directory and variables, but for those in
@@ -115,7 +115,7 @@ class Pool:
             self.close(0)
             raise
         self._output.flush()
-        return sorted(outcomes, key=Outcome.blame)
+        return sorted(outcomes, key=RankOutcome.blame)
 
     def close(self, patience: float = _EXIT_SECONDS) -> list[int | None]:
         """Let the processes exit, and list their exit codes or the launcher's, None if it is late.
@@ -181,7 +181,7 @@ class Pool:
         self._output.add(rank, process)
         return process
 
-    def _gather(self, busy: list[int], timeout: float, grace: float) -> list[Outcome]:
+    def _gather(self, busy: list[int], timeout: float, grace: float) -> list[RankOutcome]:
         """The outcomes, in the order in which they came."""
         ended, deadline, cutoff = [], time.monotonic() + timeout, math.inf
         while busy and (heard := self._hear(busy, min(deadline, cutoff))):
@@ -195,7 +195,7 @@ class Pool:
                 cutoff = min(cutoff, time.monotonic() + grace * (5 if heard.consequence else 1))
         return ended + [replace(each, timed_out=deadline < cutoff) for each in self._stop(busy)]
 
-    def _stop(self, busy: list[int]) -> list[Outcome]:
+    def _stop(self, busy: list[int]) -> list[RankOutcome]:
         """Kill them, but only once all have said where they are: a death wakes the others."""
         steps = {rank: self.children[rank].step for rank in busy}
         for rank in busy:
@@ -212,7 +212,7 @@ class Pool:
         for rank in silent:
             stacks[rank] = self._dumped(self.children[rank]) or "(no stack: the process was frozen)"
         self._kill(busy)
-        return [Outcome("stopped", None, stacks[rank], steps[rank], rank) for rank in busy]
+        return [RankOutcome("stopped", None, stacks[rank], steps[rank], rank) for rank in busy]
 
     def _kill(self, ranks: Sequence[int]) -> None:
         children = [self.children.pop(rank) for rank in ranks if rank in self.children]
@@ -226,7 +226,7 @@ class Pool:
             raise InterruptedError("The processes were stopped on request.")
         return self._output.copy(max(0, min(timeout, _WAKE_SECONDS)), sources)
 
-    def _hear(self, ranks: Sequence[int], end: float) -> Outcome | None:
+    def _hear(self, ranks: Sequence[int], end: float) -> RankOutcome | None:
         """The next message or death among ``ranks``, or None at the time ``end``."""
         children = {rank: self.children[rank] for rank in ranks}
         while True:
@@ -240,8 +240,8 @@ class Pool:
             if left <= 0:
                 return None
 
-    def _receive(self, rank: int, child: _Child) -> Outcome:
-        outcome: Outcome | None = None
+    def _receive(self, rank: int, child: _Child) -> RankOutcome:
+        outcome: RankOutcome | None = None
         with suppress(EOFError, OSError):
             outcome = child.connection.recv() if child.connection.poll() else None
         if outcome is None:
@@ -249,11 +249,11 @@ class Pool:
                 with suppress(subprocess.TimeoutExpired):
                     child.process.wait(_EXIT_SECONDS)
             code = self.children.pop(rank).end()
-            return Outcome("died", where=self._dumped(child), exit_code=code)
+            return RankOutcome("died", where=self._dumped(child), exit_code=code)
         try:
             return replace(outcome, value=outcome.value and unpack(outcome.value, "The result"))
         except TypeError as error:
-            unreadable = Outcome("raised", error, f"TypeError: {error}")
+            unreadable = RankOutcome("raised", error, f"TypeError: {error}")
             return unreadable if outcome.kind == "returned" else replace(outcome, value=None)
 
     def _dumped(self, child: _Child) -> str:

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from aiocoll._core.locks import interrupt_safe_lock
-from aiocoll._launch.processes.outcome import Outcome, is_consequence
+from aiocoll._launch.processes.outcome import RankOutcome, is_consequence
 from aiocoll._launch.processes.pickling import pack, unpack
 
 # Dumps the threads of a process that cannot answer, because native code holds the GIL.
@@ -47,7 +47,7 @@ def main() -> None:
 
 def announce(step: str) -> None:
     """In a call: say what comes next, which starts its timeout afresh."""
-    _tell(Outcome("running", step=step))
+    _tell(RankOutcome("running", step=step))
 
 
 def _tell(message: object) -> None:
@@ -61,7 +61,7 @@ def _listen(calls: queue.SimpleQueue[Any]) -> None:
     with suppress(EOFError, OSError):
         while True:
             if (message := _parent.recv()) == "stacks":
-                _tell(Outcome("stopped", where="\n".join(_stacks())))
+                _tell(RankOutcome("stopped", where="\n".join(_stacks())))
             else:
                 calls.put(message)
     os._exit(1)  # The parent has gone, and a launcher may have put this out of the guard's reach.
@@ -69,7 +69,7 @@ def _listen(calls: queue.SimpleQueue[Any]) -> None:
 
 def _run(
     function: bytes, rank: int, variables: dict[str, Any] | None, path: list[str], folder: str
-) -> Outcome:
+) -> RankOutcome:
     try:
         if variables is not None:
             variables = {name: value for name, value in variables.items() if value is not None}
@@ -79,9 +79,11 @@ def _run(
             sys.path[:] = path
             os.chdir(folder)
             importlib.invalidate_caches()
-        return Outcome("returned", pack(unpack(function, "The function")(rank), "The result"))
+        return RankOutcome("returned", pack(unpack(function, "The function")(rank), "The result"))
     except BaseException as error:
-        outcome = Outcome("raised", where=traceback.format_exc(), consequence=is_consequence(error))
+        outcome = RankOutcome(
+            "raised", where=traceback.format_exc(), consequence=is_consequence(error)
+        )
         with suppress(TypeError):
             outcome.value = pack(error, "The exception")
         return outcome

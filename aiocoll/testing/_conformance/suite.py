@@ -12,7 +12,7 @@ from unittest import SkipTest
 
 from aiocoll._core.errors import BackendUnavailableError, CollectiveError
 from aiocoll._core.validation import check_seconds
-from aiocoll._launch.processes.outcome import Outcome
+from aiocoll._launch.processes.outcome import RankOutcome
 from aiocoll._launch.processes.pool import START_SECONDS, Pool
 from aiocoll.testing._conformance import rank
 from aiocoll.testing._conformance.features import FEATURES, Feature
@@ -163,7 +163,7 @@ class Conformance:
         return "\n".join([*lines, *(["their output:", *tail] if tail else [])])
 
 
-def _fault(outcome: Outcome, timeout: float) -> str:
+def _fault(outcome: RankOutcome, timeout: float) -> str:
     error, what = outcome.value, outcome.where
     if outcome.kind == "stopped":
         what = f"it hung: no progress in {timeout:g} s"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from aiocoll._launch.processes.outcome import Outcome, is_consequence
+from aiocoll._launch.processes.outcome import RankOutcome, is_consequence
 from aiocoll._launch.processes.pickling import pack, unpack
 from aiocoll._launch.processes.start import describe_exit
 
@@ -52,7 +52,7 @@ class RankReport(Exception):
         return RankReport(ending, summary, str(detail), when, pickled)
 
     @staticmethod
-    def of_outcome(outcome: Outcome, timeout: float) -> "RankReport":
+    def of_outcome(outcome: RankOutcome, timeout: float) -> "RankReport":
         if isinstance(outcome.value, RankReport):
             return outcome.value
         if outcome.kind == "died":
@@ -64,7 +64,7 @@ class RankReport(Exception):
         return RankReport(Ending.FAILED, "could not run", outcome.where)
 
 
-def judge(item: pytest.Item, outcomes: Sequence[Outcome], timeout: float) -> None:
+def judge(item: pytest.Item, outcomes: Sequence[RankOutcome], timeout: float) -> None:
     """Return only if every rank passed."""
     __tracebackhide__ = True
     reports = [
