@@ -28,8 +28,8 @@ class _Pool:
 
     def submit(self, job: Callable[[], None]) -> None:
         with self._lock:
+            self._unfinished += 1  # First, since Ctrl-C can come just after the call.
             self._jobs.put(job)
-            self._unfinished += 1
             if self._threads < min(self._unfinished, _MAX_THREADS):
                 threading.Thread(target=self._work, name="aiocoll-worker", daemon=True).start()
                 self._threads += 1

@@ -33,8 +33,8 @@ class Deadlines:
             heapq.heappush(self._heap, (when, number))
             # Waking the reactor is the dear part, and is needed only for an earlier time.
             if self._armed_for is None or when < self._armed_for:
-                self._armed_for = when
                 reactor.loop().call_soon_threadsafe(self._run)
+                self._armed_for = when  # Last, or Ctrl-C could leave it set with no timer.
         return number
 
     def clear(self, number: int) -> None:

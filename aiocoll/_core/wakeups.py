@@ -29,6 +29,13 @@ class _Waker:
 
     def _schedule(self) -> None:
         self._scheduled = True
+        try:
+            self._wake_loop()
+        except BaseException:  # From a signal handler. No later call would try again.
+            self._wake_loop()
+            raise
+
+    def _wake_loop(self) -> None:
         loop = self.loop()
         if loop is not None:
             schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
