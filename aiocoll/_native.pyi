@@ -75,7 +75,8 @@ class Endpoint:
     ) -> Endpoint: ...
     def submit(self, call: object, holder: object, /) -> int:
         """Give the call's handle, and set it as ``holder._handle`` before anything can end it."""
-    def use_futures(self, kind: type[FastFuture], wait: Callable[[Any], object], /) -> None: ...
+    def use_futures(self, *arguments: object) -> None:
+        """native/python/offering.hpp describes it."""
     def offer(
         self,
         dispatcher: object,

@@ -39,7 +39,7 @@ class BaseCommunicator:
     def _offer(
         self,
         kind: str,
-        root: object,
+        peer: object,
         t: object,
         option: object,
         out: object,
@@ -47,14 +47,37 @@ class BaseCommunicator:
         timeout: object,
         stream: object,
     ) -> Future[Any] | None:
-        """Start a collective on the fast path, if that takes it."""
-        if stream is not None or (key is not None and not self._check):
+        """Start a call on the fast path, if that takes it. ``key`` may be a tag."""
+        if stream is not None or (scoped_threads and get_ident() in scoped_threads):
             return None
-        if scoped_threads and get_ident() in scoped_threads:
+        if not self._check and key is not None and self._dispatcher.counts_as(kind) == "barrier":
             return None
         if timeout is not None:
-            return self._fast_path.offer(kind, key, root, t, option, out, timeout)
-        return self._fast_path.take_plain(self._dispatcher, kind, key, root, t, option, out)
+            return self._fast_path.offer(kind, key, peer, t, option, out, timeout)
+        return self._fast_path.take_plain(self._dispatcher, kind, key, peer, t, option, out)
+
+    def _offer_unprompted(
+        self,
+        kind: str,
+        peer: object,
+        t: object,
+        like: object,
+        out: object,
+        key: object,
+        timeout: object,
+        stream: object,
+    ) -> Future[Any] | None:
+        """As `_offer`, for a call that may be sent arrays for a GPU without having shown one."""
+        if like is not None:
+            return None
+        operands = None
+        if self._info.gpu.note_caller():
+            # Other ranks' GPUs would wait for such a call, which only a plan tells at once.
+            if not kind.endswith("_object") or stream is not None:
+                return None
+            operands = Operands(self._info, None)
+            operands.expect(None)
+        return self._offer(kind, peer, t, operands, out, key, timeout, stream)
 
     def _collective(
         self,

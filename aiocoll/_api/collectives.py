@@ -197,8 +197,10 @@ class Collectives(BaseCommunicator):
 
             config = await group.broadcast_object(load() if group.rank == 0 else None)
         """
-        make_plan = variable_size.broadcast_object
-        return self._collective("broadcast_object", key, timeout, stream, make_plan, o, root, like)
+        kind, make_plan = "broadcast_object", variable_size.broadcast_object
+        if future := self._offer_unprompted(kind, root, o, like, None, key, timeout, stream):
+            return future
+        return self._collective(kind, key, timeout, stream, make_plan, o, root, like)
 
     def allgather_object(
         self,
@@ -227,5 +229,7 @@ class Collectives(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, it is withdrawn or
                 times out, or a type is not registered here.
         """
-        make_plan = variable_size.allgather_object
-        return self._collective("allgather_object", key, timeout, stream, make_plan, o, like)
+        kind, make_plan = "allgather_object", variable_size.allgather_object
+        if future := self._offer_unprompted(kind, None, o, like, None, key, timeout, stream):
+            return future
+        return self._collective(kind, key, timeout, stream, make_plan, o, like)

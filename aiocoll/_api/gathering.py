@@ -160,6 +160,8 @@ class Gathering(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
                 times out.
         """
+        if future := self._offer("allgatherv", None, t, None, None, key, timeout, stream):
+            return future
         return self._collective("allgatherv", key, timeout, stream, variable_size.allgatherv, t)
 
     @overload
@@ -275,6 +277,8 @@ class Gathering(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
                 times out.
         """
+        if future := self._offer_unprompted("scatter", root, t, like, out, key, timeout, stream):
+            return future
         make_plan = variable_size.scatter
         return self._collective("scatter", key, timeout, stream, make_plan, t, root, out, like)
 

@@ -1,9 +1,8 @@
 """`Messages`: sends and receives."""
 
-from threading import get_ident
 from typing import Any, Unpack, overload
 
-from aiocoll._api.base_communicator import BaseCommunicator, scoped_threads
+from aiocoll._api.base_communicator import BaseCommunicator
 from aiocoll._api.hints import A, ArrayOf, Key, MessageOptions, T
 from aiocoll._core.future import Future
 from aiocoll._core.validation import encode_key
@@ -41,14 +40,8 @@ class Messages(BaseCommunicator):
             await sent
             y = await coming
         """
-        if stream is None and not (scoped_threads and get_ident() in scoped_threads):
-            if timeout is None:
-                take = self._fast_path.take_plain
-                future = take(self._dispatcher, "send", tag, dst, t, None, None)
-            else:
-                future = self._fast_path.offer("send", tag, dst, t, None, None, timeout)
-            if future is not None:
-                return future
+        if future := self._offer("send", dst, t, None, None, tag, timeout, stream):
+            return future
         dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         return self._start("send", key, dst, p2p.send(operands, t, dst), timeout, operands)
@@ -109,22 +102,12 @@ class Messages(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
                 times out.
         """
-        if (
-            out is not None
-            and like is None
-            and stream is None
-            and not (scoped_threads and get_ident() in scoped_threads)
-        ):
-            with self._dispatcher.lock:
-                if not self._dispatcher.inbox.undisturbed():
-                    future = None
-                elif timeout is None:
-                    take = self._fast_path.take_plain
-                    future = take(self._dispatcher, "recv", tag, src, None, None, out)
-                else:
-                    future = self._fast_path.offer("recv", tag, src, None, None, out, timeout)
-            if future is not None:
-                return future
+        if out is None or like is not None:
+            future = self._offer_unprompted("recv", src, None, like, out, tag, timeout, stream)
+        else:
+            future = self._offer("recv", src, None, None, out, tag, timeout, stream)
+        if future is not None:
+            return future
         src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         plan = p2p.recv(operands, src, out, like)
@@ -149,6 +132,8 @@ class Messages(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
                 times out.
         """
+        if future := self._offer("send_object", dst, o, None, None, tag, timeout, stream):
+            return future
         dst, key = self._peer(dst, "dst"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         plan = p2p.send_object(operands, o, dst)
@@ -183,6 +168,9 @@ class Messages(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, it is withdrawn or
                 times out, or a type is not registered here.
         """
+        future = self._offer_unprompted("recv_object", src, None, like, None, tag, timeout, stream)
+        if future is not None:
+            return future
         src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         plan = p2p.recv_object(operands, src, like)

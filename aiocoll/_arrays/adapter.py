@@ -7,6 +7,7 @@ Of a tensor it uses ``is_cpu``, ``is_cuda``, ``device``, ``layout``, ``is_nested
 
 import functools
 import math
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,8 @@ from aiocoll._arrays.libraries import FOREIGN, ON_CUDA
 from aiocoll.backend import Buffer
 
 _NUMPY = (np.ndarray, np.generic)
+# "on cuda" comes first, so that what a receive into a host array asks for is no prefix of it.
+_DESCRIPTION = re.compile(r"(?:on cuda )?(.+)\[([\d,]*)\] from ([\w.]+)")
 _DLPACK_CUDA = (2, 13)  # plain and managed
 _DLPACK_HOST = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 
@@ -43,6 +46,20 @@ class Description(Struct, frozen=True, array_like=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
     library: str
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def parse(text: str) -> "Description":
+        """The reverse of `spell`."""
+        if (match := _DESCRIPTION.fullmatch(text)) is None:
+            raise ValueError(f"another rank sent {text!r}, which describes no array")
+        dtype, lengths, library = match.groups()
+        return Description(dtype, tuple(map(int, lengths.split(","))) if lengths else (), library)
+
+    def spell(self) -> str:
+        """As it travels, such as ``float32[2,3] from numpy``. Native code reads it too."""
+        place = "on cuda " if self.on_cuda else ""
+        return f"{place}{_spell(self.dtype, self.shape)} from {self.library}"
 
     @property
     def nbytes(self) -> int:

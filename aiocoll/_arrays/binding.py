@@ -1,7 +1,6 @@
 """Which GPU a rank uses, as far as that is known without the driver."""
 
 import sys
-from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -28,22 +27,26 @@ class Binding:
         """Take this GPU unless the rank has one. Returns the rank's."""
         return self._fixed.setdefault("ordinal", ordinal)
 
-    def note_caller(self) -> None:
-        """The current device belongs to a thread, and the rank's may be chosen on another."""
-        if not self._fixed:
-            self.hint = _library_device()
+    def note_caller(self) -> bool:
+        """The current device belongs to a thread, and the rank's may be chosen on another.
+
+        Returns whether the rank or the caller has a GPU.
+        """
+        if self._fixed:
+            return True
+        self.hint = hint = _library_device()
+        return hint is not None
 
 
 def _library_device() -> int | None:
     """This thread's device in an array library that is using CUDA already."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch or cupy:
-        with suppress(Exception):  # It may be half imported, or have no driver.
-            if torch and torch.cuda.is_initialized():
-                return int(torch.cuda.current_device())
-            if cupy:
-                return int(cupy.cuda.Device().id)
-    return None
+    try:
+        if torch and torch.cuda.is_initialized():
+            return int(torch.cuda.current_device())
+        return int(cupy.cuda.Device().id) if cupy else None
+    except Exception:  # It may be half imported, or have no driver.
+        return None
 
 
 def parse_device(device: object) -> tuple[bool, int | None]:

@@ -14,6 +14,8 @@ _HEADER = struct.Struct("<QQ")
 _INLINE_BYTES = 240
 _tickets = itertools.count()
 
+Note = bytes | memoryview
+
 
 def _bytes(data: bytes | bytearray) -> Buffer:
     return Buffer(np.frombuffer(data, np.uint8), "uint8")

@@ -1,7 +1,6 @@
 """Sends and receives. A send's signature tells the receiver all that it needs to know."""
 
 import functools
-import re
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,7 @@ from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import NOTHING, Plan, copy
 from aiocoll.backend import Buffer, Call
 
-# "on cuda" comes first, so that what a host array asks for is no prefix of it.
-_ARRAY = re.compile(r"array (?:on cuda )?(.+)\[([\d,]*)\] from ([\w.]+)")
-_OBJECT = re.compile(r"object of (\d+) bytes")
+_ARRAY = "array "
 # An object's arrays arrive in one block of memory, and each has to start at a sound address.
 _PADDING = np.zeros(64, np.uint8)
 
@@ -26,14 +23,14 @@ def send(operands: Operands, t: object, dst: int) -> Plan[None]:
     if is_array_list(t):
         return (yield from array_lists.send(operands, t, dst))
     array = operands.adapt(t, "t")
-    call = Call("send", peer=dst, signature=f"array{operands.suffix} {array} from {array.library}")
+    call = Call("send", peer=dst, signature=_ARRAY + array.describe().spell())
     yield from operands.run(call, operands.stage([array]), NOTHING, None)
 
 
 def recv(operands: Operands, src: int | None, out: object, like: object) -> Plan[object]:
     library = operands.expect(like)
     if out is None:
-        received = yield Call("recv", peer=src, signature="array")
+        received = yield open_receive("recv", src)
         return (yield from unpack_arrays(operands, received, library))
     if is_array_list(out):
         return (yield from array_lists.recv_into(operands, src, out))
@@ -51,6 +48,13 @@ def recv(operands: Operands, src: int | None, out: object, like: object) -> Plan
     else:  # It was meant for a receive that has been cancelled.
         yield from copy([(target, _array_in(received))])
     return out
+
+
+def open_receive(kind: str, src: int | None) -> Call:
+    """The call of a `recv` with no output, or of a `recv_object`."""
+    if kind == "recv":
+        return Call("recv", peer=src, signature="array")
+    return Call("recv", peer=src, signature="object", encrypted=True)
 
 
 def unpack_arrays(operands: Operands, received: Received, library: str | None) -> Plan[object]:
@@ -89,12 +93,12 @@ def pack_object(operands: Operands, o: object, dst: int) -> Plan[Call]:
 
 def recv_object(operands: Operands, src: int | None, like: object) -> Plan[object]:
     library = operands.expect(like)
-    received = yield Call("recv", peer=src, signature="object", encrypted=True)
+    received = yield open_receive("recv_object", src)
     return (yield from unpack_object(operands, received, library))
 
 
 def unpack_object(operands: Operands, received: Received, library: str | None) -> Plan[object]:
-    end = int(_fields(_OBJECT, received)[0])
+    end = int(received.signature.removeprefix("object of ").removesuffix(" bytes"))
     parcel = codec.Parcel(received.data[:end].data)
     arrays = []
     for description in parcel.descriptions:
@@ -104,24 +108,13 @@ def unpack_object(operands: Operands, received: Received, library: str | None) -
     return (yield from parcel.open(operands, arrays, library))
 
 
-def _fields(pattern: re.Pattern[str], received: Received) -> tuple[str, ...]:
-    match = pattern.fullmatch(received.signature)
-    if match is None:
-        raise ValueError(f"rank {received.source} sent {received.signature!r}, which is unknown")
-    return match.groups()
-
-
 def _array_in(received: Received) -> Array:
-    return view_as(received.data, _describe(*_fields(_ARRAY, received)))
+    return view_as(received.data, Description.parse(received.signature.removeprefix(_ARRAY)))
 
 
 @functools.lru_cache(maxsize=256)
 def _numpy_form(signature: str) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
-    if (match := _ARRAY.fullmatch(signature)) is None or match[3] != "numpy":
+    if not (signature.startswith(_ARRAY) and signature.endswith("] from numpy")):
         return None
-    description = _describe(*match.groups())
+    description = Description.parse(signature.removeprefix(_ARRAY))
     return description.shape, numpy_dtype(description.dtype)
-
-
-def _describe(dtype: str, dimensions: str, library: str) -> Description:
-    return Description(dtype, tuple(map(int, dimensions.split(","))) if dimensions else (), library)

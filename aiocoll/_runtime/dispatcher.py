@@ -50,7 +50,7 @@ class Dispatcher(Submitter):
         self.gpu = info.gpu
         self.inbox = Inbox(self)
         self._op_timeout = op_timeout
-        self.fast_path = FastPath(self, op_timeout, allowed=not self.carries_host)
+        self.fast_path = FastPath(self, self.inbox, op_timeout, allowed=not self.carries_host)
 
     def start(
         self,

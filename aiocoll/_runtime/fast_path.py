@@ -12,6 +12,8 @@ from aiocoll._core.future import PEEK, Future
 from aiocoll._core.outcomes import DONE, Outcome
 from aiocoll._core.threads import run_soon
 from aiocoll._runtime.base_operation import BaseOperation
+from aiocoll._runtime.begun import BegunCollective, BegunReceive
+from aiocoll._runtime.receive import Inbox
 from aiocoll._runtime.submitter import Submitter
 
 T = TypeVar("T")
@@ -62,10 +64,15 @@ class FastPathFuture(BaseOperation[T]):
         return self._dispatcher.native.progress(self), ()
 
 
-_COMPILED: Any = type("FastPathFuture", (_native.FastFuture, FastPathFuture), {"__slots__": ()})
+def compiled(base: type) -> Any:
+    """The class whose instances native code makes, for a class of futures."""
+    return type(base.__name__, (_native.FastFuture, base), {"__slots__": ()})
 
 
-class _Due(weakref.ref[FastPathFuture[Any]]):
+_COMPILED = tuple(map(compiled, (FastPathFuture, BegunCollective, BegunReceive)))
+
+
+class _Due(weakref.ref[BaseOperation[Any]]):
     """The deadline of a call that has no timer of its own."""
 
     __slots__ = ("at",)
@@ -79,10 +86,13 @@ def _decline(*offered: object) -> None:
 class FastPath:
     """Offers one rank's calls to the native core, and keeps their deadlines."""
 
-    def __init__(self, dispatcher: Submitter, op_timeout: float, *, allowed: bool) -> None:
+    def __init__(
+        self, dispatcher: Submitter, inbox: Inbox, op_timeout: float, *, allowed: bool
+    ) -> None:
         self._dispatcher = dispatcher
         self._op_timeout = op_timeout
-        dispatcher.native.use_futures(_COMPILED, FastPathFuture.__await__)
+        shared = dispatcher.operations, inbox.boxes, inbox.without_out
+        dispatcher.native.use_futures(*_COMPILED, Future.__await__, *shared)
         self._offer: Any = dispatcher.native.offer if allowed else _decline
         self._untimed: set[_Due] = set()
         self._sweep_at = math.inf
@@ -124,7 +134,7 @@ class FastPath:
             return None
         if not timeout >= 0:
             return None
-        future: FastPathFuture[Any] | None = take(*call)
+        future: BaseOperation[Any] | None = take(*call)
         if future is not None and timeout != math.inf:
             due = _Due(future, self._untimed.discard)
             due.at = monotonic() + timeout

@@ -15,8 +15,6 @@ from aiocoll.backend import Call, Outcome
 
 T = TypeVar("T")
 
-_places = itertools.count()
-
 
 class Receive(Operation[T]):
     """The future of a receive that has a plan."""
@@ -24,7 +22,7 @@ class Receive(Operation[T]):
     _inbox: "Inbox"
     _call: Call | None = None  # until its outcome is known
     _message: Received | None = None  # until somebody has read it
-    _place = 0  # of its message, among all that the log hands out
+    _place = 0  # of its message, among all that the log hands out. Native code sets it.
     _source: int | None = None
     _scope: Any = None  # Once that has been exited, no later receive may have its message.
     _abandoned = False
@@ -66,7 +64,7 @@ class Receive(Operation[T]):
             self._post()
 
     def _post(self) -> None:
-        self._first, self._place = self._call, next(_places)
+        self._first = self._call
         super()._enter_log()
 
     def _resume(self, outcome: Outcome) -> None:
@@ -96,21 +94,15 @@ class Inbox:
 
     def __init__(self, dispatcher: Submitter) -> None:
         self._dispatcher = dispatcher
-        self._boxes: dict[bytes, _Box] = {}
-        self._without_out: set[weakref.ref[Receive[Any]]] = set()
-
-    def undisturbed(self) -> bool:
-        """Whether no message can come back, to be handed to a receive that is made now.
-
-        The dispatcher's lock is held.
-        """
-        return not (self._boxes or self._without_out)
+        # The fast path reads these two, and declines a receive to which a message could come back.
+        self.boxes: dict[bytes, _Box] = {}
+        self.without_out: set[weakref.ref[Receive[Any]]] = set()
 
     def holds_back(self, receive: Receive[Any]) -> bool:
         """The dispatcher's lock is held; it calls `sort` once it has let go."""
         if receive._call is not None and not receive._call.outputs:
-            self._without_out.add(weakref.ref(receive, self._without_out.discard))
-        box = self._boxes.get(receive._key)
+            self.without_out.add(weakref.ref(receive, self.without_out.discard))
+        box = self.boxes.get(receive._key)
         if box is not None:
             box.held.append(receive)
         return box is not None
@@ -122,7 +114,7 @@ class Inbox:
             call, message = receive._call, receive._message
             if receive._abandoned or (call is None and message is None):
                 return
-            box = self._boxes.get(receive._key)
+            box = self.boxes.get(receive._key)
             if box is not None and receive in box.held:
                 box.held.remove(receive)
                 receive._release()
@@ -144,7 +136,7 @@ class Inbox:
         """A scope has been exited. Drop its tags' messages, and the receives held for them."""
         dispatcher = self._dispatcher
         with dispatcher.lock:
-            boxes = [self._boxes.pop(tag) for tag in list(self._boxes) if tag.startswith(prefix)]
+            boxes = [self.boxes.pop(tag) for tag in list(self.boxes) if tag.startswith(prefix)]
         for receive in itertools.chain.from_iterable(box.held for box in boxes):
             receive._withdrawal = "withdrawn"
             receive._end_with(Withdrawn(dispatcher.rank, "withdrawn"))
@@ -156,7 +148,7 @@ class Inbox:
                 receive._handle = None
                 receive._release()
                 return True
-            box = self._boxes.get(receive._key)
+            box = self.boxes.get(receive._key)
             if box is None:
                 self._record(receive, outcome)
                 return False
@@ -182,12 +174,12 @@ class Inbox:
 
     def sort(self, tag: bytes) -> None:
         """Once nothing is in doubt, hand parked messages to the oldest receives that want them."""
-        if tag not in self._boxes:
+        if tag not in self.boxes:
             return
         deliveries: list[tuple[Receive[Any], Outcome]] = []
         posted = []
         with self._dispatcher.lock:
-            box = self._boxes.get(tag)
+            box = self.boxes.get(tag)
             if box is None or box.unsettled:
                 return
             while box.parked and (receive := self._oldest_that_wants(box, tag)):
@@ -204,14 +196,14 @@ class Inbox:
                     posted.append(box.held.popleft())
                     posted[-1]._post()
                 if not box.parked:
-                    del self._boxes[tag]
+                    del self.boxes[tag]
         for receive, outcome in deliveries:
             Operation._resume(receive, outcome)
         for receive in posted:
             receive._drive(WATCH)
 
     def _box(self, receive: Receive[Any]) -> _Box:
-        return self._boxes.setdefault(receive._key, _Box())
+        return self.boxes.setdefault(receive._key, _Box())
 
     def _take_back(self, receive: Receive[Any]) -> None:
         receive._taken_back = True

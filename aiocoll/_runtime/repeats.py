@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll import _native
 from aiocoll._arrays.adapter import library_of
 from aiocoll._core.future import PEEK, Handoff, Promise
 from aiocoll._core.outcomes import DONE, LAUNCHED, Done, Outcome
@@ -17,7 +16,7 @@ from aiocoll._cuda.driver import address_of
 from aiocoll._cuda.launch_order import DeviceCall
 from aiocoll._cuda.libraries import NATIVE
 from aiocoll._cuda.view import DeviceView, layout_at
-from aiocoll._runtime.fast_path import FastPathFuture
+from aiocoll._runtime.fast_path import FastPathFuture, compiled
 from aiocoll._runtime.submitter import Submitter
 from aiocoll.backend import Buffer, Call
 
@@ -121,7 +120,7 @@ class RepeatFuture(FastPathFuture[Any]):
         super()._release()
 
 
-_COMPILED: Any = type("RepeatFuture", (_native.FastFuture, RepeatFuture), {"__slots__": ()})
+_COMPILED = compiled(RepeatFuture)
 
 
 class Repeats:

@@ -70,8 +70,8 @@ inline const Element* element_of(const Tensor& tensor) {
 // Found when the first tensor comes, and kept. Subclasses may mean anything, so are declined.
 inline struct Torch {
   PyObject *tensor = nullptr, *parameter = nullptr, *is_grad_enabled = nullptr;
-  PyObject* increment_version = nullptr;
-  PyObject *int8 = nullptr, *uint8 = nullptr;
+  PyObject *increment_version = nullptr, *from_numpy = nullptr;
+  PyObject *int8 = nullptr, *uint8 = nullptr, *bfloat16 = nullptr;
   const dlpack::Exchange* exchange = nullptr;
 
   bool knows(PyObject* object) {
@@ -84,6 +84,15 @@ inline struct Torch {
     return exchange && (given == tensor || given == parameter);
   }
 
+  bool is_loaded() {
+    try {
+      if (!exchange) load();
+    } catch (const PythonError&) {  // It is half imported, or has no exchange table.
+      PyErr_Clear();
+    }
+    return exchange;
+  }
+
   void load() {
     PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), NAME("torch"));
     if (!module) return;
@@ -94,6 +103,7 @@ inline struct Torch {
     Ref asker = get(module, NAME("is_grad_enabled"));
     Ref incrementer = get(get(module, NAME("_C")).get(), NAME("_increment_version"));
     Ref signed_byte = get(module, NAME("int8")), unsigned_byte = get(module, NAME("uint8"));
+    Ref wrapper = get(module, NAME("from_numpy")), brain_float = get(module, NAME("bfloat16"));
     const auto* table = static_cast<const dlpack::Exchange*>(
         PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api"));
     if (!table) throw PythonError{};
@@ -104,6 +114,8 @@ inline struct Torch {
     increment_version = incrementer.release();
     int8 = signed_byte.release();
     uint8 = unsigned_byte.release();
+    from_numpy = wrapper.release();
+    bfloat16 = brain_float.release();
     exchange = table;
   }
 } torch;

@@ -84,12 +84,16 @@ inline const Element& element_of(Dtype dtype) {
 
 constexpr Named<Dtype> kComplexDtypes[] = {{"complex64", Dtype::F32}, {"complex128", Dtype::F64}};
 
-inline Dtype to_dtype(PyObject* name) {
-  const std::string_view text = to_text(name);
+inline const Element* element_named(std::string_view name) {
   for (const Element& element : kElements) {
-    if (element.name == text) return element.dtype;
+    if (element.name == name) return &element;
   }
-  return require(kComplexDtypes, name);
+  return nullptr;
+}
+
+inline Dtype to_dtype(PyObject* name) {
+  const Element* element = element_named(to_text(name));
+  return element ? element->dtype : require(kComplexDtypes, name);
 }
 
 constexpr Named<Reason> kReasons[] = {

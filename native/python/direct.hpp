@@ -6,15 +6,10 @@
 
 namespace aiocoll {
 
-inline std::string_view bytes_of(PyObject* object) {
-  if (!PyBytes_Check(object)) raise(PyExc_TypeError, "bytes are needed");
-  return {PyBytes_AS_STRING(object), size_t(PyBytes_GET_SIZE(object))};
-}
-
 // Gives a call the program that launches it, if it has one.
 inline void read_program(PyObject* object, Op& op) {
   if (object == Py_None) return;
-  const std::string_view program = bytes_of(object);
+  const std::string_view program = to_bytes(object);
   if (program.size() < sizeof(Program) || program.size() % sizeof(uint64_t) || !op.ordered ||
       op.kind != Kind::Allreduce || op.inputs.bytes != 1) {
     raise(PyExc_ValueError, "that call cannot be launched directly");
@@ -36,7 +31,7 @@ struct Kit {
 
 template <class T>
 T unpack(PyObject* tuple, Py_ssize_t index) {
-  const std::string_view bytes = bytes_of(own(PySequence_GetItem(tuple, index)).get());
+  const std::string_view bytes = to_bytes(own(PySequence_GetItem(tuple, index)).get());
   if (bytes.size() != sizeof(T)) raise(PyExc_ValueError, "a packed struct has the wrong size");
   T value;
   std::memcpy(&value, bytes.data(), sizeof value);
@@ -76,6 +71,7 @@ inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
   slot->program.assign(reinterpret_cast<const char*>(&program), sizeof program);
   slot->program.append(reinterpret_cast<const char*>(&kit.ready_event), sizeof kit.ready_event);
   slot->kind = Kind::Allreduce;
+  slot->name = uint16_t(Kind::Allreduce);
   slot->reduction = Reduction::Max;
   slot->route = s.array_route;
   slot->peer = kAnyRank;
@@ -124,10 +120,10 @@ inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
 
 inline PyObject* open_direct(PyObject*, State& s, Args args) {
   GpuBinding& gpu = s.gpu;
-  const std::string_view packed = bytes_of(args[0]);
+  const std::string_view packed = to_bytes(args[0]);
   if (packed.size() != sizeof gpu || s.has_direct) raise(PyExc_ValueError, "a bad binding");
   std::memcpy(&gpu, packed.data(), sizeof gpu);
-  s.endpoint->open_direct(gpu, std::string(bytes_of(args[1])));
+  s.endpoint->open_direct(gpu, std::string(to_bytes(args[1])));
   s.has_direct = true;
   Py_RETURN_NONE;
 }

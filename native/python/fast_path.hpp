@@ -14,15 +14,29 @@ struct Offer {
   PyObject *dispatcher, *kind, *key, *peer, *t, *option, *out;
 };
 
+// How the signature of an array's message starts.
+constexpr std::string_view kArray = "array ";
+
+template <class Number>
+std::string_view spell(Number number, char (&digits)[24]) {
+  return {digits, size_t(std::to_chars(digits, std::end(digits), number).ptr - digits)};
+}
+
 class OfferReader {
  public:
-  OfferReader(const Offer& offer, int rank, int size, PyObject* abridge, Slot& op)
-      : offer_(offer), rank_(rank), size_(size), abridge_(abridge), op_(op) {}
+  OfferReader(const Offer& offer, const State& s, Slot& op)
+      : offer_(offer), s_(s), rank_(s.rank), size_(s.size), op_(op) {}
 
   // Returns what the operation resolves to, or null to decline.
   Ref read() {
+    return or_decline([&] { return read_offer(); });
+  }
+
+ protected:
+  template <class Read>
+  Ref or_decline(Read read) {
     try {
-      Ref result = read_offer();
+      Ref result = read();
       // Autograd must notice if it has saved one of them.
       if (result && written_tensors_) {
         own(PyObject_CallOneArg(torch.increment_version, written_tensors_.get()));
@@ -36,12 +50,13 @@ class OfferReader {
     return nullptr;
   }
 
- private:
   Ref read_offer() {
     const std::string_view name = ascii(offer_.kind);
     const Kind* kind = find(kKinds, name);
     if (!kind) return nullptr;
     op_.kind = *kind;
+    op_.name = uint16_t(*kind);
+    op_.route = s_.array_route;
     op_.ordered = op_.uneven = false;
     op_.last_step = true;
     if (!read_key() || !read_peer() || !read_reduction()) return nullptr;
@@ -100,11 +115,10 @@ class OfferReader {
   Ref read_message() {
     const bool sending = op_.kind == Kind::Send;
     View view;
-    put("array ");
-    if (!take(sending ? offer_.t : offer_.out, sending ? op_.inputs : op_.outputs, !sending, view)) {
-      return nullptr;
-    }
-    if (sending) put(view.is_tensor ? " from torch" : " from numpy");
+    if (!hold(sending ? offer_.t : offer_.out, !sending, view)) return nullptr;
+    (sending ? op_.inputs : op_.outputs).add(view.data, view.bytes, view.element->dtype);
+    put(kArray);
+    sending ? describe(view) : put(view);
     flush();
     return share(sending ? Py_None : offer_.out);
   }
@@ -212,7 +226,7 @@ class OfferReader {
     }
     flush();
     if (overlap(pieces.list)) return false;
-    const Ref text = own(PyObject_CallFunction(abridge_, "s#n", op_.signature.data() + begin,
+    const Ref text = own(PyObject_CallFunction(s_.abridge.get(), "s#n", &op_.signature[begin],
                                                op_.signature.size() - begin, count));
     op_.signature.resize(begin);
     put(to_text(text.get()));
@@ -264,10 +278,6 @@ class OfferReader {
     }
   }
 
-  static std::string_view spell(long number, char (&digits)[24]) {
-    return {digits, size_t(std::to_chars(digits, std::end(digits), number).ptr - digits)};
-  }
-
   void put_number(npy_intp number) {
     char digits[24];
     put(spell(number, digits));
@@ -283,11 +293,16 @@ class OfferReader {
     put("]");
   }
 
+  void describe(const View& view) {
+    put(view);
+    put(view.is_tensor ? " from torch" : " from numpy");
+  }
+
   void flush() { op_.signature.append(text_, std::exchange(used_, 0)); }
 
   const Offer& offer_;
+  const State& s_;
   const int rank_, size_;
-  PyObject* const abridge_;
   Slot& op_;
   Ref written_tensors_;
   size_t used_ = 0;

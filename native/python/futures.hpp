@@ -1,7 +1,7 @@
 // The compiled half of a fast-path future: an `await` that succeeds at once runs no Python code.
 #pragma once
 
-#include "python/state.hpp"
+#include "python/results.hpp"
 
 #include <structmember.h>
 
@@ -42,16 +42,25 @@ inline void delete_ready(PyObject* self) {
   Py_DECREF(ready_type);
 }
 
-// Gives a future the outcome that has been taken for it. A signal handler may raise before the first
-// step of that, and later launches on a GPU wait for every match, so it is then told once more.
-inline void tell_outcome(PyObject* future) {
-  PyObject* outcome = reinterpret_cast<FastFuture*>(future)->outcome;
-  if (Ref(PyObject_CallMethodOneArg(future, NAME("finish"), outcome))) return;
+// Has a future go on from a call that nothing else will report. A signal handler may raise before
+// the first step of that, and other ranks may wait for it, so it is then told once more.
+inline void tell(PyObject* future, PyObject* method, PyObject* argument) {
+  if (Ref(PyObject_CallMethodOneArg(future, method, argument))) return;
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
-  Py_XDECREF(PyObject_CallMethodOneArg(future, NAME("finish"), outcome));
+  Py_XDECREF(PyObject_CallMethodOneArg(future, method, argument));
   PyErr_Restore(type, value, traceback);
   throw PythonError{};
+}
+
+// For the outcome that has been taken for it.
+inline void tell_outcome(PyObject* future) {
+  tell(future, NAME("finish"), reinterpret_cast<FastFuture*>(future)->outcome);
+}
+
+// Polls the future's call, if it still has one, for as long as a caller may.
+inline bool spin(State& s, FastFuture& taken, uint64_t now) {
+  return taken.slot && !taken.slot->busy && poll_all(s, *taken.slot, Endpoint::Spin, now);
 }
 
 inline PyObject* await_taken(PyObject* self) {
@@ -63,15 +72,18 @@ inline PyObject* await_taken(PyObject* self) {
     if (now >= s.turn_ends_ns) {
       s.turn_ends_ns = now - now % kTurnNs + kTurnNs;
     } else if (!taken.seen && !s.inherited()) {
-      bool finished = taken.slot && s.endpoint->poll(taken.slot, Endpoint::Spin, now);
-      if (!finished && launch_matched(s)) {  // Other threads have run, and may have taken the call.
-        finished = taken.slot && s.endpoint->poll(taken.slot, Endpoint::Spin);
-      }
-      if (taken.slot && !finished) {
-        taken.seen = taken.spun = true;
-      } else if (taken.slot && s.take(*taken.slot) != s.done) {
+      // Other threads run during a launch, and may take the call.
+      const bool finished = spin(s, taken, now) || (launch_matched(s) && spin(s, taken, now_ns()));
+      if (!finished) {
+        if (taken.slot) taken.seen = taken.spun = true;
+      } else if (taken.slot->has_steps) {
+        if (!complete(s, *taken.slot)) {
+          tell(self, NAME("_drive"), own(PyLong_FromLong(Endpoint::Watch)).get());
+        }
+      } else if (s.take(*taken.slot) != s.done) {
         tell_outcome(self);
-      } else if (taken.outcome == s.done.get()) {
+      }
+      if (taken.outcome == s.done.get()) {
         Ready* ready = PyObject_New(Ready, ready_type);
         if (ready) ready->value = Py_XNewRef(taken.value);
         return reinterpret_cast<PyObject*>(ready);
@@ -98,6 +110,8 @@ inline int traverse_taken(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(taken.value);
   Py_VISIT(taken.outcome);
   Py_VISIT(taken.extra);
+  Py_VISIT(taken.operands);
+  Py_VISIT(taken.notes);
   Py_VISIT(Py_TYPE(self));
   return 0;
 }
@@ -108,6 +122,8 @@ inline int clear_taken(PyObject* self) {
   Py_CLEAR(taken.value);
   Py_CLEAR(taken.outcome);
   Py_CLEAR(taken.extra);
+  Py_CLEAR(taken.operands);
+  Py_CLEAR(taken.notes);
   return 0;
 }
 
@@ -115,7 +131,9 @@ inline void delete_taken(PyObject* self) {
   PyObject_GC_UnTrack(self);
   clear_taken(self);
   const FastFuture& taken = *reinterpret_cast<FastFuture*>(self);
-  for (PyObject* field : {taken.endpoint, taken.kind, taken.key, taken.peer, taken.signature}) {
+  if (taken.may_give_back) --state_of(taken.endpoint).receives_that_may_give_back;
+  for (PyObject* field : {taken.endpoint, taken.kind, taken.key, taken.peer, taken.signature,
+                          taken.handle, taken.source}) {
     Py_XDECREF(field);
   }
   PyTypeObject* type = Py_TYPE(self);
@@ -148,10 +166,17 @@ inline void make_future_types() {
       {"_key", T_OBJECT_EX, offsetof(FastFuture, key), READONLY, nullptr},
       {"_peer", T_OBJECT_EX, offsetof(FastFuture, peer), READONLY, nullptr},
       {"_value", T_OBJECT_EX, offsetof(FastFuture, value), 0, nullptr},
-      {"_signature", T_OBJECT, offsetof(FastFuture, signature), READONLY, nullptr},
+      {"_signature", T_OBJECT, offsetof(FastFuture, signature), 0, nullptr},
       {"_began_ns", T_ULONGLONG, offsetof(FastFuture, began_ns), 0, nullptr},
       {"_extra", T_OBJECT, offsetof(FastFuture, extra), 0, nullptr},
       {"_outcome", T_OBJECT, offsetof(FastFuture, outcome), READONLY, nullptr},
+      {"_done", T_BOOL, offsetof(FastFuture, is_done), 0, nullptr},
+      {"_seen", T_BOOL, offsetof(FastFuture, seen), 0, nullptr},
+      {"_handle", T_OBJECT, offsetof(FastFuture, handle), 0, nullptr},
+      {"_source", T_OBJECT, offsetof(FastFuture, source), 0, nullptr},
+      {"_place", T_ULONGLONG, offsetof(FastFuture, place), 0, nullptr},
+      {"_early_operands", T_OBJECT, offsetof(FastFuture, operands), 0, nullptr},
+      {"_notes", T_OBJECT, offsetof(FastFuture, notes), 0, nullptr},
       {},
   };
   static PyType_Slot taken_slots[] = {

@@ -32,7 +32,7 @@ struct HistoryEntry {
 class History {
  public:
   static constexpr size_t kMostOperations = 10'000, kMostSignatureBytes = 200;
-  // The names start with each Kind's, and then these.
+  // The names start with each Kind's, then these, and then those of the fast path's other calls.
   static constexpr uint16_t kOk = uint16_t(Kind::Recv) + 1, kPending = kOk + 1;
 
   struct Histogram {
@@ -43,7 +43,10 @@ class History {
   History() {
     for (uint16_t kind = 0; kind < kOk; ++kind) place_of(name_of(kKinds, Kind(kind)));
     place_of("ok");
-    place_of("pending");
+    for (const char* name : {"pending", "allgatherv", "send_object", "recv_object",
+                             "broadcast_object", "allgather_object"}) {
+      place_of(name);
+    }
   }
 
   const std::vector<std::string>& names() const { return names_; }

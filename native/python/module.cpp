@@ -2,9 +2,9 @@
 // call into it is a large share of a small operation. The GIL guards everything in this file.
 #include "python/direct.hpp"
 #include "python/futures.hpp"
-#include "python/fast_path.hpp"
 #include "python/network.hpp"
 #include "python/objects.hpp"
+#include "python/offering.hpp"
 #include "python/operands.hpp"
 #include "python/recording.hpp"
 #include "python/slices.hpp"
@@ -34,7 +34,7 @@ Slot* find_slot(State& s, PyObject* handle) {
   const size_t index = number & 0xfffff;
   if (index >= s.slots.size()) return nullptr;
   Slot& slot = s.slots[index];
-  return slot.owner && slot.use == number >> 20 ? &slot : nullptr;
+  return slot.owner && slot.handle() == number && !slot.busy ? &slot : nullptr;
 }
 
 PyObject* submit(PyObject*, State& s, Args args) {
@@ -45,81 +45,27 @@ PyObject* submit(PyObject*, State& s, Args args) {
   slot->uneven = is_uneven(to_text(get(args[0], NAME("kind")).get()));
   const bool encrypted = get(args[0], NAME("encrypted")).get() == Py_True;
   slot->route = encrypted ? s.object_route : s.array_route;
-  Ref handle = own(PyLong_FromUnsignedLongLong(uint64_t(slot->use) << 20 | slot->index));
-  if (args[1] != Py_None && PyObject_SetAttr(args[1], NAME("_handle"), handle.get())) {
-    throw PythonError{};
+  Ref handle = own(PyLong_FromUnsignedLongLong(slot->handle()));
+  if (args[1] != Py_None) {
+    if (slot->kind == Kind::Recv) {
+      set(args[1], NAME("_place"), own(PyLong_FromUnsignedLongLong(++s.receives)).get());
+    }
+    set(args[1], NAME("_handle"), handle.get());
   }
   s.start(std::move(slot), args[0]);
   launch_matched(s);
   return handle.release();
 }
 
-PyObject* use_futures(PyObject*, State& s, Args args) {
-  if (!PyType_Check(args[0]) ||
-      !PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(args[0]), taken_type)) {
-    raise(PyExc_TypeError, "futures must derive from FastFuture");
-  }
-  s.future_type = share(args[0]);
-  s.core_await = share(args[1]);
-  Py_RETURN_NONE;
-}
-
-// A call that has finished, and only waits to be reported, gives up its claim here.
-bool races(State& s, const Slot& slot) {
-  bool any = false;
-  std::vector<Slot*> finished;
-  s.claims.find(slot.claim, [&](void* owner) {
-    Slot* other = static_cast<Holder*>(owner)->slot;
-    if (other && s.endpoint->has_finished(other)) finished.push_back(other);
-    else any = true;
-  });
-  for (Slot* other : finished) s.claims.erase(other->claim);
-  return any;
-}
-
-PyObject* offer(PyObject* self, State& s, Args args) {
-  if (!s.future_type || !s.open) Py_RETURN_NONE;
-  s.endpoint->expect_call();
-  const Offer offer{args[0], args[1], args[2], args[3], args[4], args[5], args[6]};
-  State::Blank slot = s.blank();
-  Ref value = OfferReader(offer, s.rank, s.size, s.abridge.get(), *slot).read();
-  if (!value) Py_RETURN_NONE;
-  auto* type = reinterpret_cast<PyTypeObject*>(s.future_type.get());
-  Ref future = own(type->tp_alloc(type, 0));
-  Ref key = own(PyBytes_FromStringAndSize(slot->key.data(), slot->key.size()));
-  // Other threads may have run since. Once closed, no collector reports what nobody polls.
-  if (!s.open || s.pending >= s.max_pending) Py_RETURN_NONE;
-  // A call that has to wait for another's memory needs a plan.
-  if (!s.claims.empty() && races(s, *slot)) Py_RETURN_NONE;
-  slot->route = s.array_route;
-  slot->holder = {future.get(), slot.get()};
-  if (!s.endpoint->is_sent_at_once(slot->kind, slot->inputs.bytes)) {
-    s.claims.insert_apart(slot->claim);
-  }
-
-  FastFuture& taken = *(slot->taken = reinterpret_cast<FastFuture*>(future.get()));
-  taken.slot = slot.get();
-  taken.endpoint = Py_NewRef(self);
-  taken.dispatcher = Py_NewRef(offer.dispatcher);
-  taken.kind = Py_NewRef(offer.kind);
-  taken.key = key.release();
-  taken.peer = Py_NewRef(slot->kind >= Kind::Send ? offer.peer : Py_None);
-  taken.value = value.release();
-  ++s.fast_path_calls[size_t(slot->kind)];
-  s.fast_path_bytes += std::max(slot->inputs.bytes, slot->outputs.bytes);
-  s.start(std::move(slot), future.get());
-  return future.release();
-}
-
 PyObject* poll(PyObject*, State& s, Args args) {
   auto mode = Endpoint::Mode(to_long(args[1]));
-  if (FastFuture* taken = as_taken(args[0])) {
-    taken->seen = true;
-    // Spinning twice over would hold the loop for too long.
-    if (mode == Endpoint::Spin && std::exchange(taken->spun, false)) mode = Endpoint::Watch;
-  }
+  if (FastFuture* taken = as_taken(args[0])) taken->seen = true;
   Slot* slot = find_slot(s, args[0]);
-  while (slot && !s.endpoint->poll(slot, mode)) {
+  // Spinning twice over would hold the loop for too long.
+  if (slot && slot->taken && mode == Endpoint::Spin && std::exchange(slot->taken->spun, false)) {
+    mode = Endpoint::Watch;
+  }
+  while (slot && !poll_all(s, *slot, mode)) {
     // Other threads run meanwhile, and may take the call.
     slot = launch_matched(s) ? find_slot(s, args[0]) : nullptr;
   }
@@ -138,7 +84,8 @@ PyObject* take_launched(PyObject*, State& s, Args) {
 }
 
 PyObject* withdraw(PyObject*, State& s, Args args) {
-  if (Slot* slot = find_slot(s, args[0])) s.endpoint->withdraw(slot, require(kReasons, args[1]));
+  Slot* slot = find_slot(s, args[0]);
+  if (slot && !slot->has_gone_on()) s.endpoint->withdraw(slot, require(kReasons, args[1]));
   Py_RETURN_NONE;
 }
 
@@ -176,11 +123,16 @@ PyObject* take_finished(PyObject*, State& s, Args) {
   for (int i = 0; i < kMostAtOnce; ++i) {
     Slot* slot = static_cast<Slot*>(s.endpoint->take_finished());
     if (!slot) break;
-    if (!slot->taken || slot->taken->seen || !has_succeeded(*slot)) {
-      const auto [ticket, outcome] = s.retire(*slot);
-      return PyTuple_Pack(2, ticket.get(), outcome.get());
+    // Nobody waits for these successes, and whoever asks finds them.
+    if (slot->has_steps) {
+      if (!poll_all(s, *slot, Endpoint::Watch)) continue;
+      if (slot->kind != Kind::Recv && complete(s, *slot)) continue;
+    } else if (slot->taken && !slot->taken->seen && has_succeeded(*slot)) {
+      s.take(*slot);
+      continue;
     }
-    s.take(*slot);  // Nobody waits for this success, and whoever asks finds it.
+    const auto [ticket, outcome] = s.retire(*slot);
+    return PyTuple_Pack(2, ticket.get(), outcome.get());
   }
   Py_RETURN_NONE;
 }
@@ -228,9 +180,9 @@ PyObject* counters(PyObject*, State& s, Args) {
   const Ref waited =
       to_tuple(counted.waited_ns, [](uint64_t ns) { return PyFloat_FromDouble(ns / 1e9); });
   const Ref calls = own(PyDict_New());
-  for (const auto& [name, kind] : kKinds) {
-    const uint64_t count = is_uneven(name) ? 0 : s.fast_path_calls[size_t(kind)];
-    if (count && PyDict_SetItemString(calls.get(), name.data(),
+  for (size_t name = 0; name < s.fast_path_calls.size(); ++name) {
+    const uint64_t count = s.fast_path_calls[name];
+    if (count && PyDict_SetItemString(calls.get(), s.history.names()[name].c_str(),
                                       own(PyLong_FromUnsignedLongLong(count)).get())) {
       throw PythonError{};
     }
@@ -260,7 +212,7 @@ PyMethodDef method(const char* name) {
 
 PyMethodDef endpoint_methods[] = {
     method<submit, 2>("submit"),
-    method<use_futures, 2>("use_futures"),
+    method<use_futures, 7>("use_futures"),
     method<offer, 7>("offer"),
     method<poll, 2>("poll"),
     method<withdraw, 2>("withdraw"),

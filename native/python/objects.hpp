@@ -23,8 +23,14 @@ enum Kind : uint8_t {
 // These bound the work of one token, and of one call of `decode_some`.
 constexpr size_t kEntriesAtOnce = 256, kTokensAtOnce = 65536;
 
+// The most that the fast path encodes or decodes, on the caller's thread.
+constexpr size_t kSmallBytes = 16 * KiB;
+// An object with no arrays ends with the length of its tokens.
+using Footer = uint32_t;
+
 class Encoder {
  public:
+  // Without the first three, any value that needs them is a TypeError.
   Encoder(PyObject* convert, PyObject* registered, PyObject* path, size_t max_bytes, int max_depth)
       : convert_(convert),
         registered_(registered),
@@ -32,8 +38,12 @@ class Encoder {
         max_bytes_(max_bytes),
         max_depth_(max_depth) {}
 
-  Ref encode(PyObject* value) {
+  Ref encode(PyObject* value, bool with_footer = false) {
     add(value, 0, false);
+    if (with_footer) {
+      const Footer footer = size_;
+      std::memcpy(grow(sizeof footer), &footer, sizeof footer);
+    }
     if (PyByteArray_Resize(out_.get(), size_)) throw PythonError{};
     return std::move(out_);
   }
@@ -45,6 +55,7 @@ class Encoder {
 
   // `convert_` gives an extension, the value as a built-in type, or a type's name and a state.
   void add_converted(PyObject* value, int depth, bool in_key) {
+    if (!convert_) raise(PyExc_TypeError, "the value is not plain");
     const Ref plain = own(PyObject_CallFunctionObjArgs(
         convert_, share(value).get(), in_key ? Py_True : Py_False, nullptr));
     if (PyByteArray_CheckExact(plain.get())) {
@@ -72,6 +83,7 @@ class Encoder {
 
   // While an error is on its way out, each container adds itself and the key or index to `path_`.
   [[noreturn]] void fail_at(PyObject* container, PyObject* key, Py_ssize_t index) const {
+    if (!path_) throw PythonError{};
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     const Ref step(key ? Py_BuildValue("OO", container, key)
@@ -104,7 +116,7 @@ class Encoder {
     } else if (PyTuple_CheckExact(value) ||
                (!in_key && (PyList_CheckExact(value) || PyDict_CheckExact(value)))) {
       add_container(share(value), depth, in_key);
-    } else if (PyTuple_Check(value) || (!in_key && PyList_Check(value))) {
+    } else if (registered_ && (PyTuple_Check(value) || (!in_key && PyList_Check(value)))) {
       Ref held = share(value);
       const int found = PyDict_Contains(registered_, reinterpret_cast<PyObject*>(Py_TYPE(value)));
       if (found < 0) throw PythonError{};
@@ -210,6 +222,8 @@ struct CollectionPause {
   }
 };
 
+inline bool calls_python(uint8_t head) { return head >> 4 == kExtension || head >> 4 == kInstance; }
+
 // Runs the first token of `data`, and removes it.
 inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore, PyObject* build) {
   const auto take = [&](uint64_t bytes) {
@@ -228,7 +242,7 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
   for (int i = 0; i < (head & 15) - 7; ++i) number |= uint64_t(uint8_t(*take(1))) << 8 * i;
   double real;
   std::memcpy(&real, &number, sizeof real);
-  const CollectionPause pause{head >> 4 != kExtension && head >> 4 != kInstance && PyGC_Disable()};
+  const CollectionPause pause{!calls_python(head) && PyGC_Disable()};
   PyObject* value = nullptr;
   switch (head >> 4) {
     case kNone: value = Py_NewRef(Py_None); break;
@@ -262,6 +276,32 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
     default: require(false);
   }
   if (PyList_Append(stack, own(value).get())) throw PythonError{};
+}
+
+// The whole of a small object of built-in types, as codec.encode gives it. It raises for any other.
+inline Ref encode_small(PyObject* value) {
+  constexpr int kDepth = 16;
+  return Encoder(nullptr, nullptr, nullptr, kSmallBytes, kDepth).encode(value, true);
+}
+
+// The reverse, or null for any other.
+inline Ref decode_small(std::string_view data) {
+  if (data.size() < sizeof(Footer) || data.size() > kSmallBytes) return nullptr;
+  Footer tokens;
+  std::memcpy(&tokens, data.data() + data.size() - sizeof tokens, sizeof tokens);
+  if (tokens != data.size() - sizeof tokens) return nullptr;
+  try {
+    const Ref stack = own(PyList_New(0));
+    for (data.remove_suffix(sizeof tokens); !data.empty();) {
+      if (calls_python(data[0])) return nullptr;
+      run_token(data, stack.get(), nullptr, nullptr);
+    }
+    require(PyList_GET_SIZE(stack.get()) == 1);
+    return share(PyList_GET_ITEM(stack.get(), 0));
+  } catch (const PythonError&) {
+    PyErr_Clear();  // The core meets the same error, and reports it.
+    return nullptr;
+  }
 }
 
 inline PyObject* encode(PyObject*, PyObject* args) {

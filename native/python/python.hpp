@@ -40,6 +40,10 @@ inline Ref share(PyObject* object) { return Ref(Py_NewRef(object)); }
 
 inline Ref get(PyObject* object, PyObject* name) { return own(PyObject_GetAttr(object, name)); }
 
+inline void set(PyObject* object, PyObject* name, PyObject* value) {
+  if (PyObject_SetAttr(object, name, value)) throw PythonError{};
+}
+
 inline Ref ask(PyObject* object, PyObject* method) {
   return own(PyObject_CallMethodNoArgs(object, method));
 }
@@ -60,6 +64,22 @@ Ref capsule(T value) {
   }));
   held.release();
   return object;
+}
+
+// Has an array keep what owns its memory.
+inline void keep_alive(const Ref& array, Ref owner) {
+  if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.get()), owner.release())) {
+    throw PythonError{};
+  }
+}
+
+// Clears the exception that has been set, and gives it.
+inline Ref take_error() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Ref error(value), rest[] = {Ref(type), Ref(traceback)};
+  return error;
 }
 
 // Interned at its first use, and kept.
@@ -125,6 +145,12 @@ Ref to_tuple(const Items& items, Convert convert) {
     PyTuple_SET_ITEM(tuple.get(), i, own(convert(items[i])).release());
   }
   return tuple;
+}
+
+inline Ref to_list(std::vector<Ref> items) {
+  Ref list = own(PyList_New(items.size()));
+  for (size_t i = 0; i < items.size(); ++i) PyList_SET_ITEM(list.get(), i, items[i].release());
+  return list;
 }
 
 }  // namespace aiocoll

@@ -31,7 +31,7 @@ inline PyObject* history(PyObject*, State& s, Args) {
   s.endpoint->for_oldest(History::kMostOperations, [&](const Op& op) {
     const Slot& slot = static_cast<const Slot&>(op);
     if (!slot.timed) return;
-    const bool ok = op.state == Op::Finished && has_succeeded(op);
+    const bool ok = op.state == Op::Finished && has_succeeded(op) && !slot.has_steps;
     History::pack(entry_of(slot, ok ? op.ended_ns : now, ok ? History::kOk : History::kPending),
                   untaken, untaken.size());
   });

@@ -52,9 +52,7 @@ inline Ref to_buffers(const SliceCopy& slice, const Pieces& pieces, PyObject* ke
     static char nothing;  // NumPy would allocate for null.
     Ref array = own(PyArray_SimpleNewFromData(1, &count, element.numpy,
                                               piece.data ? piece.data : &nothing));
-    if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.get()), Py_NewRef(keeper))) {
-      throw PythonError{};
-    }
+    keep_alive(array, share(keeper));
     return Py_BuildValue("Os", array.get(), element.name.data());
   });
 }

@@ -31,6 +31,30 @@ struct FastFuture {
   Slot* slot;         // until its outcome is taken
   bool seen;          // the core has asked about it, and so has to be told
   bool spun;          // awaiting it has just spun in vain
+  char is_done;       // `Future._done`
+
+  // For a call with Steps, which Python knows as an operation with a plan.
+  PyObject *handle, *source;
+  PyObject* operands;  // if they had to be made on the caller's thread
+  PyObject* notes;     // what the plan goes on from, or the error that stopped native code
+  uint64_t place;      // see State::receives
+  bool may_give_back;  // it counts among State::receives_that_may_give_back
+};
+
+// What is left to do for a call of variable_size.hpp, once its first step has ended.
+struct Steps {
+  // The first two are receives. The others start by gathering a note from every rank.
+  enum class Form { Array, Object, Allgatherv, Scatter, Alltoall, BroadcastObject, AllgatherObject };
+
+  Form form;
+  bool has_matched, moves_data, is_over;
+  int root;
+  uint64_t began_ns;                    // once it has matched
+  std::string note;                     // this rank's
+  std::vector<std::string_view> notes;  // of memory that the slot holds
+  size_t long_notes_at;                 // among what the slot holds, or 0 if all are short
+  Pieces inputs, outputs;               // of the call that moves the data
+  std::vector<bool> as_tensor;          // for each new array of a list
 };
 
 // The owner of a claim: the future that ends with it, and its slot if it is of the fast path.
@@ -45,25 +69,50 @@ struct Slot : Op {
   FastFuture* taken = nullptr;
   bool uneven = false;
   // These are for the fast path. A plan holds its own.
+  uint16_t name = 0;  // a place among the history's names
+  bool has_steps = false, busy = false;
+  std::unique_ptr<Steps> steps;  // kept for the slot's later calls
   std::vector<Ref> held;
   std::vector<Pin> pins;
   Claims::Claim claim;
   Holder holder{};
   Ref kit;  // the events of a direct launch, which the next can use again
+
+  uint64_t handle() const { return uint64_t(use) << 20 | index; }
+  // Whether native code has gone on from its first step, which was the match.
+  bool has_gone_on() const { return has_steps && steps->has_matched; }
+
+  void start_steps(Steps::Form form) {
+    if (!steps) steps = std::make_unique<Steps>();
+    has_steps = true;
+    steps->form = form;
+    steps->has_matched = steps->moves_data = steps->is_over = false;
+    steps->long_notes_at = 0;
+    steps->note.clear();
+    steps->notes.clear();
+    steps->inputs.clear();
+    steps->outputs.clear();
+    steps->as_tensor.clear();
+  }
 };
 
 // Nothing is left for Python to explain, or to launch.
 inline bool has_succeeded(const Op& op) { return !op.outcome && op.outcome.order < 0; }
 
+inline uint64_t began_ns_of(const Slot& slot) {
+  return slot.has_gone_on() ? slot.steps->began_ns : slot.posted_ns;
+}
+
 // Of a call that the fast path took. A direct launch turns its operation into a barrier on the way.
 inline HistoryEntry entry_of(const Slot& slot, uint64_t ended_ns, uint16_t outcome) {
   const FastFuture& taken = *slot.taken;
   if (taken.signature) {
-    return {{taken.began_ns, ended_ns, uint16_t(Kind::Allreduce), outcome, kAnyRank},
+    return {{taken.began_ns, ended_ns, slot.name, outcome, kAnyRank},
             to_bytes(taken.key), to_text(taken.signature)};
   }
   const int peer = is_message(slot.kind) ? slot.peer : kAnyRank;
-  return {{slot.posted_ns, ended_ns, uint16_t(slot.kind), outcome, peer}, slot.key, slot.signature};
+  return {{began_ns_of(slot), ended_ns, slot.name, outcome, peer}, to_bytes(taken.key),
+          slot.signature};
 }
 
 struct State {
@@ -76,17 +125,29 @@ struct State {
   GpuBinding gpu{};
   Claims claims;
   Ref done, describe, abridge;
-  Ref future_type, core_await;
+  Ref future_type, steps_type, receive_type, core_await;
+  // The core's: its unfinished operations that have plans, and what its Inbox knows of receives.
+  Ref operations, disturbed_tags, receives_without_out;
+  size_t receives_that_may_give_back = 0;  // the fast path's share of the last
+  uint64_t receives = 0;                   // numbers them in the order in which they get messages
   uint64_t turn_ends_ns = 0;
   std::deque<Slot> slots;
   std::vector<Slot*> idle;
-  uint64_t fast_path_calls[size_t(Kind::Recv) + 1] = {}, fast_path_bytes = 0;
   History history;
+  std::vector<uint64_t> fast_path_calls = std::vector<uint64_t>(history.names().size());
+  uint64_t fast_path_bytes = 0;
   bool records_fast_path = true;
   std::unique_ptr<Endpoint> endpoint;
   size_t pending = 0, fast_path_pending = 0;
 
   bool inherited() const { return forks_at_birth != forks; }
+
+  // Whether a cancelled receive with that tag has a message to give back, or may get one.
+  bool is_disturbed(PyObject* key) const {
+    return PyDict_GET_SIZE(disturbed_tags.get()) && PyDict_GetItem(disturbed_tags.get(), key);
+  }
+
+  void count_bytes(const Op& op) { fast_path_bytes += std::max(op.inputs.bytes, op.outputs.bytes); }
 
   // Gives a slot back, unless its call was started.
   struct Recycle {
@@ -111,9 +172,9 @@ struct State {
   void start(Blank blank, PyObject* ticket) {
     Slot& slot = *blank.release();
     slot.owner = Py_NewRef(ticket);
-    slot.timed = slot.taken && records_fast_path;
+    slot.timed = slot.taken && (records_fast_path || slot.has_steps);
     ++pending;
-    fast_path_pending += bool(slot.taken);
+    fast_path_pending += slot.taken && !slot.has_steps;
     endpoint->submit(&slot);
   }
 
@@ -127,19 +188,21 @@ struct State {
     const bool plain = slot.outcome.code == Code::Done && slot.outcome.order < 0;
     if (slot.timed) record(slot);
     FastFuture* taken = std::exchange(slot.taken, nullptr);
-    fast_path_pending -= bool(taken);
+    fast_path_pending -= taken && !slot.has_steps;
     if (taken) taken->slot = nullptr;
     if (taken && taken->extra && !plain) slot.kit.reset();
     else if (taken && taken->extra) slot.held.emplace_back(std::exchange(taken->extra, nullptr));
     if (plain) return {std::move(ticket), share(done.get())};
     Outcome outcome = std::exchange(slot.outcome, {});
-    if (taken && outcome.code == Code::Received) return {std::move(ticket), share(done.get())};
+    if (taken && !slot.has_steps && outcome.code == Code::Received) {
+      return {std::move(ticket), share(done.get())};
+    }
     return {std::move(ticket), to_python(std::move(outcome))};
   }
 
   // As retire(), for the caller whose poll has ended the call.
   Ref take(Slot& slot) {
-    FastFuture* taken = slot.taken;
+    FastFuture* taken = slot.has_steps ? nullptr : slot.taken;
     // Set first, since letting go of arrays can run other threads, which must not miss the end.
     if (taken && has_succeeded(slot)) taken->outcome = Py_NewRef(done.get());
     auto [ticket, outcome] = retire(slot);
@@ -150,7 +213,7 @@ struct State {
   // Runs no Python code. A lack of memory costs the entry, and not the call.
   void record(const Slot& slot) {
     FastFuture& taken = *slot.taken;
-    if (has_succeeded(slot)) {
+    if (slot.has_steps ? taken.is_done : has_succeeded(slot)) {
       try {
         history.add(entry_of(slot, slot.ended_ns, History::kOk));
       } catch (const std::bad_alloc&) {
@@ -158,7 +221,7 @@ struct State {
       taken.began_ns = 0;
     } else if (!taken.signature) {
       taken.signature = PyUnicode_FromString(slot.signature.c_str());
-      if (taken.signature) taken.began_ns = slot.posted_ns;
+      if (taken.signature) taken.began_ns = began_ns_of(slot);
       else PyErr_Clear();
     }
   }
@@ -170,7 +233,7 @@ struct State {
     slot.held.clear();
     slot.signature.clear();
     slot.program.clear();
-    slot.ordered = false;
+    slot.ordered = slot.has_steps = false;
     slot.inputs.clear();
     slot.outputs.clear();
     idle.push_back(&slot);
@@ -200,10 +263,7 @@ inline Ref to_array(Outcome& outcome) {
   if (!outcome.data) return Ref(Py_NewRef(Py_None));
   npy_intp bytes = outcome.data_bytes;
   Ref array = own(PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, outcome.data.get()));
-  Ref keeper = capsule(std::move(outcome.data));
-  if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.get()), keeper.release())) {
-    throw PythonError{};
-  }
+  keep_alive(array, capsule(std::move(outcome.data)));
   return array;
 }
 
@@ -214,10 +274,7 @@ inline Ref call_to_the_end(PyObject* function, PyObject* arguments) {
   if (PyErr_ExceptionMatches(PyExc_MemoryError) || PyErr_ExceptionMatches(PyExc_RecursionError)) {
     throw PythonError{};
   }
-  PyObject *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyErr_NormalizeException(&type, &value, &traceback);
-  Ref error(value), rest[] = {Ref(type), Ref(traceback)};
+  Ref error = take_error();
   Ref result = own(PyObject_CallObject(function, arguments));
   auto raise_it = [](void* held) {
     const Ref error(static_cast<PyObject*>(held));

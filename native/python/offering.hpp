@@ -1,0 +1,100 @@
+// The methods of an endpoint by which the fast path starts a call.
+#pragma once
+
+#include "python/futures.hpp"
+
+namespace aiocoll {
+
+inline Ref to_future_type(PyObject* type) {
+  if (!PyType_Check(type) || !PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type), taken_type)) {
+    raise(PyExc_TypeError, "futures must derive from FastFuture");
+  }
+  return share(type);
+}
+
+// Takes the members of State that it sets, in their order here.
+inline PyObject* use_futures(PyObject*, State& s, Args args) {
+  if (!PyDict_CheckExact(args[4]) || !PyDict_CheckExact(args[5]) || !PySet_Check(args[6])) {
+    raise(PyExc_TypeError, "two dicts and a set are needed");
+  }
+  s.future_type = to_future_type(args[0]);
+  s.steps_type = to_future_type(args[1]);
+  s.receive_type = to_future_type(args[2]);
+  s.core_await = share(args[3]);
+  s.operations = share(args[4]);
+  s.disturbed_tags = share(args[5]);
+  s.receives_without_out = share(args[6]);
+  Py_RETURN_NONE;
+}
+
+// A call that has finished, and only waits to be reported, gives up its claim here.
+inline bool races(State& s, const Slot& slot) {
+  bool any = false;
+  std::vector<Slot*> finished;
+  s.claims.find(slot.claim, [&](void* owner) {
+    Slot* other = static_cast<Holder*>(owner)->slot;
+    if (other && !other->has_steps && s.endpoint->has_finished(other)) finished.push_back(other);
+    else any = true;
+  });
+  for (Slot* other : finished) s.claims.erase(other->claim);
+  return any;
+}
+
+// Whether a cancelled receive could hand its message back to this one, which then needs a plan.
+// One with Steps is among the core's operations, and so only has to wait its turn.
+inline bool may_inherit_message(const State& s, const Slot& slot, PyObject* key) {
+  if (slot.kind != Kind::Recv) return false;
+  if (s.is_disturbed(key)) return true;
+  return !slot.has_steps &&
+         (s.receives_that_may_give_back || PySet_GET_SIZE(s.receives_without_out.get()));
+}
+
+inline PyObject* offer(PyObject* self, State& s, Args args) {
+  if (!s.core_await || !s.open) Py_RETURN_NONE;
+  s.endpoint->expect_call();
+  const Offer offer{args[0], args[1], args[2], args[3], args[4], args[5], args[6]};
+  State::Blank slot = s.blank();
+  Ref value = OfferReader(offer, s, *slot).read();
+  if (!value) {
+    slot.reset();
+    slot.reset(s.blank().release());
+    if (!(value = VariableSizeReader(offer, s, *slot).read())) Py_RETURN_NONE;
+    slot->name = s.history.place_of(to_text(offer.kind));
+  }
+  const bool receives = slot->kind == Kind::Recv;
+  const Ref& made_of = !slot->has_steps ? s.future_type : receives ? s.receive_type : s.steps_type;
+  auto* type = reinterpret_cast<PyTypeObject*>(made_of.get());
+  Ref future = own(type->tp_alloc(type, 0));
+  Ref key = own(PyBytes_FromStringAndSize(slot->key.data(), slot->key.size()));
+  // Other threads may have run since. Once closed, no collector reports what nobody polls.
+  if (!s.open || s.pending >= s.max_pending) Py_RETURN_NONE;
+  // A call that has to wait for another's memory needs a plan.
+  if (!s.claims.empty() && races(s, *slot)) Py_RETURN_NONE;
+  if (may_inherit_message(s, *slot, key.get())) Py_RETURN_NONE;
+
+  FastFuture& taken = *reinterpret_cast<FastFuture*>(future.get());
+  taken.endpoint = Py_NewRef(self);
+  taken.dispatcher = Py_NewRef(offer.dispatcher);
+  taken.kind = Py_NewRef(offer.kind);
+  taken.key = key.release();
+  taken.peer = Py_NewRef(slot->kind >= Kind::Send ? offer.peer : Py_None);
+  taken.value = value.release();
+  slot->holder = {future.get(), slot.get()};
+  if (!slot->claim.empty() && !s.endpoint->is_sent_at_once(slot->kind, slot->inputs.bytes)) {
+    s.claims.insert_apart(slot->claim);
+  }
+  if (slot->has_steps) {
+    taken.handle = own(PyLong_FromUnsignedLongLong(slot->handle())).release();
+    taken.operands = Py_NewRef(offer.option);
+    taken.place = s.receives += receives;
+    s.receives_that_may_give_back += taken.may_give_back = receives;
+    if (PyDict_SetItem(s.operations.get(), future.get(), Py_None)) throw PythonError{};
+  }
+  (taken.slot = slot.get())->taken = &taken;
+  ++s.fast_path_calls[slot->name];
+  s.count_bytes(*slot);
+  s.start(std::move(slot), future.get());
+  return future.release();
+}
+
+}  // namespace aiocoll
