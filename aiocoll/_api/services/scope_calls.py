@@ -77,7 +77,7 @@ class ScopeCalls:
         out: object,
         timeout: object,
     ) -> Future[Any] | None:
-        if key is None and kind != "send" and kind != "recv":
+        if key is None and self._dispatcher.counts_as(kind) == "barrier":
             scoped = self._prefix
         else:
             try:
@@ -115,8 +115,6 @@ class ScopeCalls:
             key = self._prefix + key
             future: Any = dispatcher.start(kind, key, peer, plan, timeout, operands, make)
             with dispatcher.lock:
-                if isinstance(future, Receive):
-                    future._scope, self._has_receives = self, True
                 self._add(future)
                 if self.exited:  # By another thread, just now.
                     self._hold_for(future)
@@ -224,6 +222,8 @@ class ScopeCalls:
         return future
 
     def _add(self, future: Future[Any]) -> None:
+        if isinstance(future, Receive):
+            future._scope, self._has_receives = self, True
         if len(self._futures) > self._prune_at:
             self._futures = list(filter(_still_matters, self._futures))
             left = len(self._futures)

@@ -1,0 +1,307 @@
+"""Calls that make new arrays or objects give the same on the fast path as with a plan.
+
+Native code finishes the plain ones, and hands the others to a plan in the middle.
+"""
+
+import asyncio
+import gc
+import itertools
+import sys
+import threading
+import uuid
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from operations_helpers import PATIENCE, assert_usable, failure, on_an_engine_too, results
+
+import aiocoll
+from aiocoll import _native
+
+# The fast path takes only an int or a float for a timeout.
+PLANNED = {"timeout": np.float32(PATIENCE)}
+OBJECTS = [None, -3, "é" * 100, b"x" * 5000, {"a": [1.5, (True, None)], 2: {}}]
+NOT_PLAIN = [{"w": np.arange(3)}, uuid.UUID(int=7), 2**80, "x" * 20_000, np.arange(4, dtype="u1")]
+
+
+def is_fast(future):
+    return isinstance(future, _native.FastFuture)
+
+
+def array(seed, shape, dtype="int16", library="numpy"):
+    values = np.random.default_rng(seed).integers(0, 100, shape)
+    if library == "numpy":
+        return np.array(values).astype(dtype)
+    return torch.tensor(values).to(getattr(torch, dtype))
+
+
+def shown(value):
+    if isinstance(value, list):
+        return list(map(shown, value))
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return type(value), value.dtype, tuple(value.shape), value.tolist()
+    return repr(value)
+
+
+async def awaited(future):
+    return await future
+
+
+def by_awaiting(futures):
+    """All ranks have called, so that nearly every `await` is one that native code ends."""
+
+    async def main():
+        return [await future for future in futures]
+
+    return asyncio.run(main())
+
+
+def in_every_mix(groups, call):
+    """What the ranks get, which must not depend on which of them take the fast path."""
+    outcomes = []
+    for mix in itertools.product([False, True], repeat=len(groups)):
+        for finish in results, by_awaiting:
+            futures = [
+                call(g, {} if fast else PLANNED) for g, fast in zip(groups, mix, strict=True)
+            ]
+            assert tuple(map(is_fast, futures)) == mix
+            outcomes.append(shown(finish(futures)))
+    assert outcomes == outcomes[:1] * len(outcomes)
+    return outcomes[0]
+
+
+KINDS = [("int16", "numpy"), ("bool", "numpy"), ("float32", "torch"), ("bfloat16", "torch")]
+
+
+@on_an_engine_too
+@pytest.mark.parametrize("length", [1, 3000])
+def test_arrays(ranks, length):
+    groups = ranks(2)
+    for kind in KINDS:
+
+        def block(sender, to, kind=kind):
+            return array(2 * sender + to, (length + sender + to, 2), *kind)
+
+        def blocks(sender):
+            return [block(sender, to) for to in range(2)]
+
+        def coming(to):
+            return [block(sender, to) for sender in range(2)]
+
+        gathered = in_every_mix(groups, lambda g, more: g.allgatherv(block(g.rank, 0), **more))
+        assert gathered == shown([coming(0)] * 2)
+        assert in_every_mix(groups, lambda g, more: g.scatter(blocks(1), 1, **more)) == shown(
+            blocks(1)
+        )
+        whole = array(0, (2 * length, 3), *kind)
+        assert in_every_mix(groups, lambda g, more, t=whole: g.scatter(t, **more)) == shown(
+            [whole[:length], whole[length:]]
+        )
+        exchanged = in_every_mix(groups, lambda g, more: g.alltoall(blocks(g.rank), **more))
+        assert exchanged == shown([coming(0), coming(1)])
+        for sent in block(0, 0), array(0, (), *kind):
+
+            def message(group, more, sent=sent):
+                return group.recv(None, **more) if group.rank else group.send(sent, 1, **more)
+
+            assert in_every_mix(groups, message) == shown([None, sent])
+
+
+def test_outputs_are_filled_whichever_ranks_give_them(ranks):
+    groups = ranks(2)
+    blocks = [[array(2 * sender + to, (sender + 1, to)) for to in range(2)] for sender in range(2)]
+    for giver in range(2):
+
+        def exchange(group, more, giver=giver):
+            out = [np.ones_like(each[giver]) for each in blocks] if group.rank == giver else None
+            return group.alltoall(blocks[group.rank], out=out, **more)
+
+        def scatter(group, more, giver=giver):
+            out = np.ones_like(blocks[1][giver]) if group.rank == giver else None
+            return group.scatter(blocks[1], 1, out=out, **more)
+
+        assert in_every_mix(groups, exchange) == shown(list(map(list, zip(*blocks, strict=True))))
+        assert in_every_mix(groups, scatter) == shown(blocks[1])
+
+
+def test_notes_too_long_for_their_rows(ranks):
+    groups = ranks(14)
+    blocks = [[array(14 * sender + to, (to, 1, 2)) for to in range(14)] for sender in range(14)]
+    futures = [g.alltoall(blocks[g.rank], **(PLANNED if g.rank % 3 else {})) for g in groups]
+    assert shown(results(futures)) == shown(list(map(list, zip(*blocks, strict=True))))
+
+
+@on_an_engine_too
+def test_objects(ranks):
+    groups = ranks(2)
+    for o in OBJECTS:
+
+        def message(group, more, o=o):
+            return group.recv_object(0, **more) if group.rank else group.send_object(o, 1, **more)
+
+        assert in_every_mix(groups, message) == shown([None, o])
+        assert in_every_mix(groups, lambda g, more, o=o: g.broadcast_object(o, 1, **more)) == shown(
+            [o, o]
+        )
+        gathered = in_every_mix(
+            groups, lambda g, more, o=o: g.allgather_object((g.rank, o), **more)
+        )
+        assert gathered == shown([[(0, o), (1, o)]] * 2)
+
+
+@pytest.mark.parametrize("finish", [results, by_awaiting])
+def test_a_plan_goes_on_with_what_is_not_plain(ranks, finish):
+    first, second = ranks(2)
+    for o in NOT_PLAIN:
+        futures = [
+            *(first.send_object(o, 1), first.broadcast_object(o), first.allgather_object(o)),
+            *(second.recv_object(0), second.broadcast_object(), second.allgather_object(5)),
+        ]
+        assert list(map(is_fast, futures)) == [False] * 3 + [True] * 3
+        assert shown(finish(futures)[3:]) == shown([o, o, [o, 5]])
+    for dtype in ml_dtypes.bfloat16, "complex64", "U3", [("a", "u1"), ("b] from torch", "f8")]:
+        t = np.ones(4, dtype)
+        futures = [first.send(t, 1), first.scatter(t), second.recv(0), second.scatter()]
+        assert list(map(is_fast, futures)) == [False, False, True, True]
+        assert shown(finish(futures)[2:]) == shown([t, t[2:]])
+    futures = [first.send([np.ones(1), np.zeros(2)], 1), second.recv(0)]
+    assert shown(finish(futures)[1]) == shown([np.ones(1), np.zeros(2)])
+
+
+def test_outputs_that_do_not_suit_give_one_error(ranks):
+    groups = ranks(2)
+    parts = [np.ones(2), np.ones(3)]
+    calls = [
+        lambda g, more: g.scatter(parts, out=np.zeros(2), **more),
+        lambda g, more: g.alltoall(parts, out=[np.zeros(2), np.zeros(3)], **more),
+    ]
+    for call in calls:
+        messages = set()
+        for mix in itertools.product([{}, PLANNED], repeat=2):
+            futures = list(map(call, groups, mix))
+            assert [is_fast(future) for future in futures] == [not each for each in mix]
+            messages |= {str(failure(future, aiocoll.MismatchError)) for future in futures}
+        (message,) = messages
+        assert "whose out for it is float64[" in message
+        assert_usable(groups)
+
+
+def test_stats_and_history_are_the_same(ranks):
+    seen = []
+    for options, finish in ({}, by_awaiting), ({}, results), (PLANNED, results):
+        groups = first, second = ranks(2)
+        finish([g.allgatherv(np.ones(g.rank), key="k", **options) for g in groups])
+        finish([g.scatter(np.ones(4), **options) for g in groups])
+        finish([g.alltoall([np.ones(1)] * 2, **options) for g in groups])
+        finish([g.broadcast_object("x" * 300, **options) for g in groups])
+        finish([g.allgather_object(1, **options) for g in groups])
+        finish([first.send_object(1, 1, **options), second.recv_object(0, **options)])
+        finish([first.send(np.ones(5), 1, **options), second.recv(0, **options)])
+        stats = [group.stats() for group in groups]
+        spans = [[span[2:] for span in group._dispatcher.recent()] for group in groups]
+        seen.append(([(each.operations, each.bytes, each.pending) for each in stats], spans))
+    assert seen[0] == seen[1] == seen[2]
+
+
+def test_a_rank_that_never_asks_still_makes_its_later_calls(ranks):
+    first, second = ranks(2)
+    unasked = first.allgatherv(np.ones(100_000))
+    assert [len(each) for each in second.allgatherv(np.ones(1)).wait(PATIENCE)] == [100_000, 1]
+    assert [len(each) for each in unasked.wait(PATIENCE)] == [100_000, 1]
+
+
+def test_an_input_is_not_overwritten_between_its_two_calls(ranks):
+    groups = ranks(2)
+    for _ in range(50):
+        arrays = [np.ones(2) for _ in groups]
+        gathered = [group.allgatherv(t) for group, t in zip(groups, arrays, strict=True)]
+        results(map(aiocoll.Group.allreduce, groups, arrays))
+        assert np.array(results(gathered)).tolist() == [[[1, 1]] * 2] * 2
+
+
+def test_only_the_match_can_be_withdrawn(ranks):
+    first, second = ranks(2)
+    future = first.allgatherv(np.ones(1))
+    future.withdraw()
+    for each in future, second.allgatherv(np.ones(1)):
+        failure(each, aiocoll.WithdrawnError)
+    futures = [first.allgatherv(np.ones(1)), second.allgatherv(np.ones(1))]
+    futures[0].done()  # It makes its second call, for which the other may not be ready yet.
+    futures[0].withdraw()
+    assert [len(each) for each in results(futures)] == [2, 2]
+
+
+def test_a_receive_that_await_finished_is_like_any_other(ranks):
+    first, second = ranks(2)
+    sends = [first.send_object(number, 1) for number in range(50)]
+    receives = [second.recv_object(None) for _ in sends]
+    assert by_awaiting(receives) == list(range(50))
+    assert any(not future._seen for future in receives)
+    for number, future in enumerate(receives):
+        called = []
+        assert not future.cancel()
+        future._wait_cancelled()
+        future.add_done_callback(called.append)
+        assert (called, future.result(), future.source) == ([future], number, 0)
+    # None of them has handed its message back, or keeps later receives off the fast path.
+    del receives, future, called
+    gc.collect()
+    out = np.zeros(1)
+    later = [second.recv(0, out=out), first.send(np.ones(1), 1)]
+    assert is_fast(later[0]) and results(later)[0].tolist() == [1]
+
+
+@pytest.mark.parametrize("mix", list(itertools.product([{}, PLANNED], repeat=3)))
+def test_messages_keep_their_order_past_cancelled_receives(ranks, mix):
+    first, second = ranks(2)
+
+    async def main():
+        givers = [asyncio.create_task(awaited(second.recv_object(0, **each))) for each in mix[:2]]
+        taker = second.recv_object(0, **mix[2])
+        await asyncio.sleep(0.002)
+        results(first.send_object(number, 1) for number in range(3))
+        for task in reversed(givers):
+            task.cancel()
+        await asyncio.wait(givers)
+        return [await taker, await second.recv_object(0), await second.recv_object(0)]
+
+    taken, *given_back = asyncio.run(main())
+    assert sorted([taken, *given_back]) == [0, 1, 2] and given_back == sorted(given_back)
+
+
+def test_many_threads_may_wait_for_one_future(ranks):
+    groups = ranks(2)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for _ in range(30):
+            # torch gives up the GIL while native code makes the new tensors.
+            futures = [group.allgatherv(torch.ones(1, dtype=torch.bfloat16)) for group in groups]
+            got = []
+            waiters = [
+                threading.Thread(target=lambda f=finish, to=got, of=futures: to.append(f(of)))
+                for finish in (results, by_awaiting, by_awaiting)
+            ]
+            for step in threading.Thread.start, threading.Thread.join:
+                list(map(step, waiters))
+            assert [list(map(id, each)) for each in got] == [list(map(id, got[0]))] * 3
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_nothing_is_kept_once_it_has_ended(ranks):
+    groups = first, second = ranks(2)
+    gc.disable()
+    try:
+        for finish in results, by_awaiting:
+            t = np.ones(1000)
+            futures = [g.allgatherv(t) for g in groups] + [first.send(t, 1), second.recv(0)]
+            gathered, _, _, received = finish(futures)
+            kept = list(map(weakref.ref, [t, gathered[0], received, *futures]))
+            del t, futures, gathered, received, _
+            assert_usable(groups)  # Another thread may still have been reporting them.
+            assert [each() for each in kept] == [None] * len(kept)
+    finally:
+        gc.enable()
