@@ -99,4 +99,4 @@ async def assert_nothing_is_left(groups):
     await until(lambda: not any(map(remembered, groups)))
     for dispatcher in (group._dispatcher for group in groups):
         await until(lambda d=dispatcher: not (d.stats().pending or d.operations))
-        assert not (dispatcher.inbox._boxes or dispatcher.open_scopes or dispatcher.queued)
+        assert not (dispatcher.inbox.boxes or dispatcher.open_scopes or dispatcher.queued)
