@@ -75,16 +75,22 @@ def latencies(native: _native.Endpoint) -> dict[str, Histogram]:
 def _spans(
     names: tuple[str, ...], packed: list[bytes], pending: list[Recorded], began: list[int], now: int
 ) -> Iterator[Span]:
-    for data in packed:
-        at = 0
-        while at < len(data):
-            began_ns, ended_ns, kind, outcome, peer, *lengths = _SPAN.unpack_from(data, at)
-            key_end = at + _SPAN.size + lengths[0]
-            key, at = data[at + _SPAN.size : key_end], key_end + lengths[1]
-            call = data[key_end:at].decode(errors="ignore")
-            peer = None if peer < 0 else peer
-            yield Span(began_ns, ended_ns, names[kind], names[outcome], peer, key, call)
+    ended, untaken = packed
+    yield from _unpack(names, ended)
+    rest = list(_unpack(names, untaken))
     for each, began_ns in zip(pending, began, strict=True):
         if began_ns:
             call = each._signature[:_MOST_CHARACTERS]
-            yield Span(began_ns, now, each._kind, "pending", each._peer, each._key, call)
+            rest.append(Span(began_ns, now, each._kind, "pending", each._peer, each._key, call))
+    yield from sorted(rest, key=lambda span: span.began_ns)
+
+
+def _unpack(names: tuple[str, ...], data: bytes) -> Iterator[Span]:
+    at = 0
+    while at < len(data):
+        began_ns, ended_ns, kind, outcome, peer, *lengths = _SPAN.unpack_from(data, at)
+        key_end = at + _SPAN.size + lengths[0]
+        key, at = data[at + _SPAN.size : key_end], key_end + lengths[1]
+        call = data[key_end:at].decode(errors="ignore")
+        peer = None if peer < 0 else peer
+        yield Span(began_ns, ended_ns, names[kind], names[outcome], peer, key, call)

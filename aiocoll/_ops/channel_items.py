@@ -46,6 +46,7 @@ def send_object(operands: Operands, item: object, dst: int, tag: bytes) -> Plan[
 class Reader:
     """Makes the plans that receive one rank's items. Any thread may post those."""
 
+    has_gpu = False
     _caller: Operands | None = None
 
     def __init__(self, info: RankInfo, src: int) -> None:
@@ -53,11 +54,11 @@ class Reader:
 
     def note_caller(self) -> None:
         """New CUDA arrays are for this thread's device and streams, whichever thread makes them."""
-        if self._info.gpu.ordinal is None:
-            return self._info.gpu.note_caller()
-        caller = Operands(self._info, None)
-        caller.expect(None)
-        self._caller = caller
+        self.has_gpu = self._info.gpu.note_caller()
+        if self.has_gpu and self._info.gpu.ordinal is not None:
+            caller = Operands(self._info, None)
+            caller.expect(None)
+            self._caller = caller
 
     def receive(self, tag: bytes) -> Plan[object]:
         """Resolves to the item, or to the outcome of a receive that has met none."""

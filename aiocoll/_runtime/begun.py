@@ -5,7 +5,7 @@ if all that comes is plain. Otherwise it is an operation like any other, whose f
 """
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from aiocoll._ops import p2p, variable_size
 from aiocoll._ops.operands import Operands
@@ -15,6 +15,8 @@ from aiocoll._runtime.receive import Inbox, Receive
 from aiocoll.backend import Call
 
 T = TypeVar("T")
+
+_NATIVE_STEPS = Call("barrier")
 
 
 class _OnDemand(Generic[T]):
@@ -28,14 +30,16 @@ class _OnDemand(Generic[T]):
         return made
 
 
-_on_demand: Any = _OnDemand
+def _on_demand(make: Callable[[Any], T]) -> T:
+    return cast(T, _OnDemand(make))
 
 
 class Begun(Operation[T]):
     """Such an operation. Its ``__init__`` never runs: native/python/state.hpp has its fields."""
 
     _dispatcher: Any
-    _early_operands: Operands | None
+    _context: Any
+    """What the caller gave as the offer's option."""
     _seen: bool
     """Once this is set, native code leaves it to Python to end the future."""
 
@@ -43,7 +47,7 @@ class Begun(Operation[T]):
 
     @_on_demand
     def _operands(self) -> Operands:
-        operands = self._early_operands or Operands(self._dispatcher.info, None)
+        operands: Operands = self._context or Operands(self._dispatcher.info, None)
         self._made = operands.made
         return operands
 
@@ -54,7 +58,7 @@ class Begun(Operation[T]):
         return plan
 
     def _rest(self) -> Plan[T]:
-        """It first yields what stands for native code's steps, and is sent their outcome."""
+        """The plan. Its first step is not made, and it is sent the outcome of native code's."""
         raise NotImplementedError
 
     def _subscribe(self, callback: Callable[[Any], object]) -> None:
@@ -106,6 +110,3 @@ class BegunReceive(Begun[Any], Receive[Any]):
         received = yield _NATIVE_STEPS
         unpack = p2p.unpack_arrays if self._kind == "recv" else p2p.unpack_object
         return (yield from unpack(self._operands, received, None))
-
-
-_NATIVE_STEPS = Call("barrier")

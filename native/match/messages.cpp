@@ -4,13 +4,6 @@
 #include "match/matcher.hpp"
 
 namespace aiocoll {
-namespace {
-
-bool starts_with(std::string_view text, std::string_view start) {
-  return text.substr(0, start.size()) == start;
-}
-
-}  // namespace
 
 const std::string& Matcher::channel_key(const Record& record) {
   const int16_t receiver = record.kind == Kind::Send ? record.peer : record.rank;

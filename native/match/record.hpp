@@ -11,6 +11,10 @@ namespace aiocoll {
 constexpr size_t kMaxKey = 1 * KiB;
 constexpr size_t kMaxText = 8 * KiB;
 
+inline bool starts_with(std::string_view text, std::string_view start) {
+  return text.substr(0, start.size()) == start;
+}
+
 // An abridged signature lists its arrays between these two bytes, compressed, for the message of a
 // mismatch. Ranks may compress differently, so only the rest has to agree: it has their digest.
 inline std::string without_listing(std::string_view signature) {

@@ -110,7 +110,7 @@ inline int traverse_taken(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(taken.value);
   Py_VISIT(taken.outcome);
   Py_VISIT(taken.extra);
-  Py_VISIT(taken.operands);
+  Py_VISIT(taken.context);
   Py_VISIT(taken.notes);
   Py_VISIT(Py_TYPE(self));
   return 0;
@@ -122,7 +122,7 @@ inline int clear_taken(PyObject* self) {
   Py_CLEAR(taken.value);
   Py_CLEAR(taken.outcome);
   Py_CLEAR(taken.extra);
-  Py_CLEAR(taken.operands);
+  Py_CLEAR(taken.context);
   Py_CLEAR(taken.notes);
   return 0;
 }
@@ -175,7 +175,7 @@ inline void make_future_types() {
       {"_handle", T_OBJECT, offsetof(FastFuture, handle), 0, nullptr},
       {"_source", T_OBJECT, offsetof(FastFuture, source), 0, nullptr},
       {"_place", T_ULONGLONG, offsetof(FastFuture, place), 0, nullptr},
-      {"_early_operands", T_OBJECT, offsetof(FastFuture, operands), 0, nullptr},
+      {"_context", T_OBJECT, offsetof(FastFuture, context), 0, nullptr},
       {"_notes", T_OBJECT, offsetof(FastFuture, notes), 0, nullptr},
       {},
   };

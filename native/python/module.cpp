@@ -126,7 +126,7 @@ PyObject* take_finished(PyObject*, State& s, Args) {
     // Nobody waits for these successes, and whoever asks finds them.
     if (slot->has_steps) {
       if (!poll_all(s, *slot, Endpoint::Watch)) continue;
-      if (slot->kind != Kind::Recv && complete(s, *slot)) continue;
+      if (!slot->may_give_back() && complete(s, *slot)) continue;
     } else if (slot->taken && !slot->taken->seen && has_succeeded(*slot)) {
       s.take(*slot);
       continue;

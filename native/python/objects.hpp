@@ -23,8 +23,8 @@ enum Kind : uint8_t {
 // These bound the work of one token, and of one call of `decode_some`.
 constexpr size_t kEntriesAtOnce = 256, kTokensAtOnce = 65536;
 
-// The most that the fast path encodes or decodes, on the caller's thread.
-constexpr size_t kSmallBytes = 16 * KiB;
+// What the fast path encodes always travels with its match, which channels count on.
+constexpr size_t kMostEncoded = Log::kAlwaysRoom, kMostDecoded = 16 * KiB;
 // An object with no arrays ends with the length of its tokens.
 using Footer = uint32_t;
 
@@ -281,12 +281,12 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
 // The whole of a small object of built-in types, as codec.encode gives it. It raises for any other.
 inline Ref encode_small(PyObject* value) {
   constexpr int kDepth = 16;
-  return Encoder(nullptr, nullptr, nullptr, kSmallBytes, kDepth).encode(value, true);
+  return Encoder(nullptr, nullptr, nullptr, kMostEncoded, kDepth).encode(value, true);
 }
 
 // The reverse, or null for any other.
 inline Ref decode_small(std::string_view data) {
-  if (data.size() < sizeof(Footer) || data.size() > kSmallBytes) return nullptr;
+  if (data.size() < sizeof(Footer) || data.size() > kMostDecoded) return nullptr;
   Footer tokens;
   std::memcpy(&tokens, data.data() + data.size() - sizeof tokens, sizeof tokens);
   if (tokens != data.size() - sizeof tokens) return nullptr;

@@ -49,6 +49,14 @@ inline bool may_inherit_message(const State& s, const Slot& slot, PyObject* key)
          (s.receives_that_may_give_back || PySet_GET_SIZE(s.receives_without_out.get()));
 }
 
+inline PyTypeObject* type_for(const State& s, const Slot& slot, const Offer& offer) {
+  PyObject* type = s.future_type.get();
+  if (slot.may_give_back()) type = s.receive_type.get();
+  else if (slot.has_steps && slot.kind == Kind::Recv) type = to_future_type(offer.t).get();
+  else if (slot.has_steps) type = s.steps_type.get();
+  return reinterpret_cast<PyTypeObject*>(type);
+}
+
 inline PyObject* offer(PyObject* self, State& s, Args args) {
   if (!s.core_await || !s.open) Py_RETURN_NONE;
   s.endpoint->expect_call();
@@ -61,9 +69,7 @@ inline PyObject* offer(PyObject* self, State& s, Args args) {
     if (!(value = VariableSizeReader(offer, s, *slot).read())) Py_RETURN_NONE;
     slot->name = s.history.place_of(to_text(offer.kind));
   }
-  const bool receives = slot->kind == Kind::Recv;
-  const Ref& made_of = !slot->has_steps ? s.future_type : receives ? s.receive_type : s.steps_type;
-  auto* type = reinterpret_cast<PyTypeObject*>(made_of.get());
+  PyTypeObject* type = type_for(s, *slot, offer);
   Ref future = own(type->tp_alloc(type, 0));
   Ref key = own(PyBytes_FromStringAndSize(slot->key.data(), slot->key.size()));
   // Other threads may have run since. Once closed, no collector reports what nobody polls.
@@ -85,9 +91,10 @@ inline PyObject* offer(PyObject* self, State& s, Args args) {
   }
   if (slot->has_steps) {
     taken.handle = own(PyLong_FromUnsignedLongLong(slot->handle())).release();
-    taken.operands = Py_NewRef(offer.option);
-    taken.place = s.receives += receives;
-    s.receives_that_may_give_back += taken.may_give_back = receives;
+    taken.context = Py_NewRef(offer.option);
+    taken.place = ++s.receives;
+    taken.may_give_back = slot->may_give_back();
+    s.receives_that_may_give_back += taken.may_give_back;
     if (PyDict_SetItem(s.operations.get(), future.get(), Py_None)) throw PythonError{};
   }
   (taken.slot = slot.get())->taken = &taken;

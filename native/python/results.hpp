@@ -1,5 +1,5 @@
 // Takes a call of variable_size.hpp on from its first step: it reads the ranks' notes, makes the
-// new arrays, submits the call that fills them, and builds messages and objects. Where what has come
+// new arrays, submits the call that fills them, and builds messages and objects. If what has come
 // is not plain, or ranks disagree, it stops, and the operation's plan goes on from there.
 #pragma once
 
@@ -94,10 +94,11 @@ class NoteReader {
     // Many small objects hold the event loop as one large one does.
     size_t bytes = 0;
     for (const std::string_view note : steps_.notes) bytes += note.size();
-    if (bytes > kMostDecodedAtOnce) return false;
+    if (bytes > objects::kMostDecoded) return false;
     std::vector<Ref> all;
     for (int rank = 0; rank < s_.size; ++rank) {
-      all.push_back(rank == s_.rank ? share(taken_.value) : objects::decode_small(steps_.notes[rank]));
+      const std::string_view note = steps_.notes[rank];
+      all.push_back(rank == s_.rank ? share(taken_.value) : objects::decode_small(note));
       if (!all.back()) return false;
     }
     return resolve(to_list(std::move(all)));
@@ -105,15 +106,13 @@ class NoteReader {
 
   bool make_arrays() {
     if (!outputs_suit()) return false;
-    if (steps_.outputs.list.empty() && !resolve(steps_.form == Form::Scatter ? new_output(steps_.root)
-                                                                           : new_outputs())) {
-      return false;
+    const bool scatters = steps_.form == Form::Scatter;
+    if (steps_.outputs.list.empty()) {
+      if (!resolve(scatters ? new_output(steps_.root) : new_outputs())) return false;
     }
-    slot_.kind = steps_.form == Form::Scatter    ? Kind::Scatter
-                 : steps_.form == Form::Alltoall ? Kind::Alltoall
-                                                : Kind::Allgather;
+    if (steps_.form != Form::Allgatherv) slot_.kind = scatters ? Kind::Scatter : Kind::Alltoall;
     slot_.peer = steps_.root;
-    slot_.uneven = slot_.kind != Kind::Scatter;
+    slot_.uneven = !scatters;
     slot_.route = s_.array_route;
     std::swap(slot_.inputs, steps_.inputs);
     std::swap(slot_.outputs, steps_.outputs);
@@ -178,8 +177,6 @@ class NoteReader {
     return true;
   }
 
-  static constexpr size_t kMostDecodedAtOnce = 4 * objects::kSmallBytes;
-
   State& s_;
   Slot& slot_;
   Steps& steps_;
@@ -215,15 +212,14 @@ inline Ref build_message(const Slot& slot) {
   constexpr size_t kMostCopied = 1 * KiB;
   const Outcome& outcome = slot.outcome;
   const std::string_view signature = outcome.texts[0];
-  if (slot.steps->form == Steps::Form::Object) {
-    // Otherwise arrays follow it.
+  if (starts_with(signature, kObjectOf)) {
     size_t bytes = 0;
-    std::from_chars(signature.data() + std::min(kObjectOf.size(), signature.size()),
-                    signature.data() + signature.size(), bytes);
-    return bytes == outcome.data_bytes ? objects::decode_small({outcome.data.get(), bytes}) : nullptr;
+    std::from_chars(&signature[0] + kObjectOf.size(), &signature[0] + signature.size(), bytes);
+    if (bytes != outcome.data_bytes) return nullptr;  // Arrays follow it.
+    return objects::decode_small({outcome.data.get(), bytes});
   }
   Description sent;
-  if (signature.substr(0, kArray.size()) != kArray || !sent.parse(signature.substr(kArray.size())) ||
+  if (!starts_with(signature, kArray) || !sent.parse(signature.substr(kArray.size())) ||
       sent.bytes != outcome.data_bytes || !sent.can_be_made()) {
     return nullptr;
   }
@@ -238,7 +234,7 @@ inline Ref build_message(const Slot& slot) {
 }
 
 // Ends an operation whose last call has been handed back, unless Python has a part in that.
-// A message counts as read from here on, so only its awaiter may end a receive.
+// A message counts as read from here on, and can no longer be given back.
 inline bool complete(State& s, Slot& slot) {
   FastFuture& taken = *slot.taken;
   if (!has_succeeded(slot) || taken.notes || taken.seen) return false;
@@ -254,8 +250,7 @@ inline bool complete(State& s, Slot& slot) {
     if (!value || taken.seen || s.is_disturbed(taken.key)) return false;
     Py_SETREF(taken.value, value.release());
     taken.source = source.release();
-    taken.may_give_back = false;
-    --s.receives_that_may_give_back;
+    s.receives_that_may_give_back -= std::exchange(taken.may_give_back, false);
     s.fast_path_bytes += slot.outcome.data_bytes;
     slot.outcome = {};
   }

@@ -35,7 +35,7 @@ struct FastFuture {
 
   // For a call with Steps, which Python knows as an operation with a plan.
   PyObject *handle, *source;
-  PyObject* operands;  // if they had to be made on the caller's thread
+  PyObject* context;   // what the caller has for the plan, should it need one
   PyObject* notes;     // what the plan goes on from, or the error that stopped native code
   uint64_t place;      // see State::receives
   bool may_give_back;  // it counts among State::receives_that_may_give_back
@@ -43,8 +43,12 @@ struct FastFuture {
 
 // What is left to do for a call of variable_size.hpp, once its first step has ended.
 struct Steps {
-  // The first two are receives. The others start by gathering a note from every rank.
-  enum class Form { Array, Object, Allgatherv, Scatter, Alltoall, BroadcastObject, AllgatherObject };
+  enum class Form {
+    Message,  // A receive, which gives its message back if its task is cancelled.
+    Item,     // A channel's receive, which keeps it.
+    // These start by gathering a note from every rank.
+    Allgatherv, Scatter, Alltoall, BroadcastObject, AllgatherObject,
+  };
 
   Form form;
   bool has_matched, moves_data, is_over;
@@ -79,6 +83,7 @@ struct Slot : Op {
   Ref kit;  // the events of a direct launch, which the next can use again
 
   uint64_t handle() const { return uint64_t(use) << 20 | index; }
+  bool may_give_back() const { return has_steps && steps->form == Steps::Form::Message; }
   // Whether native code has gone on from its first step, which was the match.
   bool has_gone_on() const { return has_steps && steps->has_matched; }
 
@@ -213,7 +218,7 @@ struct State {
   // Runs no Python code. A lack of memory costs the entry, and not the call.
   void record(const Slot& slot) {
     FastFuture& taken = *slot.taken;
-    if (slot.has_steps ? taken.is_done : has_succeeded(slot)) {
+    if (slot.has_steps ? taken.outcome == done.get() : has_succeeded(slot)) {
       try {
         history.add(entry_of(slot, slot.ended_ns, History::kOk));
       } catch (const std::bad_alloc&) {

@@ -38,11 +38,14 @@ class VariableSizeReader : public OfferReader {
     op_.ordered = op_.uneven = op_.last_step = false;
     op_.route = s_.object_route;
     if (name == "send_object") return send_object();
-    if (name == "recv_object") return receive(Form::Object, "object");
+    if (name == "recv_object") return receive(Form::Message, "object");
     if (name == "broadcast_object") return share_object(Form::BroadcastObject);
     if (name == "allgather_object") return share_object(Form::AllgatherObject);
     op_.route = s_.array_route;
-    if (name == "recv" && offer_.out == Py_None) return receive(Form::Array, "array");
+    if (name == "recv" && offer_.out == Py_None) {
+      // A channel gives the class of its futures, and takes arrays and objects alike.
+      return offer_.t == Py_None ? receive(Form::Message, "array") : receive(Form::Item, "");
+    }
     if (name == "allgatherv") return allgatherv();
     if (name == "scatter") return scatter();
     if (name == "alltoall") return alltoall();

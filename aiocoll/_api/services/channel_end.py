@@ -26,7 +26,9 @@ from aiocoll._core.validation import encode_key
 from aiocoll._ops import channel_items, p2p
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan
+from aiocoll._runtime.begun import Begun
 from aiocoll._runtime.dispatcher import Dispatcher
+from aiocoll._runtime.fast_path import compiled
 from aiocoll._runtime.operation import Operation
 from aiocoll.backend import Call
 
@@ -79,6 +81,21 @@ class _Receive(Operation[object]):
         super()._fail(error, expected=True)  # The reader need never come this far.
 
 
+class _BegunReceive(Begun[object], _Receive):
+    """The same on the fast path. Its context is the channel's end."""
+
+    _operands: Any = None
+
+    def _rest(self) -> Plan[object]:
+        return self._context._reader.receive(self._key)  # type: ignore[no-any-return]
+
+    def _on_miss(self, outcome: Outcome) -> None:
+        self._context._missed(outcome)
+
+
+_BEGUN_RECEIVE = compiled(_BegunReceive)
+
+
 class _SendObject(Operation[None]):
     """It can be withdrawn after its announcement too, which a reader may be slow to answer."""
 
@@ -128,6 +145,7 @@ class ChannelEnd:
         self._lock = new_lock()
         self._reader = channel_items.Reader(dispatcher.info, peer)
         self._receives: deque[Future[object]] = deque()  # In the order of their items.
+        self._peer_tag = ""
         self._peer_key: bytes | None = None
         self._saw_end = False
         self._refusing: Future[object] | None = None  # Once closed, it fails the peer's next send.
@@ -145,9 +163,8 @@ class ChannelEnd:
     def send(self, item: object) -> Future[Any]:
         dispatcher, peer = self._dispatcher, self._peer
         is_array = channel_items.is_array(item)
-        if is_array and (
-            sent := dispatcher.fast_path.offer("send", self._tag, peer, item, None, None, math.inf)
-        ):
+        kind = "send" if is_array else "send_object"
+        if sent := dispatcher.fast_path.offer(kind, self._tag, peer, item, None, None, math.inf):
             return sent
         operands = Operands(dispatcher.info, None)
         if is_array or channel_items.is_batch(item):
@@ -200,7 +217,13 @@ class ChannelEnd:
         """Post the receives that are lacking. The lock is held."""
         key, receives = self._peer_key, self._receives
         while key and len(receives) < self._capacity and not (self._saw_end or self.closed):
-            receives.append(self._post(key, self._reader.receive(key)))
+            receives.append(self._offer_receive() or self._post(key, self._reader.receive(key)))
+
+    def _offer_receive(self) -> Future[object] | None:
+        if self._reader.has_gpu:
+            return None
+        offer = self._dispatcher.fast_path.offer
+        return offer("recv", self._peer_tag, self._peer, _BEGUN_RECEIVE, self, None, math.inf)
 
     def _tag_of(self, number: int) -> str:
         return f"channel {self._name[:_NAME_SHOWN]} #{number}"
@@ -219,7 +242,8 @@ class ChannelEnd:
                 notice = greeting.result()
                 self._dispatcher.require_open("a channel")
                 capacity, number = map(int, notice.why.split())
-                self._peer_key = encode_key(self._tag_of(number))
+                self._peer_tag = self._tag_of(number)
+                self._peer_key = encode_key(self._peer_tag)
                 if capacity != self._capacity:
                     mismatch, self._capacity = self._mismatch(capacity), 0
                     raise mismatch

@@ -19,7 +19,8 @@ from aiocoll.lowlevel import derive
 CALLS = {
     "fast path": lambda group, t: group.allreduce(t),
     "one step": lambda group, t: group.allreduce(t[::2]),
-    "two steps": lambda group, t: group.allgatherv(t),
+    "two steps": lambda group, t: group.allgatherv(t[::2]),
+    "two steps on the fast path": lambda group, t: group.allgatherv(t),
 }
 
 
@@ -92,7 +93,7 @@ def test_ctrl_c_once_a_call_is_in_the_log_spares_the_thread_that_takes_it_on(pai
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Operation, "_launch", launch_and_interrupt)
         patch.setattr("aiocoll._runtime.dispatcher.run_soon", recoveries.append)
-        pair[0].allgatherv(np.ones(1))
+        pair[0].allgatherv(np.ones(4)[::2])  # The fast path declines it.
     (interrupted,) = pair[0]._dispatcher.operations
     interrupted._advance = recover_and_advance
     assert failure(pair[1].allgatherv(np.ones(2))) is failure(interrupted) is None

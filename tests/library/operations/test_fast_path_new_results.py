@@ -15,14 +15,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from operations_helpers import PATIENCE, assert_usable, failure, on_an_engine_too, results
+from operations_helpers import on_an_engine_too
+from waiting import PATIENCE, assert_usable, raised, results
 
 import aiocoll
 from aiocoll import _native
 
 # The fast path takes only an int or a float for a timeout.
 PLANNED = {"timeout": np.float32(PATIENCE)}
-OBJECTS = [None, -3, "é" * 100, b"x" * 5000, {"a": [1.5, (True, None)], 2: {}}]
+OBJECTS = [None, -3, "é" * 100, b"x" * 3000, {"a": [1.5, (True, None)], 2: {}}]
 NOT_PLAIN = [{"w": np.arange(3)}, uuid.UUID(int=7), 2**80, "x" * 20_000, np.arange(4, dtype="u1")]
 
 
@@ -182,7 +183,7 @@ def test_outputs_that_do_not_suit_give_one_error(ranks):
         for mix in itertools.product([{}, PLANNED], repeat=2):
             futures = list(map(call, groups, mix))
             assert [is_fast(future) for future in futures] == [not each for each in mix]
-            messages |= {str(failure(future, aiocoll.MismatchError)) for future in futures}
+            messages |= {str(raised(future, aiocoll.MismatchError)) for future in futures}
         (message,) = messages
         assert "whose out for it is float64[" in message
         assert_usable(groups)
@@ -226,7 +227,7 @@ def test_only_the_match_can_be_withdrawn(ranks):
     future = first.allgatherv(np.ones(1))
     future.withdraw()
     for each in future, second.allgatherv(np.ones(1)):
-        failure(each, aiocoll.WithdrawnError)
+        raised(each, aiocoll.WithdrawnError)
     futures = [first.allgatherv(np.ones(1)), second.allgatherv(np.ones(1))]
     futures[0].done()  # It makes its second call, for which the other may not be ready yet.
     futures[0].withdraw()
