@@ -11,7 +11,8 @@ from typing import Literal
 from aiocoll._api.group import Group
 from aiocoll._api.pending_join import Join
 from aiocoll._arrays.binding import parse_device
-from aiocoll._backends.discovery import AUTO, make_offer
+from aiocoll._backends.discovery import AUTO
+from aiocoll._backends.selection import make_offer
 from aiocoll._control import JoinSpec, join_running_channel
 from aiocoll._control.deadline import until, with_grace
 from aiocoll._control.labels import check_label

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from aiocoll._backends import discovery
+from aiocoll._backends import discovery, selection
 from aiocoll._backends.engine_thread import EngineThread, run_last
 from aiocoll._backends.proof import Engine, Proof, ProofError
 from aiocoll._control import ControlChannel
@@ -57,7 +57,7 @@ async def open_best_backend(
     """All ranks hear of a failure to open at the same exchange, so all move on together."""
     told: set[str] = set()
     while True:
-        name = discovery.choose(group, control.offers, control.hosts, failed, ips=control.ips)
+        name = selection.choose(group, control.offers, control.hosts, failed, ips=control.ips)
         for each in failed.keys() - told:
             _log.warning("%s. Rank %d falls back to %r", failed[each], control.rank, name)
             told.add(each)
@@ -103,7 +103,7 @@ async def open_backend(
     stays for `run_last`.
     """
     rounds = _Rounds(control, name, deadline)
-    offers = discovery.distinct(control.offers).values()
+    offers = selection.distinct(control.offers).values()
     named = any(name in (offer.wanted, offer.wanted_for_cuda) for offer in offers)
     least = _LEAST_SECONDS if named else ANSWER_SECONDS
     seconds = max((deadline - monotonic()) / 2, least)  # The other half is for the next backend.

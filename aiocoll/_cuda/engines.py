@@ -6,7 +6,7 @@ import logging
 from functools import partial
 from time import monotonic
 
-from aiocoll._backends import discovery
+from aiocoll._backends import discovery, selection
 from aiocoll._backends.engine_thread import EngineThread
 from aiocoll._backends.opening import open_backend
 from aiocoll._backends.proof import Proof
@@ -71,9 +71,9 @@ async def open_cuda_engine(
     thread: EngineThread | None = None,
 ) -> tuple[str, StreamBackend | None]:
     """The backend's name and its engine. With no engine, arrays are staged through ``host``."""
-    wanted = discovery.wanted_for_cuda(control.name, control.offers)
+    wanted = selection.wanted_for_cuda(control.name, control.offers)
     offer = await asyncio.wrap_future(
-        run_alone(lambda: discovery.make_cuda_offer(wanted), "aiocoll-plugins")
+        run_alone(lambda: selection.make_cuda_offer(wanted), "aiocoll-plugins")
     )
     uuid = gpu.device.uuid
     infos = await control.exchange("choose cuda", uuid + offer.encode())
@@ -84,12 +84,12 @@ async def open_cuda_engine(
     may_stage = wanted in (discovery.AUTO, host)
     offers = [info[len(uuid) :] for info in infos]
     # Only between hosts, and on a backend that encrypts, does staging hide more than an engine.
-    hides = len(set(control.hosts)) > 1 and not discovery.sends_in_the_clear(host, control.offers)
+    hides = len(set(control.hosts)) > 1 and not selection.sends_in_the_clear(host, control.offers)
     ips = control.ips if hides else ()
     failed: dict[str, BackendError] = {}
     while True:
         try:
-            name = discovery.choose(
+            name = selection.choose(
                 control.name, offers, control.hosts, failed, ips=ips, solo=False
             )
         except (BackendError, BackendUnavailableError) as error:

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, closing, nullcontext
 
-from aiocoll._backends import discovery
+from aiocoll._backends import discovery, selection
 from aiocoll._backends.engine_thread import run_last
 from aiocoll._backends.opening import OpenOnGpu, context_of, open_backend, open_best_backend
 from aiocoll._control import ControlChannel
@@ -23,10 +23,10 @@ async def open_log(
     open_on_gpu: OpenOnGpu | None,
 ) -> tuple[LogLink, str, StreamBackend | None]:
     """The log, the backend's name, and that backend if host arrays have to go by way of the GPU."""
-    discovery.wanted_for_cuda(group, control.offers)
-    discovery.choose(group, control.offers, control.hosts, {})  # A hopeless wish fails at once.
+    selection.wanted_for_cuda(group, control.offers)
+    selection.choose(group, control.offers, control.hosts, {})  # A hopeless wish fails at once.
     memory, failed = None, {}
-    if len(set(control.hosts)) == 1 and discovery.all_share_memory(control.offers):
+    if len(set(control.hosts)) == 1 and selection.all_share_memory(control.offers):
         try:
             memory = await open_backend(
                 control, discovery.SHM, deadline, SharedMemory, SharedMemory.close, None
@@ -42,9 +42,9 @@ async def open_log(
         if engine is not None:
             undo.callback(run_last, engine, engine.close, "aiocoll-close")
         undo.callback(_abort, on_gpu)
-        bypass = all(offer.bypass for offer in discovery.distinct(control.offers).values())
+        bypass = all(offer.bypass for offer in selection.distinct(control.offers).values())
         host = None
-        if isinstance(backend, Backend) and discovery.all_share_memory(control.offers):
+        if isinstance(backend, Backend) and selection.all_share_memory(control.offers):
             host, threads = await open_host(control, name, backend, threads, deadline, undo)
         log = Log(control.rank, control.size, memory, engine, threads, bypass=bypass, host=host)
         undo.pop_all()

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aiocoll._arrays.binding import Binding
-from aiocoll._backends.discovery import distinct
+from aiocoll._backends.selection import distinct
 from aiocoll._control import ControlChannel
 from aiocoll._control.deadline import until, with_grace
 from aiocoll._control.labels import add_legend

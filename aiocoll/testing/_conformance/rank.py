@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from functools import cache
 
-from aiocoll._backends import discovery
+from aiocoll._backends import discovery, selection
 from aiocoll.testing._conformance.arrays import Arrays
 from aiocoll.testing._conformance.gpu_arrays import find_gpu_arrays
 from aiocoll.testing._conformance.suite_rank import SuiteRank
@@ -24,7 +24,7 @@ def prepare(backend: str, device: str, place: str, token: str, process: int) -> 
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     # Asked here, since the answer may depend on the launcher.
     backend = discovery.installed_name(backend)
-    discovery.make_offer(backend, True, None if device == "cuda" else discovery.AUTO)
+    selection.make_offer(backend, True, None if device == "cuda" else discovery.AUTO)
     arrays = find_gpu_arrays(process) if device == "cuda" else Arrays()
     _rank_among = cache(lambda pids: SuiteRank(backend, arrays, place, pids))
     return discovery.load(backend).survives_killed_ranks

@@ -4,11 +4,11 @@ import os
 
 from socket_backend import SocketBackend
 
-from aiocoll._backends import discovery
+from aiocoll._backends import selection
 
 __all__ = ["SocketBackend"]
 
-_all_share_memory = discovery.all_share_memory
+_all_share_memory = selection.all_share_memory
 
 
 def _unless_apart(offers):
@@ -16,4 +16,4 @@ def _unless_apart(offers):
     return "TEST_RANKS_APART" not in os.environ and _all_share_memory(offers)
 
 
-discovery.all_share_memory = _unless_apart
+selection.all_share_memory = _unless_apart

@@ -11,7 +11,7 @@ import pytest
 from waiting import eventually, failure
 
 import aiocoll
-from aiocoll._backends import discovery, launcher
+from aiocoll._backends import launcher, selection
 from aiocoll.testing import Ranks, local_groups
 
 CYCLES = int(os.environ.get("AIOCOLL_TEST_CYCLES", 60))
@@ -85,7 +85,7 @@ def test_keyed_operations_leak_nothing(backend):
 
 
 def test_an_abort_lets_go_of_a_large_object_that_was_crossing_the_network(monkeypatch):
-    monkeypatch.setattr(discovery, "all_share_memory", lambda offers: False)
+    monkeypatch.setattr(selection, "all_share_memory", lambda offers: False)
     before = set(launcher._running)
     with local_groups(2, backend="zmq") as (sender, receiver):
         ends = sender.send_object(bytes(64 * 2**20), 1), receiver.recv_object(0)

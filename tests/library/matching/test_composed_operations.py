@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from aiocoll._algorithms.packing import CHUNK_BYTES
-from aiocoll._backends import discovery
+from aiocoll._backends import selection
 from aiocoll.testing import local_groups
 from aiocoll.testing._conformance.reference import UFUNCS
 
@@ -216,7 +216,7 @@ def test_a_message_passes_a_collective_that_waits():
 
 
 def test_a_lone_rank_needs_no_plugin(monkeypatch):
-    monkeypatch.setattr(discovery, "choose", lambda *arguments, **options: "solo")
+    monkeypatch.setattr(selection, "choose", lambda *arguments, **options: "solo")
     with local_groups(1) as groups:
         assert groups[0].backends == {"cpu": "solo"}
         check_reductions(groups, "float16", "avg", 9)

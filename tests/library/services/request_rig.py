@@ -7,7 +7,7 @@ import anyio
 import numpy as np
 import pytest
 
-from aiocoll._backends import discovery
+from aiocoll._backends import selection
 from aiocoll.testing import local_groups
 
 LARGE = 100_000
@@ -34,7 +34,7 @@ def anyio_backend(setting):
 def groups(setting, caplog, monkeypatch):
     """Three ranks, whose log is in shared memory or goes through a sequencer."""
     if setting[2]:
-        monkeypatch.setattr(discovery, "all_share_memory", lambda offers: False)
+        monkeypatch.setattr(selection, "all_share_memory", lambda offers: False)
     with local_groups(3, backend="zmq" if setting[2] else "shm") as groups:
         assert groups[0]._dispatcher.log.shared is not setting[2]
         yield groups

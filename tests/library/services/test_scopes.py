@@ -21,7 +21,7 @@ from request_rig import (  # noqa: F401
 )
 
 import aiocoll
-from aiocoll._backends import discovery
+from aiocoll._backends import selection
 from aiocoll._core import limits
 from aiocoll.testing import local_groups
 
@@ -229,7 +229,7 @@ def test_in_plain_code_on_the_fast_path():
 def test_a_scope_that_a_rank_never_enters_is_retired(backend, monkeypatch):
     """The late rank's calls fail, and so do those of a new use, which they could otherwise meet."""
     monkeypatch.setattr(limits, "KEY_MEMORY_SECONDS", 0.01)
-    monkeypatch.setattr(discovery, "all_share_memory", lambda offers: backend == "shm")
+    monkeypatch.setattr(selection, "all_share_memory", lambda offers: backend == "shm")
     with local_groups(2, backend=backend) as (first, second), first.scope("long") as long:
         waiting = long.barrier()
         with pytest.raises(aiocoll.CollectiveTimeout), first.scope("alone", timeout=0) as early:

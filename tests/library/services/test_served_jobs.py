@@ -20,7 +20,7 @@ from waiting import eventually
 
 import aiocoll
 from aiocoll._api.services import requests
-from aiocoll._backends import discovery
+from aiocoll._backends import discovery, selection
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -109,7 +109,7 @@ def test_across_hosts(across_hosts):  # noqa: F811
 
 def call_past_a_freeze(role):
     """Rank 0 freezes: as the sequencer before two calls, or as a peer in a call's transfer."""
-    discovery.all_share_memory = lambda offers: role == "peer"
+    selection.all_share_memory = lambda offers: role == "peer"
     requests._SETTLE_SECONDS = 0.05
 
     async def handler(scope, x, use):
