@@ -4,8 +4,9 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, TypeVarTuple
 
+from aiocoll._core.call_keys import encode_key
 from aiocoll._core.future import Future
-from aiocoll._core.validation import check_rank, encode_key
+from aiocoll._core.validation import check_rank
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan
 from aiocoll._runtime.lifecycle import GroupRuntime

@@ -14,8 +14,8 @@ from aiocoll._api.pending_join import Join
 from aiocoll._api.services.channel import Channel
 from aiocoll._api.services.scope import Scope, ScopeBlock
 from aiocoll._api.services.service import Service
+from aiocoll._core.call_keys import scope_name, service_name
 from aiocoll._core.future import Future
-from aiocoll._core.validation import scope_name, service_name
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll._runtime.stats import Stats
 

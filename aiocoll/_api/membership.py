@@ -9,9 +9,10 @@ from aiocoll._api.communicator import Communicator
 from aiocoll._api.pending_join import Join
 from aiocoll._control.membership.reconfiguration import describe
 from aiocoll._control.membership.vote import Count
+from aiocoll._core.call_keys import encode_key
 from aiocoll._core.future import Future, all_settled
 from aiocoll._core.shared_wait import SharedWait
-from aiocoll._core.validation import check_count, check_rank, check_seconds, encode_key, integer
+from aiocoll._core.validation import check_count, check_rank, check_seconds, integer
 from aiocoll._ops import fixed_size
 from aiocoll._ops.steps import Plan
 from aiocoll._runtime.lifecycle import GroupRuntime

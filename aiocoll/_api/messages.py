@@ -4,8 +4,8 @@ from typing import Any, Unpack, overload
 
 from aiocoll._api.base_communicator import BaseCommunicator
 from aiocoll._api.hints import A, ArrayOf, Key, MessageOptions, T
+from aiocoll._core.call_keys import encode_key
 from aiocoll._core.future import Future
-from aiocoll._core.validation import encode_key
 from aiocoll._ops import p2p
 from aiocoll._ops.operands import Operands
 

@@ -17,11 +17,11 @@ from typing import Any
 
 from aiocoll._api.base_communicator import scoped_threads
 from aiocoll._api.group import Group, open_groups
+from aiocoll._core.call_keys import decode_key, encode_key
 from aiocoll._core.errors import CollectiveTimeout, WithdrawnError
 from aiocoll._core.future import Future, in_callback, unlogged
 from aiocoll._core.limits import MAX_NAME_BYTES
 from aiocoll._core.locks import new_lock
-from aiocoll._core.validation import decode_key, encode_key
 from aiocoll._ops import fixed_size
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan

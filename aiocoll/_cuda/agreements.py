@@ -6,9 +6,9 @@ from typing import Any, Final
 
 import numpy as np
 
+from aiocoll._core.call_keys import internal_key
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import Done, Gone, Lost, Outcome, Received
-from aiocoll._core.validation import internal_key
 from aiocoll._cuda.launch_order import Launch
 from aiocoll._log.endpoint import Log
 from aiocoll.backend import DONE, Buffer, Call

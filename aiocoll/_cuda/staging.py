@@ -10,9 +10,9 @@ from msgspec import Struct
 from aiocoll._algorithms.compose import COLLECTIVES
 from aiocoll._algorithms.memory import Array
 from aiocoll._algorithms.plan import MESSAGES
+from aiocoll._core.call_keys import internal_key
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import Received
-from aiocoll._core.validation import internal_key
 from aiocoll._cuda.completing import BlockingEngine, Completion
 from aiocoll._cuda.memory import SLAB_BYTES, aligned
 from aiocoll._cuda.view import DeviceView

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import IO
 
 from aiocoll._core import reactor
+from aiocoll._core.call_keys import decode_key
 from aiocoll._core.future import Future, Promise
 from aiocoll._core.threads import run_alone
-from aiocoll._core.validation import decode_key
 from aiocoll._diagnostics.history import Span
 
 _log = logging.getLogger("aiocoll")

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from aiocoll import _native
+from aiocoll._core.call_keys import internal_key
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import DONE, Done, Outcome, Received
 from aiocoll._core.threads import run_soon
-from aiocoll._core.validation import internal_key
 from aiocoll.backend import Backend, Buffer, Call
 
 _TAG = internal_key(-3)

@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from aiocoll._core.validation import internal_key
+from aiocoll._core.call_keys import internal_key
 from aiocoll._ops.steps import Plan, RankInfo
 from aiocoll.backend import Buffer, Call
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from aiocoll._control.labels import add_legend
+from aiocoll._core.call_keys import DRAINED, OUTCOME, decode_key, describe_scope, split_scope
 from aiocoll._core.errors import CollectiveError
 from aiocoll._core.future import WATCH
 from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Gone, Lost, Outcome
 from aiocoll._core.timers import Deadlines
-from aiocoll._core.validation import DRAINED, OUTCOME, decode_key, describe_scope, split_scope
 from aiocoll._log.link import LogLink
 from aiocoll._runtime.failures import cut, explain
 from aiocoll._runtime.lazy_scheduler import LazyScheduler

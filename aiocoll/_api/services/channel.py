@@ -11,11 +11,12 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from aiocoll._api.services.anyio_backend import anyio_loaded
 from aiocoll._api.services.channel_end import ChannelEnd, cause_of, is_end, is_miss
+from aiocoll._core.call_keys import encode_key
 from aiocoll._core.errors import CollectiveError, GroupClosedError, MismatchError, PeerLostError
 from aiocoll._core.future import Future
 from aiocoll._core.limits import MAX_CHANNEL_CAPACITY
 from aiocoll._core.outcomes import Withdrawn
-from aiocoll._core.validation import check_integer, check_rank, encode_key
+from aiocoll._core.validation import check_integer, check_rank
 from aiocoll._runtime.dispatcher import Dispatcher
 
 # The asyncio tasks whose cancellation came too late for a send, and is yet to be made again.

@@ -17,12 +17,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from aiocoll._core.call_keys import encode_key
 from aiocoll._core.errors import CollectiveError, MismatchError
 from aiocoll._core.future import Future, Promise
 from aiocoll._core.locks import new_lock
 from aiocoll._core.outcomes import Mismatch, Outcome, Received, Withdrawn
 from aiocoll._core.threads import run_soon
-from aiocoll._core.validation import encode_key
 from aiocoll._ops import channel_items, p2p
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan

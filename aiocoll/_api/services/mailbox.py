@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from aiocoll._api.services.scope_calls import ScopeCalls
+from aiocoll._core.call_keys import internal_key
 from aiocoll._core.future import PEEK, WATCH, Future
-from aiocoll._core.validation import internal_key
 from aiocoll._ops.steps import Plan
 from aiocoll._runtime.dispatcher import Dispatcher
 from aiocoll._runtime.operation import Operation

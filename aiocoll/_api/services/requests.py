@@ -19,6 +19,7 @@ from aiocoll._api.services.scope import Scope, finish, next_turn, settle, wait_s
 from aiocoll._api.services.scope_calls import ScopeCalls, explain_exit, unwrap_loss
 from aiocoll._api.services.slots import Slots
 from aiocoll._arrays.adapter import Array
+from aiocoll._core.call_keys import DRAINED, OUTCOME, describe_scope, split_scope
 from aiocoll._core.errors import (
     CollectiveError,
     CollectiveTimeout,
@@ -31,7 +32,7 @@ from aiocoll._core.errors import (
     name_ranks,
 )
 from aiocoll._core.future import Future, Promise, all_settled, first_settled, unlogged
-from aiocoll._core.validation import DRAINED, OUTCOME, check_seconds, describe_scope, split_scope
+from aiocoll._core.validation import check_seconds
 from aiocoll._runtime.lifecycle import GroupRuntime
 
 _log = logging.getLogger("aiocoll")

@@ -12,8 +12,9 @@ import anyio
 from aiocoll._api.communicator import Communicator
 from aiocoll._api.services.anyio_backend import anyio_loaded
 from aiocoll._api.services.scope_calls import ScopeCalls, explain_exit
+from aiocoll._core.call_keys import describe_scope
 from aiocoll._core.future import Future
-from aiocoll._core.validation import check_seconds, describe_scope
+from aiocoll._core.validation import check_seconds
 from aiocoll._core.wakeups import yield_to_loop
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from traceback import format_exception
 from typing import Any
 
+from aiocoll._core.call_keys import END_OF_SCOPE, describe_scope, encode_key
 from aiocoll._core.errors import CollectiveError, PeerLostError, ScopeWithdrawn
 from aiocoll._core.future import Future, Promise, all_settled, unlogged
 from aiocoll._core.outcomes import DONE
-from aiocoll._core.validation import END_OF_SCOPE, describe_scope, encode_key
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan
 from aiocoll._runtime.dispatcher import Dispatcher

@@ -16,11 +16,12 @@ from aiocoll._api.services.requests import Requests
 from aiocoll._api.services.scope import Scope, ScopeBlock, next_turn, wait_shielded
 from aiocoll._api.services.scope_calls import explain_exit, unwrap_loss
 from aiocoll._api.services.service import Service
+from aiocoll._core.call_keys import OUTCOME, describe_scope
 from aiocoll._core.errors import CollectiveError, GroupClosedError, PeerLostError, ScopeWithdrawn
 from aiocoll._core.future import Future, unlogged
 from aiocoll._core.limits import MAX_SERVICE_LIMIT
 from aiocoll._core.outcomes import Mismatch
-from aiocoll._core.validation import OUTCOME, check_integer, describe_scope
+from aiocoll._core.validation import check_integer
 from aiocoll._runtime.failures import explain
 from aiocoll._runtime.lifecycle import GroupRuntime
 
