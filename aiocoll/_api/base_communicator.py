@@ -120,7 +120,7 @@ class BaseCommunicator:
         operands: Operands | None,
     ) -> Future[Any]:
         if scoped_threads and (scope := scoped_threads.get(get_ident())):
-            future: Future[Any] = scope.start(self, kind, key, peer, plan, timeout, operands)
+            future: Future[Any] = scope._start(self, kind, key, peer, plan, timeout, operands)
             return future
         return self._dispatcher.start(kind, key, peer, plan, timeout, operands)
 

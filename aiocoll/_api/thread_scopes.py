@@ -137,7 +137,7 @@ class ThreadScope:
             for future in futures.copy():
                 future.withdraw()
 
-    def start(
+    def _start(
         self,
         group: Group,
         kind: str,
@@ -147,12 +147,7 @@ class ThreadScope:
         timeout: object,
         operands: Operands | None,
     ) -> Future[Any]:
-        """Start one of the group's operations in this scope, in place of its dispatcher.
-
-        Args:
-            group: Whose operation it is.
-            kind, key, peer, plan, timeout, operands: For the group's dispatcher.
-        """
+        """Start one of the group's operations in this scope, in place of its dispatcher."""
         start = group._dispatcher.start
         if in_callback() or kind == "split":
             return start(kind, key, peer, plan, timeout, operands)
