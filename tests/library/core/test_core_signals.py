@@ -5,14 +5,19 @@ import itertools
 import signal
 import sys
 import threading
+import time
+from functools import partial
 
 import numpy as np
 import pytest
 from waiting import PATIENCE, assert_usable, eventually, failure
 
 import aiocoll
+from aiocoll._core import reactor
 from aiocoll._core.locks import InterruptSafeEvent, interrupt_safe_lock
-from aiocoll._core.threads import run_alone
+from aiocoll._core.threads import _Pool, run_alone
+from aiocoll._core.timers import Deadlines
+from aiocoll._core.wakeups import _Waker
 from aiocoll._runtime.operation import Operation
 from aiocoll.lowlevel import derive
 
@@ -162,6 +167,34 @@ def test_ctrl_c_does_not_make_a_derived_future_finish_twice():
         future.wait()
     assert "interrupted" in str(future.exception())
     assert total == 4
+
+
+def use_a_deadline():
+    deadlines = Deadlines()
+    return lambda action: deadlines.set(0.001, action)
+
+
+def use_a_worker():
+    return _Pool().submit
+
+
+def use_another_loop():
+    return _Waker(reactor.loop()).call
+
+
+@pytest.mark.parametrize("make", [use_a_deadline, use_a_worker, use_another_loop])
+def test_ctrl_c_in_a_hand_over_to_another_thread_spares_later_ones(make, monkeypatch):
+    monkeypatch.setattr("aiocoll._core.threads._IDLE_SECONDS", 0.001)
+    for step in itertools.count():
+        hand_over = make()
+        with contextlib.suppress(KeyboardInterrupt):
+            interrupt(partial(hand_over, lambda: None), step, ctrl_c)
+            break
+        for later in threading.Event(), threading.Event():
+            hand_over(later.set)
+            assert later.wait(PATIENCE)
+            time.sleep(0.01)  # An idle worker ends.
+    assert step > 2
 
 
 def hold(lock):
