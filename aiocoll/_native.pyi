@@ -75,17 +75,19 @@ class Endpoint:
     ) -> Endpoint: ...
     def submit(self, call: object, holder: object, /) -> int:
         """Give the call's handle, and set it as ``holder._handle`` before anything can end it."""
-    def use_futures(self, *arguments: object) -> None:
+    def prepare_offers(self, *arguments: object) -> None:
         """native/python/offering.hpp describes it."""
+    def take_offers(self, wanted: bool, /) -> None: ...
     def offer(
         self,
-        dispatcher: object,
         kind: str,
-        key: object,
         peer: object,
         t: object,
         option: object,
         out: object,
+        key: object,
+        timeout: object,
+        stream: object,
         /,
     ) -> Any:
         """Start a call from the user's unchecked arguments and give its future, or None."""

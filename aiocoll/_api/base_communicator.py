@@ -9,12 +9,10 @@ from aiocoll._core.future import Future
 from aiocoll._core.validation import check_rank
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan
+from aiocoll._runtime.fast_path import scoped_threads
 from aiocoll._runtime.lifecycle import GroupRuntime
 
 Arguments = TypeVarTuple("Arguments")
-
-# The `ThreadScope` of each thread that is in one. Its operations do not take the fast path.
-scoped_threads: dict[int, Any] = {}
 
 
 class BaseCommunicator:
@@ -24,6 +22,9 @@ class BaseCommunicator:
         self._runtime = runtime
         self._dispatcher = runtime.dispatcher
         self._fast_path = runtime.dispatcher.fast_path
+        # Starts a call on the fast path, or gives None. It is called with no Python function in
+        # between, each of which would take a tenth of a small operation's time.
+        self._offer = self._fast_path.offer
         self._info = runtime.dispatcher.info
         self._check = runtime.checks
 
@@ -37,48 +38,13 @@ class BaseCommunicator:
         """How many ranks the group has, lost ones included."""
         return self._info.size
 
-    def _offer(
-        self,
-        kind: str,
-        peer: object,
-        t: object,
-        option: object,
-        out: object,
-        key: object,
-        timeout: object,
-        stream: object,
-    ) -> Future[Any] | None:
-        """Start a call on the fast path, if that takes it. ``key`` may be a tag."""
-        if stream is not None or (scoped_threads and get_ident() in scoped_threads):
+    def _for_objects(self) -> Operands | None:
+        """The fast path's option for a call that gets objects, whose arrays may be for a GPU."""
+        if not self._info.gpu.note_caller():
             return None
-        if not self._check and key is not None and self._dispatcher.counts_as(kind) == "barrier":
-            return None
-        if timeout is not None:
-            return self._fast_path.offer(kind, key, peer, t, option, out, timeout)
-        return self._fast_path.take_plain(self._dispatcher, kind, key, peer, t, option, out)
-
-    def _offer_unprompted(
-        self,
-        kind: str,
-        peer: object,
-        t: object,
-        like: object,
-        out: object,
-        key: object,
-        timeout: object,
-        stream: object,
-    ) -> Future[Any] | None:
-        """As `_offer`, for a call that may be sent arrays for a GPU without having shown one."""
-        if like is not None:
-            return None
-        operands = None
-        if self._info.gpu.note_caller():
-            # Other ranks' GPUs would wait for such a call, which only a plan tells at once.
-            if not kind.endswith("_object") or stream is not None:
-                return None
-            operands = Operands(self._info, None)
-            operands.expect(None)
-        return self._offer(kind, peer, t, operands, out, key, timeout, stream)
+        operands = Operands(self._info, None)
+        operands.expect(None)
+        return operands
 
     def _collective(
         self,

@@ -2,11 +2,12 @@
 
 from typing import Any, Unpack, overload
 
-from aiocoll._api.base_communicator import BaseCommunicator, scoped_threads
+from aiocoll._api.base_communicator import BaseCommunicator
 from aiocoll._api.hints import Key, Options, T
 from aiocoll._arrays.dtypes import Op
 from aiocoll._core.future import Future
 from aiocoll._ops import fixed_size, variable_size
+from aiocoll._runtime.fast_path import scoped_threads
 
 
 class Collectives(BaseCommunicator):
@@ -45,18 +46,7 @@ class Collectives(BaseCommunicator):
             await group.allreduce(gradients, "avg")
             totals = await group.allreduce({"loss": 0.25, "samples": 32})
         """
-        if (
-            timeout is None
-            and stream is None
-            and (key is None or self._check)
-            and not scoped_threads
-        ):
-            # Spelled out, since every call here is a tenth of a small operation's time.
-            take = self._fast_path.take_plain
-            future: Future[T] | None = take(self._dispatcher, "allreduce", key, None, t, op, None)
-        else:
-            future = self._offer("allreduce", None, t, op, None, key, timeout, stream)
-        if future is not None:
+        if future := self._offer("allreduce", None, t, op, None, key, timeout, stream):
             return future
         if self._fast_path.repeats and stream is None and not scoped_threads:
             encoded = b"" if key is None else self._encode(key)
@@ -198,7 +188,9 @@ class Collectives(BaseCommunicator):
             config = await group.broadcast_object(load() if group.rank == 0 else None)
         """
         kind, make_plan = "broadcast_object", variable_size.broadcast_object
-        if future := self._offer_unprompted(kind, root, o, like, None, key, timeout, stream):
+        if like is None and (
+            future := self._offer(kind, root, o, self._for_objects(), None, key, timeout, stream)
+        ):
             return future
         return self._collective(kind, key, timeout, stream, make_plan, o, root, like)
 
@@ -230,6 +222,8 @@ class Collectives(BaseCommunicator):
                 times out, or a type is not registered here.
         """
         kind, make_plan = "allgather_object", variable_size.allgather_object
-        if future := self._offer_unprompted(kind, None, o, like, None, key, timeout, stream):
+        if like is None and (
+            future := self._offer(kind, None, o, self._for_objects(), None, key, timeout, stream)
+        ):
             return future
         return self._collective(kind, key, timeout, stream, make_plan, o, like)

@@ -277,7 +277,9 @@ class Gathering(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
                 times out.
         """
-        if future := self._offer_unprompted("scatter", root, t, like, out, key, timeout, stream):
+        # Other ranks' GPUs would wait for the match, which only a plan passes on at once.
+        on_host = like is None and not self._info.gpu.note_caller()
+        if on_host and (future := self._offer("scatter", root, t, None, out, key, timeout, stream)):
             return future
         make_plan = variable_size.scatter
         return self._collective("scatter", key, timeout, stream, make_plan, t, root, out, like)

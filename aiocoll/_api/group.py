@@ -7,7 +7,6 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any, Self, TypeVar, TypeVarTuple
 
-from aiocoll._api.base_communicator import scoped_threads
 from aiocoll._api.hints import Key
 from aiocoll._api.membership import Membership
 from aiocoll._api.pending_join import Join
@@ -16,6 +15,7 @@ from aiocoll._api.services.scope import Scope, ScopeBlock
 from aiocoll._api.services.service import Service
 from aiocoll._core.call_keys import scope_name, service_name
 from aiocoll._core.future import Future
+from aiocoll._runtime.fast_path import scoped_threads
 from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll._runtime.stats import Stats
 

@@ -102,11 +102,9 @@ class Messages(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, or it is withdrawn or
                 times out.
         """
-        if out is None or like is not None:
-            future = self._offer_unprompted("recv", src, None, like, out, tag, timeout, stream)
-        else:
-            future = self._offer("recv", src, None, None, out, tag, timeout, stream)
-        if future is not None:
+        # Other ranks' GPUs would wait for the match, which only a plan passes on at once.
+        on_host = like is None and (out is not None or not self._info.gpu.note_caller())
+        if on_host and (future := self._offer("recv", src, None, None, out, tag, timeout, stream)):
             return future
         src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
@@ -168,10 +166,12 @@ class Messages(BaseCommunicator):
             CollectiveError: From the future, if ranks disagree, one is lost, it is withdrawn or
                 times out, or a type is not registered here.
         """
-        future = self._offer_unprompted("recv_object", src, None, like, None, tag, timeout, stream)
-        if future is not None:
+        kind = "recv_object"
+        if like is None and (
+            future := self._offer(kind, src, None, self._for_objects(), None, tag, timeout, stream)
+        ):
             return future
         src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")
         operands = Operands(self._info, stream)
         plan = p2p.recv_object(operands, src, like)
-        return self._start("recv_object", key, src, plan, timeout, operands)
+        return self._start(kind, key, src, plan, timeout, operands)

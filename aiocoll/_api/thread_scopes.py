@@ -15,7 +15,6 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from aiocoll._api.base_communicator import scoped_threads
 from aiocoll._api.group import Group, open_groups
 from aiocoll._core.call_keys import decode_key, encode_key
 from aiocoll._core.errors import CollectiveTimeout, WithdrawnError
@@ -25,6 +24,7 @@ from aiocoll._core.locks import new_lock
 from aiocoll._ops import fixed_size
 from aiocoll._ops.operands import Operands
 from aiocoll._ops.steps import Plan
+from aiocoll._runtime.fast_path import scoped_threads
 
 _REMEMBERED = 4096  # Withdrawn scopes.
 # A thread may wait for other ranks in ways that no future shows.

@@ -44,13 +44,14 @@ class Dispatcher(Submitter):
         *,
         op_timeout: float,
         heartbeat_timeout: float,
+        check: bool,
     ) -> None:
         super().__init__(name, link, scheduler, heartbeat_timeout)
         self.info = info
         self.gpu = info.gpu
         self.inbox = Inbox(self)
         self._op_timeout = op_timeout
-        self.fast_path = FastPath(self, self.inbox, op_timeout, allowed=not self.carries_host)
+        self.fast_path = FastPath(self, self.inbox, op_timeout, takes_keys=check)
 
     def start(
         self,

@@ -11,6 +11,7 @@ from aiocoll import _native
 from aiocoll._core.future import PEEK, Future
 from aiocoll._core.outcomes import DONE, Outcome
 from aiocoll._core.threads import run_soon
+from aiocoll._core.validation import check_seconds
 from aiocoll._runtime.base_operation import BaseOperation
 from aiocoll._runtime.begun import BegunCollective, BegunReceive
 from aiocoll._runtime.receive import Inbox
@@ -21,6 +22,9 @@ T = TypeVar("T")
 # A sweep holds the GIL, so it gives this many deadlines their timers and then pauses.
 _BATCH = 256
 _PAUSE_SECONDS = 0.001
+
+# The `ThreadScope` of each thread that is in one. Its operations do not take the fast path.
+scoped_threads: dict[int, Any] = {}
 
 
 class FastPathFuture(BaseOperation[T]):
@@ -79,21 +83,20 @@ class _Due(weakref.ref[BaseOperation[Any]]):
     at: float
 
 
-def _decline(*offered: object) -> None:
-    return None
-
-
 class FastPath:
-    """Offers one rank's calls to the native core, and keeps their deadlines."""
+    """Readies the native core to take one rank's calls, and keeps their deadlines."""
 
     def __init__(
-        self, dispatcher: Submitter, inbox: Inbox, op_timeout: float, *, allowed: bool
+        self, dispatcher: Submitter, inbox: Inbox, op_timeout: float, *, takes_keys: bool
     ) -> None:
         self._dispatcher = dispatcher
         self._op_timeout = op_timeout
-        shared = dispatcher.operations, inbox.boxes, inbox.without_out
-        dispatcher.native.use_futures(*_COMPILED, Future.__await__, *shared)
-        self._offer: Any = dispatcher.native.offer if allowed else _decline
+        shared = scoped_threads, dispatcher.operations, inbox.boxes, inbox.without_out
+        native = dispatcher.native
+        native.prepare_offers(
+            *_COMPILED, Future.__await__, *shared, takes_keys, dispatcher, op_timeout
+        )
+        self.offer: Callable[..., Future[Any] | None] = native.offer
         self._untimed: set[_Due] = set()
         self._sweep_at = math.inf
         self._timer: int | None = None
@@ -102,50 +105,30 @@ class FastPath:
         self.allow(True)
 
     def allow(self, usable: bool) -> None:
-        self._take: Any = self._offer if usable else _decline
-        # For a call with no timeout of its own.
-        self.take_plain: Callable[..., Future[Any] | None] = (
-            self._take if self._op_timeout == math.inf else self._take_timed
-        )
-
-    def offer(
-        self,
-        kind: str,
-        key: object,
-        peer: object,
-        t: object,
-        option: object,
-        out: object,
-        timeout: object,
-    ) -> Future[Any] | None:
-        return self._timed(timeout, self._take, self._dispatcher, kind, key, peer, t, option, out)
+        self._usable = usable and not self._dispatcher.carries_host
+        self._dispatcher.native.take_offers(self._usable)
 
     def offer_repeat(
         self, t: object, op: object, key: bytes, timeout: object
     ) -> Future[Any] | None:
-        if self._take is _decline:
-            return None
-        return self._timed(timeout, self.repeats.offer, t, op, key)
-
-    def _timed(self, timeout: object, take: Any, *call: object) -> Future[Any] | None:
-        if timeout is None:
-            timeout = self._op_timeout
-        elif type(timeout) is not float and (type(timeout) is not int or timeout.bit_length() > 63):
-            return None
-        if not timeout >= 0:
-            return None
-        future: BaseOperation[Any] | None = take(*call)
-        if future is not None and timeout != math.inf:
-            due = _Due(future, self._untimed.discard)
-            due.at = monotonic() + timeout
-            self._untimed.add(due)
-            if due.at < self._sweep_at:
-                self._sweep_by(due.at)
+        try:
+            seconds = self._op_timeout if timeout is None else check_seconds(timeout, "timeout")
+        except (TypeError, ValueError):
+            return None  # The plan raises it.
+        future: FastPathFuture[Any] | None = (
+            self.repeats.offer(t, op, key) if self._usable else None
+        )
+        if future is not None and seconds != math.inf:
+            self.time(future, seconds)
         return future
 
-    def _take_timed(self, _: object, *call: Any) -> Future[Any] | None:
-        kind, key, peer, t, option, out = call
-        return self.offer(kind, key, peer, t, option, out, None)
+    def time(self, future: BaseOperation[Any], seconds: float) -> None:
+        """Give a call that has just started its deadline. Native code calls this too."""
+        due = _Due(future, self._untimed.discard)
+        due.at = monotonic() + seconds
+        self._untimed.add(due)
+        if due.at < self._sweep_at:
+            self._sweep_by(due.at)
 
     def _sweep_by(self, due: float) -> None:
         """Nearly all calls end in time, so they share one timer: that of the first to be due."""

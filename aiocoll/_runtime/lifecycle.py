@@ -93,6 +93,7 @@ class GroupRuntime:
             self._scheduler,
             op_timeout=settings.op_timeout,
             heartbeat_timeout=settings.heartbeat_timeout,
+            check=settings.check,
         )
         self.trace = Trace(
             settings.trace_folder,

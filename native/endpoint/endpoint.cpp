@@ -279,7 +279,7 @@ void Endpoint::paired(const Match& match, std::string_view signature, std::strin
     outcome.order = order;
     outcome.code = Code::Received;
     outcome.rank = op->partner = match.sender;
-    outcome.texts = {std::string(signature)};
+    if (!op->last_step) outcome.texts.emplace_back(signature);
     if (op->outputs.list.empty()) {
       outcome.data = allocate_message(match.extent);
       outcome.data_bytes = match.extent;

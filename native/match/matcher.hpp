@@ -133,6 +133,7 @@ class Matcher {
   void expire(uint64_t time_ns);
 
   const std::string& channel_key(const Record& record);
+  std::string spare_text();
   void post(const Record& record, Op* mine);
   std::deque<Post>* partners_of(const Post& post, Channel::Side& side, int sender) const;
   void pair(const Post& send, const Post& receive);
@@ -194,7 +195,7 @@ class Matcher {
   std::vector<std::unique_ptr<Round>> spare_rounds_;
   std::vector<decltype(Space::keyed)::node_type> spare_keys_;
   Channels::node_type spare_channel_;
-  std::string lookup_;
+  std::string spare_texts_[2], lookup_;
 };
 
 inline Failure withdrawal(const Record& record, std::vector<int> missing) {

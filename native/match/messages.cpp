@@ -11,11 +11,16 @@ const std::string& Matcher::channel_key(const Record& record) {
   return lookup_.append(record.key());
 }
 
+std::string Matcher::spare_text() {
+  return std::exchange(spare_texts_[0], std::move(spare_texts_[1]));
+}
+
 void Matcher::post(const Record& record, Op* mine) {
   const bool sending = record.kind == Kind::Send;
   const int sender = sending ? record.rank : record.peer;
   Post post{{record.rank, record.serial, mine}, record.peer, record.time_ns, record.number,
-            next_position_++, record.flags, std::string(record.text()), {}, {}};
+            next_position_++, record.flags, spare_text(), {}, {}};
+  post.signature = record.text();
   if (sending && (rank_ == kAnyRank || rank_ == record.peer)) post.payload = record.payload();
   if (record.type == Record::Refusal) post.failure = withdrawal(record, {});
 
@@ -29,6 +34,8 @@ void Matcher::post(const Record& record, Op* mine) {
   Channel& channel = entry->second;
   if (auto* partners = partners_of(post, sending ? channel.receives : channel.sends, sender)) {
     sending ? pair(post, partners->front()) : pair(partners->front(), post);
+    spare_texts_[0] = std::move(post.signature);
+    spare_texts_[1] = std::move(partners->front().signature);
     partners->pop_front();
     --channel.posts;
   } else if (const Failure why = hopeless(post)) {

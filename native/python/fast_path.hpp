@@ -11,7 +11,7 @@ namespace aiocoll {
 
 // The arguments of `Endpoint.offer`, in their order.
 struct Offer {
-  PyObject *dispatcher, *kind, *key, *peer, *t, *option, *out;
+  PyObject *kind, *peer, *t, *option, *out, *key, *timeout, *stream;
 };
 
 // How the signature of an array's message starts.
@@ -84,7 +84,7 @@ class OfferReader {
     constexpr size_t kMaxName = 256;  // MAX_NAME_BYTES
     op_.key.clear();
     if (offer_.key == Py_None) return !is_message(op_.kind);
-    if (PyBool_Check(offer_.key)) return false;
+    if (PyBool_Check(offer_.key) || !(s_.takes_keys || is_message(op_.kind))) return false;
     // A scope's ScopedKey, which is encoded already. Plain bytes are a user's mistake.
     if (PyBytes_Check(offer_.key) && !PyBytes_CheckExact(offer_.key)) {
       return is_scoped(op_.key = to_key(offer_.key));

@@ -70,6 +70,9 @@ PyObject* poll(PyObject*, State& s, Args args) {
     slot = launch_matched(s) ? find_slot(s, args[0]) : nullptr;
   }
   if (!slot) Py_RETURN_NONE;
+  // Whoever spins reads the result next.
+  const bool may_complete = slot->has_steps && (!slot->may_give_back() || mode == Endpoint::Spin);
+  if (may_complete && complete(s, *slot)) Py_RETURN_NONE;
   return s.take(*slot).release();
 }
 
@@ -212,8 +215,9 @@ PyMethodDef method(const char* name) {
 
 PyMethodDef endpoint_methods[] = {
     method<submit, 2>("submit"),
-    method<use_futures, 7>("use_futures"),
-    method<offer, 7>("offer"),
+    method<prepare_offers, 11>("prepare_offers"),
+    method<take_offers, 1>("take_offers"),
+    method<offer, 8>("offer"),
     method<poll, 2>("poll"),
     method<withdraw, 2>("withdraw"),
     method<refuse, 5>("refuse"),

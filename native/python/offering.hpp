@@ -1,6 +1,8 @@
 // The methods of an endpoint by which the fast path starts a call.
 #pragma once
 
+#include <cmath>
+
 #include "python/futures.hpp"
 
 namespace aiocoll {
@@ -12,19 +14,45 @@ inline Ref to_future_type(PyObject* type) {
   return share(type);
 }
 
+inline Ref to_dict(PyObject* dict) {
+  if (!PyDict_CheckExact(dict)) raise(PyExc_TypeError, "a dict is needed");
+  return share(dict);
+}
+
 // Takes the members of State that it sets, in their order here.
-inline PyObject* use_futures(PyObject*, State& s, Args args) {
-  if (!PyDict_CheckExact(args[4]) || !PyDict_CheckExact(args[5]) || !PySet_Check(args[6])) {
-    raise(PyExc_TypeError, "two dicts and a set are needed");
-  }
+inline PyObject* prepare_offers(PyObject*, State& s, Args args) {
   s.future_type = to_future_type(args[0]);
   s.steps_type = to_future_type(args[1]);
   s.receive_type = to_future_type(args[2]);
   s.core_await = share(args[3]);
-  s.operations = share(args[4]);
-  s.disturbed_tags = share(args[5]);
-  s.receives_without_out = share(args[6]);
+  s.scoped_threads = to_dict(args[4]);
+  s.operations = to_dict(args[5]);
+  s.disturbed_tags = to_dict(args[6]);
+  if (!PySet_Check(args[7])) raise(PyExc_TypeError, "a set is needed");
+  s.receives_without_out = share(args[7]);
+  s.takes_keys = args[8] == Py_True;
+  s.dispatcher = own(PyWeakref_NewRef(args[9], nullptr));
+  s.op_timeout = PyFloat_AsDouble(args[10]);
+  return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+}
+
+inline PyObject* take_offers(PyObject*, State& s, Args args) {
+  s.takes_offers = args[0] == Py_True && s.receives_without_out;
   Py_RETURN_NONE;
+}
+
+// Negative or NaN for a timeout that is left to the core.
+inline double seconds_of(const State& s, PyObject* timeout) {
+  if (timeout == Py_None) return s.op_timeout;
+  if (PyFloat_CheckExact(timeout)) return PyFloat_AS_DOUBLE(timeout);
+  int overflow;
+  return PyLong_CheckExact(timeout) ? PyLong_AsLongLongAndOverflow(timeout, &overflow) : -1;
+}
+
+inline bool is_in_thread_scope(const State& s) {
+  if (!PyDict_GET_SIZE(s.scoped_threads.get())) return false;
+  const Ref thread = own(PyLong_FromUnsignedLong(PyThread_get_thread_ident()));
+  return PyDict_GetItem(s.scoped_threads.get(), thread.get());
 }
 
 // A call that has finished, and only waits to be reported, gives up its claim here.
@@ -58,9 +86,11 @@ inline PyTypeObject* type_for(const State& s, const Slot& slot, const Offer& off
 }
 
 inline PyObject* offer(PyObject* self, State& s, Args args) {
-  if (!s.core_await || !s.open) Py_RETURN_NONE;
+  if (!s.takes_offers || !s.open) Py_RETURN_NONE;
   s.endpoint->expect_call();
-  const Offer offer{args[0], args[1], args[2], args[3], args[4], args[5], args[6]};
+  const Offer offer{args[0], args[1], args[2], args[3], args[4], args[5], args[6], args[7]};
+  const double seconds = seconds_of(s, offer.timeout);
+  if (!(seconds >= 0) || offer.stream != Py_None || is_in_thread_scope(s)) Py_RETURN_NONE;
   State::Blank slot = s.blank();
   Ref value = OfferReader(offer, s, *slot).read();
   if (!value) {
@@ -80,7 +110,7 @@ inline PyObject* offer(PyObject* self, State& s, Args args) {
 
   FastFuture& taken = *reinterpret_cast<FastFuture*>(future.get());
   taken.endpoint = Py_NewRef(self);
-  taken.dispatcher = Py_NewRef(offer.dispatcher);
+  taken.dispatcher = own(PyObject_CallNoArgs(s.dispatcher.get())).release();
   taken.kind = Py_NewRef(offer.kind);
   taken.key = key.release();
   taken.peer = Py_NewRef(slot->kind >= Kind::Send ? offer.peer : Py_None);
@@ -101,6 +131,10 @@ inline PyObject* offer(PyObject* self, State& s, Args args) {
   ++s.fast_path_calls[slot->name];
   s.count_bytes(*slot);
   s.start(std::move(slot), future.get());
+  if (std::isfinite(seconds)) {
+    own(PyObject_CallMethodObjArgs(get(taken.dispatcher, NAME("fast_path")).get(), NAME("time"),
+                                   future.get(), own(PyFloat_FromDouble(seconds)).get(), nullptr));
+  }
   return future.release();
 }
 

@@ -131,6 +131,10 @@ struct State {
   Claims claims;
   Ref done, describe, abridge;
   Ref future_type, steps_type, receive_type, core_await;
+  bool takes_offers = false, takes_keys = false;
+  double op_timeout = 0;
+  Ref dispatcher;      // a weak reference, since it holds the endpoint
+  Ref scoped_threads;  // a dict, by the identity of each thread whose calls all need plans
   // The core's: its unfinished operations that have plans, and what its Inbox knows of receives.
   Ref operations, disturbed_tags, receives_without_out;
   size_t receives_that_may_give_back = 0;  // the fast path's share of the last

@@ -164,7 +164,7 @@ class ChannelEnd:
         dispatcher, peer = self._dispatcher, self._peer
         is_array = channel_items.is_array(item)
         kind = "send" if is_array else "send_object"
-        if sent := dispatcher.fast_path.offer(kind, self._tag, peer, item, None, None, math.inf):
+        if sent := self._offer(kind, item, self._tag):
             return sent
         operands = Operands(dispatcher.info, None)
         if is_array or channel_items.is_batch(item):
@@ -222,8 +222,12 @@ class ChannelEnd:
     def _offer_receive(self) -> Future[object] | None:
         if self._reader.has_gpu:
             return None
-        offer = self._dispatcher.fast_path.offer
-        return offer("recv", self._peer_tag, self._peer, _BEGUN_RECEIVE, self, None, math.inf)
+        return self._offer("recv", _BEGUN_RECEIVE, self._peer_tag)
+
+    def _offer(self, kind: str, t: object, tag: str) -> Future[Any] | None:
+        return self._dispatcher.fast_path.offer(
+            kind, self._peer, t, self, None, tag, math.inf, None
+        )
 
     def _tag_of(self, number: int) -> str:
         return f"channel {self._name[:_NAME_SHOWN]} #{number}"

@@ -31,6 +31,7 @@ class Scope(Communicator):
     def __init__(self, runtime: GroupRuntime, name: bytes) -> None:
         super().__init__(runtime)
         self._calls = self._fast_path = ScopeCalls(self._dispatcher, name)  # type: ignore[assignment]
+        self._offer = self._calls.offer
 
     def __repr__(self) -> str:
         where = f"{describe_scope(self._calls.name)} of group {self._dispatcher.name!r}"

@@ -55,27 +55,16 @@ class ScopeCalls:
     def repeats(self) -> Any:
         return self._dispatcher.fast_path.repeats
 
-    def take_plain(
-        self,
-        _: object,
-        kind: str,
-        key: object,
-        peer: object,
-        t: object,
-        option: object,
-        out: object,
-    ) -> Future[Any] | None:
-        return self.offer(kind, key, peer, t, option, out, None)
-
     def offer(
         self,
         kind: str,
-        key: object,
         peer: object,
         t: object,
         option: object,
         out: object,
+        key: object,
         timeout: object,
+        stream: object,
     ) -> Future[Any] | None:
         if key is None and self._dispatcher.counts_as(kind) == "barrier":
             scoped = self._prefix
@@ -85,7 +74,7 @@ class ScopeCalls:
             except (TypeError, ValueError):
                 return None  # The plan raises it.
         offer = self._dispatcher.fast_path.offer
-        return self._take(offer, kind, scoped, peer, t, option, out, timeout)
+        return self._take(offer, kind, peer, t, option, out, scoped, timeout, stream)
 
     def offer_repeat(
         self, t: object, op: object, key: bytes, timeout: object
@@ -127,7 +116,9 @@ class ScopeCalls:
     def watch(self, key: bytes) -> Future[None]:
         """Ask for the `OUTCOME` before the exit, or to hear that it has `DRAINED` after it."""
         dispatcher, scoped = self._dispatcher, ScopedKey(self._prefix + key)
-        future = dispatcher.fast_path.offer("barrier", scoped, None, None, None, None, math.inf)
+        future = dispatcher.fast_path.offer(
+            "barrier", None, None, None, None, scoped, math.inf, None
+        )
         if future is not None:
             return future
         try:
