@@ -34,7 +34,7 @@ from aiocoll._runtime.stats import Stats
 if not getattr(_sys, "_is_gil_enabled", lambda: True)():
     raise ImportError("aiocoll needs the GIL. Run Python without PYTHON_GIL=0 and -X gil=0")
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",

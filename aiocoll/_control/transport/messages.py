@@ -11,7 +11,7 @@ import numpy.typing as npt
 from aiocoll._control.transport.address import Address
 from aiocoll._core.limits import MAX_LABEL_BYTES, MAX_NAME_BYTES, MAX_RANKS
 
-VERSION = 7
+VERSION = 8
 # Every version keeps this header, so that any two can tell that they differ.
 _MAGIC = b"aiocoll"
 HEADER = _MAGIC + bytes([VERSION])

@@ -20,13 +20,13 @@ import pytest
 from hosts import Hosts
 from mpirun import across
 
-from aiocoll._cli._plot import check_can_draw, draw
+from aiocoll._cli._plot import draw
 from benchmarks import deepspeed_peer, rows
 from benchmarks.report import Row, charts, table
 
 JOB_SECONDS = 600
 PORT = 29500
-PICTURE = Path("build/bench.png")
+PICTURES = Path("build/bench")
 
 
 def describe_machine(prefix: Path) -> dict[str, str]:
@@ -60,7 +60,8 @@ def on_one_host(module: ModuleType, prefix: Path) -> list:
     return mpirun + (["--allow-run-as-root"] if os.geteuid() == 0 else [])
 
 
-def run_job(name: str, prefix: Path, quick: bool) -> list[Row]:
+def run_job(name: str, prefix: Path, quick: bool) -> list[Row] | None:
+    """None if the job fails."""
     module = rows.load(name)
     environment = os.environ | {
         "MPI4PY_LIBMPI": str(prefix / "lib/libmpi.so"),
@@ -88,7 +89,7 @@ def run_job(name: str, prefix: Path, quick: bool) -> list[Row]:
         rank += ["--cores", *map(str, cores), *(["--quick"] if quick else [])]
         command = [*mpirun, "--timeout", str(JOB_SECONDS), *rank]
         if subprocess.call(command, env=environment, stdout=sys.stderr):
-            sys.exit(f"The {name} job failed.")
+            return None
         return pickle.loads(Path(scratch, "rows").read_bytes())
 
 
@@ -106,14 +107,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=rows.names(), default=rows.names())
     parser.add_argument("--quick", action="store_true", help="only show that it all runs")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    parser.add_argument("--plot", type=Path, default=PICTURE, help="where to draw (%(default)s)")
     options = parser.parse_args()
-    if options.plot == PICTURE:
-        PICTURE.parent.mkdir(exist_ok=True)
-    try:
-        check_can_draw(options.plot)
-    except ValueError as error:
-        parser.error(str(error))
+    PICTURES.mkdir(parents=True, exist_ok=True)
     prefix = options.mpi_prefix.resolve()
 
     machine = describe_machine(prefix)
@@ -122,22 +117,25 @@ def main() -> None:
         print(", ".join(f"{key} {value}" for key, value in machine.items()))
         if options.quick:
             print("A quick run: these figures mean little.")
-    drawn = {}
+    failed = []
     for name in options.only:
         if name.startswith("hosts_") and (reason := why_no_hosts()):
             print(f"\n{name} is left out: {reason}.", file=sys.stderr)
             continue
         title = rows.load(name).__doc__.strip()
-        measured = run_job(name, prefix, options.quick)
-        drawn |= charts(measured)
+        if (measured := run_job(name, prefix, options.quick)) is None:
+            failed.append(name)
+            continue
         report["tables"][name] = {"title": title, "rows": list(map(dataclasses.asdict, measured))}
         if not options.json:
             print(f"\n{title}\n\n{table(measured)}", flush=True)
+        if drawn := charts(measured):
+            draw(picture := PICTURES / f"{name}.png", drawn)
+            print(f"\nIt is drawn in {picture}.", file=sys.stderr)
     if options.json:
         print(json.dumps(report, indent=2))
-    if drawn:
-        draw(options.plot, drawn)
-        print(f"\nLatency and bandwidth are drawn in {options.plot}.", file=sys.stderr)
+    if failed:
+        sys.exit(f"These jobs failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.changing import Changing, in_both_forms
 from benchmarks.harness import Bench
-from benchmarks.report import Row, Target, size_name
+from benchmarks.report import Point, Row, Target, size_name
 
 RANKS = 2
 SIZES = 8, 2**16, 2**20, 2**24
@@ -131,4 +131,5 @@ async def measure(bench: Bench):
         for size in SIZES:
             case = f"{operation} {size_name(size)}"
             target = Target("vs mpi4py", at_least=AT_LEAST.get(case, 1))
-            yield Row(case, await time_at(bench, operation, size), target)
+            point = Point(f"Float32 {operation} on 2 ranks of one host", size)
+            yield Row(case, await time_at(bench, operation, size), target, point)

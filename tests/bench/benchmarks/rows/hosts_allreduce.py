@@ -7,7 +7,7 @@ torch's Gloo, and Open MPI over TCP.
 from benchmarks.contenders import awaited, on_mpi, on_torch
 from benchmarks.doubling import Doubling
 from benchmarks.harness import Bench, compare
-from benchmarks.report import Row, Target, size_name
+from benchmarks.report import Point, Row, Target, size_name
 
 RANKS = 2
 HOSTS = (0, 1)
@@ -26,4 +26,5 @@ async def measure(bench: Bench):
             target = Target(f"vs {TORCH}", at_least=speed) if speed else None
             for name in groups:
                 figures = compare({"aiocoll": times[name], TORCH: times[TORCH], MPI: times[MPI]})
-                yield Row(f"{size_name(size)} on {name}", figures, target)
+                point = Point(f"Float32 allreduce between 2 hosts, with aiocoll on {name}", size)
+                yield Row(f"{size_name(size)} on {name}", figures, target, point)
