@@ -77,10 +77,14 @@ def _parse(name: str) -> np.dtype[Any]:
     try:
         dtype: np.dtype[Any] = np.dtype(ast.literal_eval(name) if name[0] in "[{" else name)
     except (TypeError, ValueError, SyntaxError):
-        raise TypeError(f"dtype {name} cannot be sent. View it as integers") from None
+        raise _unknown(name) from None
     if dtype.hasobject or not dtype.itemsize:
         raise _no_bits(dtype)
     return dtype
+
+
+def _unknown(name: str) -> TypeError:
+    return TypeError(f"dtype {name} cannot be sent. View it as integers")
 
 
 def _no_bits(dtype: np.dtype[Any]) -> TypeError:
@@ -120,7 +124,7 @@ def identify(dtype: np.dtype[Any]) -> tuple[str, np.dtype[Any] | None]:
     printed = str(np.dtype((np.void, dtype)) if dtype.names else dtype)  # Not as a numpy.record.
     name = printed.encode("ascii", "backslashreplace").decode()
     if _parse(name) != dtype:
-        raise TypeError(f"dtype {name} cannot be sent. View it as integers")
+        raise _unknown(name)
     return name, storage_of(name)
 
 

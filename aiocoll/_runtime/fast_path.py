@@ -70,7 +70,9 @@ class FastPathFuture(BaseOperation[T]):
 
 def compiled(base: type) -> Any:
     """The class whose instances native code makes, for a class of futures."""
-    return type(base.__name__, (_native.FastFuture, base), {"__slots__": ()})
+    # Python's own `__dict__` would hide the compiled one, with which threads cannot race.
+    members = {"__slots__": (), "__dict__": vars(_native.FastFuture)["__dict__"]}
+    return type(base.__name__, (_native.FastFuture, base), members)
 
 
 _COMPILED = tuple(map(compiled, (FastPathFuture, BegunCollective, BegunReceive)))

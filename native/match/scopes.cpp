@@ -174,7 +174,7 @@ bool Matcher::free_finished(Scope& scope) {
 // A rank that never heard of one of them would never exit it.
 void Matcher::free_children(std::string_view parent) {
   for (auto entry = scopes_.begin(); entry != scopes_.end();) {
-    const bool is_child = entry->first.size() > parent.size() && entry->first.rfind(parent, 0) == 0;
+    const bool is_child = entry->first.size() > parent.size() && starts_with(entry->first, parent);
     if (!is_child) {
       ++entry;
       continue;

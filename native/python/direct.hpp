@@ -42,10 +42,7 @@ T unpack(PyObject* tuple, Py_ssize_t index) {
 // dispatcher, the key, the array, its template, address and stream, what keeps its memory, and a
 // function that makes a kit. It gives None if the call needs a plan.
 inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
-  auto* type = reinterpret_cast<PyTypeObject*>(args[0]);
-  if (!PyType_Check(args[0]) || !PyType_IsSubtype(type, taken_type)) {
-    raise(PyExc_TypeError, "futures must derive from FastFuture");
-  }
+  auto* type = reinterpret_cast<PyTypeObject*>(to_future_type(args[0]).get());
   if (!s.has_direct || !s.open) Py_RETURN_NONE;
   const Template form = unpack<Template>(args[4], 1);
   const uint64_t address = PyLong_AsUnsignedLongLong(args[5]);

@@ -18,6 +18,13 @@ struct Ready {
 
 inline PyTypeObject *ready_type, *taken_type;
 
+inline Ref to_future_type(PyObject* type) {
+  if (!PyType_Check(type) || !PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type), taken_type)) {
+    raise(PyExc_TypeError, "futures must derive from FastFuture");
+  }
+  return share(type);
+}
+
 inline PySendResult send_ready(PyObject* self, PyObject*, PyObject** result) {
   *result = std::exchange(reinterpret_cast<Ready*>(self)->value, nullptr);
   if (!*result) *result = Py_NewRef(Py_None);
@@ -93,12 +100,15 @@ inline PyObject* await_taken(PyObject* self) {
   });
 }
 
-// An assignment may have to make the instance's dict. Python 3.11 can collect garbage right then,
-// and so let another thread make one too, which is lost.
+// The instance's dict, which is made at its first use. Python 3.11 could collect garbage right
+// then, and so let another thread make one too, which would be lost.
+inline PyObject* dict_of_taken(PyObject* self, void* = nullptr) {
+  const CollectionPause pause{bool(PyGC_Disable())};
+  return PyObject_GenericGetDict(self, nullptr);
+}
+
 inline int assign_taken(PyObject* self, PyObject* name, PyObject* value) {
-  const bool collecting = PyGC_Disable();
-  PyObject* dict = PyObject_GenericGetDict(self, nullptr);
-  if (collecting) PyGC_Enable();
+  PyObject* dict = dict_of_taken(self);
   if (!dict) return -1;
   Py_DECREF(dict);
   return PyObject_GenericSetAttr(self, name, value);
@@ -179,11 +189,12 @@ inline void make_future_types() {
       {"_notes", T_OBJECT, offsetof(FastFuture, notes), 0, nullptr},
       {},
   };
+  static PyGetSetDef properties[] = {{"__dict__", dict_of_taken, nullptr, nullptr, nullptr}, {}};
   static PyType_Slot taken_slots[] = {
       slot_of(Py_am_await, await_taken),    slot_of(Py_tp_traverse, traverse_taken),
       slot_of(Py_tp_clear, clear_taken),    slot_of(Py_tp_dealloc, delete_taken),
       slot_of(Py_tp_setattro, assign_taken), {Py_tp_members, members},
-      {},
+      {Py_tp_getset, properties},           {},
   };
   static PyType_Spec taken_spec = {
       "aiocoll._native.FastFuture", sizeof(FastFuture), 0,

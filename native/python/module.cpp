@@ -122,14 +122,19 @@ PyObject* end_turn(PyObject*, State& s, Args) { return PyBool_FromLong(s.endpoin
 PyObject* threads(PyObject*, State& s, Args) { return wrap(s.endpoint->threads()).release(); }
 
 PyObject* take_finished(PyObject*, State& s, Args) {
-  constexpr int kMostAtOnce = 256;  // It holds the GIL.
-  for (int i = 0; i < kMostAtOnce; ++i) {
+  // It holds the GIL, and one result that it builds can take as long as many that it does not.
+  constexpr int kMostAtOnce = 256;
+  const uint64_t until_ns = now_ns() + kTurnNs;
+  bool is_late = false;
+  for (int i = 0; i < kMostAtOnce && !is_late; ++i) {
     Slot* slot = static_cast<Slot*>(s.endpoint->take_finished());
     if (!slot) break;
     // Nobody waits for these successes, and whoever asks finds them.
     if (slot->has_steps) {
-      if (!poll_all(s, *slot, Endpoint::Watch)) continue;
-      if (!slot->may_give_back() && complete(s, *slot)) continue;
+      if (!poll_all(s, *slot, Endpoint::Watch) || (!slot->may_give_back() && complete(s, *slot))) {
+        is_late = now_ns() > until_ns;
+        continue;
+      }
     } else if (slot->taken && !slot->taken->seen && has_succeeded(*slot)) {
       s.take(*slot);
       continue;

@@ -213,15 +213,6 @@ inline void require(bool sound) {
   if (!sound) raise(PyExc_ValueError, "the object is damaged");
 }
 
-// Python 3.11 collects garbage every few hundred new containers, and now and then walks all of its
-// heap to do so. Later versions wait for native code to return, and this makes it do the same.
-struct CollectionPause {
-  bool was_enabled;
-  ~CollectionPause() {
-    if (was_enabled) PyGC_Enable();
-  }
-};
-
 inline bool calls_python(uint8_t head) { return head >> 4 == kExtension || head >> 4 == kInstance; }
 
 // Runs the first token of `data`, and removes it.

@@ -7,13 +7,6 @@
 
 namespace aiocoll {
 
-inline Ref to_future_type(PyObject* type) {
-  if (!PyType_Check(type) || !PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type), taken_type)) {
-    raise(PyExc_TypeError, "futures must derive from FastFuture");
-  }
-  return share(type);
-}
-
 inline Ref to_dict(PyObject* dict) {
   if (!PyDict_CheckExact(dict)) raise(PyExc_TypeError, "a dict is needed");
   return share(dict);

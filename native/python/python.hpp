@@ -82,6 +82,25 @@ inline Ref take_error() {
   return error;
 }
 
+// Has the main thread raise it at its next step.
+inline void raise_later(Ref error) {
+  auto raise_it = [](void* held) {
+    const Ref error(static_cast<PyObject*>(held));
+    PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
+    return -1;
+  };
+  if (!Py_AddPendingCall(raise_it, error.get())) error.release();
+}
+
+// Python 3.11 collects garbage every few hundred new containers, and now and then walks all of its
+// heap to do so. Later versions wait for native code to return, and this makes it do the same.
+struct CollectionPause {
+  bool was_enabled;
+  ~CollectionPause() {
+    if (was_enabled) PyGC_Enable();
+  }
+};
+
 // Interned at its first use, and kept.
 #define NAME(text)                                                                 \
   ([] {                                                                            \

@@ -233,27 +233,33 @@ inline Ref build_message(const Slot& slot) {
   return sent.present(std::move(storage));
 }
 
+// True if a receive now has its result. The message counts as read, and cannot be given back.
+inline bool read_message(State& s, Slot& slot) {
+  FastFuture& taken = *slot.taken;
+  const Busy busy(slot);  // First, since freeing what was built in vain runs other threads too.
+  Ref value, source;
+  try {
+    source = own(PyLong_FromLong(slot.outcome.rank));
+    value = build_message(slot);
+  } catch (const PythonError&) {
+    // The plan meets the same error, and reports it, unless it came from a signal handler.
+    PyErr_ExceptionMatches(PyExc_Exception) ? PyErr_Clear() : raise_later(take_error());
+  } catch (const std::bad_alloc&) {
+  }
+  if (!value || taken.seen || s.is_disturbed(taken.key)) return false;
+  Py_SETREF(taken.value, value.release());
+  taken.source = source.release();
+  s.receives_that_may_give_back -= std::exchange(taken.may_give_back, false);
+  s.fast_path_bytes += slot.outcome.data_bytes;
+  slot.outcome = {};
+  return true;
+}
+
 // Ends an operation whose last call has been handed back, unless Python has a part in that.
-// A message counts as read from here on, and can no longer be given back.
 inline bool complete(State& s, Slot& slot) {
   FastFuture& taken = *slot.taken;
   if (!has_succeeded(slot) || taken.notes || taken.seen) return false;
-  if (slot.kind == Kind::Recv) {
-    Ref value, source;
-    try {
-      const Busy busy(slot);
-      source = own(PyLong_FromLong(slot.outcome.rank));
-      value = build_message(slot);
-    } catch (const PythonError&) {
-      PyErr_Clear();  // The plan meets the same error, and reports it.
-    }
-    if (!value || taken.seen || s.is_disturbed(taken.key)) return false;
-    Py_SETREF(taken.value, value.release());
-    taken.source = source.release();
-    s.receives_that_may_give_back -= std::exchange(taken.may_give_back, false);
-    s.fast_path_bytes += slot.outcome.data_bytes;
-    slot.outcome = {};
-  }
+  if (slot.kind == Kind::Recv && !read_message(s, slot)) return false;
   taken.is_done = true;
   taken.outcome = Py_NewRef(s.done.get());
   Py_CLEAR(taken.handle);

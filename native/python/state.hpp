@@ -285,12 +285,7 @@ inline Ref call_to_the_end(PyObject* function, PyObject* arguments) {
   }
   Ref error = take_error();
   Ref result = own(PyObject_CallObject(function, arguments));
-  auto raise_it = [](void* held) {
-    const Ref error(static_cast<PyObject*>(held));
-    PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
-    return -1;
-  };
-  if (!Py_AddPendingCall(raise_it, error.get())) error.release();
+  raise_later(std::move(error));
   return result;
 }
 

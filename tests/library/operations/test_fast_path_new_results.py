@@ -6,6 +6,7 @@ Native code finishes the plain ones, and hands the others to a plan in the middl
 import asyncio
 import gc
 import itertools
+import signal
 import sys
 import threading
 import uuid
@@ -16,7 +17,7 @@ import numpy as np
 import pytest
 import torch
 from operations_helpers import on_an_engine_too
-from waiting import PATIENCE, assert_usable, raised, results
+from waiting import PATIENCE, assert_usable, eventually, raised, results
 
 import aiocoll
 from aiocoll import _native
@@ -306,3 +307,91 @@ def test_nothing_is_kept_once_it_has_ended(ranks):
             assert [each() for each in kept] == [None] * len(kept)
     finally:
         gc.enable()
+
+
+class WhileBuilding(torch.overrides.TorchFunctionMode):
+    """Calls ``meddle(future, tensor)`` once, as native code makes a message's tensor."""
+
+    def __init__(self, groups, meddle):
+        self.groups, self.meddle = groups, meddle
+
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        made = function(*args, **kwargs or {})
+        if function is torch.Tensor.view and self.meddle and not self.future._seen:
+            meddle, self.meddle = self.meddle, None
+            meddle(self.future, made)
+        return made
+
+    def receive(self):
+        while self.meddle:  # The collector may be first.
+            self.groups[0].send(torch.ones(2, dtype=torch.bfloat16), 1)
+            self.future = self.groups[1].recv(0)
+            with self:
+                self.future.wait(PATIENCE)
+
+
+def test_a_message_that_was_built_in_vain_is_reported_once(ranks):
+    def as_other_threads(
+        future, tensor
+    ):  # torch gives up the GIL to make a tensor, and to free it.
+        future.add_done_callback(id)
+        weakref.finalize(tensor, future.done)
+
+    building = WhileBuilding(groups := ranks(2), as_other_threads)
+    building.receive()
+    assert building.future.result().tolist() == [1, 1]
+    assert_usable(groups)
+    assert groups[1]._dispatcher.native.pending() == 0
+
+
+def test_ctrl_c_while_a_message_is_built_loses_neither(ranks):
+    building = WhileBuilding(ranks(2), lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(KeyboardInterrupt):
+        building.receive()
+    assert building.future.wait(PATIENCE).tolist() == [1, 1]
+
+
+def test_the_collector_builds_few_objects_in_one_hold_of_the_gil(ranks, monkeypatch):
+    first, second = ranks(2)
+    native, unfinished, ended = second._dispatcher.native, second._dispatcher.operations, []
+
+    class Counting:
+        def __getattr__(self, name):
+            return getattr(native, name)
+
+        def take_finished(self):
+            before = len(unfinished)
+            taken = native.take_finished()
+            ended.append(before - len(unfinished))
+            return taken
+
+    monkeypatch.setattr(second._dispatcher.log, "native", Counting())
+    for _ in range(100):
+        second.broadcast_object()
+    results(first.broadcast_object([[] for _ in range(3900)]) for _ in range(100))
+    assert eventually(lambda: not unfinished)
+    assert 0 < max(ended) <= 20
+
+
+def test_a_callback_that_is_added_during_a_collection_runs(ranks):
+    first, second = ranks(2)
+    threshold, thread = gc.get_threshold(), threading.get_ident()
+
+    def as_another_thread(phase, _):
+        if phase == "start" and threading.get_ident() == thread and next(countdown) == 0:
+            added.append(future.add_done_callback(called.append))
+
+    for collections in range(6):
+        countdown, added, called = itertools.count(collections, -1), [], []
+        future = second.recv(0)
+        dicts = [{} for _ in range(200)]  # One that Python has kept spare starts no collection.
+        gc.callbacks.append(as_another_thread)
+        gc.set_threshold(1)
+        try:
+            future._wait_cancelled()
+        finally:
+            gc.set_threshold(*threshold)
+            gc.callbacks.remove(as_another_thread)
+        del dicts
+        assert eventually(lambda added=added, called=called: len(called) == len(added))
+    assert_usable([first, second])
