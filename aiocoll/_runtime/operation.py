@@ -227,8 +227,8 @@ class Operation(BaseOperation[T]):
             self._drive(WATCH)
 
     def _advance(self, value: Any) -> None:
-        if self._done:
-            return
+        if self._done:  # Such as a receive that has given its message back since the last step.
+            return self._release()
         try:
             step = self._plan.send(value)
             if isinstance(step, Call) and self._matched:

@@ -395,3 +395,22 @@ def test_a_callback_that_is_added_during_a_collection_runs(ranks):
         del dicts
         assert eventually(lambda added=added, called=called: len(called) == len(added))
     assert_usable([first, second])
+
+
+@pytest.mark.parametrize("options", [{}, PLANNED], ids=["fast path", "plan"])
+def test_a_receive_that_is_cancelled_as_a_worker_decodes_it_is_let_go(ranks, options):
+    first, second = ranks(2)
+    decoding, cancelled = threading.Event(), threading.Event()
+
+    class Slow:
+        def decode(self):
+            decoding.set()
+            return cancelled.wait(PATIENCE)
+
+    aiocoll.register_type(Slow, lambda _: "x" * 20_000, Slow.decode)
+    future = second.recv_object(0, **options)
+    first.send_object(Slow(), 1)
+    assert decoding.wait(PATIENCE) and future.cancel()
+    cancelled.set()
+    assert second.recv_object(0).wait(PATIENCE) is True
+    assert eventually(lambda: second.stats().pending == 0)
