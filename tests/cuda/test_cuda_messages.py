@@ -5,9 +5,10 @@ from unittest import mock
 
 import pytest
 import simulator
-from group_rig import PATIENCE, on, outcomes, ranks, read, results
+from group_rig import PATIENCE, eventually, on, outcomes, ranks, read, results
 
 import aiocoll.lowlevel
+from aiocoll import _native
 
 
 def launches_of(work):
@@ -72,10 +73,37 @@ def a_slow_producer_holds_up_no_other_peers_message(setup, options):
             assert read(results([sent, late])[1]) == [value + 5]
 
 
+def arrays_reach_a_rank_that_took_the_fast_path_for_lack_of_a_gpu(setup, options):
+    def message(first, second):
+        return second.recv(0), first.send(on(0, [1, 2]), 1)
+
+    def message_given_back(first, second):
+        giver, taker = second.recv(0), second.recv(0)
+        sent = first.send(on(0, [1, 2]), 1)
+        assert eventually(lambda: giver._seen)
+        giver._wait_cancelled()
+        return taker, sent
+
+    def scatter(first, second):
+        return second.scatter(), first.scatter(on(0, [0, 0, 1, 2]))
+
+    def in_an_object(first, second):
+        return second.broadcast_object(), first.broadcast_object(on(0, [1, 2]))
+
+    for start in message, message_given_back, scatter, in_an_object:
+        no_gpu_shown = mock.patch("aiocoll._arrays.binding._library_device", return_value=None)
+        with no_gpu_shown, ranks([None] * 2, **options) as groups:
+            futures = start(*groups)
+            assert isinstance(futures[0], _native.FastFuture)
+            assert read(results(futures)[0]) == [1, 2]
+            assert eventually(lambda groups=groups: groups[1].stats().pending == 0)
+
+
 SCENARIOS = (
     messages_alone_use_nccl_without_the_third_rank,
     a_batch_is_one_nccl_group_once_warm,
     a_slow_producer_holds_up_no_other_peers_message,
+    arrays_reach_a_rank_that_took_the_fast_path_for_lack_of_a_gpu,
 )
 
 
