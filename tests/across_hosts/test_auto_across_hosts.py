@@ -86,7 +86,7 @@ def test_with_none_in_common_all_are_told_who_lacks_what(run):
     first, second = run([0, 1], [{"fast": "Fast", "slow": "Slow"}, {"slow": "Unplugged"} | spoiled])
     assert first == second
     assert {
-        "  fast, on rank 1: it is not installed. Install wires there",
+        "  fast, on rank 1: it is not installed. Install third_party there",
         "  shm: it needs one host, and there are 2: rank 1 cannot share memory with rank 0",
         "  slow, on rank 1: it needs a cable: pip install cable",
     } <= set(first.splitlines())
