@@ -129,6 +129,7 @@ class Operands:
     steps: tuple[Callable[[], object], ...] = ()
     used: tuple[Tensor, ...] = ()
     """What the steps read and write."""
+    _finished_steps = 0
 
     def output(self, tensor: Tensor, *, read: bool = False) -> Tensor:
         """The tensor's own memory if that will do. With ``read`` it holds the tensor's values."""
@@ -158,15 +159,19 @@ class Operands:
     def average(self, total: Tensor, count: int) -> Op:
         """The op that leaves a mean in ``total``. That of integers rounds towards zero."""
         if total.dtype in _INTEGERS:
-            self.steps += (functools.partial(total.div_, count, rounding_mode="trunc"),)
+            # A second call does nothing. No Python runs between taking the count and dividing.
+            divisions = map(functools.partial(total.div_, rounding_mode="trunc"), [count])
+            self.steps += (functools.partial(next, divisions, None),)
             self.used += (total,)
             return "sum"
         return "sum" if total.dtype is torch.bool else "avg"
 
     def finish(self, _results: object = None) -> None:
+        """Do the steps. After Ctrl-C, another call goes on with the one that was cut short."""
         with torch.inference_mode():  # A tensor that was made in it can be written in no other.
-            for step in reversed(self.steps):
-                step()
+            while self._finished_steps < len(self.steps):
+                self.steps[-1 - self._finished_steps]()
+                self._finished_steps += 1
 
 
 def _has_flat_view(tensor: Tensor) -> bool:
