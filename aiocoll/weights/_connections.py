@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Awaitable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import aiocoll
@@ -25,6 +26,7 @@ _CLAIM_HEARTBEAT_SECONDS = 5.0
 # For so long after that, it may be the publisher's own last claim that holds the name.
 _FORGOTTEN_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
+_SEARCH_PAUSE_SECONDS = 0.5
 _NAME_BYTES = 200
 # A group that carries no arrays takes the backend that is always there.
 _FOR_OBJECTS = "zmq"
@@ -58,7 +60,7 @@ class Connections:
         try:
             await self._take_name()
         except lowlevel.RankTakenError:
-            raise self._second_publisher() from None
+            raise self.second_publisher() from None
 
     async def wait_name_lost(self) -> None:
         assert self._claim is not None
@@ -73,7 +75,7 @@ class Connections:
                 return await self._take_name()
             except aiocoll.CollectiveError as error:
                 if isinstance(error, lowlevel.RankTakenError) and time.monotonic() > forgotten_at:
-                    raise self._second_publisher() from None
+                    raise self.second_publisher() from None
                 _log.info("publisher %r cannot take its name again yet: %s", self.name, error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -101,7 +103,7 @@ class Connections:
         await side.together(join)
         self.release(*groups)
 
-    def _second_publisher(self) -> aiocoll.RendezvousError:
+    def second_publisher(self) -> aiocoll.RendezvousError:
         return aiocoll.RendezvousError(
             f"another live publisher of {self.name!r} is at {self.address}. Stop it first, or "
             "choose another name"
@@ -114,6 +116,20 @@ class Connections:
                 return await self._join(f"{self.name}/contact", rank, 2, math.inf, _FOR_OBJECTS)
         except TimeoutError:
             return None
+
+    async def find_publisher(self) -> str | None:
+        """The id of the publisher that has the name now, if one answers in time."""
+        contact = None
+        try:
+            with suppress(aiocoll.CollectiveError):
+                if contact := await self.meet(1):
+                    unlogged(contact.send_object(None, 0))
+                    found: str = await unlogged(contact.recv_object(0, timeout=_CONTACT_SECONDS))
+                    return found
+        finally:
+            self.release(contact)
+        await asyncio.sleep(_SEARCH_PAUSE_SECONDS)
+        return None
 
     async def join(self, name: str, rank: int, size: int, timeout: float = JOIN_SECONDS) -> Group:
         return await self._join(name, rank, size, timeout, self.backend)

@@ -46,6 +46,13 @@ class Replica:
         status: Status = await unlogged(self.group.recv_object(leader))
         return status
 
+    async def find_publisher(self) -> str | None:
+        """The id of the publisher that it finds at the rendezvous, if any."""
+        leader = self.ticket.sources
+        unlogged(self.group.send_object(None, leader, tag="successor"))
+        found: str | None = await unlogged(self.group.recv_object(leader, tag="successor"))
+        return found
+
     async def answers(self) -> bool:
         """Whether all its ranks run Python. Heartbeats go on while a rank holds the GIL."""
         silent = set()
@@ -65,6 +72,9 @@ class Delivery:
     Those with equal layouts form a chain, of which the publisher feeds only the first. A replica
     whose chain is cut asks again, and is put in a new chain that starts where it has got to. The
     first of a chain depends on no other replica, so each chain brings at least one to an end.
+
+    ``check`` compares the values of the publisher's ranks meanwhile. If it fails, no replica keeps
+    the version. ``name_link`` names a new group of two neighbours, unless none can be formed now.
     """
 
     def __init__(
@@ -74,10 +84,11 @@ class Delivery:
         sources: Layouts,
         timeout: float,
         start_feed: Callable[[Replica, int], None],
-        new_name: Callable[[str], str],
+        name_link: Callable[[], str | None],
+        check: asyncio.Task[None],
     ) -> None:
         self._title, self._version, self._sources, self._timeout = title, version, sources, timeout
-        self._start_feed, self._new_name = start_feed, new_name
+        self._start_feed, self._name_link, self._check = start_feed, name_link, check
         self._stall_seconds = stall_seconds_for(timeout)
         self._unfinished: list[Replica] = []
         self._wanting: dict[Replica, tuple[Status, asyncio.Future[Route]]] = {}
@@ -92,6 +103,7 @@ class Delivery:
         watches = [asyncio.create_task(self._watch(replica)) for replica in replicas]
         try:
             if tasks:
+                await self._passes_check()  # The time for that is not the replicas' to answer for.
                 done, _ = await asyncio.wait(tasks, timeout=self._timeout)
                 for task in done:
                     task.result()
@@ -111,14 +123,18 @@ class Delivery:
         replica.offered = self._sources
         committed = False
         try:
-            status = await replica.ask(Offer(self._version, sources, self._stall_seconds))
+            checked = self._check.done() and self._check.exception() is None
+            status = await replica.ask(Offer(self._version, sources, self._stall_seconds, checked))
+            if status.stage == "early" and await self._passes_check():
+                status = await replica.ask(Offer(self._version, None, self._stall_seconds, True))
             while status.stage == "wanting":
                 route: asyncio.Future[Route] = asyncio.get_running_loop().create_future()
                 self._wanting[replica] = status, route
                 self._route_soon()
                 status = await replica.ask(await route)
-            if committed := status.stage == "whole":
-                await replica.ask(Commit())
+            if status.stage == "whole":
+                committed = await self._passes_check()
+                await replica.ask(Commit(committed))
         except CollectiveError as error:
             replica.group.abort()
             # One that leaves as soon as it has the update may not have answered the commit.
@@ -129,6 +145,10 @@ class Delivery:
             self._labels[replica] = replica.labels
         self._unfinished.remove(replica)
         self._route_soon()
+
+    async def _passes_check(self) -> bool:
+        await asyncio.wait([self._check])
+        return self._check.exception() is None
 
     async def _watch(self, replica: Replica) -> None:
         await asyncio.sleep(_TICK_SECONDS)
@@ -165,12 +185,15 @@ class Delivery:
             links = [None, *(self._link(*pair) for pair in pairwise(statuses)), None]
             for replica, (upstream, downstream) in zip(chain, pairwise(links), strict=True):
                 wanting[replica][1].set_result(Route(start, upstream, downstream))
-            self._start_feed(chain[0], start)
+            # After the routes, so that those are sent before any packing holds the loop.
+            for replica, upstream in zip(chain, links, strict=False):
+                if upstream is None:
+                    self._start_feed(replica, start)
 
-    def _link(self, before: Status, after: Status) -> str:
+    def _link(self, before: Status, after: Status) -> str | None:
         if before.downstream is not None and before.downstream == after.upstream:
             return before.downstream
-        return self._new_name("chain")
+        return self._name_link()
 
     def _warn(self, replica: Replica, why: object) -> None:
         who = ", ".join(replica.labels)

@@ -4,6 +4,7 @@ A replica makes contact, and is given a `Ticket` to a group of both parties' ran
 `Offer` for each version. If it wants that, it gets a `Route`, and another each time that one is
 cut. When it has all the bytes it gets a `Commit`. It answers each of the three with a `Status`.
 While a version takes long, each of its ranks is also sent empty messages, which it sends back.
+A publisher that has lost its name asks each replica which publisher it finds at the rendezvous.
 """
 
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ class Offer:
     """None if they are those of the last offer."""
     stall_seconds: float
     """The seconds for which a replica waits for its neighbour in a chain."""
+    checked: bool
+    """Whether the publisher's ranks are known to agree on it. A stream waits for such an offer."""
 
 
 @register_type
@@ -55,13 +58,16 @@ class Route:
 class Commit:
     """Confirms that the publisher's arrays were unchanged until the replica had all of them."""
 
+    keep: bool
+    """False if its ranks have turned out to disagree, so that the version is to be thrown away."""
+
 
 @register_type
 @dataclass(frozen=True)
 class Status:
     """How far all the ranks of a replica have come with the version on offer."""
 
-    stage: Literal["wanting", "whole", "finished"]
+    stage: Literal["early", "wanting", "whole", "finished"]
     position: int = 0
     """The first bucket that some rank lacks."""
     streams: bool = False

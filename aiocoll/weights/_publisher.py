@@ -4,12 +4,14 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import aiocoll
 from aiocoll import CollectiveError, Future, Group
 from aiocoll.lowlevel import SharedWait, check_integer, check_timeout, unlogged
+from aiocoll.weights._claim import Claim
 from aiocoll.weights._connections import JOIN_SECONDS, unless_lost
 from aiocoll.weights._delivery import Delivery, Replica, stall_seconds_for
 from aiocoll.weights._layout import Layout
@@ -18,7 +20,7 @@ from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._party import Party
 from aiocoll.weights._plan import Plan, check_sources, make_plan
 from aiocoll.weights._replicated import Replicated
-from aiocoll.weights._tasks import cancel, in_thread, race
+from aiocoll.weights._tasks import cancel, race
 from aiocoll.weights._transfer import feed
 
 _log = logging.getLogger("aiocoll")
@@ -28,8 +30,6 @@ _MOST_FEEDS = 6
 # A first contact's group takes some 30 descriptors until its replica has connected.
 _MOST_CONTACTS = 8
 _RETRY_SECONDS = 0.1
-# How long it keeps its subscribers without its name, as while the rendezvous restarts.
-_RECLAIM_SECONDS = 2.0
 
 
 class Publisher(Party):
@@ -76,7 +76,7 @@ class Publisher(Party):
         super().__init__(name, address, group, token, backend)
         self._timeout = check_timeout(timeout, "timeout")
         self._replicas: dict[str, Replica] = {}  # By their groups' names, in order of arrival.
-        self._has_name = True  # Without it, a successor could be publishing.
+        self._claim = Claim(self._title, self._connections)
         self._admissions: dict[str, asyncio.Task[None]] = {}
         self._arrived = asyncio.Condition()
         self._waits: dict[int, Future[list[str]]] = {}  # Those with no timeout, by count.
@@ -112,7 +112,7 @@ class Publisher(Party):
         Raises:
             TypeError, ValueError: The state cannot be published, its shards overlap or leave a
                 hole, or the version has gone backwards. As with the next, every rank gets it from
-                the future, nothing is sent, and the publisher stays usable.
+                the future, no subscriber gets it, and the publisher stays usable.
             MismatchError: The ranks gave different versions, or different values for what several
                 of them hold, or the state fits no subscriber, though one of them has taken an
                 earlier state.
@@ -154,15 +154,17 @@ class Publisher(Party):
         await side.from_leader(connections.claim)
         if side.size > 1:
             await connections.check_access(side)
-        self._spawn(self._keep_name() if side.leads else self._follow_admissions())
+        if side.leads:
+            self._spawn(self._claim.keep(self._accept_subscribers))
+        else:
+            self._spawn(self._follow_admissions())
 
     async def _drain(self) -> None:
         async with self._turn:
             pass
 
     def _connected(self) -> list[Replica]:
-        replicas = self._replicas.values() if self._has_name else ()
-        return [replica for replica in replicas if not replica.group.closed]
+        return [replica for replica in self._replicas.values() if not replica.group.closed]
 
     async def _wait_for(self, count: int, seconds: float) -> list[str]:
         try:
@@ -174,29 +176,6 @@ class Publisher(Party):
                 f"{seconds:g} s. Check that they run, with this name, address and token"
             ) from None
         return [label for replica in self._connected() for label in replica.labels]
-
-    async def _keep_name(self) -> None:
-        while True:
-            await race(self._accept_subscribers(), self._connections.wait_name_lost())
-            self._has_name = False
-            timer = asyncio.get_running_loop().call_later(_RECLAIM_SECONDS, self._drop_subscribers)
-            try:
-                await self._connections.reclaim()
-            finally:
-                timer.cancel()
-            self._has_name = True
-            async with self._arrived:
-                self._arrived.notify_all()
-
-    def _drop_subscribers(self) -> None:
-        _log.warning(
-            "%s has lost the rendezvous at %s, where a successor could take its name. It drops its "
-            "subscribers, and publishes to nobody until it has the name again",
-            self._title,
-            self._connections.address,
-        )
-        for replica in self._replicas.values():
-            replica.group.abort()
 
     async def _accept_subscribers(self) -> None:
         contacts: list[Group] = []
@@ -212,11 +191,17 @@ class Publisher(Party):
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _greet(self, contact: Group) -> None:
-        try:
+        ticket = None
+        with suppress(CollectiveError):
             size = await unlogged(contact.recv_object(1, timeout=JOIN_SECONDS))
-            ticket = Ticket(self._connections.new_name("replica"), self._side.size, size)
-            unlogged(contact.send_object(ticket, 1))
-        except CollectiveError:
+            if size is None:  # From `Connections.find_publisher`.
+                unlogged(contact.send_object(self._claim.id, 1))
+                await unlogged(contact.wait_lost())
+            else:
+                offered = Ticket(self._connections.new_name("replica"), self._side.size, size)
+                unlogged(contact.send_object(offered, 1))
+                ticket = offered
+        if ticket is None:
             self._connections.release(contact)
             return
         self._side.tell(ticket, "admissions")
@@ -246,10 +231,10 @@ class Publisher(Party):
             infos = await unlogged(group.allgather_object(None, timeout=JOIN_SECONDS))
             self._connections.release(contact)
             labels, targets = zip(*infos[ticket.sources :], strict=True)
-            self._replicas[ticket.group] = Replica(ticket, group, list(labels), targets)
+            replica = self._replicas[ticket.group] = Replica(ticket, group, list(labels), targets)
             async with self._arrived:
                 self._arrived.notify_all()
-            await unlogged(group.wait_lost())
+            await race(unlogged(group.wait_lost()), self._claim.watch(replica.find_publisher))
         except CollectiveError as error:
             if ticket.group not in self._replicas:
                 _log.warning("%s: a subscriber failed to connect: %s", self._title, error)
@@ -271,7 +256,10 @@ class Publisher(Party):
 
     async def _publish(self, snapshot: Snapshot, version: int, timeout: float) -> list[str]:
         async with self._turn:
-            await self._agree(snapshot, version)
+            on_gpu = await self._agree(snapshot, version)
+            check = asyncio.create_task(
+                self._replicated.compare(self._title, self._side, snapshot, sample=on_gpu)
+            )
             feeds: list[asyncio.Task[None]] = []
 
             def start_feed(name: str, start: int) -> None:
@@ -287,15 +275,22 @@ class Publisher(Party):
                         task.result()
 
             try:
-                labels = await self._deliver(version, timeout, start_feed)
-                self._version = version  # Some may have it, even if another's feed has failed.
+                try:
+                    labels = await self._deliver(version, timeout, start_feed, check)
+                except Exception:
+                    await asyncio.wait([check])  # The other ranks count on this one's part in it.
+                    raise
+                await asyncio.wait([check])
+                if check.exception() is None:
+                    self._version = version  # Some may have it, even if another's feed has failed.
                 await self._side.each(finish_feeds)
+                check.result()
             finally:
-                await cancel(feeds)
+                await cancel([*feeds, check])
             return labels
 
-    async def _agree(self, snapshot: Snapshot, version: int) -> None:
-        """Check the call against the other ranks', and learn their layouts."""
+    async def _agree(self, snapshot: Snapshot, version: int) -> bool:
+        """Check the call against the other ranks', and learn their layouts. True if on any GPU."""
 
         async def describe() -> tuple[int, Layout | None, bool]:
             layout = snapshot.describe()
@@ -320,16 +315,16 @@ class Publisher(Party):
             )
             self._replicated = Replicated(check_sources(sources))
             self._sources, self._plans = sources, {}
-        if replicated := self._replicated:
-            checksums = partial(replicated.checksums, snapshot, self._side.rank, sample=any(on_gpu))
-            replicated.require_equal(
-                self._title, await self._side.each(partial(in_thread, checksums))
-            )
         wanted = {replica.targets for replica in self._replicas.values()}
         self._plans = {targets: plan for targets, plan in self._plans.items() if targets in wanted}
+        return any(on_gpu)
 
     async def _deliver(
-        self, version: int, timeout: float, start_feed: Callable[[str, int], None]
+        self,
+        version: int,
+        timeout: float,
+        start_feed: Callable[[str, int], None],
+        check: asyncio.Task[None],
     ) -> list[str]:
         side = self._side
 
@@ -337,13 +332,16 @@ class Publisher(Party):
             side.tell((replica.ticket.group, start), "feeds")
             start_feed(replica.ticket.group, start)
 
+        def name_link() -> str | None:
+            # Neighbours meet at the rendezvous, which may be down.
+            return self._connections.new_name("chain") if self._claim.is_held else None
+
         async def lead() -> list[str]:
             try:
                 replicas = self._connected()
                 self._check_fit(replicas)
-                new_name = self._connections.new_name
                 delivery = Delivery(
-                    self._title, version, self._sources, timeout, order_feed, new_name
+                    self._title, version, self._sources, timeout, order_feed, name_link, check
                 )
                 return await delivery.run(replicas)
             finally:

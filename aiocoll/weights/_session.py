@@ -116,7 +116,9 @@ class Session:
     async def run(self) -> NoReturn:
         """Take updates, until it raises on every rank."""
         status = None
-        echoes = asyncio.create_task(self._echo())
+        answers = [asyncio.create_task(self._echo())]
+        if self._side.leads:
+            answers.append(asyncio.create_task(self._report_publishers()))
         try:
             while True:
                 match await self._side.from_leader(partial(self._answer, status)):
@@ -124,10 +126,12 @@ class Session:
                         status = await self._consider(offer)
                     case Route() as route:
                         status = await self._follow(route)
-                    case Commit():
+                    case Commit(keep=True):
                         status = await self._commit()
+                    case Commit():
+                        self._arrival, status = None, Status("finished")
         finally:
-            await cancel([echoes])
+            await cancel(answers)
 
     def close(self, why: str) -> None:
         if self._arrival is not None:
@@ -141,6 +145,15 @@ class Session:
             while True:
                 await unlogged(self._group.recv_object(0, tag="alive"))
                 unlogged(self._group.send_object(None, 0, tag="alive"))
+
+    async def _report_publishers(self) -> None:
+        """Tell a publisher that has lost the rendezvous whom this rank finds there."""
+        assert self._group is not None
+        with suppress(CollectiveError):
+            while True:
+                await unlogged(self._group.recv_object(0, tag="successor"))
+                found = await self._connections.find_publisher()
+                unlogged(self._group.send_object(found, 0, tag="successor"))
 
     async def _answer(self, status: Status | None) -> Any:
         """Answer the publisher's last message, and give its next."""
@@ -163,6 +176,8 @@ class Session:
             self._arrival = _Arrival(offer, assembly, streams=streams, on_gpu=on_gpu)
 
         streams = any(await self._side.each(plan))
+        if streams and not offer.checked:  # Its consumer could not take back what it has loaded.
+            return Status("early")
         if streams and not all(await self._side.each(partial(self._asks, offer.stall_seconds))):
             return Status("finished")
         status = await self._status_after(begin)

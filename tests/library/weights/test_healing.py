@@ -12,12 +12,13 @@ import pytest
 from components import require
 from hosts import Hosts
 from sync_rig import LARGE, check, small_buckets, state
+from waiting import eventually
 
 import aiocoll
 from aiocoll._control import joining
 from aiocoll._control.rendezvous import server
 from aiocoll.testing import Ranks
-from aiocoll.weights import Publisher, Subscriber, _connections, _publisher
+from aiocoll.weights import Publisher, Subscriber, _claim, _connections
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._unpacking import Assembly
 
@@ -199,7 +200,7 @@ def be_cut_off_and_succeeded():
     """The rendezvous, the first publisher, a subscriber and the successor, with short timeouts."""
     server.HEARTBEAT_TIMEOUT, joining._FULL_PATIENCE = 1.5, 0.2
     _connections._CLAIM_HEARTBEAT_SECONDS, _connections._FORGOTTEN_SECONDS = 0.75, 1.5
-    _publisher._RECLAIM_SECONDS = 0.25
+    _claim._WARNING_SECONDS = 0
     role, address = int(os.environ["AIOCOLL_RANK"]), os.environ["AIOCOLL_ADDRESS"]
     options = {"address": address, "backend": "zmq"}
     if role == 0:
@@ -207,47 +208,44 @@ def be_cut_off_and_succeeded():
             return Ranks.hear("end")
     if role == 2:
         with Subscriber("policy", like=state(0), label="server", **options) as updates:
-            return next(updates).version
+            versions = [next(updates).version]
+            Ranks.report("served")
+            return [*versions, next(updates).version]
     if role == 1:
         with Publisher("policy", **options) as publisher:
             publisher.wait_subscribers().wait()
             Ranks.report("ready")
-            Ranks.hear("succeeded")
+            assert eventually(lambda: not publisher._claim.is_held)
             Ranks.report("published", publisher.publish(state(1), version=1).wait())
             with pytest.raises(aiocoll.RendezvousError, match="another live publisher"):
-                publisher.wait_subscribers().wait()
+                publisher.wait_subscribers(2).wait()
         return None
-    Ranks.hear("cut")
+    Ranks.hear("succeed")
     while True:
         with suppress(aiocoll.RendezvousError), Publisher("policy", **options) as publisher:
-            Ranks.report("entered")
             publisher.wait_subscribers().wait()
             labels = publisher.publish(state(2), version=2).wait()
             Ranks.hear("end")
             return labels
 
 
-def test_a_publisher_that_is_cut_off_from_the_rendezvous_lets_its_subscribers_go():
+def test_a_publisher_that_is_cut_off_from_the_rendezvous_serves_until_a_successor_comes():
     with (
         Hosts(3) as hosts,
         hosts.ranks(be_cut_off_and_succeeded, [0, 1, 2, 2], env=hosts.meeting()) as job,
     ):
         job.expect("ready", [1])
         hosts.drop(1, 0)
-        job.tell("cut")
-        job.expect("entered", [3])
-        job.tell("succeeded")
-        assert job.expect("published", [1]) == [[]]
-        assert job.results([2]) == [2]
-        hosts.heal()
-        job.results([1])
+        assert job.expect("published", [1]) == [["server"]]
+        job.expect("served", [2])
+        job.tell("succeed")
+        assert job.results([1, 2]) == [None, [1, 2]]
         job.tell("end")
         assert job.results([3]) == [["server"]]
-        assert "drops its subscribers" in job.stderr(1)
+        assert "has lost the rendezvous" in job.stderr(1)
 
 
-def test_a_publisher_keeps_its_subscribers_when_the_rendezvous_host_leaves(tmp_path, monkeypatch):
-    monkeypatch.setattr(_publisher, "_RECLAIM_SECONDS", 60)
+def test_a_publisher_keeps_its_subscribers_when_the_rendezvous_host_leaves(tmp_path):
     address = f"file://{tmp_path}/a"
     with Ranks(host_until_told, 1, address) as job:
         job.expect("ready")
@@ -260,6 +258,29 @@ def test_a_publisher_keeps_its_subscribers_when_the_rendezvous_host_leaves(tmp_p
             with Subscriber("policy", address=address, like=state(0), label="new"):
                 publisher.wait_subscribers(2).wait(60)
                 assert publisher.publish(state(1), version=1).wait(60) == ["old", "new"]
+
+
+def test_updates_go_on_while_the_rendezvous_is_frozen(tmp_path, monkeypatch):
+    monkeypatch.setattr(_connections, "_CLAIM_HEARTBEAT_SECONDS", 0.5)
+    address = f"ipc://{tmp_path}/a"
+    with Ranks(host_until_told, 1, address) as job:
+        job.expect("ready")
+        with (
+            Publisher("policy", address=address) as publisher,
+            Subscriber("policy", address=address, like=state(0), label="a") as first,
+            Subscriber("policy", address=address, like=state(0), label="b") as second,
+        ):
+            publisher.wait_subscribers(2).wait(60)
+            job.stop(0)
+            assert eventually(lambda: not publisher._claim.is_held)
+            # The two have never been neighbours, and could not meet now.
+            with mock.patch.object(_connections.Connections, "join", side_effect=AssertionError):
+                assert sorted(publisher.publish(state(1), version=1).wait(60)) == ["a", "b"]
+            assert check(1, next(first).state) and check(1, next(second).state)
+            job.resume(0)
+            with Subscriber("policy", address=address, like=state(0), label="c"):
+                publisher.wait_subscribers(3).wait(60)
+                assert sorted(publisher.publish(state(2), version=2).wait(60)) == ["a", "b", "c"]
 
 
 def host_until_told(address):

@@ -17,7 +17,7 @@ import aiocoll
 from aiocoll import lowlevel
 from aiocoll._api.group import open_groups
 from aiocoll.testing import local_groups
-from aiocoll.weights import Publisher, Shard, Subscriber, _session
+from aiocoll.weights import Publisher, Shard, Subscriber, _replicated, _session
 from aiocoll.weights._packing import Snapshot
 
 pytestmark = pytest.mark.anyio
@@ -179,6 +179,70 @@ async def test_trainers_must_agree_on_what_several_of_them_hold(address):
         update = await anext(updates)
         assert (update.version, update.state["step"]) == (1, 6)
         assert np.array_equal(update.state["large"], held()["large"])
+
+
+async def test_equal_values_pass_although_their_bits_differ(address):
+    def held(sign):
+        values = np.array([sign * 0.0, np.copysign(np.nan, sign), 1.5, -np.inf])
+        made = {name: values.astype(name) for name in ("f2", "f4", "c8", "longdouble")}
+        if np.finfo("longdouble").nmant == 63:  # Of its 16 bytes, x86 uses 10.
+            made["longdouble"].view("u1")[15::16] = sign + 1
+        return made
+
+    async with (
+        local_groups(2, "trainers") as ours,
+        entered(*trainers(address, ours)) as publishers,
+    ):
+        calls = list(zip(publishers, states := [held(1), held(-1)], strict=True))
+        assert await gather(*(it.publish(own, version=1) for it, own in calls)) == [[], []]
+        for name, array in states[1].items():
+            array[2] += np.finfo(array.dtype).eps
+            for error in await gather(*(it.publish(own, version=1) for it, own in calls)):
+                assert f"different values of {name!r}" in str(error)
+            array[2] = 1.5
+
+
+def test_a_float_that_is_held_as_an_integer_has_one_zero_and_one_nan():
+    bits = _replicated._canonical(np.arange(2**16, dtype="u2"), "bfloat16")
+    values = (np.arange(2**16, dtype="u4") << 16).view("f4")
+    assert len(np.unique(bits)) == len(np.unique(values[~np.isnan(values)])) + 1
+
+
+async def test_a_version_travels_while_it_is_checked_but_a_stream_waits(address, monkeypatch):
+    def checksums(*arguments, real=_replicated._checksums):
+        assert sent.wait(20)
+        return real(*arguments)
+
+    def pack(*arguments, real=Snapshot.pack):
+        sent.set()
+        return real(*arguments)
+
+    async def read(updates):
+        update = await anext(updates)
+        return check(update.version, {name: array async for name, array in update})
+
+    sent = threading.Event()
+    monkeypatch.setattr(_replicated, "_checksums", checksums)
+    monkeypatch.setattr(Snapshot, "pack", pack)
+    async with (
+        local_groups(2, "trainers") as ours,
+        entered(*trainers(address, ours)) as (first, second),
+        subscriber(address, label="whole") as whole,
+        subscriber(address, label="stream") as streamed,
+    ):
+
+        async def publish():
+            await first.wait_subscribers(2)
+            errors = await gather(*(it.publish(state(n), version=9) for n, it in ranks))
+            assert [type(error) for error in errors] == [aiocoll.MismatchError] * 2
+            sent.clear()
+            return await gather(*(it.publish(state(3), version=3) for _, it in ranks))
+
+        ranks = list(enumerate([first, second]))
+        updates = streamed.stream()
+        labels, version, update = await gather(publish(), read(updates), anext(whole))
+        assert [sorted(each) for each in labels] == [["stream", "whole"]] * 2
+        assert version == check(update.version, update.state) == 3
 
 
 async def test_waits_for_subscribers_that_are_given_up_do_not_pile_up(address):
