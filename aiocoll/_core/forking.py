@@ -13,6 +13,8 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from aiocoll._core.descriptors import open_descriptors
+
 SocketName = str | tuple[str, int]
 """The path of a Unix socket, or an IP address and a port."""
 
@@ -76,10 +78,10 @@ def _let_go() -> None:
     for table in (listening, dialled, descriptors, _closing):
         table.clear()
     if local or remote:
-        for name in os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"):
+        for fd in open_descriptors():
             with contextlib.suppress(OSError):
-                if _is_ours(int(name), local, remote):
-                    ours.append(int(name))
+                if _is_ours(fd, local, remote):
+                    ours.append(fd)
     if ours:
         # The numbers stay taken, so nothing inherited can mistake a new file for its own.
         null = os.open(os.devnull, os.O_RDWR)

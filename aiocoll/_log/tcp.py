@@ -1,9 +1,7 @@
 """What the kernel can tell of the way to another host: by open connections, or by a probe."""
 
 import contextlib
-import ctypes
 import errno
-import functools
 import re
 import select
 import socket
@@ -15,13 +13,14 @@ from typing import NamedTuple
 
 from aiocoll._control.transport import network
 from aiocoll._control.transport.silence import queue_allowance
+from aiocoll._core.descriptors import ip_and_port, read_socket
 
 # Of Linux's tcp_info: state, retransmits, probes, unacked, last_ack_recv, rtt, rttvar,
 # bytes_acked, bytes_received and notsent_bytes.
 _INFO = struct.Struct("=BxBB20xI28xI8xII44xQQ8xI")
 _SYN_SENT, _CLOSE = 2, 7
 _SO_PEERNAME = 28
-_NAME_BYTES = (28, 16)  # Of sockaddr_in6 and sockaddr_in. SO_PEERNAME refuses a longer buffer.
+_NAME_BYTES = 28  # Of sockaddr_in6.
 # These say that this process could not try, and nothing about the path.
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EADDRINUSE)
 _MOST_ATTEMPTS = 8
@@ -89,40 +88,31 @@ def _lowest_picked_port() -> int:
 
 
 def _descriptors() -> Iterator[int]:
+    """Every number that may be open, since a listing would give the GIL up for each."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             if size := re.search(rb"FDSize:\s*(\d+)", Path("/proc/self/status").read_bytes()):
                 yield from (fd for fd in range(int(size[1])) if fd not in _probing)
 
 
-@functools.cache
-def _libc() -> ctypes.PyDLL:
-    # Its calls keep the GIL. To win that back from a busy thread would take 5 ms each time.
-    return ctypes.PyDLL(None)
-
-
-def _read(call: str, size: int, *arguments: int) -> bytes:
-    value, length = ctypes.create_string_buffer(size), ctypes.c_uint(size)
-    failed = getattr(_libc(), call)(*arguments, value, ctypes.byref(length))
-    return b"" if failed else value.raw[: length.value]
-
-
 def _connection(fd: int, lowest_port: int) -> Connection | None:
-    info = _read("getsockopt", _INFO.size, fd, socket.IPPROTO_TCP, socket.TCP_INFO)
+    info = read_socket("getsockopt", _INFO.size, fd, socket.IPPROTO_TCP, socket.TCP_INFO)
     if len(info) < _INFO.size:
         return None
-    here = _read("getsockname", max(_NAME_BYTES), fd)
-    # getpeername would not tell of a connection that is opening or has failed.
-    there = _read("getsockopt", len(here), fd, socket.SOL_SOCKET, _SO_PEERNAME)
+    name = read_socket("getsockname", _NAME_BYTES, fd)
+    # getpeername would not tell of a connection that is opening or has failed. This refuses a
+    # buffer that is longer than the name.
+    peer = read_socket("getsockopt", len(name), fd, socket.SOL_SOCKET, _SO_PEERNAME)
+    here, there = ip_and_port(name), ip_and_port(peer)
     state, retransmits, probes, unacked, silence, rtt, spread, *counts = _INFO.unpack(info)
     acked, received, unsent = counts
     # Sandboxes such as gVisor leave the counts at zero.
-    if len(there) not in _NAME_BYTES or not (acked or received or unacked):
+    if here is None or there is None or not (acked or received or unacked):
         return None
-    if min(int.from_bytes(name[2:4]) for name in (here, there)) < lowest_port:
+    if min(here[1], there[1]) < lowest_port:
         return None
     return Connection(
-        Route(_ip(here), _ip(there)),
+        Route(network.plain(here[0]), network.plain(there[0])),
         state,
         carried=acked + received,
         waits=unacked + unsent > 0,
@@ -130,12 +120,6 @@ def _connection(fd: int, lowest_port: int) -> Connection | None:
         silence=silence / 1e3,
         allowance=queue_allowance(rtt, spread),
     )
-
-
-def _ip(name: bytes) -> str:
-    if len(name) == min(_NAME_BYTES):
-        return socket.inet_ntop(socket.AF_INET, name[4:8])
-    return network.plain(socket.inet_ntop(socket.AF_INET6, name[8:24]))
 
 
 class Probes:

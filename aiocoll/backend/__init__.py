@@ -1,5 +1,6 @@
 """The plugin interface: all that a backend may import. docs/backends.md teaches it."""
 
+from aiocoll._core.descriptors import filter_socket, open_descriptors, socket_ends
 from aiocoll._core.exiting import ExitHold
 from aiocoll._core.forking import closed_in_forks
 from aiocoll._core.libtorch import preload_torch
@@ -28,5 +29,8 @@ __all__ = [
     "SharedMemoryBackend",
     "StreamBackend",
     "closed_in_forks",
+    "filter_socket",
+    "open_descriptors",
     "preload_torch",
+    "socket_ends",
 ]

@@ -19,13 +19,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aiocoll.backend import Context
+from aiocoll.backend import Context, filter_socket
 
 from ._addresses import Address
 from ._objects import MOST_WORDS, WORD, address_of, members, read
-from ._sockets import find_listener, has_descriptors_for, libc, send_to
+from ._sockets import find_listener, has_descriptors_for, send_to
 
-_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
 _LOOK_SECONDS, _SPARE_DESCRIPTORS = 0.1, 64
 _LISTENER = "4gloo9transport3tcp8Listener"
 
@@ -64,7 +63,7 @@ def for_ranks_only(address: Address) -> Iterator[None]:
 def admit_all(connections: Iterable[int]) -> None:
     """Take off the filter that accepted connections inherit."""
     for fd in connections if sys.platform == "linux" else ():
-        libc.setsockopt(fd, socket.SOL_SOCKET, _SO_DETACH_FILTER, bytes(4), 4)
+        filter_socket(fd, None)
 
 
 @contextmanager
@@ -105,10 +104,7 @@ def _filter(listener: int, address: Address) -> None:
         (0x06, 0, 0, 2**32 - 1),  # Pass.
         (0x06, 0, 0, 0),  # Drop.
     ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    value = struct.pack("HP", len(program), ctypes.addressof(code))
-    # Some sandboxes have no filters, and Gloo works without.
-    libc.setsockopt(listener, socket.SOL_SOCKET, _SO_ATTACH_FILTER, value, len(value))
+    filter_socket(listener, program)  # Some sandboxes have no filters, and Gloo works without.
 
 
 def _close(listener: int) -> None:

@@ -9,27 +9,25 @@ import stat
 import sys
 from collections.abc import Iterable
 
-libc = ctypes.PyDLL(None)
-"""For calls that never block. Releasing the GIL for each would be slow beside a busy thread."""
+from aiocoll.backend import open_descriptors, socket_ends
 
-_SOCKADDR_SIZES = (16, 28)  # IPv4 and IPv6
+_libc = ctypes.PyDLL(None)
 _OF_A_LISTENER = (socket.SO_TYPE, socket.SOCK_STREAM), (socket.SO_ACCEPTCONN, 1)
 
 
 def find_listener(sockaddr: bytes) -> int:
-    for fd in _descriptors():
-        local, remote = _ends(fd)
-        bound = local and sockaddr.startswith(local) and not remote
-        if bound and all(_may_have(fd, *each) for each in _OF_A_LISTENER):
+    ends = _ip_and_port(sockaddr), None
+    for fd in open_descriptors():
+        if socket_ends(fd) == ends and all(_may_have(fd, *each) for each in _OF_A_LISTENER):
             return fd
     raise RuntimeError("cannot find the socket that Gloo listens on")
 
 
 def find_connections(sockaddrs: Iterable[bytes]) -> dict[int, int]:
     """The inodes, by descriptor, of this process's connections with an end at a rank's port."""
-    known, found = {each[:size] for each in sockaddrs for size in _SOCKADDR_SIZES}, {}
-    for fd in _descriptors():
-        local, remote = _ends(fd)
+    known, found = set(map(_ip_and_port, sockaddrs)), {}
+    for fd in open_descriptors():
+        local, remote = socket_ends(fd)
         if remote and (local in known or remote in known):
             with contextlib.suppress(OSError):
                 found[fd] = os.fstat(fd).st_ino
@@ -39,41 +37,31 @@ def find_connections(sockaddrs: Iterable[bytes]) -> dict[int, int]:
 def has_descriptors_for(count: int) -> bool:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     with contextlib.suppress(OSError):
-        return limit == resource.RLIM_INFINITY or len(list(_descriptors())) + count < limit
+        return limit == resource.RLIM_INFINITY or len(open_descriptors()) + count < limit
     return False
 
 
 def send_to(sockaddr: bytes, data: bytes) -> None:
     """Connect to a port of this host, send, and close. Nobody may be listening any more."""
-    port = int.from_bytes(sockaddr[2:4])
-    if socket.AF_INET in sockaddr[:2]:  # Some systems give the family one byte, and others two.
-        host = socket.inet_ntop(socket.AF_INET, sockaddr[4:8])
-    else:
-        scope = int.from_bytes(sockaddr[24:28], sys.byteorder)
-        host = socket.inet_ntop(socket.AF_INET6, sockaddr[8:24]) + (f"%{scope}" if scope else "")
+    host, port = _ip_and_port(sockaddr)
+    if ":" in host and (scope := int.from_bytes(sockaddr[24:28], sys.byteorder)):
+        host += f"%{scope}"
     with contextlib.suppress(OSError), socket.create_connection((host, port), 1) as connection:
         connection.sendall(data)
 
 
-def _descriptors() -> Iterable[int]:
-    return map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self") else "/dev/fd"))
-
-
-def _ends(fd: int) -> list[bytes]:
-    """Its own and its peer's ``sockaddr``, each empty unless it is an IP address."""
-    # Unlike socket.socket, this neither owns the descriptor nor can change its blocking mode.
-    ends = []
-    for ask in libc.getsockname, libc.getpeername:
-        name, size = ctypes.create_string_buffer(128), ctypes.c_uint32(128)
-        known = ask(fd, name, ctypes.byref(size)) == 0 and size.value in _SOCKADDR_SIZES
-        ends.append(name.raw[: size.value] if known else b"")
-    return ends
+def _ip_and_port(sockaddr: bytes) -> tuple[str, int]:
+    """Gloo pads its ``sockaddr``. Some systems give the family one byte, and others two."""
+    port = int.from_bytes(sockaddr[2:4])
+    if socket.AF_INET in sockaddr[:2]:
+        return socket.inet_ntop(socket.AF_INET, sockaddr[4:8]), port
+    return socket.inet_ntop(socket.AF_INET6, sockaddr[8:24]), port
 
 
 def _may_have(fd: int, option: int, wanted: int) -> bool:
     """True also if the system cannot tell, as macOS cannot of ``SO_ACCEPTCONN``."""
     value, size = ctypes.c_int(wanted), ctypes.c_uint32(4)
-    libc.getsockopt(fd, socket.SOL_SOCKET, option, ctypes.byref(value), ctypes.byref(size))
+    _libc.getsockopt(fd, socket.SOL_SOCKET, option, ctypes.byref(value), ctypes.byref(size))
     return value.value == wanted
 
 

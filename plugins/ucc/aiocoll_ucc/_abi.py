@@ -85,9 +85,6 @@ void ucs_log_pop_handler(void);
 
 int sched_yield(void);
 size_t malloc_usable_size(void *);
-int getsockname(int, void *, unsigned *);
-int getpeername(int, void *, unsigned *);
-int setsockopt(int, int, int, const char *, unsigned);
 // The start of a `struct shmid_ds`.
 struct shm_owner { int key; unsigned uid, gid, cuid, cgid, mode; char rest[128]; };
 int shmctl(int, int, struct shm_owner *);

@@ -1,16 +1,15 @@
 """The TCP sockets of a UCX worker. UCX does not hand them out, so they are found by address."""
 
-import array
 import ipaddress
 import os
 import re
-import socket
-import struct
 import termios
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeAlias
+
+from aiocoll.backend import filter_socket, open_descriptors, socket_ends
 
 from ._abi import ffi, libc
 
@@ -27,7 +26,6 @@ _LISTENER = re.compile(
 _LOOPBACK = {b"\x02": "127.0.0.1", b"\x0a": "::1"}
 
 # Classic BPF, from <linux/filter.h>.
-_SO_ATTACH_FILTER = 26
 _LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _IP_HEADER = 2**32 - 0x100000
 _LAST_WORD_OF_SOURCE = {4: _IP_HEADER + 12, 6: _IP_HEADER + 20}
@@ -52,11 +50,11 @@ class Listeners:
     def __init__(self, worker_address: bytes) -> None:
         addresses = _possible_listeners(worker_address)
         self._fds: dict[Address, int] = {}
-        for fd in reversed(_open_fds()):
+        for fd in reversed(open_descriptors()):
             if len(self._fds) == len(addresses):
                 break
-            local = _address(libc.getsockname, fd)
-            if local and local in addresses and _address(libc.getpeername, fd) is None:
+            local, remote = socket_ends(fd)
+            if local and local in addresses and remote is None:
                 self._fds[local] = fd
         self.addresses = list(self._fds)
         self.admit(())
@@ -65,21 +63,15 @@ class Listeners:
         """From now on, only these hosts can connect."""
         sources = {ipaddress.ip_address(ip) for ip in ips}
         for address, fd in self._fds.items():
-            if _address(libc.getsockname, fd) != address:
+            if socket_ends(fd)[0] != address:
                 continue  # UCX closes a listener whose `accept` fails.
             version = ipaddress.ip_address(address[0]).version
             rules = [(_LOAD_WORD, 0, 0, _LAST_WORD_OF_SOURCE[version])]
             for source in sources:
                 rules += [(_JUMP_IF_EQUAL, 0, 1, int(source) % 2**32), _ADMIT]
             # The kernel refuses a filter for many hundreds of hosts, and then all must get in.
-            if not _attach(fd, [*rules, _DROP]):
-                _attach(fd, [_ADMIT])
-
-
-def _attach(fd: int, rules: list[tuple[int, int, int, int]]) -> bool:
-    code = array.array("B", b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    program = struct.pack("HP", len(rules), code.buffer_info()[0])
-    return not libc.setsockopt(fd, socket.SOL_SOCKET, _SO_ATTACH_FILTER, program, len(program))
+            if not filter_socket(fd, [*rules, _DROP]):
+                filter_socket(fd, [_ADMIT])
 
 
 class _ConnectionIndex:
@@ -94,7 +86,7 @@ class _ConnectionIndex:
         with self._lock:
             if self._taken <= since:
                 self._taken, self._fds = time.monotonic(), {}
-                for fd in _open_fds():
+                for fd in open_descriptors():
                     for end in _ends(fd):
                         self._fds.setdefault(end, []).append(fd)
             return [fd for end in ends for fd in self._fds.get(end, ())]
@@ -113,24 +105,6 @@ def have_unsent_data(listeners: frozenset[Address], since: float) -> bool:
     )
 
 
-def _open_fds() -> list[int]:
-    return [int(name) for name in os.listdir("/proc/self/fd")]
-
-
 def _ends(fd: int) -> set[Address]:
-    if (remote := _address(libc.getpeername, fd)) is None:
-        return set()
-    return {remote, _address(libc.getsockname, fd) or remote}
-
-
-def _address(ask: Callable[..., int], fd: int) -> Address | None:
-    # Not through a socket object, which may change the mode of a socket that is not ours.
-    found, size = ffi.new("char[128]"), ffi.new("unsigned *", 128)
-    if ask(fd, found, size):
-        return None
-    raw = ffi.buffer(found)[:24]
-    (family,) = struct.unpack_from("H", raw)
-    if family not in (socket.AF_INET, socket.AF_INET6):
-        return None
-    packed = raw[4:8] if family == socket.AF_INET else raw[8:]
-    return socket.inet_ntop(family, packed), int.from_bytes(raw[2:4])
+    local, remote = socket_ends(fd)
+    return {local, remote} if local and remote else set()

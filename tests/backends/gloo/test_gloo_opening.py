@@ -20,12 +20,12 @@ from msgspec import msgpack
 from packaging.requirements import Requirement
 
 import aiocoll
-from aiocoll.backend import DONE, Buffer, Call, Context
+from aiocoll.backend import DONE, Buffer, Call, Context, socket_ends
 from aiocoll.testing import local_groups
 
 require("gloo")
 
-from aiocoll_gloo import GlooBackend, _connecting, _sockets  # noqa: E402
+from aiocoll_gloo import GlooBackend, _connecting  # noqa: E402
 from aiocoll_gloo._addresses import Address, parse  # noqa: E402
 
 
@@ -89,8 +89,8 @@ def sockets_at(ports):
     """The states of this process's sockets on those local ports."""
     states = []
     for fd in map(int, os.listdir("/dev/fd")):
-        local, remote = _sockets._ends(fd)
-        if local and int.from_bytes(local[2:4]) in ports:
+        local, remote = socket_ends(fd)
+        if local and local[1] in ports:
             states.append("connected" if remote else "listening")
     return states
 

@@ -67,7 +67,7 @@ def test_groups_that_close_together_share_one_listing_of_the_sockets(monkeypatch
 
     opened, listings = [local_groups(2, backend="ucc").wait() for _ in range(3)], []
     monkeypatch.setattr(_sockets, "_index", _sockets._ConnectionIndex())
-    monkeypatch.setattr(_sockets, "_open_fds", lambda: listings.append(1) or [])
+    monkeypatch.setattr(_sockets, "open_descriptors", lambda: listings.append(1) or [])
     for closing in [group.close() for groups in opened for group in groups]:
         closing.wait(60)
     assert len(listings) <= 1
