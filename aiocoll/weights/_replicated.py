@@ -3,13 +3,13 @@
 A plan takes each part of those from any one rank, so an update would otherwise mix them.
 """
 
-import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from aiocoll import MismatchError
@@ -60,7 +60,7 @@ class Replicated:
                 f"{title}: its ranks {first} and {other} hold different values of {name!r}. Make "
                 "them equal, or leave it out on all ranks but one, as for a batch norm's "
                 "statistics. Different parts of a model need different names",
-                {rank: f"{name!r} with checksum {each:08x}" for rank, each in found.items()},
+                {rank: f"{name!r} with checksum {each:016x}" for rank, each in found.items()},
             )
 
 
@@ -71,12 +71,12 @@ def _checksums(
     checksums = []
     for name, dtype, box, holders in blocks:
         if rank in holders:
-            checksum = 0
+            checksum = xxhash.xxh3_64()
             for part in islice(box.moved(holders[rank]).cut(TEMPORARY_ELEMENTS), 0, None, step):
                 values = snapshot.read(name, part)
                 values = _canonical(values.reshape(-1), dtype) if by_value else values
-                checksum = zlib.crc32(values.data, checksum)
-            checksums.append(checksum)
+                checksum.update(values.data)
+            checksums.append(checksum.intdigest())
     return checksums
 
 
