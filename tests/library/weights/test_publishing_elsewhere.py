@@ -28,7 +28,7 @@ def publish_on_mpi():
                 assert len(publisher.publish(state(1, LARGE), version=1).wait()) == 2
         else:
             with Subscriber("policy", like=state(0, LARGE), **options) as updates:
-                print("has", check(1, next(updates).state, LARGE))
+                print(f"has {check(1, next(updates).state, LARGE)}")  # One write, or they mix.
         world.barrier().wait()
 
 
