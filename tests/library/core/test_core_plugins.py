@@ -287,7 +287,8 @@ EXPORTS = {
     """,
     aiocoll.backend: """
         API_VERSION DONE Backend Buffer Call Context Done ExitHold Gpu Outcome
-        SharedMemoryBackend StreamBackend closed_in_forks preload_torch
+        SharedMemoryBackend StreamBackend closed_in_forks filter_socket open_descriptors
+        preload_torch socket_ends
     """,
     aiocoll.testing: "Conformance LocalGroups Ranks distributed_fixture local_groups",
 }
