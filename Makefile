@@ -3,25 +3,39 @@ PYTHON ?= python3
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 ARGS ?=
 # Test files that run at once. Many tests mostly wait, so this may exceed the cores.
-JOBS ?= 3
+JOBS ?= 4
+
+PYTHON_VERSION := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+# Unless PYTHON is given, .venv takes conda-forge's build of that version. It is optimised by
+# profiling, as pyenv's and some others are not, which saves the tests an eighth of their work.
+OPTIMISED_PYTHON := $(and $(CONDA),$(filter file,$(origin PYTHON)),build/python-$(PYTHON_VERSION)/bin/python)
 
 # The install is editable, so only these call for another. The folder stands for a deleted file.
 BUILD_INPUTS := pyproject.toml $(shell find native)
 
-# For the targets that build the native core more than once.
+# With this, each build of the native core compiles only what no earlier one has.
 SHARE_OBJECTS := OBJECT_CACHE="$(CURDIR)/build/objects" \
 	CMAKE_CXX_COMPILER_LAUNCHER="$(CURDIR)/.ci/compile-once"
 UV := build/tools/bin/uv
+# uv does not read pip's settings, and a machine may keep its build of torch in such a folder.
+LOCAL_WHEELS = $(sort $(shell build/tools/bin/pip config list | \
+	sed -nE "s/\\\\n/ /g; s/^[^=]*\.find-links='(.*)'/\1/p"))
+INSTALL = $(SHARE_OBJECTS) $(UV) pip install --quiet --python $(@D) $(LOCAL_WHEELS:%=--find-links %) \
+	--reinstall-package aiocoll
 
 .PHONY: demo test test-quick test-versions test-torch-2.14 test-frameworks test-gpu gpu-wheels
-.PHONY: wheel lint bench chaos sanitize dev clean
+.PHONY: wheel lint bench chaos sanitize sanitize-quick dev test-setup clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/aiocoll run -n 2 examples/train_digits.py
 
-test: dev $(if $(CONDA),.conda/.installed)
+test:
+	@$(MAKE) --no-print-directory --jobs test-setup
 	@PYTHONPATH=tests .venv/bin/python -m components
 	.venv/bin/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-setup: dev .venv/.compiled $(if $(CONDA),.conda/.installed)
+	@:
 
 QUICK_PACKAGES := hypothesis ml_dtypes psutil 'pytest>=9' pytest-timeout pytest-xdist trio uvloop
 QUICK_TESTS = -m pytest -n $(JOBS) --dist loadfile @tests/quick.txt $(ARGS)
@@ -56,8 +70,8 @@ gpu-wheels: build/python-$(GPU_PYTHON)/bin/python
 
 # An old GCC, and not zig, which would link a C++ runtime of its own into the module.
 # native/python/exit.hpp needs the system's, which torch and pthread_exit use too.
-WHEEL_PYTHON ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
-wheel: build/python-$(WHEEL_PYTHON)/bin/python build/gcc/.installed build/tools/.installed | build/objects
+WHEEL_PYTHON ?= $(PYTHON_VERSION)
+wheel: build/python-$(WHEEL_PYTHON)/bin/python build/gcc/.installed build/tools/.auditwheel | build/objects
 	rm -rf build/wheel
 	CXX="$(CURDIR)/build/gcc/bin/x86_64-conda-linux-gnu-g++" $(SHARE_OBJECTS) \
 		$(UV) build --quiet --wheel --python $< --out-dir build/wheel/built
@@ -83,32 +97,41 @@ chaos: dev
 	PYTHONPATH=tests/chaos:tests .venv/bin/python -m chaos $(ARGS)
 
 sanitize:
-	tests/native/run
+	tests/native/run $(ARGS)
 
-dev: .venv/.installed .venv/.mpi-installed
+# Unoptimised, which halves the time to compile, and with few seeds.
+sanitize-quick:
+	OPTIMIZE=0 tests/native/run 1 3
+
+dev: .venv/.installed
 
 clean:
 	rm -rf .conda .gpu-wheels .venv .venv-demo .venv-quick .venv-torch-2.14 build dist
 
-$(addsuffix /bin/python,.venv .venv-demo .venv-quick .venv-torch-2.14 build/tools):
+$(addsuffix /bin/python,.venv-demo .venv-torch-2.14 build/tools):
 	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv/bin/python: | $(OPTIMISED_PYTHON)
+	$(or $(OPTIMISED_PYTHON),$(PYTHON)) -m venv --without-pip .venv
+
+.venv-quick/bin/python:
+	$(PYTHON) -m venv --without-pip .venv-quick
 
 .venv-demo/.installed: $(BUILD_INPUTS) | .venv-demo/bin/python
 	.venv-demo/bin/python -m pip install --quiet --editable . scikit-learn
 	@touch $@
 
-.venv-quick/.installed: $(BUILD_INPUTS) | .venv-quick/bin/python build/objects
-	$(SHARE_OBJECTS) $(@D)/bin/python -m pip install --quiet --editable '.[prometheus]' $(QUICK_PACKAGES)
+.venv-quick/.installed: $(BUILD_INPUTS) | .venv-quick/bin/python $(UV) build/objects
+	$(INSTALL) --editable '.[prometheus]' $(QUICK_PACKAGES)
 	@touch $@
 
-build/venv-%/.installed: $(BUILD_INPUTS) | build/python-%/bin/python build/tools/.installed build/objects
+build/venv-%/.installed: $(BUILD_INPUTS) | build/python-%/bin/python $(UV) build/objects
 	$(UV) venv --quiet --clear --python $(firstword $|) $(@D)
-	$(SHARE_OBJECTS) $(UV) pip install --quiet --python $(@D) --reinstall-package aiocoll \
-		--editable '.[prometheus]' $(QUICK_PACKAGES)
+	$(INSTALL) --editable '.[prometheus]' $(QUICK_PACKAGES)
 	@touch $@
 
 # --resolution does not reach what the build needs, so constraints do. The tests' own packages are current.
-build/venv-minimum/.installed: $(BUILD_INPUTS) | build/python-3.11/bin/python build/tools/.installed build/objects
+build/venv-minimum/.installed: $(BUILD_INPUTS) | build/python-3.11/bin/python $(UV) build/objects
 	$(UV) venv --quiet --clear --python $(firstword $|) $(@D)
 	$(@D)/bin/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
 		< pyproject.toml | sed 's/>=/==/' > $(@D)/build-constraints.txt
@@ -117,9 +140,11 @@ build/venv-minimum/.installed: $(BUILD_INPUTS) | build/python-3.11/bin/python bu
 	$(UV) pip install --quiet --python $(@D) $(QUICK_PACKAGES)
 	@touch $@
 
-build/tools/.installed: | build/tools/bin/python
-	$(@D)/bin/python -m pip install --quiet uv 'auditwheel; sys_platform == "linux"' \
-		'patchelf; sys_platform == "linux"'
+$(UV): | build/tools/bin/python
+	$(@D)/python -m pip install --quiet uv
+
+build/tools/.auditwheel: | $(UV)
+	$(UV) pip install --quiet --python $(@D) auditwheel patchelf
 	@touch $@
 
 build/objects:
@@ -130,29 +155,29 @@ build/objects:
 	$(@D)/bin/python -m pip install --quiet --requirement $(@D)/requirements.txt --editable .
 	@touch $@
 
-.venv/.requirements: requirements-dev.txt | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --requirement $<
+# One command, so that the native core compiles while the rest downloads.
+.venv/.installed: $(BUILD_INPUTS) requirements-dev.txt plugins/mpi/pyproject.toml \
+		| .venv/bin/python $(UV) build/objects
+	$(INSTALL) --requirement requirements-dev.txt pip --editable . --editable plugins/mpi
 	@touch $@
 
-.venv/.installed: $(BUILD_INPUTS) | .venv/.requirements
-	.venv/bin/python -m pip install --quiet --editable .
-	@touch $@
-
-.venv/.mpi-installed: plugins/mpi/pyproject.toml | .venv/.installed
-	.venv/bin/python -m pip install --quiet --no-deps --editable plugins/mpi
+# uv makes no bytecode, and most of it is never needed. This makes what is, once. Otherwise many
+# ranks would at the same time, within a test's time limit.
+.venv/.compiled: requirements-dev.txt | .venv/.installed
+	.venv/bin/python tests/compile_imports.py
 	@touch $@
 
 # Off the path, so that the tests run the same with them and without them.
 .venv/peers/.installed: tests/bench/requirements.txt
 .venv/frameworks/.installed: tests/frameworks/requirements.txt
-.venv/peers/.installed .venv/frameworks/.installed: | .venv/.requirements
+.venv/peers/.installed .venv/frameworks/.installed: | .venv/.installed
 	rm -rf $(@D)
 	.venv/bin/python -m pip install --quiet --no-deps --target $(@D) --requirement $^
 	@touch $@
 
 # The commit that the table gpu_stubs compares with. A shallow clone or an archive lacks it.
 BASELINE := 0175fc2
-.venv/baseline/.installed: | .venv/.requirements
+.venv/baseline/.installed: | .venv/.installed
 ifeq ($(shell git cat-file -t $(BASELINE) 2>/dev/null),commit)
 	rm -rf $(@D) && mkdir -p $(@D)/source
 	git archive $(BASELINE) | tar -x -C $(@D)/source
@@ -170,7 +195,8 @@ $(CONDA) $(if $(wildcard $(1)/conda-meta),install,create) --quiet --yes \
 	--prefix "$(CURDIR)/$(1)" --override-channels --channel conda-forge $(2) >&2
 endef
 
-.conda/.installed:
+# Two installs would queue for conda's lock, and the build waits for that Python.
+.conda/.installed: | $(OPTIMISED_PYTHON)
 	$(call from_conda_forge,.conda,"openmpi>=5" "ucc=1.8" "ucx>=1.22")
 	@touch $@
 

@@ -1,9 +1,9 @@
-# Builds $(OUT)/check with $(FLAGS). See `run`.
+# Builds $(OUT)/check with $(FLAGS), at -O$(OPTIMIZE). See `run`.
 SETS := portable $(if $(findstring x86_64,$(shell $(CXX) -dumpmachine)),avx2 avx512)
 avx2 := -mavx2 -mf16c
 avx512 := -mavx512f -mavx512bw -mavx512dq -mavx512vl
 
-COMPILE := $(CXX) -std=c++17 -O1 -g1 -Wall -Wextra -ffp-contract=off -pthread -MMD -MP \
+COMPILE := $(CXX) -std=c++17 -O$(OPTIMIZE) -g1 -Wall -Wextra -ffp-contract=off -pthread -MMD -MP \
 	-I../../native $(FLAGS)
 CHECKS := $(basename $(wildcard *.cpp))
 CORE := $(filter-out kernels module,$(basename $(notdir $(wildcard ../../native/*/*.cpp))))
