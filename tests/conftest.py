@@ -21,14 +21,17 @@ import forking
 pytest_plugins = ["pytester"]
 collect_ignore = ["frameworks"]  # `make test-frameworks` names the folder, which overrides this.
 
-# Long files that come late in the alphabet, where they would keep one worker busy after the rest.
-_STARTED_FIRST = {"test_ray_cluster.py", "test_torch_suite.py"}
+# The longest files, then folders of long ones. At the end each would keep one worker busy alone.
+_STARTED_FIRST = (
+    *("test_weight_sync.py", "test_ray_cluster.py", "test_conformance_backends.py"),
+    *("test_process_group_on_cuda.py", "torch_api", "examples", "docs", "gpu", "launchers"),
+)
 
 # Folders and files that start many new interpreters, and test no leaks: see quick_imports.
 _QUICK_IMPORTS = {
-    *("cli", "examples", "launchers", "pytest_plugin", "ray_api", "spawn"),
+    *("cli", "docs", "examples", "launchers", "mpi", "nccl", "pytest_plugin", "ray_api", "spawn"),
     *("test_across_hosts.py", "test_capture.py", "test_compile.py", "test_every_backend.py"),
-    "test_differentiable_rules.py",
+    *("test_core_typing.py", "test_differentiable_rules.py", "test_other_users.py"),
 }
 
 _LAUNCHER_VARIABLES = {
@@ -100,12 +103,24 @@ def forked_with_torch(forked_ranks):
         yield
 
 
+@pytest.fixture
+def forked_programs():
+    """So is every Python program that the test starts, and every one that those start."""
+    with forking.forked_programs(children=True):
+        yield
+
+
 def pytest_collection():
     gc.disable()  # Importing the test modules makes many objects, and little garbage.
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in _STARTED_FIRST)
+    def place(item):
+        names = item.path.name, item.path.parent.name
+        found = (_STARTED_FIRST.index(name) for name in names if name in _STARTED_FIRST)
+        return next(found, len(_STARTED_FIRST))
+
+    items.sort(key=place)
 
 
 def pytest_collection_finish():

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from components import missing, require
+from forking import forked_programs
 from hosts import Hosts
 
 import aiocoll
@@ -48,10 +49,11 @@ def test_the_digits_example_learns(hosts, backend):
     launch = [sys.executable, "-m", "aiocoll", "run", "-n", 1, "--nodes", 2]
     launch += ["--address", env.pop("AIOCOLL_ADDRESS")]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    nodes = [
-        hosts.start(host, *launch, "--node-rank", host, EXAMPLE, env=env, **pipes)
-        for host in (0, 1)
-    ]
+    with forked_programs("sklearn.datasets", torch=backend == "gloo", children=True):
+        nodes = [
+            hosts.start(host, *launch, "--node-rank", host, EXAMPLE, env=env, **pipes)
+            for host in (0, 1)
+        ]
     outputs = [node.communicate(timeout=100)[0] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
     assert f"world_size=2 backend={backend}" in outputs[0]

@@ -13,6 +13,8 @@ import aiocoll
 from aiocoll._backends import discovery
 from aiocoll._backends.privacy import find_public
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 PUBLIC = ["198.51.100.1", "198.51.100.2"]
 COUNT = 20_000  # Too many elements to travel with the match.
 PRIVATE_IPS = """

@@ -14,7 +14,7 @@ from aiocoll._control import JoinSpec, join_channel, parse_address
 from aiocoll._core import reactor
 from aiocoll.testing import Ranks
 
-pytestmark = pytest.mark.timeout(90)
+pytestmark = [pytest.mark.timeout(90), pytest.mark.usefixtures("forked_programs")]
 
 TOKEN = "0123456789abcdef" * 2
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forking import GPT2, forked_programs
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
 MODEL = "distilbert/distilgpt2"
@@ -37,13 +38,14 @@ def unsharded():
 @pytest.mark.timeout(400)
 def test_two_ranks_choose_the_tokens_of_the_unsharded_model(unsharded):
     launcher = [sys.executable, "-m", "aiocoll", "run", "-n", "2"]
-    done = subprocess.run(
-        [*launcher, EXAMPLE, "--tokens", str(TOKENS), *PROMPTS],
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=200,
-    )
+    with forked_programs(*GPT2, torch=True, children=True):
+        done = subprocess.run(
+            [*launcher, EXAMPLE, "--tokens", str(TOKENS), *PROMPTS],
+            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
     assert done.returncode == 0, done.stderr
     answers = [json.loads(line[line.index("{") :]) for line in done.stdout.splitlines()]
     assert {answer["prompt"]: answer["tokens"] for answer in answers} == unsharded

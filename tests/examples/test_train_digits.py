@@ -1,10 +1,12 @@
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
+from forking import forked_programs
 
 from aiocoll.testing import Ranks
 
@@ -19,12 +21,14 @@ def trained(tmp_path_factory):
         weights = tmp_path_factory.mktemp("digits") / "weights.npz"
         # One rank needs no launcher.
         launcher = ["-m", "aiocoll", "run", "-n", str(ranks)] if ranks > 1 else []
-        done = subprocess.run(
-            [sys.executable, *launcher, EXAMPLE, "--save", weights],
-            capture_output=True,
-            text=True,
-            timeout=100,
-        )
+        # Two ranks start just as those of `make demo` do.
+        with nullcontext() if ranks == 2 else forked_programs("sklearn.datasets", children=True):
+            done = subprocess.run(
+                [sys.executable, *launcher, EXAMPLE, "--save", weights],
+                capture_output=True,
+                text=True,
+                timeout=100,
+            )
         assert done.returncode == 0, done.stderr
         with np.load(weights) as saved:
             results[ranks] = done.stdout, np.concatenate([a.ravel() for a in saved.values()])

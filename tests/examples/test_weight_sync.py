@@ -31,10 +31,7 @@ from aiocoll.testing import Ranks
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "weight_sync.py"
 MODEL = "distilbert/distilgpt2"
-IMPORTS = (
-    *("transformers", "transformers.models.gpt2.modeling_gpt2", "transformers.modeling_layers"),
-    *("transformers.models.auto.tokenization_auto", "torch.distributed.fsdp", "fastapi", "uvicorn"),
-)
+IMPORTS = (*forking.GPT2, "torch.distributed.fsdp", "fastapi", "uvicorn")
 PATIENCE = 500
 
 
@@ -207,7 +204,7 @@ def cluster(tmp_path_factory):
         if os.environ.get("CI") == "true":
             raise
         pytest.skip(f"{MODEL} cannot be fetched: {error}")
-    with forking.forked_ranks(*IMPORTS), contextlib.ExitStack() as stack:
+    with forking.forked_ranks(*IMPORTS, torch=True), contextlib.ExitStack() as stack:
         yield Cluster(stack, tmp_path_factory.mktemp("http"))
 
 

@@ -58,7 +58,8 @@ def expect_to_pass(folder, names, *arguments, **options):
 def test_the_checklist(tmp_path):
     every = Cases(tmp_path, 2, 4096).by_name()
     names = [name for name in every if not name.startswith(ELSEWHERE + ON_MORE_RANKS + ON_ONE_GPU)]
-    expect_to_pass(tmp_path, names, devices=2, libraries=("cupy", "torch"))
+    with forking.forked_programs("ml_dtypes", children=True):
+        expect_to_pass(tmp_path, names, devices=2, libraries=("cupy", "torch"))
 
 
 @pytest.mark.timeout(500)

@@ -25,6 +25,7 @@ HEAD = """
 ip link set lo up || exit
 "$0" -m ray.scripts.scripts start --head --node-ip-address=127.0.0.1 --port=6379 \
   --ray-client-server-port=10001 --num-cpus=4 --num-gpus=0 --object-store-memory=100000000 \
+  --no-monitor --include-log-monitor=false \
   --include-dashboard=false --disable-usage-stats --temp-dir="$1/ray" >&2 || exit
 echo ready
 read -r _
@@ -75,6 +76,7 @@ def cluster():
         env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         env |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        env["RAY_worker_niceness"] = "0"  # Or the other tests would leave its workers no CPU.
         # Ray Client's proxy forks while gRPC is busy; with fork support on, the child can die.
         env["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -44,6 +44,7 @@ def test_conformance_on_cuda(suite, feature):
     assert log.read_text() == ""
 
 
+@pytest.mark.usefixtures("forked_programs")
 def test_command_names_the_backend_that_cannot_share_a_gpu(monkeypatch):
     for name, value in simulator.environment(devices=2).items():
         monkeypatch.setenv(name, value)
@@ -53,6 +54,7 @@ def test_command_names_the_backend_that_cannot_share_a_gpu(monkeypatch):
     assert "ranks 0 and 2 are on the same GPU" in done.stdout
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_no_gpu_is_explained(monkeypatch):
     _start_simulated(monkeypatch, devices=0, libraries=["cupy", "torch"])
     with (

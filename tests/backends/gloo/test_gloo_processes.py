@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 from components import require
+from forking import forked_programs
 
 import aiocoll
 from aiocoll.testing import Ranks
@@ -78,7 +79,8 @@ FORKING = """
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_forked_child_keeps_only_the_users_socket_and_harms_nothing():
-    assert Ranks.run(FORKING, 2) == ["1 [2.]\n"] * 2
+    with forked_programs(torch=True):
+        assert Ranks.run(FORKING, 2) == ["1 [2.]\n"] * 2
 
 
 @pytest.mark.skipif(
@@ -86,6 +88,7 @@ def test_a_forked_child_keeps_only_the_users_socket_and_harms_nothing():
     reason="needs 7 GiB of memory",
 )
 @pytest.mark.world_size(2, backend="gloo")
+@pytest.mark.usefixtures("forked_with_torch")
 def test_more_than_two_gibibytes(group):
     t = np.full(2**31 + 9, group.rank + 1, "u1")
     t[-1] = 10

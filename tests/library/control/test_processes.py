@@ -25,6 +25,8 @@ from aiocoll._control import joining, serve_rendezvous
 from aiocoll._control.transport.silence import is_measurable
 from aiocoll._core.errors import RendezvousError
 
+pytestmark = pytest.mark.usefixtures("forked_programs")
+
 
 class Rank:
     def __init__(self, *arguments):

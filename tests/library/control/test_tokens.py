@@ -18,7 +18,7 @@ from aiocoll._control.transport import keys, messages, same_user
 from aiocoll._core import forking, reactor
 from aiocoll.testing import Ranks
 
-pytestmark = pytest.mark.timeout(60)
+pytestmark = [pytest.mark.timeout(60), pytest.mark.usefixtures("forked_ranks")]
 
 TOKEN, OTHER = "0123456789abcdef" * 2, "fedcba9876543210" * 2
 CLAIM = messages.encode(messages.Claim("g", 1, 2, messages.Member(b"127.0.0.1", 1, b"", b"")))

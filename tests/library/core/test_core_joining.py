@@ -170,6 +170,7 @@ def interrupted_join(port, library):
 
 
 @pytest.mark.parametrize("library", [None, "asyncio", "trio"])
+@pytest.mark.usefixtures("forked_ranks")
 def test_ctrl_c_ends_a_join_and_frees_its_port(port, library):
     with Ranks(interrupted_join, 1, port, library) as job:
         assert eventually(lambda: is_listening(port))
@@ -217,6 +218,7 @@ def test_bad_arguments_are_refused_at_the_call(options, error):
 
 
 @pytest.mark.world_size(3, join=False)
+@pytest.mark.usefixtures("forked_ranks")
 async def test_processes_join(backend):
     async with aiocoll.join(backend=backend) as group:
         assert (await group.allreduce(np.array([group.rank + 1])))[0] == 6

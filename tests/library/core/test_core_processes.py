@@ -63,6 +63,7 @@ def test_survivors_name_a_lost_rank(backend, how, victim, state):
 
 
 @pytest.mark.world_size(2, join=False)
+@pytest.mark.usefixtures("forked_ranks")
 async def test_a_worker_waits_far_longer_than_the_heartbeat_for_a_busy_rank(backend):
     async with aiocoll.join(backend=backend, heartbeat_timeout=0.8) as group:
         await group.barrier()
@@ -118,6 +119,7 @@ def leave_a_child(backend):
     Ranks.hear("never")
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_a_forked_child_does_not_keep_its_parent_looking_alive(backend):
     with Ranks(leave_a_child, 2, backend) as job:
         job.expect("forked", [0])

@@ -54,6 +54,7 @@ def test_sizes_around_the_inline_limit_and_the_chunks(ranks, case, n):
 
 
 @pytest.mark.world_size([2, 3], join=False)
+@pytest.mark.usefixtures("forked_ranks")
 def test_real_processes(backend):
     with aiocoll.join(backend=backend) as group:
         for index, case in enumerate(CASES):

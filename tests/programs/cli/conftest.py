@@ -1,18 +1,12 @@
 import os
-import signal
 import subprocess
 import sys
 import textwrap
 
 import pytest
+from forking import restore_signals
 
 _JOB_VARIABLES = ("AIOCOLL_", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
-
-
-def _restore_signals():
-    # A shell starts background jobs with these ignored, and children inherit that.
-    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP:
-        signal.signal(number, signal.SIG_DFL)
 
 
 class Cli:
@@ -34,7 +28,7 @@ class Cli:
             "stdout": subprocess.PIPE,
             "stderr": subprocess.PIPE,
             "text": True,
-            "preexec_fn": _restore_signals,
+            "preexec_fn": restore_signals,
         }
         process = subprocess.Popen(
             [sys.executable, "-m", "aiocoll", *map(str, args)],

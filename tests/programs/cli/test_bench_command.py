@@ -16,6 +16,8 @@ from aiocoll._cli._sweep import Sweep
 from aiocoll._cli._workloads import Workload
 from aiocoll._cli.bench import OPERATIONS
 
+pytestmark = pytest.mark.usefixtures("forked_programs")
+
 QUICK = ["--seconds", "0"]
 BUS_FACTORS_OF_3 = {"allreduce": 4 / 3, "broadcast": 1, "reduce": 1, "sendrecv": 1}
 

@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("forked_programs")
+
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
 def test_ranks_meet_at_the_printed_address_and_it_stops_cleanly(cli, stop):

@@ -8,6 +8,8 @@ import pytest
 
 from aiocoll._core.cpus import count_cores
 
+pytestmark = pytest.mark.usefixtures("forked_programs")
+
 SHOW_ENVIRONMENT = """
     names = ("AIOCOLL_", "RANK", "LOCAL_", "WORLD_SIZE", "OMP_NUM_THREADS")
     print({k: v for k, v in os.environ.items() if k.startswith(names)})

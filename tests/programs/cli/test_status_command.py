@@ -10,7 +10,7 @@ import pytest
 import aiocoll
 from aiocoll.testing import Ranks
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("forked_programs")]
 
 TOKEN = "0123456789abcdef" * 2
 

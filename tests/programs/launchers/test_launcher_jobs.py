@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from components import require
+from forking import forked_programs
 from mpirun import LAUNCHER
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_digits.py"
@@ -71,7 +72,8 @@ def torchrun(*arguments):
 
 @pytest.mark.parametrize("launch", [mpirun, torchrun])
 def test_the_example_learns_unchanged(run, launch):
-    (output,) = run(launch(EXAMPLE))
+    with forked_programs(torch=True):  # Only the launcher, and only if it is torchrun.
+        (output,) = run(launch(EXAMPLE))
     assert output.count("world_size=") == 1 and "world_size=2 " in output
     assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) > 90
 
@@ -104,6 +106,7 @@ def test_torch_distributed_can_start_after_a_join_and_before_one(run):
 
 
 def test_torchrun_restarts_its_workers_and_then_torch_distributed_is_used(run):
-    (output,) = run(torchrun("--max-restarts=1", RANK, "restart"))
+    with forked_programs(torch=True):
+        (output,) = run(torchrun("--max-restarts=1", RANK, "restart"))
     assert output.count("['restarted', 'restarted']") == 2
     assert output.count("['torch', 'torch']") == 2

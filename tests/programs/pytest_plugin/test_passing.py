@@ -11,7 +11,7 @@ import pytest
 import aiocoll
 from aiocoll.testing import distributed_fixture
 
-pytestmark = pytest.mark.world_size(2)
+pytestmark = [pytest.mark.world_size(2), pytest.mark.usefixtures("forked_ranks")]
 
 
 def test_the_modules_marker_gives_a_group_and_the_variables(group):
