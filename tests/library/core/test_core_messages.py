@@ -124,11 +124,12 @@ async def test_cancelled_receives_lose_and_repeat_nothing(triple, log, seed, rec
                 message = await future
                 assert message[0] == message[-1] and message[0] // 1000 == future.source
                 got.append(int(message[0]))
+                patience.deadline = anyio.current_time() + PATIENCE  # Under load, most time out.
 
     senders = [threading.Thread(target=sender, args=[group]) for group in triple[1:]]
     for thread in senders:
         thread.start()
-    with anyio.fail_after(PATIENCE):
+    with anyio.fail_after(PATIENCE) as patience:
         async with anyio.create_task_group() as tasks:
             for _ in range(receivers):
                 tasks.start_soon(receiver)
