@@ -191,6 +191,8 @@ class Endpoint final : Listener, ProgressThread::Visited {
   void await_launches();
   void confirm(const DirectLaunch& launch);
 
+  uint64_t patience(uint64_t wanted_ns, uint64_t now) const;
+  void note_yield(uint64_t began_ns, uint64_t ended_ns);
   void spin(Op* op, Lock& lock, uint64_t start);
   bool drive(Lock& lock, uint64_t patience_ns, uint64_t deadline_ns);
   void attend_unhurried(bool callers_busy, uint64_t now);
@@ -217,6 +219,7 @@ class Endpoint final : Listener, ProgressThread::Visited {
   Pace pace_ = Pace::Still;
   uint64_t serial_ = 0, last_hurried_ = 0, handed_back_ = 0, spin_again_ns_ = 0, orders_ = 0;
   uint64_t ticked_at_ = 0, serial_at_tick_ = 0, handed_back_at_tick_ = 0;
+  uint64_t yield_again_ns_ = 0;
   int spinners_ = 0;
 
   Direct direct_;

@@ -13,11 +13,25 @@ constexpr uint64_t kSpinPauseNs = 1000 * us;
 constexpr uint64_t kThreadSpinNs = 50 * us;
 // The most that one poll() takes from an event loop.
 constexpr uint64_t kPollNs = 800 * us;
+// A yield that takes longer than that has given the core to other work, for a whole time slice. A
+// sleeper is woken sooner. So for this many times as long, up to the limit, spins end before they
+// would yield.
+constexpr uint64_t kYieldPauseFactor = 16, kLongestYieldPauseNs = 200'000 * us;
 // How long, and among how many, a small operation is left for a busy caller to ask about.
 constexpr uint64_t kUnhurriedNs = 400'000 * us;
 constexpr size_t kUnhurriedOps = 32 * KiB;
 
 }  // namespace
+
+uint64_t Endpoint::patience(uint64_t wanted_ns, uint64_t now) const {
+  return now < yield_again_ns_ ? std::min(wanted_ns, log_->yield_after_ns()) : wanted_ns;
+}
+
+void Endpoint::note_yield(uint64_t began_ns, uint64_t ended_ns) {
+  const uint64_t took = ended_ns - began_ns;
+  if (took <= kPollNs) return;
+  yield_again_ns_ = ended_ns + std::min(kYieldPauseFactor * took, kLongestYieldPauseNs);
+}
 
 void Endpoint::spin(Op* op, Lock& lock, uint64_t start) {
   if (ended_ != Code::Done || closing_) return;
@@ -27,21 +41,23 @@ void Endpoint::spin(Op* op, Lock& lock, uint64_t start) {
   if (start < spin_again_ns_ && queued_.empty()) return;
   ++spinners_;
   log_->listen(false);
-  const uint64_t patience = log_->spin_ns();
+  const uint64_t patience_ns = patience(log_->spin_ns(), start);
   uint64_t now = start, busy_at = start;
   while (op->state != Op::Finished && ended_ == Code::Done && launched_.empty() &&
          !may_launch() && now - start < kPollNs) {
-    if (now - busy_at > patience) {
-      spin_again_ns_ = now + kSpinPauseNs;
-      break;
-    }
     if (!queued_.empty()) {
       if (driving_ || queued_.front().transfer.bytes() > kCallerBytes) break;
-      if (!drive(lock, patience, start + kPollNs)) break;
+      if (!drive(lock, patience_ns, start + kPollNs)) break;
       busy_at = now = now_ns();
       continue;
     }
-    log_->await_news(lock, now - busy_at);
+    if (now - busy_at >= patience_ns) {
+      spin_again_ns_ = now + kSpinPauseNs;
+      break;
+    }
+    const bool yields = now - busy_at >= log_->yield_after_ns();
+    log_->await_news(lock, yields);
+    if (yields) note_yield(now, now_ns());
     log_->read();
     if (op->state != Op::Finished) now = now_ns();
   }
@@ -61,18 +77,27 @@ bool Endpoint::drive(Lock& lock, uint64_t patience_ns, uint64_t deadline_ns) {
   const uint64_t next = shared_->ring.watch();
   lock.unlock();
   bool patient = true, any = false;
+  uint64_t yielded_at = 0, back_at = 0;
   for (uint64_t busy_at = now_ns(); !transfer.done();) {
     const bool moved = transfer.advance(scratch_);
     const uint64_t now = now_ns();
     any |= moved;
-    if (moved) busy_at = now;
-    else if (!(patient = now - busy_at < patience_ns)) break;
-    else shared_->relax(now - busy_at);
+    if (moved) {
+      busy_at = now;
+    } else if (!(patient = now - busy_at < patience_ns)) {
+      break;
+    } else if (now - busy_at < shared_->yield_after_ns()) {
+      pause_cpu();
+    } else {
+      sched_yield();
+      if ((back_at = now_ns()) - (yielded_at = now) > kPollNs) break;
+    }
     if (now > deadline_ns || shared_->ring.has_record(next)) break;
   }
   lock.lock();
   shared_->ring.unwatch();
   driving_ = false;
+  note_yield(yielded_at, back_at);
   moves_ += any;
   if (transfer.done()) {
     const Slice slice = std::move(queued_.front());
@@ -112,7 +137,7 @@ Rest Endpoint::advance(Lock& lock) {
   }
   log_->read();
   if (has_transfer_to_drive() && !driving_) {
-    if (drive(lock, kThreadSpinNs, now + kTickNs)) return std::nullopt;
+    if (drive(lock, patience(kThreadSpinNs, now), now + kTickNs)) return std::nullopt;
     if (has_transfer_to_drive() && !driving_) {
       shared_->me.interests.fetch_or(kData);
       full_fence();

@@ -56,9 +56,11 @@ class Log {
   virtual std::vector<int> missing(const Op& op) = 0;
   virtual size_t remembered() const = 0;
 
-  // For a caller that spins: how long that is worth it, and a short wait for news, without the lock.
+  // For a caller that spins: how long that is worth it, and after how long it yields its core.
   virtual uint64_t spin_ns() const = 0;
-  virtual void await_news(Lock& lock, uint64_t idle_ns) = 0;
+  virtual uint64_t yield_after_ns() const = 0;
+  // A short wait for news, without the lock.
+  virtual void await_news(Lock& lock, bool yields) = 0;
   // Whether the next verdict is to wake the progress thread. Not while a caller spins.
   virtual void listen(bool wanted) = 0;
   // Wakes the progress thread, or else ends its next sleep at once.

@@ -238,8 +238,7 @@ size_t NetworkLog::remembered() const { return sequencer_ ? sequencer_->remember
 
 uint64_t NetworkLog::spin_ns() const { return kSpinNs; }
 
-// ZeroMQ's own thread may need this core.
-void NetworkLog::await_news(Lock& lock, uint64_t) {
+void NetworkLog::await_news(Lock& lock, bool) {
   caller_reads_ = true;
   lock.unlock();
   sched_yield();

@@ -22,7 +22,8 @@ class NetworkLog final : public Log {
   std::vector<int> missing(const Op& op) override;
   size_t remembered() const override;
   uint64_t spin_ns() const override;
-  void await_news(Lock& lock, uint64_t) override;
+  uint64_t yield_after_ns() const override { return 0; }  // ZeroMQ's own thread may need the core.
+  void await_news(Lock& lock, bool) override;
   void listen(bool wanted) override;
   void wake() override;
 

@@ -108,10 +108,13 @@ std::vector<int> SharedLog::missing(const Op& op) {
 
 uint64_t SharedLog::spin_ns() const { return kSpinNs; }
 
-void SharedLog::await_news(Lock& lock, uint64_t idle_ns) {
+uint64_t SharedLog::yield_after_ns() const { return crowded_ ? 0 : kYieldAfterNs; }
+
+void SharedLog::await_news(Lock& lock, bool yields) {
   const uint64_t next = ring.watch();
   lock.unlock();
-  for (int i = 0; i < 32 && !ring.has_record(next); ++i) relax(idle_ns);
+  for (int i = 0; i < 32 && !yields && !ring.has_record(next); ++i) pause_cpu();
+  if (yields && !ring.has_record(next)) sched_yield();
   lock.lock();
   ring.unwatch();
 }
@@ -129,10 +132,6 @@ void SharedLog::listen(bool wanted) {
 uint64_t SharedLog::end_visit(uint64_t timeout_ns) {
   retrying_ = !outbox_.empty();
   return retrying_ ? kRetryNs : timeout_ns;
-}
-
-void SharedLog::relax(uint64_t idle_ns) const {
-  crowded_ || idle_ns > kYieldAfterNs ? void(sched_yield()) : pause_cpu();
 }
 
 void SharedLog::matched(const Round& round, uint64_t first_step) {

@@ -19,7 +19,8 @@ class SharedLog final : public Log, Verdicts {
   std::vector<int> missing(const Op& op) override;
   size_t remembered() const override { return matcher_.remembered(); }
   uint64_t spin_ns() const override;
-  void await_news(Lock& lock, uint64_t idle_ns) override;
+  uint64_t yield_after_ns() const override;
+  void await_news(Lock& lock, bool yields) override;
   void listen(bool wanted) override;
   void wake() override { aiocoll::ring(segment.bell(rank_)); }
 
@@ -27,8 +28,6 @@ class SharedLog final : public Log, Verdicts {
   void begin_visit() { retrying_ = true; }
   uint64_t end_visit(uint64_t timeout_ns);
 
-  // One turn of a spinning loop. Safe without the lock.
-  void relax(uint64_t idle_ns) const;
   const std::vector<int>& departed() const { return matcher_.departed(); }
 
   const Segment segment;
