@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any, TypeVar
 
 from aiocoll._core.future import WATCH
-from aiocoll._core.outcomes import Mismatch, Received, Withdrawn
+from aiocoll._core.outcomes import Aborted, Lost, Mismatch, Received, Withdrawn
 from aiocoll._diagnostics.history import record
 from aiocoll._runtime.operation import Operation
 from aiocoll._runtime.submitter import Submitter
@@ -97,6 +97,8 @@ class Inbox:
         # The fast path reads these two, and declines a receive to which a message could come back.
         self.boxes: dict[bytes, _Box] = {}
         self.without_out: set[weakref.ref[Receive[Any]]] = set()
+        # By tag and source: the place of the first receive that the group's end has cut off.
+        self._cut_off: dict[tuple[bytes, int | None], int] = {}
 
     def holds_back(self, receive: Receive[Any]) -> bool:
         """The dispatcher's lock is held; it calls `sort` once it has let go."""
@@ -144,6 +146,9 @@ class Inbox:
     def intercepts(self, receive: Receive[Any], outcome: Outcome) -> bool:
         """Note how a receive ended. True if its future is not to hear of it."""
         with self._dispatcher.lock:
+            if type(outcome) is not Received and self._ends_the_group(outcome):
+                stream, place = (receive._key, receive._peer), receive._place
+                self._cut_off[stream] = min(place, self._cut_off.get(stream, place))
             if receive._abandoned and receive._is_last:
                 receive._handle = None
                 receive._release()
@@ -182,6 +187,8 @@ class Inbox:
             box = self.boxes.get(tag)
             if box is None or box.unsettled:
                 return
+            if self._cut_off:
+                box.parked = [each for each in box.parked if not self._follows_a_gap(tag, *each)]
             while box.parked and (receive := self._oldest_that_wants(box, tag)):
                 if receive not in box.held:
                     self._take_back(receive)
@@ -205,11 +212,18 @@ class Inbox:
     def _box(self, receive: Receive[Any]) -> _Box:
         return self.boxes.setdefault(receive._key, _Box())
 
+    def _follows_a_gap(self, tag: bytes, place: int, message: Received) -> bool:
+        """Whether an earlier message may have been cut off, for which this one must not pass."""
+        return any(self._cut_off.get((tag, src), place) < place for src in (message.source, None))
+
     def _take_back(self, receive: Receive[Any]) -> None:
         receive._taken_back = True
         self._box(receive).unsettled += 1
         if (handle := receive._handle) is not None:  # Else its message is with the GPU's scheduler.
             self._dispatcher.native.withdraw(handle, "withdrawn")
+
+    def _ends_the_group(self, outcome: Outcome) -> bool:
+        return isinstance(outcome, Lost | Aborted) or outcome in self._dispatcher.log.blamed_errors
 
     def _is_ours(self, outcome: Outcome) -> bool:
         """Whether the receive itself was withdrawn, and not a send that it met."""

@@ -21,6 +21,7 @@ from waiting import PATIENCE, assert_usable, eventually, raised, results
 
 import aiocoll
 from aiocoll import _native
+from aiocoll._core.future import unlogged
 
 # The fast path takes only an int or a float for a timeout.
 PLANNED = {"timeout": np.float32(PATIENCE)}
@@ -414,3 +415,20 @@ def test_a_receive_that_is_cancelled_as_a_worker_decodes_it_is_let_go(ranks, opt
     cancelled.set()
     assert second.recv_object(0).wait(PATIENCE) is True
     assert eventually(lambda: second.stats().pending == 0)
+
+
+@pytest.mark.parametrize("options", [{}, PLANNED], ids=["fast path", "plan"])
+@pytest.mark.parametrize("src", [0, None])
+def test_no_message_that_is_given_back_passes_for_one_that_a_break_cut_off(ranks, options, src):
+    first, second = ranks(2)
+    lengths = [1, 2**28, 2]
+    receives = [second.recv(src, **options) for _ in lengths]
+    for length in lengths:
+        unlogged(first.send(np.zeros(length, "u1"), 1))
+    first.abort()
+    assert eventually(lambda: all(each.done() for each in receives))
+    whole = 1 if receives[1].exception() else 3
+    for each in receives:
+        each._wait_cancelled()
+    assert [len(second.recv(src).wait(PATIENCE)) for _ in range(whole)] == lengths[:whole]
+    raised(second.recv(src), aiocoll.PeerLostError)
