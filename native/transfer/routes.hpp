@@ -43,6 +43,37 @@ class CellWriter {
   bool streams_ = false, doubting_ = false;
 };
 
+// Whether a large exchange is quicker by loans or through the cells depends on the CPU, and on
+// which cores the ranks have just now. So every few exchanges, one does half of its steps each way.
+// All ranks count the same exchanges, and so make their trials together.
+class LendingChoice {
+ public:
+  // Starts an exchange of at least four steps, and returns the first that is to be lent.
+  uint64_t begin(uint64_t steps) {
+    steps_ = steps;
+    in_trial_ = exchanges_++ % kExchangesPerTrial == 1;
+    return in_trial_ ? steps / 2 : lends_ ? 0 : steps;
+  }
+
+  void consumed(uint64_t steps) {
+    if (!in_trial_) return;
+    const uint64_t half = steps_ / 2;
+    if (steps == 1) began_ns_ = now_ns();  // Before that, it may have waited for another rank.
+    if (steps == half) half_ns_ = now_ns();
+    if (steps < steps_) return;
+    const double by_cells = double(half_ns_ - began_ns_) / (half - 1);
+    lends_ = double(now_ns() - half_ns_) / (steps_ - half) < kHeadStart * by_cells;
+  }
+
+ private:
+  static constexpr uint64_t kExchangesPerTrial = 4;
+  // The first few cells are filled before the timing starts.
+  static constexpr double kHeadStart = 1.05;
+
+  uint64_t exchanges_ = 0, steps_ = 0, began_ns_ = 0, half_ns_ = 0;
+  bool in_trial_ = false, lends_ = true;
+};
+
 // Copies from another rank's own memory. False if the kernel refuses, or if the process is not that
 // rank, or has ended its operations and so may have reused the memory.
 inline bool read_directly(const RankState& owner, uintptr_t from, char* to, size_t bytes) {

@@ -72,15 +72,18 @@ Transfer::Transfer(const Segment& segment, int rank, const Op* source, const Op*
   const size_t step_bytes = stripe_bytes_ * (reduces_in_place(kind_) ? size_ : 1);
   steps_ = (extent + step_bytes - 1) / step_bytes;
   bytes_ = is_flat(kind_) ? extent : extent * size_;
-  lending_ = (kind_ == Kind::Allgather || kind_ == Kind::Alltoall) && bytes_ >= kLeastLent &&
-             size_ <= kMostLenders && evenly_spaced(source->inputs, extent) &&
-             !segment.lending_refused();
+  is_large_exchange_ = (kind_ == Kind::Allgather || kind_ == Kind::Alltoall) &&
+                       bytes_ >= kLeastLent && size_ <= kMostLenders;
 }
 
 bool Transfer::advance(Scratch& scratch) {
   const bool producing = producers_.has(rank_);
   const bool consuming = consumers_.has(rank_);
   bool moved = false;
+  if (is_large_exchange_ && !filled_) {
+    first_lent_ = scratch.lending.begin(steps_);
+    lending_ = evenly_spaced(source->inputs, extent_) && !segment_.lending_refused();
+  }
   if (producing && filled_ < steps_ && filled_ < retired_ + kCells) {
     produce(filled_, scratch);
     publish(&RankState::filled, ++filled_, consumers_);
@@ -90,6 +93,7 @@ bool Transfer::advance(Scratch& scratch) {
   if (consuming && consumed_ < steps_ && all_past(producers_, &RankState::filled, consumed_) &&
       consume(consumed_, scratch)) {
     publish(&RankState::consumed, ++consumed_, producers_);
+    if (is_large_exchange_) scratch.lending.consumed(consumed_);
     moved = true;
   }
   if (producing && retired_ < filled_ && all_past(consumers_, &RankState::consumed, retired_)) {
@@ -162,7 +166,7 @@ char* Transfer::stripe(int producer, uint64_t step, int consumer) const {
 }
 
 void Transfer::produce(uint64_t step, Scratch& scratch) {
-  if (lending_) {
+  if (lending_ && step >= first_lent_) {
     RankState& me = segment_.state(rank_);
     const char* first = source->inputs.list[0].data + step * stripe_bytes_;
     me.lent_stride.store(stride_of(source->inputs), std::memory_order_relaxed);
@@ -197,7 +201,7 @@ size_t Transfer::fill(uint64_t step, Copy* copy) {
 
 void Transfer::recall_loans() {
   lending_ = false;
-  for (uint64_t step = retired_; step < filled_; ++step) {
+  for (uint64_t step = std::max(retired_, first_lent_); step < filled_; ++step) {
     fill(step, copy_bytes);
     segment_.state(rank_).lent[step % kCells].store(0, std::memory_order_release);
   }

@@ -9,6 +9,7 @@ namespace aiocoll {
 // What is kept between transfers, so that they do not allocate, and what has been learnt.
 struct Scratch : Reducer {
   CellWriter writer;
+  LendingChoice lending;
 };
 
 // A pipelined transfer through the ranks' cells. Each step has three parts: every producer fills
@@ -16,7 +17,7 @@ struct Scratch : Reducer {
 // cell. For a reduction to a root or to all, each rank consumes its own stripe of every cell and
 // writes the result back there, and retiring copies the results out.
 //
-// In a large exchange among all ranks, a producer lends its input instead of filling the cell, and
+// In a large exchange among all ranks, a producer may lend its input instead of filling the cell, and
 // consumers read that through the kernel. If one cannot, the producer fills the cell after all.
 class Transfer {
  public:
@@ -68,7 +69,8 @@ class Transfer {
   const uint64_t extent_, first_step_;
   Ranks producers_, consumers_;
   size_t stripe_bytes_, bytes_;
-  bool lending_;
+  bool is_large_exchange_, lending_ = false;
+  uint64_t first_lent_ = 0;
   std::vector<size_t> borrowed_until_;  // for each producer
   uint64_t steps_, filled_ = 0, consumed_ = 0, retired_ = 0;
 };

@@ -53,6 +53,8 @@ void loans(Group& group, Random& random) {
     run_among_others(group, even, random);
     CHECK((reads.exchange(0) > 0) == (group.size() > 1));
   }
+  // After the trial each rank has made its own choice.
+  run_among_others(group, true, random);
   CHECK(!group.segment().lending_refused());
 }
 
@@ -61,7 +63,12 @@ void refused_loans(Group& group, Random& random) {
   if (group.size() == 1) return;
   group.open(0, group.size());
   // Each borrower reads each loan in at least two parts.
-  const int refused = random.one_in(3) ? 0 : 1 + random.below(2 * (group.size() - 1) - 1);
+  int refused = random.one_in(3) ? 0 : 1 + random.below(2 * (group.size() - 1) - 1);
+  if (random.one_in(2)) {  // The second exchange is a trial, which lends only its second half.
+    auto first = one_exchange(group.size(), true, random);
+    group.run(first);
+    refused %= 2;
+  }
   std::atomic<int> reads = 0;
   const Gate gate([&](const iovec&) { return reads++ != refused; });
   run_among_others(group, random.one_in(2), random);
