@@ -4,7 +4,7 @@ import bisect
 import itertools
 import weakref
 from collections import deque
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import Aborted, Lost, Mismatch, Received, Withdrawn
@@ -15,13 +15,20 @@ from aiocoll.backend import Call, Outcome
 
 T = TypeVar("T")
 
+Message = Received | Withdrawn
+"""What a receive meets. A send that was withdrawn keeps its place, and fails one receive."""
+
+
+def _sender_of(message: Message) -> int:
+    return message.source if isinstance(message, Received) else message.rank
+
 
 class Receive(Operation[T]):
     """The future of a receive that has a plan."""
 
     _inbox: "Inbox"
     _call: Call | None = None  # until its outcome is known
-    _message: Received | None = None  # until somebody has read it
+    _message: Message | None = None  # until somebody has read it
     _place = 0  # of its message, among all that the log hands out. Native code sets it.
     _source: int | None = None
     _scope: Any = None  # Once that has been exited, no later receive may have its message.
@@ -44,7 +51,7 @@ class Receive(Operation[T]):
     def _wait_cancelled(self) -> None:
         if self in self._dispatcher.queued or self._is_last:
             self.withdraw()
-        elif self._failure is None:
+        elif self._failure is None or (type(self._message) is Withdrawn and not self._failure.read):
             self._inbox.abandon(self)
 
     def _disown(self, inbox: Any) -> None:
@@ -81,10 +88,10 @@ class _Box:
 
     def __init__(self) -> None:
         self.unsettled = 0  # receives that were taken back, and may yet get a message
-        self.parked: list[tuple[int, Received]] = []
+        self.parked: list[tuple[int, Message]] = []
         self.held: deque[Receive[Any]] = deque()
 
-    def park(self, place: int, message: Received) -> None:
+    def park(self, place: int, message: Message) -> None:
         """Messages keep the order in which they were sent, whatever that of the cancellations."""
         bisect.insort(self.parked, (place, message))
 
@@ -131,6 +138,8 @@ class Inbox:
             receive._message = None
         outcome = Withdrawn(dispatcher.rank, "withdrawn")
         receive._fail(dispatcher.explain(outcome, receive._label()), expected=True)
+        if isinstance(message, Withdrawn):
+            receive.exception()  # The next receive raises it, so it is not logged as unread.
         receive._drive(WATCH)
         self.sort(receive._key)
 
@@ -160,7 +169,7 @@ class Inbox:
             taken_back, receive._taken_back = receive._taken_back, False
             box.unsettled -= taken_back
             # An older message may be parked or on its way there, so this one queues behind it.
-            if isinstance(outcome, Received) and receive._call and not receive._call.outputs:
+            if self._is_message(outcome) and receive._call and not receive._call.outputs:
                 box.park(receive._place, outcome)
                 intercepted = True
             else:
@@ -212,9 +221,10 @@ class Inbox:
     def _box(self, receive: Receive[Any]) -> _Box:
         return self.boxes.setdefault(receive._key, _Box())
 
-    def _follows_a_gap(self, tag: bytes, place: int, message: Received) -> bool:
+    def _follows_a_gap(self, tag: bytes, place: int, message: Message) -> bool:
         """Whether an earlier message may have been cut off, for which this one must not pass."""
-        return any(self._cut_off.get((tag, src), place) < place for src in (message.source, None))
+        sources = _sender_of(message), None
+        return any(self._cut_off.get((tag, src), place) < place for src in sources)
 
     def _take_back(self, receive: Receive[Any]) -> None:
         receive._taken_back = True
@@ -224,6 +234,12 @@ class Inbox:
 
     def _ends_the_group(self, outcome: Outcome) -> bool:
         return isinstance(outcome, Lost | Aborted) or outcome in self._dispatcher.log.blamed_errors
+
+    def _is_message(self, outcome: Outcome) -> TypeGuard[Message]:
+        if not isinstance(outcome, Withdrawn):
+            return isinstance(outcome, Received)
+        is_of_a_send = outcome.reason in ("timeout", "withdrawn", "refused")
+        return is_of_a_send and outcome.rank != self._dispatcher.rank
 
     def _is_ours(self, outcome: Outcome) -> bool:
         """Whether the receive itself was withdrawn, and not a send that it met."""
@@ -235,17 +251,18 @@ class Inbox:
 
     def _record(self, receive: Receive[Any], outcome: Outcome) -> None:
         call, receive._call = receive._call, None
+        if call is not None and not call.outputs and self._is_message(outcome):
+            receive._message = outcome
         if isinstance(outcome, Received) and call is not None:
             receive._source = outcome.source
-            receive._message = None if call.outputs else outcome
             if not call.outputs and outcome.data is not None:
                 self._dispatcher.tally.bytes += outcome.data.nbytes
 
     def _from_parked(self, box: _Box, receive: Receive[Any]) -> Outcome:
         assert receive._call is not None
         wanted = receive._call.signature
-        place, message = next(e for e in box.parked if receive._peer in (None, e[1].source))
-        if not message.signature.startswith(wanted):
+        place, message = next(e for e in box.parked if receive._peer in (None, _sender_of(e[1])))
+        if isinstance(message, Received) and not message.signature.startswith(wanted):
             here = self._dispatcher.rank
             return Mismatch(((message.source, message.signature), (here, wanted)))
         box.parked.remove((place, message))
@@ -253,7 +270,7 @@ class Inbox:
         return message
 
     def _oldest_that_wants(self, box: _Box, tag: bytes) -> Receive[Any] | None:
-        sources = {None, *(message.source for _, message in box.parked)}
+        sources = {None, *(_sender_of(message) for _, message in box.parked)}
         for each in list(self._dispatcher.operations):
             if (
                 isinstance(each, Receive)

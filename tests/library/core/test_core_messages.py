@@ -1,5 +1,6 @@
 """Sends and receives, above all those that are cancelled."""
 
+import gc
 import itertools
 import random
 import threading
@@ -100,6 +101,22 @@ async def test_a_rescued_message_waits_for_a_receive_that_fits(triple):
     out = np.zeros(8)[::2]
     fitting = triple[0].recv(None, out=out)
     assert await fitting is out and out.tolist() == [0, 1, 2, 3] and fitting.source == 1
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("has_ended", [False, True])
+async def test_a_cancelled_receive_leaves_a_withdrawn_send_to_the_next(pair, log, has_ended):
+    a, b = pair
+    assert isinstance(failure(a.send_object(1, 1, timeout=0)), CollectiveTimeout)
+    second = a.send_object(2, 1)
+    cancelled = b.recv_object(0)
+    assert not has_ended or eventually(cancelled.done)
+    await cancel_wait(cancelled)
+    assert isinstance(failure(b.recv_object(0)), CollectiveTimeout)
+    assert (await b.recv_object(0), await second) == (2, None)
+    del cancelled
+    gc.collect()
+    assert not log.records
 
 
 @pytest.mark.anyio
