@@ -44,10 +44,12 @@ test-quick: .venv-quick/.installed
 
 # 3.14t is free-threaded. "minimum" is the oldest Python with the oldest dependencies.
 VERSIONS ?= 3.11 3.12 3.13 3.14 minimum
+# Too long for the quick tests, but forks, exits and buffers differ between versions.
+VERSION_TESTS := $(addprefix tests/library/,core/test_core_processes.py matching operations/test_against_numpy.py)
 test-versions: $(VERSIONS:%=build/venv-%/.installed)
 	@failed=; for version in $(VERSIONS); do \
 		echo "The quick tests on $$version"; \
-		build/venv-$$version/bin/python $(QUICK_TESTS) || failed="$$failed $$version"; \
+		build/venv-$$version/bin/python $(QUICK_TESTS) $(VERSION_TESTS) || failed="$$failed $$version"; \
 	done; \
 	test -z "$$failed" || { echo "The quick tests failed on$$failed" >&2; exit 1; }
 
@@ -99,9 +101,9 @@ chaos: dev
 sanitize:
 	tests/native/run $(ARGS)
 
-# Unoptimised, which halves the time to compile, and with few seeds.
+# Unoptimised, since compiling is much of the time. These two seeds have 3 and 4 ranks.
 sanitize-quick:
-	OPTIMIZE=0 tests/native/run 1 3
+	OPTIMIZE=0 tests/native/run 2 2
 
 dev: .venv/.installed
 

@@ -10,6 +10,8 @@ sys.path.insert(0, str(Path(__file__).parent))
 # The suite starts thousands of processes. Each would compile aiocoll, and start spinning threads.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Large tensors get huge pages, as large arrays do, which saves most of their page faults.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 from components import UCC_LIBRARY
 

@@ -13,6 +13,8 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+from third_party import declare
+
 import aiocoll
 from aiocoll.backend import Backend
 
@@ -139,11 +141,7 @@ def _prepare(site, barrier):
 
 class Crowd:
     def __init__(self, folder):
-        info = folder / "addresses-1.dist-info"
-        info.mkdir(exist_ok=True)
-        (info / "entry_points.txt").write_text(
-            f"[aiocoll.backends]\naddresses = {__name__}:AddressesOnly\n"
-        )
+        declare(folder, addresses=f"{__name__}:AddressesOnly")
         context = multiprocessing.get_context("spawn")
         arguments = str(folder), context.Barrier(PROCESSES, timeout=TIMEOUT)
         self._pool = ProcessPoolExecutor(PROCESSES, context, _prepare, arguments)

@@ -38,7 +38,7 @@ def total():
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, forked_ranks):
     """Runs `total`, given each rank's host and plugins, and what to start every rank under."""
 
     def run(placement, plugins, under=()):

@@ -11,7 +11,7 @@ import numpy as np
 import waiting
 from simulator import jobs
 from third_party import keep_only
-from waiting import PATIENCE, eventually, results  # noqa: F401
+from waiting import eventually, results
 
 import aiocoll
 

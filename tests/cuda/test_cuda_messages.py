@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import simulator
-from group_rig import PATIENCE, eventually, on, outcomes, ranks, read, results
+from group_rig import on, outcomes, ranks, read
+from waiting import PATIENCE, eventually, results
 
 import aiocoll.lowlevel
 from aiocoll import _native

@@ -9,8 +9,9 @@ from unittest import mock
 
 import pytest
 import simulator
-from group_rig import assert_usable, eventually, failure, on, outcomes, ranks, read, results
+from group_rig import assert_usable, failure, on, outcomes, ranks, read
 from test_cuda_direct import call, sums, warm
+from waiting import eventually, results
 
 import aiocoll
 from aiocoll._core.outcomes import Aborted

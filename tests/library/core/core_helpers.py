@@ -1,6 +1,4 @@
 import numpy as np
-from ports import free_port, is_listening  # noqa: F401
-from waiting import PATIENCE, assert_usable, eventually, failure, in_threads, results  # noqa: F401
 
 
 def strided(value, size=200_000):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from core_helpers import PATIENCE, assert_usable, failure
+from waiting import PATIENCE, assert_usable, failure
 
 import aiocoll
 import aiocoll.backend
