@@ -98,13 +98,14 @@ def run(request):
     sys.modules.pop("sitecustomize", None)
     if importlib.util.find_spec("sitecustomize"):
         importlib.import_module("sitecustomize")
-    sys.path.insert(0, folder)
+    if first != "-uPc":
+        sys.path.insert(0, folder)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if first == "-m":
         sys.argv[:] = rest
         runpy._run_module_as_main(rest[0])
-    elif first == "-c":
-        sys.argv[:] = [first, *rest[1:]]
+    elif first in ("-c", "-uPc"):
+        sys.argv[:] = ["-c", *rest[1:]]
         exec(rest[0], vars(main))
     else:
         sys.argv[:] = request["arguments"]

@@ -36,7 +36,7 @@ GPT2 = (
 )
 _RANKS = (
     ["-c", f"from {Ranks.__module__} import _main; _main()"],
-    ["-c", f"from {worker.__name__} import main; main()"],
+    ["-uPc", f"from {worker.__name__} import main; main()"],
 )
 _LIBRARIES = ("click", "cloudpickle", "msgspec", "numpy", "pytest", "unittest.mock", "zmq")
 # Optimizers and DDP import the compiler, which takes as long as torch does.
@@ -124,11 +124,11 @@ def _forkable(command, options):
         return None
     at = words.index(sys.executable)
     prefix, arguments = words[:at], words[at + 1 :]
-    if arguments[:1] == ["-u"]:
+    if arguments[:1] in (["-u"], ["--"]):
         del arguments[0]
     plain = (
         arguments
-        and (arguments[0] in ("-c", "-m") or not arguments[0].startswith("-"))
+        and (arguments[0] in ("-c", "-uPc", "-m") or not arguments[0].startswith("-"))
         and (not prefix or _only_picks_a_host(prefix))
         and _start_up_settings(options.get("env") or os.environ) == _start_up_settings(_SERVER_ENV)
         and options.get("preexec_fn") in (None, restore_signals)

@@ -147,7 +147,7 @@ def test_only_a_few_old_groups_keep_listening():
     class Fake:
         closed = False
 
-        def retire(self):
+        def go_dormant(self):
             pass
 
         async def close(self):
