@@ -42,7 +42,7 @@ T unpack(PyObject* tuple, Py_ssize_t index) {
 // dispatcher, the key, the array, its template, address and stream, what keeps its memory, and a
 // function that makes a kit. It gives None if the call needs a plan.
 inline PyObject* offer_direct(PyObject* self, State& s, Args args) {
-  auto* type = reinterpret_cast<PyTypeObject*>(to_future_type(args[0]).get());
+  auto* type = reinterpret_cast<PyTypeObject*>(as_future_type(args[0]));
   if (!s.has_direct || !s.open) Py_RETURN_NONE;
   const Template form = unpack<Template>(args[4], 1);
   const uint64_t address = PyLong_AsUnsignedLongLong(args[5]);

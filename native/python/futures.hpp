@@ -18,11 +18,11 @@ struct Ready {
 
 inline PyTypeObject *ready_type, *taken_type;
 
-inline Ref to_future_type(PyObject* type) {
+inline PyObject* as_future_type(PyObject* type) {
   if (!PyType_Check(type) || !PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type), taken_type)) {
     raise(PyExc_TypeError, "futures must derive from FastFuture");
   }
-  return share(type);
+  return type;
 }
 
 inline PySendResult send_ready(PyObject* self, PyObject*, PyObject** result) {

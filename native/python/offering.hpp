@@ -14,9 +14,9 @@ inline Ref to_dict(PyObject* dict) {
 
 // Takes the members of State that it sets, in their order here.
 inline PyObject* prepare_offers(PyObject*, State& s, Args args) {
-  s.future_type = to_future_type(args[0]);
-  s.steps_type = to_future_type(args[1]);
-  s.receive_type = to_future_type(args[2]);
+  s.future_type = share(as_future_type(args[0]));
+  s.steps_type = share(as_future_type(args[1]));
+  s.receive_type = share(as_future_type(args[2]));
   s.core_await = share(args[3]);
   s.scoped_threads = to_dict(args[4]);
   s.operations = to_dict(args[5]);
@@ -73,7 +73,7 @@ inline bool may_inherit_message(const State& s, const Slot& slot, PyObject* key)
 inline PyTypeObject* type_for(const State& s, const Slot& slot, const Offer& offer) {
   PyObject* type = s.future_type.get();
   if (slot.may_give_back()) type = s.receive_type.get();
-  else if (slot.has_steps && slot.kind == Kind::Recv) type = to_future_type(offer.t).get();
+  else if (slot.has_steps && slot.kind == Kind::Recv) type = as_future_type(offer.t);
   else if (slot.has_steps) type = s.steps_type.get();
   return reinterpret_cast<PyTypeObject*>(type);
 }
