@@ -311,7 +311,7 @@ def mutated(name):
     try:
         with _pair() as groups:  # The join moves data too, so it may be what fails.
             _MUTATIONS[mutation][0](groups)
-    except (AssertionError, aiocoll.CollectiveError) as error:
+    except (AssertionError, TimeoutError, aiocoll.CollectiveError) as error:
         failure = str(error)
     return "\n".join([failure, *simulator.violations()])
 

@@ -91,7 +91,8 @@ def class_faults(module, name, cls):
         [node] = (each for each in home(module, name) if getattr(each, "name", None) == name)
         fields, documented = parameters(cls), attribute_docs(node.body).keys()
         yield from faults(name, ast.get_docstring(node), fields, documented & fields)
-    elif init := members.get("__init__"):
+    # A protocol's subclass is given object's when its first instance is made.
+    elif (init := members.get("__init__", object.__init__)) is not object.__init__:
         yield from faults(name, cls.__doc__, parameters(init), described(init.__doc__))
     else:
         yield from faults(name, cls.__doc__)

@@ -27,7 +27,7 @@ def under_mpirun(launcher, hosts, variables):
     command = [*launcher, "--timeout", str(SECONDS), sys.executable, "-m", "mpi4py"]
     done = subprocess.run(
         [*command, operations_sweep.__file__, "mpi", str(hosts)],
-        env=os.environ | variables,
+        env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

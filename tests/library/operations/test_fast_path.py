@@ -10,6 +10,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from operations_helpers import PLANNED
 from waiting import PATIENCE, assert_usable, raised, results
 
 import aiocoll
@@ -27,8 +28,6 @@ CALLS = {
     "reduce_scatter": lambda group, t, **more: group.reduce_scatter(t, "min", **more),
     "alltoall": lambda group, t, **more: group.alltoall(t, **more),
 }
-# The fast path takes only an int or a float for a timeout.
-PLANNED = {"timeout": np.float32(PATIENCE)}
 
 
 def data(rank, shape, dtype, library):

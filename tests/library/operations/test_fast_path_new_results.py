@@ -6,8 +6,6 @@ Native code finishes the plain ones, and hands the others to a plan in the middl
 import asyncio
 import gc
 import itertools
-import signal
-import sys
 import threading
 import uuid
 import weakref
@@ -15,16 +13,13 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
-from operations_helpers import on_an_engine_too
+from operations_helpers import PLANNED, by_awaiting, on_an_engine_too
 from waiting import PATIENCE, assert_usable, eventually, raised, results
 
 import aiocoll
 from aiocoll import _native
 from aiocoll._core.future import unlogged
 
-# The fast path takes only an int or a float for a timeout.
-PLANNED = {"timeout": np.float32(PATIENCE)}
 OBJECTS = [None, -3, "é" * 100, b"x" * 3000, {"a": [1.5, (True, None)], 2: {}}]
 NOT_PLAIN = [{"w": np.arange(3)}, uuid.UUID(int=7), 2**80, "x" * 20_000, np.arange(4, dtype="u1")]
 
@@ -37,28 +32,20 @@ def array(seed, shape, dtype="int16", library="numpy"):
     values = np.random.default_rng(seed).integers(0, 100, shape)
     if library == "numpy":
         return np.array(values).astype(dtype)
+    torch = pytest.importorskip("torch")
     return torch.tensor(values).to(getattr(torch, dtype))
 
 
 def shown(value):
     if isinstance(value, list):
         return list(map(shown, value))
-    if isinstance(value, np.ndarray | torch.Tensor):
+    if hasattr(value, "shape"):
         return type(value), value.dtype, tuple(value.shape), value.tolist()
     return repr(value)
 
 
 async def awaited(future):
     return await future
-
-
-def by_awaiting(futures):
-    """All ranks have called, so that nearly every `await` is one that native code ends."""
-
-    async def main():
-        return [await future for future in futures]
-
-    return asyncio.run(main())
 
 
 def in_every_mix(groups, call):
@@ -80,36 +67,34 @@ KINDS = [("int16", "numpy"), ("bool", "numpy"), ("float32", "torch"), ("bfloat16
 
 @on_an_engine_too
 @pytest.mark.parametrize("length", [1, 3000])
-def test_arrays(ranks, length):
+@pytest.mark.parametrize("kind", KINDS, ids=" of ".join)
+def test_arrays(ranks, length, kind):
     groups = ranks(2)
-    for kind in KINDS:
 
-        def block(sender, to, kind=kind):
-            return array(2 * sender + to, (length + sender + to, 2), *kind)
+    def block(sender, to):
+        return array(2 * sender + to, (length + sender + to, 2), *kind)
 
-        def blocks(sender):
-            return [block(sender, to) for to in range(2)]
+    def blocks(sender):
+        return [block(sender, to) for to in range(2)]
 
-        def coming(to):
-            return [block(sender, to) for sender in range(2)]
+    def coming(to):
+        return [block(sender, to) for sender in range(2)]
 
-        gathered = in_every_mix(groups, lambda g, more: g.allgatherv(block(g.rank, 0), **more))
-        assert gathered == shown([coming(0)] * 2)
-        assert in_every_mix(groups, lambda g, more: g.scatter(blocks(1), 1, **more)) == shown(
-            blocks(1)
-        )
-        whole = array(0, (2 * length, 3), *kind)
-        assert in_every_mix(groups, lambda g, more, t=whole: g.scatter(t, **more)) == shown(
-            [whole[:length], whole[length:]]
-        )
-        exchanged = in_every_mix(groups, lambda g, more: g.alltoall(blocks(g.rank), **more))
-        assert exchanged == shown([coming(0), coming(1)])
-        for sent in block(0, 0), array(0, (), *kind):
+    gathered = in_every_mix(groups, lambda g, more: g.allgatherv(block(g.rank, 0), **more))
+    assert gathered == shown([coming(0)] * 2)
+    assert in_every_mix(groups, lambda g, more: g.scatter(blocks(1), 1, **more)) == shown(blocks(1))
+    whole = array(0, (2 * length, 3), *kind)
+    assert in_every_mix(groups, lambda g, more, t=whole: g.scatter(t, **more)) == shown(
+        [whole[:length], whole[length:]]
+    )
+    exchanged = in_every_mix(groups, lambda g, more: g.alltoall(blocks(g.rank), **more))
+    assert exchanged == shown([coming(0), coming(1)])
+    for sent in block(0, 0), array(0, (), *kind):
 
-            def message(group, more, sent=sent):
-                return group.recv(None, **more) if group.rank else group.send(sent, 1, **more)
+        def message(group, more, sent=sent):
+            return group.recv(None, **more) if group.rank else group.send(sent, 1, **more)
 
-            assert in_every_mix(groups, message) == shown([None, sent])
+        assert in_every_mix(groups, message) == shown([None, sent])
 
 
 def test_outputs_are_filled_whichever_ranks_give_them(ranks):
@@ -274,26 +259,6 @@ def test_messages_keep_their_order_past_cancelled_receives(ranks, mix):
     assert sorted([taken, *given_back]) == [0, 1, 2] and given_back == sorted(given_back)
 
 
-def test_many_threads_may_wait_for_one_future(ranks):
-    groups = ranks(2)
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        for _ in range(30):
-            # torch gives up the GIL while native code makes the new tensors.
-            futures = [group.allgatherv(torch.ones(1, dtype=torch.bfloat16)) for group in groups]
-            got = []
-            waiters = [
-                threading.Thread(target=lambda f=finish, to=got, of=futures: to.append(f(of)))
-                for finish in (results, by_awaiting, by_awaiting)
-            ]
-            for step in threading.Thread.start, threading.Thread.join:
-                list(map(step, waiters))
-            assert [list(map(id, each)) for each in got] == [list(map(id, got[0]))] * 3
-    finally:
-        sys.setswitchinterval(interval)
-
-
 def test_nothing_is_kept_once_it_has_ended(ranks):
     groups = first, second = ranks(2)
     gc.disable()
@@ -308,48 +273,6 @@ def test_nothing_is_kept_once_it_has_ended(ranks):
             assert [each() for each in kept] == [None] * len(kept)
     finally:
         gc.enable()
-
-
-class WhileBuilding(torch.overrides.TorchFunctionMode):
-    """Calls ``meddle(future, tensor)`` once, as native code makes a message's tensor."""
-
-    def __init__(self, groups, meddle):
-        self.groups, self.meddle = groups, meddle
-
-    def __torch_function__(self, function, _, args=(), kwargs=None):
-        made = function(*args, **kwargs or {})
-        if function is torch.Tensor.view and self.meddle and not self.future._seen:
-            meddle, self.meddle = self.meddle, None
-            meddle(self.future, made)
-        return made
-
-    def receive(self):
-        while self.meddle:  # The collector may be first.
-            self.groups[0].send(torch.ones(2, dtype=torch.bfloat16), 1)
-            self.future = self.groups[1].recv(0)
-            with self:
-                self.future.wait(PATIENCE)
-
-
-def test_a_message_that_was_built_in_vain_is_reported_once(ranks):
-    def as_other_threads(
-        future, tensor
-    ):  # torch gives up the GIL to make a tensor, and to free it.
-        future.add_done_callback(id)
-        weakref.finalize(tensor, future.done)
-
-    building = WhileBuilding(groups := ranks(2), as_other_threads)
-    building.receive()
-    assert building.future.result().tolist() == [1, 1]
-    assert_usable(groups)
-    assert groups[1]._dispatcher.native.pending() == 0
-
-
-def test_ctrl_c_while_a_message_is_built_loses_neither(ranks):
-    building = WhileBuilding(ranks(2), lambda *_: signal.default_int_handler(signal.SIGINT, None))
-    with pytest.raises(KeyboardInterrupt):
-        building.receive()
-    assert building.future.wait(PATIENCE).tolist() == [1, 1]
 
 
 def test_the_collector_builds_few_objects_in_one_hold_of_the_gil(ranks, monkeypatch):

@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 import tempfile
+from unittest import mock
 from unittest.mock import Mock
 
 import pytest
@@ -201,7 +202,9 @@ def test_each_job_and_step_has_an_address_that_its_ranks_share():
     addresses = [discover(environ=job).address for job in jobs]
     assert len(set(addresses)) == len(jobs) and addresses[-1].host == "n01"
     assert [discover(rank=0, environ=job).address for job in jobs] == addresses
-    assert [discover_address(None, None, job).address for job in jobs] == addresses
+    for job, address in zip(jobs, addresses, strict=True):
+        with mock.patch.dict(os.environ, job, clear=True):
+            assert discover_address(None, None).address == address
 
 
 @pytest.mark.parametrize("flaw", ["open", "link"])
