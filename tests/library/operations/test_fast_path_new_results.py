@@ -263,14 +263,14 @@ def test_nothing_is_kept_once_it_has_ended(ranks):
     groups = first, second = ranks(2)
     gc.disable()
     try:
-        for finish in results, by_awaiting:
+        for finish in [results, by_awaiting] * 10:
             t = np.ones(1000)
             futures = [g.allgatherv(t) for g in groups] + [first.send(t, 1), second.recv(0)]
             gathered, _, _, received = finish(futures)
             kept = list(map(weakref.ref, [t, gathered[0], received, *futures]))
             del t, futures, gathered, received, _
-            assert_usable(groups)  # Another thread may still have been reporting them.
-            assert [each() for each in kept] == [None] * len(kept)
+            # Another thread may still be reporting them.
+            assert eventually(lambda kept=kept: all(each() is None for each in kept)), kept
     finally:
         gc.enable()
 
