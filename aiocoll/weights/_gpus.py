@@ -1,10 +1,11 @@
-"""Copies between host buffers and the CUDA arrays of torch and CuPy.
+"""Copies between host buffers and the CUDA arrays of torch and CuPy, and digests of those arrays.
 
 They run on a stream of their own, so that they neither wait for the model's later kernels nor
 hold them up.
 """
 
 import functools
+import hashlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -17,6 +18,12 @@ from numpy.typing import NDArray
 from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Box, Ints
 from aiocoll.weights._casting import TEMPORARY_ELEMENTS, cast
+
+# A digest reads an array as integers of up to 32 bits. Each takes up to 12 bytes of GPU memory.
+_WORD_BYTES, _MOST_WORDS = 4, 1 << 22
+_ROW_WORDS = 4096
+# They are odd, so a row's sum shows any change of one word. It misses at most one in 2**32 others.
+_FACTORS = np.frombuffer(hashlib.shake_128().digest(8 * _ROW_WORDS), np.int64) | 1
 
 
 class GpuCopier(ABC):
@@ -54,6 +61,27 @@ class GpuCopier(ABC):
     def upload(self, source: NDArray[Any], dtype: str, target: Any, target_dtype: str) -> None:
         """Copy elements of ``dtype`` from the host, and wait until they are there."""
 
+    def digest(self, source: Any) -> Iterator[NDArray[Any]]:
+        """Short host arrays that depend on every bit of ``source``, and on no stride or library.
+
+        The GPU multiplies each row of words by fixed random factors, and sums it modulo 2**64.
+        The words after the last whole row come as they are.
+        """
+        size = min(source.itemsize, _WORD_BYTES)
+        for box in Box.of(tuple(source.shape)).cut(_MOST_WORDS * size // source.itemsize):
+            yield from self._sum_rows(source[box.slices], f"int{8 * size}")
+
+    @abstractmethod
+    def _sum_rows(self, source: Any, word_dtype: str) -> list[NDArray[Any]]:
+        """`_row_sums` of its elements in C order, on the host."""
+
+
+def _row_sums(words: Any, factors: Any) -> tuple[Any, Any]:
+    """The sum of each whole row, and the words that are left."""
+    rows = len(words) // _ROW_WORDS
+    end = rows * _ROW_WORDS
+    return (words[:end].reshape(rows, _ROW_WORDS) * factors).sum(1), words[end:]
+
 
 class TorchCopier(GpuCopier):
     def mark(self) -> None:
@@ -86,6 +114,16 @@ class TorchCopier(GpuCopier):
                 for box in Box.of(source.shape).cut(TEMPORARY_ELEMENTS):
                     target[box.slices].copy_(values[box.slices].to(target.device))
             stream.synchronize()
+
+    def _sum_rows(self, source: Any, word_dtype: str) -> list[NDArray[Any]]:
+        torch, device = sys.modules["torch"], source.device
+        with self._on(_torch_stream(self._ordinal)):
+            # The copy resolves a conjugate view, and has the stride that a narrower view needs.
+            flat = torch.empty(source.numel(), dtype=source.dtype, device=device)
+            flat.view(source.shape).copy_(source.detach())
+            words = flat.view(getattr(torch, word_dtype))
+            factors = torch.from_numpy(_FACTORS).to(device)
+            return [each.cpu().numpy() for each in _row_sums(words, factors)]
 
     @contextmanager
     def _on(self, stream: Any) -> Iterator[None]:
@@ -127,6 +165,12 @@ class CupyCopier(GpuCopier):
                 cast(source[box.slices], dtype, values, target_dtype)
                 cupy.copyto(target[box.slices], cupy.asarray(values.view(target.dtype)))
             stream.synchronize()
+
+    def _sum_rows(self, source: Any, word_dtype: str) -> list[NDArray[Any]]:
+        cupy = sys.modules["cupy"]
+        with self._enter():
+            words = cupy.ascontiguousarray(source).ravel().view(word_dtype)
+            return [each.get() for each in _row_sums(words, cupy.asarray(_FACTORS))]
 
     def _enter(self) -> Any:
         """Choose the device for good, as going back would start a context on GPU 0."""

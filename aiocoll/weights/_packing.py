@@ -1,7 +1,7 @@
 """The publisher's side: from a state's arrays to buckets."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Box
-from aiocoll.weights._casting import cast
+from aiocoll.weights._casting import TEMPORARY_ELEMENTS, cast
 from aiocoll.weights._layout import Entry, Layout, encode
 from aiocoll.weights._plan import Bucket, Piece
 from aiocoll.weights._states import describe, host_view, values_of
@@ -65,6 +65,14 @@ class Snapshot:
             return np.ascontiguousarray(host_view(array, dtype, box))
         self._copy(name, box, values := np.empty(box.shape, storage_of(dtype)), dtype)
         return values
+
+    def digest(self, name: str, box: Box) -> Iterator[NDArray[Any]]:
+        """Host arrays that depend on every bit of a box. On the host they are its own elements."""
+        _, array, gpu = self._values[name]
+        if not gpu:
+            return (self.read(name, part) for part in box.cut(TEMPORARY_ELEMENTS))
+        gpu.wait()
+        return gpu.digest(array[box.slices])
 
     def _copy(self, name: str, box: Box, target: NDArray[Any], target_dtype: str) -> None:
         (_, array, gpu), dtype = self._values[name], self._entries[name].dtype

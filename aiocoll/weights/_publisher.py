@@ -256,10 +256,8 @@ class Publisher(Party):
 
     async def _publish(self, snapshot: Snapshot, version: int, timeout: float) -> list[str]:
         async with self._turn:
-            on_gpu = await self._agree(snapshot, version)
-            check = asyncio.create_task(
-                self._replicated.compare(self._title, self._side, snapshot, sample=on_gpu)
-            )
+            await self._agree(snapshot, version)
+            check = asyncio.create_task(self._replicated.compare(self._title, self._side, snapshot))
             feeds: list[asyncio.Task[None]] = []
 
             def start_feed(name: str, start: int) -> None:
@@ -289,15 +287,15 @@ class Publisher(Party):
                 await cancel([*feeds, check])
             return labels
 
-    async def _agree(self, snapshot: Snapshot, version: int) -> bool:
-        """Check the call against the other ranks', and learn their layouts. True if on any GPU."""
+    async def _agree(self, snapshot: Snapshot, version: int) -> None:
+        """Check the call against the other ranks', and learn their layouts."""
 
-        async def describe() -> tuple[int, Layout | None, bool]:
+        async def describe() -> tuple[int, Layout | None]:
             layout = snapshot.describe()
             unchanged = self._sources and self._sources[self._side.rank] == layout
-            return version, None if unchanged else layout, snapshot.on_gpu
+            return version, None if unchanged else layout
 
-        versions, layouts, on_gpu = zip(*await self._side.each(describe), strict=True)
+        versions, layouts = zip(*await self._side.each(describe), strict=True)
         if len(set(versions)) > 1:
             calls = {rank: f"publish(version={each})" for rank, each in enumerate(versions)}
             raise aiocoll.MismatchError(
@@ -317,7 +315,6 @@ class Publisher(Party):
             self._sources, self._plans = sources, {}
         wanted = {replica.targets for replica in self._replicas.values()}
         self._plans = {targets: plan for targets, plan in self._plans.items() if targets in wanted}
-        return any(on_gpu)
 
     async def _deliver(
         self,

@@ -3,9 +3,8 @@
 A plan takes each part of those from any one rank, so an update would otherwise mix them.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,8 +22,6 @@ from aiocoll.weights._tasks import in_thread
 _Block: TypeAlias = tuple[str, str, Box, dict[int, Ints]]
 """A tensor's name and dtype, a box of it, and the ranks that hold that, with their shifts."""
 
-# To read all of a GPU's arrays on every rank would take longer than to publish them.
-_SAMPLE_EVERY = 16
 # Of the floats that are held as integers and have two zeros: the bits of the lowest NaN.
 _FIRST_NAN = {"bfloat16": 0x7F81, "float8_e4m3fn": 0x7F, "float8_e5m2": 0x7D}
 
@@ -43,14 +40,15 @@ class Replicated:
             if len(holders) > 1
         ]
 
-    async def compare(self, title: str, side: Side, snapshot: Snapshot, *, sample: bool) -> None:
+    async def compare(self, title: str, side: Side, snapshot: Snapshot) -> None:
         """Raise `MismatchError` on every rank for the first block whose values differ."""
-        blocks, step = self._blocks, _SAMPLE_EVERY if sample else 1
-        # Bits are quicker to compare, and equal values nearly always have the same.
+        blocks = self._blocks
+        # Digests are quicker to compare. Those of equal values differ only if their bits do, or if
+        # one rank has them on a GPU and another on the host.
         for by_value in False, True:
             if not blocks:
                 return
-            work = partial(_checksums, blocks, snapshot, side.rank, step, by_value)
+            work = partial(_checksums, blocks, snapshot, side.rank, by_value)
             differing = _differing(blocks, await side.each(partial(in_thread, work)))
             blocks = [block for block, _ in differing]
         for (name, *_), found in differing:
@@ -65,19 +63,23 @@ class Replicated:
 
 
 def _checksums(
-    blocks: Sequence[_Block], snapshot: Snapshot, rank: int, step: int, by_value: bool
+    blocks: Sequence[_Block], snapshot: Snapshot, rank: int, by_value: bool
 ) -> list[int]:
     """One for each block that this rank holds. For a worker thread."""
     checksums = []
     for name, dtype, box, holders in blocks:
         if rank in holders:
-            checksum = xxhash.xxh3_64()
-            for part in islice(box.moved(holders[rank]).cut(TEMPORARY_ELEMENTS), 0, None, step):
-                values = snapshot.read(name, part)
-                values = _canonical(values.reshape(-1), dtype) if by_value else values
-                checksum.update(values.data)
+            checksum, own = xxhash.xxh3_64(), box.moved(holders[rank])
+            parts = _values(snapshot, name, dtype, own) if by_value else snapshot.digest(name, own)
+            for part in parts:
+                checksum.update(part.data)
             checksums.append(checksum.intdigest())
     return checksums
+
+
+def _values(snapshot: Snapshot, name: str, dtype: str, box: Box) -> Iterator[NDArray[Any]]:
+    for part in box.cut(TEMPORARY_ELEMENTS):
+        yield _canonical(snapshot.read(name, part).reshape(-1), dtype)
 
 
 def _differing(

@@ -218,7 +218,7 @@ def _define_arithmetic():
         setattr(Array, f"__r{name}__", lambda a, b, f=f: a._derive(f, b, a))
         setattr(Array, f"__i{name}__", lambda a, b, f=f: a._compute(f, a, b))
     for f in (np.sum, np.all, np.any, np.min, np.max):
-        setattr(Array, f.__name__, lambda a, f=f: a._derive(f, a))
+        setattr(Array, f.__name__, lambda a, axis=None, f=f: a._derive(f, a, axis))
 
 
 _define_arithmetic()

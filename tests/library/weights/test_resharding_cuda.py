@@ -1,14 +1,19 @@
 """Packing and unpacking on simulated GPUs. The simulator fails a test on any unordered access."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import simulator
 from resharding_rig import Resharding
 from simulator.jobs import simulate
+from sync_rig import entered, gather
 
-from aiocoll.weights import Shard
+from aiocoll.lowlevel import reserve_address
+from aiocoll.testing import local_groups
+from aiocoll.weights import Publisher, Shard
 from aiocoll.weights._boxes import Box
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._unpacking import Template
@@ -70,3 +75,57 @@ def on_own_streams(library):
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_copies_follow_the_users_streams_and_touch_no_other_gpu(library, forked_ranks):
     assert simulate(on_own_streams, 1, library, libraries=(library,)) == [[1]]
+
+
+async def replicas_that_differ(address, libraries):
+    import cupy
+    import torch
+
+    uploads = {"cupy": cupy.asarray, "torch": partial(torch.tensor, device="cuda"), "host": np.copy}
+    held = {
+        "large": np.arange(600_600, dtype="f4").reshape(600, 1001).T,
+        "half": np.arange(9000).astype("f2"),
+        "wide": np.arange(5000, dtype="c16"),
+        "mask": np.arange(9000) % 2 == 0,
+        "step": np.array(1),
+    }
+    changes = [
+        ("large", (500, 300), 0.5),
+        ("large", (-1, -1), 0.5),
+        ("half", [1, 2], [2, 1]),
+        ("half", [1, 2], [-1, -2]),
+        ("wide", 7, 7 + 1j),
+        ("mask", 4097, True),
+        ("step", (), 1 + 2**62),
+    ]
+    async with (
+        local_groups(2, "trainers") as groups,
+        entered(*(Publisher("policy", address=address, group=it) for it in groups)) as publishers,
+    ):
+
+        async def publish(name, index, value):
+            other = held | {name: held[name].copy()}
+            other[name][index] = value
+            calls = []
+            for publisher, library, state in zip(publishers, libraries, (held, other), strict=True):
+                state = {name: uploads[library](values) for name, values in state.items()}
+                calls.append(publisher.publish(state, version=1))
+            return await gather(*calls)
+
+        with mock.patch.object(Snapshot, "read", autospec=True, side_effect=Snapshot.read) as read:
+            assert await publish("step", (), 1) == [[], []]
+        assert read.called == ("host" in libraries)
+        assert await publish("half", 0, -0.0) == [[], []]
+        for name, index, value in changes:
+            for error in await publish(name, index, value):
+                assert f"different values of {name!r}" in str(error), (name, index)
+
+
+async def all_replicas_that_differ():
+    for libraries in ("torch", "cupy"), ("cupy", "host"):
+        with reserve_address(None) as address:
+            await replicas_that_differ(address, libraries)
+
+
+def test_trainers_compare_every_element_of_what_they_hold_on_gpus(forked_ranks):
+    simulate(all_replicas_that_differ, 1, libraries=("torch", "cupy"))

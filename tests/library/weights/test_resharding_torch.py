@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +14,7 @@ from resharding_rig import Resharding, reshard
 
 import aiocoll
 from aiocoll.testing import Ranks
-from aiocoll.weights import Shard
+from aiocoll.weights import Shard, _gpus
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._unpacking import Template
 
@@ -83,6 +83,28 @@ def test_lazy_views_and_resizing():
     z.untyped_storage().resize_(0)  # As FSDP does. Tensor.numpy() would have forbidden it.
     with pytest.raises(ValueError, match=r"'z' in the publisher's state: .* has been freed"):
         Snapshot({"z": z}).describe()
+
+
+@pytest.mark.parametrize("name", ["bool", "float8_e5m2", "bfloat16", "float32", "complex128"])
+def test_a_digest_shows_every_element_and_no_stride(name, monkeypatch):
+    def digest(tensor):
+        return b"".join(_gpus.TorchCopier(0).digest(tensor))
+
+    monkeypatch.setattr(_gpus, "_MOST_WORDS", 10_000)
+    monkeypatch.setattr(_gpus, "_torch_stream", lambda _: None)
+    monkeypatch.setattr(_gpus.TorchCopier, "_on", lambda *_: nullcontext())
+    values = (torch.arange(150 * 131).reshape(150, 131) % 2).to(getattr(torch, name))
+    found = {digest(values)}
+    assert found == {digest(values.t().contiguous().t())}
+    for view in values[3, 4], values[3:4, 4], values[0].expand(40, -1), values.conj():
+        assert digest(view) == digest(
+            view.resolve_conj().clone(memory_format=torch.contiguous_format)
+        )
+    for index in range(1, values.numel(), 982):
+        changed = values.clone()
+        changed.view(-1)[index] = 0
+        found.add(digest(changed))
+    assert len(found) == 22
 
 
 def test_tensors_without_plain_data_are_refused():
