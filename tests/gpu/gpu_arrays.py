@@ -6,6 +6,8 @@ import sys
 
 import numpy as np
 
+_CYCLES_A_SECOND = 2e9
+
 
 def libraries(device):
     """The libraries here that have arrays on this device."""
@@ -56,3 +58,14 @@ def side_stream(library):
     cuda = importlib.import_module(library).cuda
     stream = cuda.Stream(non_blocking=True) if library == "cupy" else cuda.Stream()
     return stream, stream if library == "cupy" else cuda.stream(stream)
+
+
+def stall(library, seconds):
+    """Keep the library's current stream busy for about that long. It needs torch."""
+    import torch
+
+    stream = torch.cuda.current_stream()
+    if library == "cupy" and (handle := sys.modules["cupy"].cuda.get_current_stream().ptr):
+        stream = torch.cuda.ExternalStream(handle)
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))

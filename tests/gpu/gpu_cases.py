@@ -3,21 +3,28 @@
 import os
 import signal
 import sys
+import time
+import traceback
+from contextlib import contextmanager
 from functools import partial
 from unittest import SkipTest, mock
 
 import gpu_checklist as checklist
+import gpu_features
+import gpu_libraries
 import gpu_setup
 import gpu_training as training
 from device_scenarios import run_all
 from gpu_arrays import libraries
 from gpu_benchmark import benchmark, judge
 
+import aiocoll
 from aiocoll.testing import Conformance, Ranks
 
 SECONDS = 100
 """The most that a case may take."""
 _CONFORMANCE_RANKS = 3
+_BACKENDS = {"nccl": "nccl", "staged": "shm"}
 
 
 class Cases:
@@ -28,7 +35,7 @@ class Cases:
         # A suite keeps its processes from one feature to the next, and starts them when needed.
         self._suites = {
             name: Conformance(backend, device="cuda", timeout=SECONDS / 2)
-            for name, backend in {"nccl": "nccl", "staged": "shm"}.items()
+            for name, backend in _BACKENDS.items()
         }
 
     def by_name(self):
@@ -41,6 +48,10 @@ class Cases:
         def conformance(name):
             for feature in Conformance.FEATURES:
                 yield f"conformance-{name}-{feature}", partial(self.conformance, name, feature)
+
+        def on_each_backend(name, module):
+            for way, backend in _BACKENDS.items():
+                yield f"{name}-{way}", partial(self.with_both_libraries, module.SCENARIOS, backend)
 
         staged = [training.torch_calls, training.ddp, training.fsdp2]
         cases = [
@@ -56,6 +67,8 @@ class Cases:
             train(training.torch_overlap, 2),
             train(training.fsdp2_with_tp, 4),
             ("torch_staged-2", partial(self.train, staged, 2, "shm")),
+            *on_each_backend("libraries", gpu_libraries),
+            *on_each_backend("features", gpu_features),
             check(checklist.abort_and_join_again, 2),
             check(checklist.exit_without_closing, 2),
             check(checklist.dropped_input, 2),
@@ -81,9 +94,15 @@ class Cases:
     def _variables(self, n):
         return gpu_setup.sharing(self._folder) if n > self._gpus else {}
 
+    @contextmanager
     def _start(self, target, n, *arguments, **variables):
         self.close()
-        return Ranks(target, n, *arguments, timeout=SECONDS, env=self._variables(n) | variables)
+        variables |= self._variables(n) | {"PYTHONFAULTHANDLER": "1"}
+        with Ranks(target, n, *arguments, timeout=SECONDS, env=variables) as job:
+            try:
+                yield job
+            except AssertionError as failure:
+                raise AssertionError(f"{failure}{_stacks(job)}") from None
 
     def _run(self, target, n, *arguments, **variables):
         with self._start(target, n, *arguments, **variables) as job:
@@ -101,6 +120,12 @@ class Cases:
         found = self._run(training.run, n, scenarios, AIOCOLL_BACKEND=backend)[0]
         assert found["backends"]["cuda"] == backend, found
         return found
+
+    def with_both_libraries(self, scenarios, backend):
+        _require_torch()
+        if "cupy" not in libraries("cuda"):
+            raise SkipTest("there is no CuPy")
+        return self._run(_each_in_a_group, 2, scenarios, backend)[0]
 
     def join_devices(self):
         devices = [[f"cuda:{(2 * p + i) % self._gpus}" for i in range(2)] for p in range(2)]
@@ -131,6 +156,34 @@ class Cases:
         path = [*filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
         with mock.patch.dict(os.environ, variables), mock.patch.object(sys, "path", path):
             self._suites[name].check(feature)
+
+
+def _stacks(job):
+    """Where the ranks that still run are. This ends them."""
+    running = [rank for rank, process in enumerate(job.processes) if process.poll() is None]
+    written = {rank: len(job.stderr(rank)) for rank in running}
+    for rank in running:
+        job.signal(rank, signal.SIGABRT)
+    time.sleep(1 if running else 0)
+    return "".join(f"\n--- rank {r} was at\n{job.stderr(r)[written[r] :]}" for r in running)
+
+
+async def _each_in_a_group(scenarios, backend):
+    """One rank. A scenario that fails hides none of the later ones."""
+    checklist.Gpu("cupy")
+    device, found, failures = checklist.Gpu("torch").device, {}, []
+    for scenario in scenarios:
+        name, options = scenario.__name__, {"backend": {"cuda": backend}, "op_timeout": 20}
+        try:
+            print(name, flush=True)
+            async with aiocoll.join(name, device=device, **options) as group:
+                found[name] = await scenario(group)
+                await group.barrier()
+        except Exception:
+            traceback.print_exc()
+            failures.append(name)
+    assert not failures, failures
+    return {name: detail for name, detail in found.items() if detail}
 
 
 def _require_torch():

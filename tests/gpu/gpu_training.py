@@ -7,8 +7,9 @@ import os
 from contextlib import nullcontext
 from datetime import timedelta
 
+from gpu_arrays import stall
+
 _WIDTH, _BATCH, _STEPS = 64, 8, 4
-_STALL_CYCLES = 4 * 10**9  # About 2 s.
 
 
 def run(scenarios, device_type="cuda"):
@@ -45,11 +46,11 @@ def _new_model(device):
     return Sequential(*blocks).to(device)
 
 
-def _train(model, device, replicas, replica=None):
+def _train(model, device, replicas, replica=None, wrap=lambda optimizer: optimizer):
     """With no ``replica``, on the data of all."""
     import torch
 
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    optimizer = wrap(torch.optim.SGD(model.parameters(), lr=0.5))
     random = torch.Generator().manual_seed(1)
     for _ in range(_STEPS):
         data = torch.randn(replicas, _BATCH, _WIDTH, generator=random)
@@ -148,7 +149,7 @@ def torch_overlap(device):
 
     for stalled in False, True:  # Loading a kernel for the first time may wait for the GPU.
         values, produced = torch.zeros(1024, device=device), torch.cuda.Event()
-        torch.cuda._sleep(_STALL_CYCLES if stalled else 1)
+        stall("torch", 2 if stalled else 0)
         values += 1
         produced.record()
         dist.all_reduce(values, async_op=True).wait()
