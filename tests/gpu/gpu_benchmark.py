@@ -1,4 +1,7 @@
-"""One rank of a benchmark against torch.distributed, on the same NCCL and the same tensors."""
+"""One rank of a benchmark against torch.distributed, on the same tensors.
+
+Both use the same NCCL. Where aiocoll stages through shm, torch stages through Gloo.
+"""
 
 import os
 import statistics
@@ -8,10 +11,10 @@ import aiocoll
 
 GOAL = 1.05
 GOAL_FROM_BYTES = 16 * 2**20
-_ROUNDS, _CALLS = 5, 4
+_ROUNDS, _CALLS = 9, 4
 
 
-async def benchmark(sizes, device_type="cuda"):
+async def benchmark(sizes, device_type="cuda", backend="nccl"):
     """The median milliseconds of a finished float32 allreduce, as (ours, torch's) for each size."""
     import torch
     import torch.distributed as dist
@@ -21,7 +24,7 @@ async def benchmark(sizes, device_type="cuda"):
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        "nccl" if on_gpu and backend == "nccl" else "gloo",
         init_method=f"{os.environ['AIOCOLL_ADDRESS']}-torch",
         rank=rank,
         world_size=int(os.environ["AIOCOLL_WORLD_SIZE"]),
@@ -32,8 +35,8 @@ async def benchmark(sizes, device_type="cuda"):
         if on_gpu:
             torch.cuda.current_stream().synchronize()
 
-    found = {}
-    async with aiocoll.join(device=device, backend={"cuda": "nccl"} if on_gpu else "auto") as group:
+    found, backends = {}, {"cuda": backend} if on_gpu else "auto"
+    async with aiocoll.join(device=device, backend=backends) as group:
         for nbytes in sizes:
             tensor = torch.zeros(nbytes // 4, device=device)
             times = {group.allreduce: [], theirs: []}

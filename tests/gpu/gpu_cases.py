@@ -12,6 +12,7 @@ from unittest import SkipTest, mock
 import gpu_checklist as checklist
 import gpu_features
 import gpu_libraries
+import gpu_load
 import gpu_setup
 import gpu_training as training
 from device_scenarios import run_all
@@ -49,9 +50,10 @@ class Cases:
             for feature in Conformance.FEATURES:
                 yield f"conformance-{name}-{feature}", partial(self.conformance, name, feature)
 
-        def on_each_backend(name, module):
+        def on_each_backend(name, module, n=2):
             for way, backend in _BACKENDS.items():
-                yield f"{name}-{way}", partial(self.with_both_libraries, module.SCENARIOS, backend)
+                case = partial(self.with_both_libraries, module.SCENARIOS, n, backend)
+                yield f"{name}-{way}", case
 
         staged = [training.torch_calls, training.ddp, training.fsdp2]
         cases = [
@@ -69,12 +71,18 @@ class Cases:
             ("torch_staged-2", partial(self.train, staged, 2, "shm")),
             *on_each_backend("libraries", gpu_libraries),
             *on_each_backend("features", gpu_features),
+            *on_each_backend("load", gpu_load, 3),
+            train(training.pipelining, 2),
+            train(training.compiled, 2),
+            train(training.sharded_weights, 2),
             check(checklist.abort_and_join_again, 2),
             check(checklist.exit_without_closing, 2),
             check(checklist.dropped_input, 2),
             check(checklist.late_peer, 2),
             check(checklist.latencies, 1),
             ("benchmark", self.benchmark),
+            ("benchmark-staged", partial(self.compare, 2, "shm")),
+            ("benchmark-alone", partial(self.compare, 1, "nccl")),
             check(checklist.killed_while_opening, 3),
             check(checklist.killed_while_connecting, 3),
             check(checklist.two_groups, 3),
@@ -121,11 +129,11 @@ class Cases:
         assert found["backends"]["cuda"] == backend, found
         return found
 
-    def with_both_libraries(self, scenarios, backend):
+    def with_both_libraries(self, scenarios, n, backend):
         _require_torch()
         if "cupy" not in libraries("cuda"):
             raise SkipTest("there is no CuPy")
-        return self._run(_each_in_a_group, 2, scenarios, backend)[0]
+        return self._run(_each_in_a_group, n, scenarios, backend)[0]
 
     def join_devices(self):
         devices = [[f"cuda:{(2 * p + i) % self._gpus}" for i in range(2)] for p in range(2)]
@@ -142,11 +150,14 @@ class Cases:
         return lines
 
     def benchmark(self):
+        return self.compare(min(max(self._gpus, 2), 8), "nccl")
+
+    def compare(self, n, backend):
         _require_torch()
-        n, sizes = min(max(self._gpus, 2), 8), [2**power for power in (12, 20, 24, 26, 28)]
+        sizes = [2**power for power in (12, 20, 24, 26, 28)]
         if n > self._gpus:
             sizes.pop()  # Over loopback it would take the whole time.
-        rows = judge(self._run(benchmark, n, sizes))
+        rows = judge(self._run(benchmark, n, sizes, "cuda", backend))
         return {"ranks": n, "share a GPU": n > self._gpus, "rows": rows}
 
     def conformance(self, name, feature):

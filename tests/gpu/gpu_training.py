@@ -155,3 +155,65 @@ def torch_overlap(device):
         dist.all_reduce(values, async_op=True).wait()
         assert not (stalled and produced.query()), "wait() waited for the GPU"
         assert (values + 1).tolist() == [dist.get_world_size() + 1] * 1024
+
+
+def pipelining(device):
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    rank, loss = dist.get_rank(), torch.nn.functional.mse_loss
+    stage, alone = _new_model(device)[2 * rank :][:2], _new_model(device)
+    data = torch.randn(4 * _BATCH, _WIDTH).to(device)
+    schedule = Schedule1F1B(PipelineStage(stage, rank, 2, device), 4, loss)
+    loss(alone(data), data).backward()
+    for _ in range(3):
+        stage.zero_grad()
+        schedule.step(target=data) if rank else schedule.step(data)
+    for found, right in zip(stage.parameters(), alone[2 * rank :][:2].parameters(), strict=True):
+        torch.testing.assert_close(found.grad, right.grad)
+
+
+def compiled(device):
+    """The compiler's own code starts the collectives, waits for them, and reuses their buffers."""
+    import torch
+    import torch.distributed as dist
+
+    def step(x):
+        dist.all_reduce(y := x.sin())
+        whole = y.new_empty(dist.get_world_size() * len(y))
+        dist.all_gather_into_tensor(whole, y.cos())
+        return whole + 1
+
+    fast = torch.compile(step, fullgraph=True)
+    for _ in range(3):
+        x = torch.randn(2**16, device=device)
+        torch.testing.assert_close(fast(x), step(x))
+
+
+def sharded_weights(device):
+    """FSDP2's DTensors, and a tensor that all ranks hold, go to a subscriber beside each rank."""
+    import torch
+    import torch.distributed as dist
+    from device_scenarios import raises
+
+    import aiocoll
+    from aiocoll.weights import Publisher, Subscriber
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    _shard(model := _new_model(device), dist.init_device_mesh(device.type, (size,)), device)
+    right = {name: each.full_tensor().bfloat16() for name, each in model.state_dict().items()}
+    right["held"] = torch.arange(2.0**21, device=device)
+    state = {**model.state_dict(), "held": right["held"].clone()}
+    address = f"{os.environ['AIOCOLL_ADDRESS']}-weights"
+    with (
+        aiocoll.join("trainers") as trainers,
+        Publisher("model", address=address, group=trainers) as publisher,
+        Subscriber("model", address=address, like=right) as updates,
+    ):
+        publisher.wait_subscribers(size).wait()
+        publisher.publish(state, version=0).wait()
+        torch.testing.assert_close(dict(next(iter(updates)).state), right, rtol=0, atol=0)
+        state["held"][-12345] += rank
+        with raises(aiocoll.MismatchError, "held"):
+            publisher.publish(state, version=1).wait()

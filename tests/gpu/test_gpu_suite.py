@@ -30,7 +30,8 @@ from aiocoll.testing import Ranks
 
 SCRIPT = Path(__file__).with_name("run_on_gpus.py")
 # The stand-in for torch cannot train, and tests/cuda has the conformance suite.
-ELSEWHERE = ("torch_", "ddp", "fsdp2", "libraries", "features", "benchmark", "conformance")
+TRAINING = ("torch_", "ddp", "fsdp2", "pipelining", "compiled", "sharded_weights")
+ELSEWHERE = (*TRAINING, "libraries", "features", "load", "benchmark", "conformance")
 ON_MORE_RANKS = ("reductions-3", "two_groups-3")
 ON_ONE_GPU = ("one_rank-1", "head_to_head-2", "conformance-nccl-objects")
 
