@@ -19,6 +19,7 @@ if UCC_LIBRARY.exists():
     os.environ.setdefault("AIOCOLL_UCC_LIBRARY", str(UCC_LIBRARY))
 
 import forking
+from internals.limits import end_flood_period
 
 pytest_plugins = ["pytester"]
 collect_ignore = ["frameworks"]  # `make test-frameworks` names the folder, which overrides this.
@@ -71,8 +72,7 @@ def _no_launcher(monkeypatch):
 def _no_summed_warnings():
     """A test's warnings are not held back because an earlier test repeated them."""
     yield
-    if floods := sys.modules.get("aiocoll._diagnostics.floods"):
-        floods.report_floods()
+    end_flood_period()
 
 
 @pytest.fixture(autouse=True, scope="module")

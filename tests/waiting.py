@@ -1,5 +1,7 @@
 """Waits that end, so that a hang fails its test."""
 
+import asyncio
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +42,45 @@ def eventually(condition):
             return False
         time.sleep(0.002)
     return True
+
+
+def has_ended(join):
+    try:
+        join.wait(0)
+    except Exception as error:
+        return type(error) is not TimeoutError
+    return True
+
+
+def cancel_waits(awaitables, meanwhile=lambda: None):
+    """Cancel a task that awaits each, after ``meanwhile()``, which holds their loop. Gives them."""
+
+    async def main():
+        tasks = list(map(asyncio.ensure_future, awaitables))
+        await asyncio.sleep(0)
+        meanwhile()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        return tasks
+
+    return asyncio.run(main())
+
+
+def give_up(joins):
+    """Stop those that are under way. In a thread, since the test's may belong to an event loop."""
+    in_threads(cancel_waits, [[join for join in joins if not has_ended(join)]])
+
+
+async def piles_up(step):
+    """Whether each ``await step()`` leaves objects behind."""
+    counts = []
+    for times in 5, 100:
+        for _ in range(times):
+            await step()
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    return counts[1] - counts[0] >= 100
 
 
 def in_threads(function, items):

@@ -7,6 +7,8 @@ import time
 import pytest
 from control_helpers import Recorder, close, form, free_address, join, on_reactor, soon
 
+from aiocoll import GroupClosedError, RendezvousError
+from aiocoll._backends.proof import pairs_of
 from aiocoll._control import ControlChannel, joining, parse_address
 from aiocoll._control.membership import pacing
 from aiocoll._control.membership.exchange import Gatherer
@@ -18,7 +20,6 @@ from aiocoll._control.transport import network
 from aiocoll._control.transport.connections import Connections
 from aiocoll._control.transport.silence import is_measurable
 from aiocoll._control.transport.sockets import Listener, Options
-from aiocoll._core.errors import GroupClosedError, RendezvousError
 from aiocoll._core.limits import MAX_RANKS
 
 
@@ -153,3 +154,20 @@ def test_a_subgroup_takes_its_own_ranks_from_the_roster():
     chosen = msg.Roster.pack("id", members).select("new", [5, 0, 4])
     expected = [members[rank] for rank in (5, 0, 4)]
     assert chosen == msg.Roster.pack("new", expected)
+
+
+@pytest.mark.parametrize("size", [2, 3, 16, 17, 1024])
+def test_the_messages_that_test_a_backend_join_all_ranks_are_few_and_cannot_deadlock(size):
+    queues = [pairs_of(rank, size) for rank in range(size)]
+    pairs = {pair for each in queues for pair in each}
+    assert {(rank, (rank + 1) % size) for rank in range(size)} <= pairs
+    assert len(pairs) == size * (size - 1 if size <= 16 else 2)
+    steps = 0
+    while any(queues):  # As an engine would run them that blocks in each until its peer is there.
+        heads = [each[0] if each else None for each in queues]
+        ready = [r for r, p in enumerate(heads) if p and heads[p[0]] == heads[p[1]]]
+        assert ready
+        for rank in ready:
+            queues[rank].pop(0)
+        steps += 1
+    assert steps <= (4 * size if size <= 16 else 6)

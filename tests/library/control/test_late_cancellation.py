@@ -5,19 +5,27 @@ import asyncio
 import numpy as np
 import pytest
 from control_helpers import free_address
-from waiting import PATIENCE
+from waiting import PATIENCE, assert_usable, failure, results
 
 import aiocoll
 
 pytestmark = pytest.mark.timeout(60)
 
 
+@pytest.fixture
+def address():
+    yield free_address()
+    aiocoll.destroy_group().wait(PATIENCE)
+
+
+def form(address):
+    return results(aiocoll.join(rank=rank, world_size=2, address=address) for rank in range(2))
+
+
 @pytest.fixture(params=["shrink", "grow"])
-def cancelled(request):
+def cancelled(request, address):
     """Rank 0's old group, its call, the join that it cancelled, and the others' new groups."""
-    address = free_address()
-    joins = [aiocoll.join(rank=rank, world_size=2, address=address) for rank in range(2)]
-    old, other = (join.wait(PATIENCE) for join in joins)
+    old, other = form(address)
     call = getattr(old, request.param)
 
     async def cancel_too_late():
@@ -32,8 +40,7 @@ def cancelled(request):
         assert task.cancelled()
         return join, [each.wait(PATIENCE) for each in others]
 
-    yield old, call, *asyncio.run(cancel_too_late())
-    aiocoll.destroy_group().wait(PATIENCE)
+    return old, call, *asyncio.run(cancel_too_late())
 
 
 @pytest.mark.parametrize("way", ["call", "join", "get_group"])
@@ -58,3 +65,28 @@ def test_a_group_that_nobody_took_ends_with_the_old_one(cancelled, end):
     with pytest.raises(aiocoll.PeerLostError) as caught:
         others[0].barrier().wait(PATIENCE)
     assert caught.value.ranks == (0,)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("moment", ["vote", "result"])
+def test_a_grow_that_is_cancelled_too_late_gives_the_others_answer_next(address, rank, moment):
+    groups = form(address)
+    driver = groups[rank]._runtime.control._reconfiguration
+    owner, name = (driver._regroup, "_enter") if moment == "vote" else (driver, "finish")
+    original = getattr(owner, name)
+
+    def cancel_after(*arguments):
+        original(*arguments)
+        if moment == "result" or arguments[0] == "vote":
+            delattr(owner, name)
+            driver._regroup.abandon()  # The result cannot overtake the cancellation.
+            cancelled._task.cancel()
+
+    setattr(owner, name, cancel_after)
+    cancelled = groups[rank].grow(None)
+    assert groups[1 - rank].grow(None).wait(PATIENCE) is groups[1 - rank]
+    assert "given up" in str(failure(cancelled))
+    assert groups[rank].grow(None).wait(PATIENCE) is groups[rank]
+    late = aiocoll.join_running(address=address)
+    assert groups[0].wait_joiners().wait(PATIENCE) == 1
+    assert_usable(results([*(group.grow(None) for group in groups), late]))

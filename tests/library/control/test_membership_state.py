@@ -1,10 +1,12 @@
 """Drives the membership state machines through seeded schedules, with no sockets."""
 
+import asyncio
 import random
 from collections import deque
 
 import pytest
 
+from aiocoll._control.membership import links
 from aiocoll._control.membership.state import Membership
 from aiocoll._control.transport.messages import Bye, Failure, Result, decode, encode
 
@@ -234,3 +236,22 @@ def test_a_hub_that_wakes_asks_before_it_blames_any_of_many_spokes(spokes_live):
     world.settle()
     lost = sorted(rank for (ranks,) in hub.heard("peers_lost") for rank in ranks)
     assert (lost, hub.heard("evicted")) == (([], [()]) if spokes_live else ([*range(1, 40)], []))
+
+
+def test_only_a_few_old_groups_keep_listening():
+    class Fake:
+        closed = False
+
+        def go_dormant(self):
+            pass
+
+        async def close(self):
+            self.closed = True
+
+    lineage, old = links.Lineage(), [Fake() for _ in range(8)]
+    lineage.open = len(old)
+    for place, each in enumerate(old[:-1]):
+        asyncio.run(lineage.leave(each, lost_a_member=place < 6))
+    assert [each.closed for each in old[:-1]] == [True] * 2 + [False] * 4 + [True]
+    asyncio.run(lineage.leave(old[-1], lost_a_member=True))
+    assert all(each.closed for each in old)

@@ -4,7 +4,18 @@ import pytest
 
 from aiocoll._control.rendezvous.state import Rendezvous
 from aiocoll._control.transport import messages
-from aiocoll._control.transport.messages import Claim, Refused, Released, Roster, Waiting, Withdraw
+from aiocoll._control.transport.messages import (
+    Apply,
+    Claim,
+    Member,
+    Recruits,
+    Refused,
+    Released,
+    Roster,
+    Waiting,
+    Watch,
+    Withdraw,
+)
 
 
 @pytest.fixture
@@ -13,7 +24,7 @@ def state():
 
 
 def claim(rank, size, name="g", offer=b"offer"):
-    return Claim(name, rank, size, messages.Member(b"127.0.0.1", 1000 + rank, b"host", offer))
+    return Claim(name, rank, size, Member(b"127.0.0.1", 1000 + rank, b"host", offer))
 
 
 def test_the_roster_is_in_rank_order_and_stores_equal_offers_once(state):
@@ -78,3 +89,19 @@ def test_damaged_frames_decode_or_are_rejected():
         cut = bytes(frame[: rng.choice([None, rng.randrange(len(frame))])])
         rejected += messages.decode(cut) is None
     assert rejected > 2500
+
+
+def test_only_one_half_is_given_newcomers():
+    state, member = Rendezvous(), Member(b"", 1, b"", b"")
+    for peer in b"x", b"y":
+        state.receive(peer, Apply("g", member, 0))
+
+    def answer(peer, ranks):
+        watch = Watch("g", 1, half=("id", ranks), saw_death=True)
+        return type(state.receive(peer, watch)[0][1])
+
+    assert [answer(b"a", [0]), answer(b"b", [1]), answer(b"c", [0])] == [
+        Recruits,
+        Refused,
+        Recruits,
+    ]

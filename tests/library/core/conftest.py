@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from third_party import declare
+from waiting import results
 
 from aiocoll.testing import local_groups
 
@@ -54,3 +55,16 @@ def log(caplog):
     caplog.clear()
     caplog.set_level(logging.WARNING)
     return caplog
+
+
+@pytest.fixture
+def formed():
+    """``formed(joins)`` gives their groups, closed after the test."""
+    with ExitStack() as stack:
+
+        def formed(joins):
+            groups = results(joins)
+            stack.callback(lambda: results(group.close(0) for group in groups))
+            return groups
+
+        yield formed

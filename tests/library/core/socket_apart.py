@@ -2,18 +2,12 @@
 
 import os
 
+from internals import FOR_GOOD
+from internals.faults import log_over_network
 from socket_backend import SocketBackend
-
-from aiocoll._backends import selection
 
 __all__ = ["SocketBackend"]
 
-_all_share_memory = selection.all_share_memory
 
-
-def _unless_apart(offers):
-    # The variable ends with the test, while this module stays imported.
-    return "TEST_RANKS_APART" not in os.environ and _all_share_memory(offers)
-
-
-selection.all_share_memory = _unless_apart
+# The variable ends with the test, while this module stays imported.
+log_over_network(FOR_GOOD, when=lambda: "TEST_RANKS_APART" in os.environ)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import uvloop
 from ports import free_port
-from waiting import results
+from waiting import piles_up, results
 
 import aiocoll
 from aiocoll.testing import local_groups
@@ -27,7 +27,7 @@ def test_wait_and_its_relatives(run):
     async def main(first, second):
         early, late = (first.allreduce(np.ones(1), key=key) for key in "ab")
         assert await asyncio.wait([early, late], timeout=0.01) == (set(), {early, late})
-        assert not early._callbacks
+        assert not await piles_up(lambda: asyncio.wait([early], timeout=0))
         threading.Timer(0.02, lambda: second.allreduce(np.ones(1), key="a").wait()).start()
         outcome = await asyncio.wait([early, late], return_when=asyncio.FIRST_COMPLETED)
         assert outcome == ({early}, {late}) and early.result() == 2

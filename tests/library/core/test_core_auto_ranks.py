@@ -3,13 +3,14 @@
 import os
 
 import pytest
+from commands import status
+from internals import FOR_GOOD
+from internals.limits import set_limits
 from ports import free_port
 from test_core_recovery import total
 from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
-from aiocoll._control import joining, parse_address, query_status
-from aiocoll._core import reactor
 from aiocoll.testing import Ranks
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("forked_ranks")]
@@ -20,17 +21,14 @@ def join(size, address, **options):
 
 
 def missing(address):
-    try:
-        status = reactor.spawn(query_status(parse_address(address), None, PATIENCE)).result()
-    except aiocoll.RendezvousError:
-        return None
-    return [len(group.missing) for group in status.forming]
+    found = status(address)
+    return found and [len(group["missing"]) for group in found["forming"]]
 
 
 def work(addresses):
     # As under a launcher that started the workers' parent.
     os.environ.update(RANK="5", WORLD_SIZE="8", MASTER_ADDR="127.0.0.1", MASTER_PORT="x")
-    joining._FULL_PATIENCE = 1
+    set_limits(FOR_GOOD, full_group_seconds=1)
     outcomes = []
     with aiocoll.join("start") as everyone:
         everyone.barrier().wait()
@@ -89,7 +87,7 @@ def test_the_name_can_be_joined_again_and_ranks_can_be_mixed(monkeypatch):
 
 
 def test_a_group_of_one_has_one_place(monkeypatch):
-    monkeypatch.setattr(joining, "_FULL_PATIENCE", 0.05)
+    set_limits(monkeypatch, full_group_seconds=0.05)
     address = f"127.0.0.1:{free_port()}"
     with join(1, address) as group:
         assert "world_size is 1, and the group already runs" in str(failure(join(1, address)))

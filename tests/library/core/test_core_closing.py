@@ -7,6 +7,7 @@ import anyio
 import numpy as np
 import pytest
 from core_helpers import strided
+from internals.probes import log_of
 from waiting import PATIENCE, eventually, failure, in_threads, results
 
 from aiocoll import CollectiveError, GroupClosedError, PeerLostError
@@ -86,19 +87,15 @@ def test_use_after_close(pair):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("cancelled", [False, True])
-async def test_leaving_on_an_exception_skips_the_wait(backend, monkeypatch, cancelled):
-    async def never(*_):
-        await anyio.sleep_forever()
-
-    # A close that waited would now never end.
-    monkeypatch.setattr("aiocoll._runtime.lifecycle.GroupRuntime._finish_and_abort", never)
+async def test_leaving_on_an_exception_skips_the_wait(backend, cancelled):
     with anyio.CancelScope() as scope, pytest.raises(KeyError):
         async with local_groups(2, backend=backend) as groups:
-            pending = groups[0].barrier()
+            pending, left = groups[0].barrier(), time.monotonic()
             if cancelled:
                 scope.cancel()
                 await anyio.sleep_forever()
             raise KeyError
+    assert time.monotonic() - left < 10  # A close would give the barrier that long.
     assert scope.cancelled_caught == cancelled
     assert all(group.close().done() for group in groups)
     assert isinstance(pending.exception(), GroupClosedError)
@@ -123,9 +120,10 @@ def test_closing_races_other_threads_that_start_operations(make_groups, how):
 
 
 def test_unawaited_work_on_a_broken_group_is_logged_and_let_go(pair, log):
-    pair[0]._runtime.evicted()
+    pair[1].shrink(exclude=[0]).wait(PATIENCE).close().wait(PATIENCE)
     assert isinstance(failure(pair[0].barrier()), PeerLostError)
     time.sleep(0.05)
+    log.clear()
     array = np.ones(1)
     alive = weakref.ref(array)
     pair[0].allreduce(array)
@@ -138,6 +136,6 @@ def test_a_closed_group_is_freed_with_all_it_held(backend):
         array = np.ones(1)
         groups[0].allreduce(array), groups[0].allreduce(array, timeout=100), groups[0].recv(1)
         groups[0].abort()
-    references = [weakref.ref(each) for each in (array, groups[0], groups[0]._dispatcher.log)]
+    references = [weakref.ref(each) for each in (array, groups[0], log_of(groups[0]))]
     del groups, array
     assert eventually(lambda: gc.collect() >= 0 and all(each() is None for each in references))

@@ -5,9 +5,9 @@ import logging
 import re
 
 import numpy as np
+from internals.limits import set_limits
 from waiting import eventually, results
 
-from aiocoll._diagnostics import floods
 from aiocoll.lowlevel import Promise
 from aiocoll.testing import local_groups
 
@@ -31,7 +31,7 @@ def test_unread_failures_are_summed_up_by_the_close(log):
 
 
 def test_a_sum_comes_by_itself_and_single_lines_return_after_a_flood(log, monkeypatch):
-    monkeypatch.setattr(floods, "_PERIOD_SECONDS", 0.2)
+    set_limits(monkeypatch, flood_period_seconds=0.2)
 
     def fail():
         Promise().set_exception(ValueError("%s unread"))
@@ -40,7 +40,7 @@ def test_a_sum_comes_by_itself_and_single_lines_return_after_a_flood(log, monkey
         fail()
     assert eventually(lambda: counted(log.messages) == 200)
     assert log.messages[-1].endswith("ValueError: %s unread") and len(log.messages) < 100
-    monkeypatch.setattr(floods, "_PERIOD_SECONDS", 0)
+    set_limits(monkeypatch, flood_period_seconds=0)
     fail()
     assert log.messages[-1].startswith("nobody read")
 

@@ -10,12 +10,12 @@ import anyio
 import numpy as np
 import pytest
 from core_helpers import strided
+from internals.faults import before
 from waiting import PATIENCE, assert_usable, eventually, failure, in_threads, results
 
 import aiocoll
-from aiocoll._arrays.adapter import Array
-from aiocoll._core.limits import MAX_PENDING
 
+MAX_PENDING = 65_536
 LOOPS = [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]
 
 
@@ -266,14 +266,13 @@ async def test_a_tight_loop_lets_other_tasks_run_and_can_be_cancelled(make_group
 
 
 def test_packing_is_off_the_caller_and_keeps_the_order_of_calls(pair, monkeypatch):
-    assign, threads, go = Array.assign, set(), threading.Event()
+    threads, go = set(), threading.Event()
 
-    def held(self, source):
+    def hold(*_):
         threads.add(threading.current_thread())
         assert go.wait(PATIENCE)
-        assign(self, source)
 
-    monkeypatch.setattr(Array, "assign", held)
+    before(monkeypatch, "packing an array", hold)
     mine = [pair[0].allreduce(t) for t in (strided(1), np.full(200_000, 2.0), strided(3))]
     theirs = [pair[1].allreduce(np.full(200_000, value)) for value in (10.0, 20.0, 30.0)]
     results(group.barrier(key="not held up") for group in pair)
@@ -284,10 +283,10 @@ def test_packing_is_off_the_caller_and_keeps_the_order_of_calls(pair, monkeypatc
 
 
 def test_a_failure_to_pack_still_counts(pair, monkeypatch):
-    def no_memory(self, source):
+    def no_memory(*_):
         raise MemoryError("none left")
 
-    monkeypatch.setattr(Array, "assign", no_memory)
+    before(monkeypatch, "packing an array", no_memory)
     mine, theirs = pair[0].allreduce(strided(1)), pair[1].allreduce(np.ones(200_000))
     assert "none left" in str(failure(mine))
     assert isinstance(failure(theirs), aiocoll.WithdrawnError)

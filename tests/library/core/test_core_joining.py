@@ -7,7 +7,7 @@ import anyio
 import numpy as np
 import pytest
 from ports import free_port, is_listening
-from waiting import PATIENCE, assert_usable, eventually, failure, results
+from waiting import PATIENCE, assert_usable, eventually, failure, give_up, has_ended, results
 
 import aiocoll
 from aiocoll import BackendUnavailableError, GroupClosedError, RendezvousError
@@ -30,7 +30,7 @@ def join(backend, port):
         return joins[-1]
 
     yield join
-    results([each._give_up() for each in joins])
+    give_up(joins)
     results([each.wait().close(0) for each in joins if failure(each) is None])
 
 
@@ -101,16 +101,16 @@ def test_an_unknown_backend_lists_the_known(join, backend):
 
 def test_a_rank_claimed_twice(join):
     first, twins = join(0, 3), [join(1, 3), join(1, 3)]
-    assert eventually(lambda: any(twin._outcome.done() for twin in twins))
-    loser, winner = twins if twins[0]._outcome.done() else twins[::-1]
+    assert eventually(lambda: any(map(has_ended, twins)))
+    loser, winner = twins if has_ended(twins[0]) else twins[::-1]
     assert isinstance(failure(loser), RendezvousError) and "rank 1" in str(failure(loser))
     assert_usable(results([first, winner, join(2, 3)]))
 
 
 def test_ranks_that_disagree_on_the_world_size(join):
     joins = [join(0, 2), join(1, 3)]
-    assert eventually(lambda: any(each._outcome.done() for each in joins))
-    error = next(failure(each) for each in joins if each._outcome.done())
+    assert eventually(lambda: any(map(has_ended, joins)))
+    error = failure(next(filter(has_ended, joins)))
     assert isinstance(error, RendezvousError) and "world" in str(error)
 
 

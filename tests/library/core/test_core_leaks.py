@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from internals.faults import log_over_network
+from internals.probes import running_launchers
 from waiting import eventually, failure
 
 import aiocoll
-from aiocoll._backends import launcher, selection
 from aiocoll.testing import Ranks, local_groups
 
 CYCLES = int(os.environ.get("AIOCOLL_TEST_CYCLES", 60))
@@ -85,11 +86,11 @@ def test_keyed_operations_leak_nothing(backend):
 
 
 def test_an_abort_lets_go_of_a_large_object_that_was_crossing_the_network(monkeypatch):
-    monkeypatch.setattr(selection, "all_share_memory", lambda offers: False)
-    before = set(launcher._running)
+    log_over_network(monkeypatch)
+    before = running_launchers()
     with local_groups(2, backend="zmq") as (sender, receiver):
         ends = sender.send_object(bytes(64 * 2**20), 1), receiver.recv_object(0)
-        assert eventually(lambda: len(launcher._running - before) > 2)
+        assert eventually(lambda: len(running_launchers() - before) > 2)
         sender.abort()
         assert all(isinstance(failure(each), aiocoll.CollectiveError) for each in ends)
-    assert eventually(lambda: launcher._running <= before)
+    assert eventually(lambda: running_launchers() <= before)

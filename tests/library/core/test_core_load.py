@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from internals.faults import before, cut_log
 from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
@@ -17,15 +18,18 @@ engine_only = pytest.mark.parametrize("backend", ["socket"], indirect=True)
 class Gate:
     """Holds back what rank 0's engine is given, until the test lets it through."""
 
-    def __init__(self, group, monkeypatch):
-        (launcher,) = group._dispatcher.log.launchers()
-        self.held = queue.SimpleQueue()
-        self.start = launcher._engine.start
-        monkeypatch.setattr(launcher._engine, "start", self.held.put)
+    def __init__(self, monkeypatch):
+        from socket_backend import SocketBackend
+
+        def start(engine, call):
+            self.start(engine, call) if engine.context.rank else self.held.put((engine, call))
+
+        self.held, self.start = queue.SimpleQueue(), SocketBackend.start
+        monkeypatch.setattr(SocketBackend, "start", start)
 
     def pass_one(self):
-        call = self.held.get(timeout=PATIENCE)
-        self.start(call)
+        engine, call = self.held.get(timeout=PATIENCE)
+        self.start(engine, call)
         return (call.inputs or call.outputs)[0].array
 
     def pass_until(self, futures):
@@ -45,7 +49,7 @@ def message(pair, value, nbytes, **options):
 
 @engine_only
 def test_small_calls_and_objects_pass_a_large_transfer_that_stands_still(pair, monkeypatch):
-    gate = Gate(pair[0], monkeypatch)
+    gate = Gate(monkeypatch)
     large = message(pair, 7, MIB)
     assert eventually(lambda: not gate.held.empty())
     assert_usable(pair)
@@ -62,7 +66,7 @@ def test_small_calls_and_objects_pass_a_large_transfer_that_stands_still(pair, m
 
 @engine_only
 def test_large_transfers_take_turns_unless_they_have_one_key(pair, monkeypatch):
-    gate = Gate(pair[0], monkeypatch)
+    gate = Gate(monkeypatch)
     futures = [*message(pair, 1, 32 * MIB, tag="a"), *message(pair, 2, 8 * MIB, tag="a")]
     futures += message(pair, 3, 8 * MIB, tag="b")
     assert_usable(pair)  # All have matched by now.
@@ -88,7 +92,7 @@ def test_a_later_transfer_in_shared_memory_ends_before_a_much_longer_one(pair):
 @engine_only
 def test_a_deadline_spares_what_is_queued_or_moving(make_groups, monkeypatch):
     pair = make_groups(2, heartbeat_timeout=2)
-    gate = Gate(pair[0], monkeypatch)
+    gate = Gate(monkeypatch)
     moving = message(pair, 1, 24 * MIB, timeout=0.3)
     queued = message(pair, 2, 8 * MIB, timeout=0.3)
     for _ in range(6):  # In all, past the deadline by more than the heartbeat timeout.
@@ -101,7 +105,7 @@ def test_a_deadline_spares_what_is_queued_or_moving(make_groups, monkeypatch):
 @engine_only
 def test_a_transfer_that_stands_still_past_its_deadline_breaks_the_group(make_groups, monkeypatch):
     pair = make_groups(2, heartbeat_timeout=2)
-    Gate(pair[0], monkeypatch)
+    Gate(monkeypatch)
     mine, theirs = map(failure, message(pair, 1, MIB, timeout=0.3))
     assert isinstance(mine, aiocoll.CollectiveTimeout) and isinstance(mine, aiocoll.PeerLostError)
     assert not isinstance(mine, aiocoll.WithdrawnError) and mine.ranks == (1,)
@@ -115,7 +119,7 @@ def test_a_transfer_that_stands_still_without_a_deadline_is_warned_of(
 ):
     monkeypatch.setenv("AIOCOLL_STALL_SECONDS", "0.2")
     pair = make_groups(2)
-    gate = Gate(pair[0], monkeypatch)
+    gate = Gate(monkeypatch)
     futures = message(pair, 1, MIB)
     assert eventually(lambda: any("on rank 1 for rank 0" in text for text in log.messages))
     gate.pass_until(futures)
@@ -125,7 +129,7 @@ def test_a_transfer_that_stands_still_without_a_deadline_is_warned_of(
 @engine_only
 def test_a_log_link_that_fails_between_live_ranks_names_both(make_groups):
     pair = make_groups(2, heartbeat_timeout=1)
-    pair[1]._dispatcher.native.detach()
+    cut_log(pair[1])
     for error in map(failure, [group.barrier() for group in pair]):
         assert isinstance(error, aiocoll.PeerLostError) and error.ranks == (0, 1)
 
@@ -145,7 +149,7 @@ def test_a_burst_of_deadlines_ends_alike_on_all_ranks_and_breaks_nothing(triple,
 @pytest.mark.parametrize("kind", ["barrier", "send"])
 def test_many_timeouts_never_list_all_that_is_pending(pair, kind, monkeypatch):
     group = pair[1]
-    monkeypatch.setattr(group._dispatcher.log, "waiting", lambda: pytest.fail("it costs n"))
+    before(monkeypatch, "listing what waits", lambda _: pytest.fail("it costs n"))
     futures = [
         group.barrier(key=key, timeout=0.2)
         if kind == "barrier"

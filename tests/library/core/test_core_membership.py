@@ -6,12 +6,18 @@ import socket
 import anyio
 import pytest
 from ports import free_port
-from waiting import PATIENCE, assert_usable, eventually, failure, results
+from waiting import (
+    PATIENCE,
+    assert_usable,
+    eventually,
+    failure,
+    give_up,
+    has_ended,
+    piles_up,
+    results,
+)
 
 import aiocoll
-from aiocoll._api.pending_join import give_up_joins
-from aiocoll._control.rendezvous.state import Rendezvous
-from aiocoll._control.transport.messages import Apply, Member, Recruits, Refused, Watch
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -21,22 +27,26 @@ class Site:
 
     def __init__(self):
         self.address = f"127.0.0.1:{free_port()}"
+        self.joins = []
 
     def join(self, rank, size, **options):
-        return aiocoll.join("m", rank=rank, world_size=size, address=self.address, **options)
+        place = {"rank": rank, "world_size": size, "address": self.address}
+        self.joins.append(aiocoll.join("m", **place, **options))
+        return self.joins[-1]
 
     def form(self, labels, **options):
         size = len(labels)
         return results(self.join(r, size, label=it, **options) for r, it in enumerate(labels))
 
     def newcomer(self, label=None):
-        return aiocoll.join_running("m", address=self.address, label=label)
+        self.joins.append(aiocoll.join_running("m", address=self.address, label=label))
+        return self.joins[-1]
 
 
 @pytest.fixture
 def site():
-    yield Site()
-    results(give_up_joins())
+    yield (site := Site())
+    give_up(site.joins)
     aiocoll.destroy_group("m").wait(PATIENCE)
 
 
@@ -95,8 +105,8 @@ def test_a_stall_warning_shows_the_label(site, log, monkeypatch):
 
 def test_only_the_second_holder_of_a_label_is_refused(site):
     first, twins = site.join(0, 3, label="a"), [site.join(r, 3, label="b") for r in (1, 2)]
-    assert eventually(lambda: any(twin._outcome.done() for twin in twins))
-    loser = next(rank for rank in (1, 2) if twins[rank - 1]._outcome.done())
+    assert eventually(lambda: any(map(has_ended, twins)))
+    loser = next(rank for rank in (1, 2) if has_ended(twins[rank - 1]))
     assert "the label 'b' is taken" in str(failure(twins[loser - 1]))
     groups = results([first, twins[2 - loser], site.join(loser, 3, label="c")])
     growing = [group.grow() for group in groups]
@@ -108,11 +118,12 @@ def test_only_the_second_holder_of_a_label_is_refused(site):
 def test_a_loss_is_known_with_no_operation_pending(site, loop):
     first, second, third = site.form([None] * 3)
 
+    async def wait_in_vain():
+        with anyio.move_on_after(0):
+            await first.wait_lost()
+
     async def main():
-        for _ in range(20):
-            with anyio.move_on_after(0.001):
-                await first.wait_lost()
-        assert not first.wait_lost()._event._callbacks and first.lost_ranks == []
+        assert not await piles_up(wait_in_vain) and first.lost_ranks == []
         own = third.wait_lost()
         third.close()
         with pytest.raises(aiocoll.GroupClosedError, match="before it lost a rank"):
@@ -219,44 +230,3 @@ def test_two_ranks_that_replace_each_other_do_not_both_go_on(site):
     waiting(groups[0], 2)
     errors = [*map(failure, [group.replace(exclude=[1 - group.rank]) for group in groups])]
     assert aiocoll.PeerLostError in map(type, errors)
-
-
-def test_only_one_half_is_given_newcomers():
-    state, member = Rendezvous(), Member(b"", 1, b"", b"")
-    for peer in b"x", b"y":
-        state.receive(peer, Apply("g", member, 0))
-
-    def answer(peer, ranks):
-        watch = Watch("g", 1, half=("id", ranks), saw_death=True)
-        return type(state.receive(peer, watch)[0][1])
-
-    assert [answer(b"a", [0]), answer(b"b", [1]), answer(b"c", [0])] == [
-        Recruits,
-        Refused,
-        Recruits,
-    ]
-
-
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("moment", ["vote", "result"])
-def test_a_grow_that_is_cancelled_too_late_gives_the_others_answer_next(site, rank, moment):
-    groups = site.form([None] * 2)
-    driver = groups[rank]._runtime.control._reconfiguration
-    owner, name = (driver._regroup, "_enter") if moment == "vote" else (driver, "finish")
-    original = getattr(owner, name)
-
-    def cancel_after(*arguments):
-        original(*arguments)
-        if moment == "result" or arguments[0] == "vote":
-            delattr(owner, name)
-            driver._regroup.abandon()  # The result cannot overtake the cancellation.
-            cancelled._task.cancel()
-
-    setattr(owner, name, cancel_after)
-    cancelled = groups[rank].grow(None)
-    assert groups[1 - rank].grow(None).wait(PATIENCE) is groups[1 - rank]
-    assert "given up" in str(failure(cancelled))
-    assert groups[rank].grow(None).wait(PATIENCE) is groups[rank]
-    late = site.newcomer()
-    waiting(groups[0], 1)
-    assert_usable(results([*(group.grow(None) for group in groups), late]))

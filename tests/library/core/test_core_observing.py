@@ -5,20 +5,16 @@ import time
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import invoke
+from waiting import results
 
 import aiocoll
-from aiocoll._cli.trace import trace
-
-
-def wait_all(futures):
-    return [future.wait(30) for future in list(futures)]
 
 
 def test_stats_count_operations_bytes_and_failures(pair):
-    wait_all(group.allreduce(np.ones(10, np.float32)) for group in pair)
-    wait_all(group.allreduce([np.ones(10, np.float32)]) for group in pair)
-    wait_all([pair[0].send(np.ones(3), 1), pair[1].recv(0)])
+    results(group.allreduce(np.ones(10, np.float32)) for group in pair)
+    results(group.allreduce([np.ones(10, np.float32)]) for group in pair)
+    results([pair[0].send(np.ones(3), 1), pair[1].recv(0)])
     for future in [group.broadcast(np.ones(0, f"f{4 + 4 * group.rank}")) for group in pair]:
         with pytest.raises(aiocoll.MismatchError):
             future.wait(30)
@@ -36,7 +32,7 @@ def test_stats_count_operations_bytes_and_failures(pair):
 def test_stats_show_the_straggler(triple):
     early = [triple[0].barrier(), triple[2].barrier()]
     time.sleep(0.5)
-    wait_all([*early, triple[1].barrier()])
+    results([*early, triple[1].barrier()])
 
     waited = triple[0].stats().waited
     assert set(waited) == {1, 2}
@@ -77,7 +73,7 @@ def test_a_stall_is_logged_once_and_names_who_is_missing(make_groups, monkeypatc
     assert sum("allreduce with key 'k'" in line and "for rank 2." in line for line in seen) == 2
     assert sum("send to rank 1 with tag 7" in line and "for rank 1." in line for line in seen) == 1
     futures += groups[2].allreduce(np.ones(1), key="k"), groups[1].recv(0, tag=7)
-    assert wait_all([*futures, groups[0].send(np.ones(1), 2)])[0].tolist() == [3]
+    assert results([*futures, groups[0].send(np.ones(1), 2)])[0].tolist() == [3]
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan"])
@@ -95,7 +91,7 @@ def test_traces_are_written_at_close_and_merged(make_groups, monkeypatch, tmp_pa
     folder = tmp_path / "new folder"
     monkeypatch.setenv("AIOCOLL_TRACE", str(folder))
     groups = make_groups(2, name="../a b")
-    wait_all(group.allreduce(np.ones(2), key=5) for group in groups)
+    results(group.allreduce(np.ones(2), key=5) for group in groups)
     with pytest.raises(aiocoll.CollectiveTimeout):
         groups[0].barrier(timeout=0).wait(30)
     groups.close().wait(30)
@@ -107,7 +103,7 @@ def test_traces_are_written_at_close_and_merged(make_groups, monkeypatch, tmp_pa
     assert [event["args"] for event in second] == [allreduce]
 
     merged = tmp_path / "merged.json"
-    assert CliRunner().invoke(trace, ["-o", str(merged)]).exit_code == 0
+    assert invoke("trace", "-o", str(merged)).exit_code == 0
     assert [(event["pid"], event["name"]) for event in begun(merged)] == [
         (1, "allreduce"),
         (1, "barrier"),
@@ -135,13 +131,13 @@ def test_a_trace_that_cannot_be_written_is_logged(monkeypatch, tmp_path, log):
 @pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"traceEvents": [1]}', b"\xff\xfe\x00"])
 def test_merging_names_a_file_that_is_not_a_trace(tmp_path, content):
     (tmp_path / "x.trace.json").write_bytes(content)
-    result = CliRunner().invoke(trace, [str(tmp_path), "-o", str(tmp_path / "out.json")])
+    result = invoke("trace", str(tmp_path), "-o", str(tmp_path / "out.json"))
     assert result.exit_code == 1 and "x.trace.json is not a trace" in result.output
     assert not (tmp_path / "out.json").exists()
 
 
 def test_merging_needs_files_and_overwrites_none_of_them(tmp_path):
-    assert "found no" in CliRunner().invoke(trace, [str(tmp_path)]).output
+    assert "found no" in invoke("trace", str(tmp_path)).output
     (source := tmp_path / "x.trace.json").write_text('{"traceEvents": [{"pid": 7}]}')
-    assert CliRunner().invoke(trace, [str(tmp_path), "-o", str(source)]).exit_code == 2
+    assert invoke("trace", str(tmp_path), "-o", str(source)).exit_code == 2
     assert "7" in source.read_text()

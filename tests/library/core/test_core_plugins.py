@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import invoke
+from internals.faults import before, give_up_on
+from internals.limits import set_limits
 from waiting import PATIENCE, assert_usable, failure
 
 import aiocoll
 import aiocoll.backend
 import aiocoll.testing
-from aiocoll._cli import main
 from aiocoll.testing import Ranks, local_groups
 
 
@@ -78,7 +79,7 @@ def test_a_broken_plugin_is_listed_and_harms_nothing(install, plugin, reason):
     found = aiocoll.backends()
     assert not found["extra"].available and reason in found["extra"].reason
     assert found["shm"].available
-    shown = CliRunner().invoke(main, ["info"], catch_exceptions=False).output.splitlines()
+    shown = invoke("info", catch_exceptions=False).output.splitlines()
     assert [line.split()[:2] for line in shown if reason in line and "extra " in line] == [
         ["extra", "no"]
     ]
@@ -209,7 +210,7 @@ def test_the_last_error_gives_every_reason(install, tmp_path, monkeypatch):
         declare(tmp_path, f"rival_{name}", f"[aiocoll.backends]\n{name} = a:B\n".encode())
     aiocoll.backends()
     monkeypatch.setattr("socket_backend.SocketBackend.__init__", refuse)
-    monkeypatch.setattr("aiocoll._log.shared_memory.SharedMemory.__init__", refuse)
+    before(monkeypatch, "sharing memory", refuse)
     for error in map(failure, join_three(tmp_path)):
         assert isinstance(error, aiocoll.BackendError)
         for name, kind in ("extra", "Extra"), ("shm", "SharedMemory"):
@@ -311,20 +312,19 @@ def test_an_engine_is_blamed_only_if_the_others_had_not_given_its_rank_up(
     install, monkeypatch, given_up
 ):
     install()
-    monkeypatch.setattr("aiocoll._log.link._BLAME_SECONDS", PATIENCE if given_up else 0)
+    set_limits(monkeypatch, blame_seconds=PATIENCE if given_up else 0)
     failed = threading.Event()
 
     def start(self, call):
-        if self is victim[0]:
+        if self.context.rank == 1:
             call.finish(BrokenPipeError("the peer hung up"))
             failed.set()
 
     with local_groups(2, backend="extra", heartbeat_timeout=2 * PATIENCE) as groups:
-        victim = [groups[1]._dispatcher.log.launchers()[0]._engine]
         monkeypatch.setattr("socket_backend.SocketBackend.start", start)
         futures = [group.allreduce(np.ones(100_000)) for group in groups]
         assert failed.wait(PATIENCE)
         if given_up:
-            groups[0]._dispatcher.break_group([1])
+            give_up_on(groups[0], [1])
         expected = aiocoll.PeerLostError if given_up else aiocoll.BackendError
         assert [type(failure(each)) for each in futures] == [aiocoll.PeerLostError, expected]

@@ -5,12 +5,11 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from internals.limits import set_limits
 from third_party import SOCKET, install
 from waiting import assert_usable, failure
 
 import aiocoll
-from aiocoll._backends import opening
-from aiocoll._backends.proof import pairs_of
 from aiocoll.testing import local_groups
 
 
@@ -21,8 +20,7 @@ def plugin(tmp_path, monkeypatch):
     from socket_backend import SocketBackend
 
     monkeypatch.setattr(SocketBackend, "priority", 1000)
-    monkeypatch.setattr(opening, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(opening, "_FIRST_PATIENCE_SECONDS", 0.05)
+    set_limits(monkeypatch, least_opening_seconds=0, first_opening_seconds=0.05)
     return SocketBackend
 
 
@@ -121,20 +119,3 @@ def test_a_group_made_from_another_is_tested_too(plugin, monkeypatch, regroup):
         monkeypatch.setattr(plugin, "__init__", open_broken)
         for error in map(failure, list(map(regroup, groups))):
             assert isinstance(error, aiocoll.BackendError) and "wrong data" in str(error)
-
-
-@pytest.mark.parametrize("size", [2, 3, 16, 17, 1024])
-def test_the_messages_join_all_ranks_are_few_and_cannot_deadlock(size):
-    queues = [pairs_of(rank, size) for rank in range(size)]
-    pairs = {pair for each in queues for pair in each}
-    assert {(rank, (rank + 1) % size) for rank in range(size)} <= pairs
-    assert len(pairs) == size * (size - 1 if size <= 16 else 2)
-    steps = 0
-    while any(queues):  # As an engine would run them that blocks in each until its peer is there.
-        heads = [each[0] if each else None for each in queues]
-        ready = [r for r, p in enumerate(heads) if p and heads[p[0]] == heads[p[1]]]
-        assert ready
-        for rank in ready:
-            queues[rank].pop(0)
-        steps += 1
-    assert steps <= (4 * size if size <= 16 else 6)

@@ -1,17 +1,13 @@
 """Shrinking and growing, with ranks that are really killed and frozen."""
 
-import os
-import signal
-
 import numpy as np
 import pytest
+from internals import FOR_GOOD
+from internals.faults import before, die
 from ports import free_port
 from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
-from aiocoll._control import ControlChannel
-from aiocoll._control.membership import vote
-from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("forked_ranks")]
@@ -67,26 +63,17 @@ def test_survivors_shrink_and_admit_a_replacement(backend, victim, scheme, token
         assert [job.stderr(rank) for rank in survivors] + [late.stderr(0)] == [""] * 3
 
 
-def die(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def die_while_shrinking(backend, second, moment):
     group = aiocoll.join(backend=backend, heartbeat_timeout=600).wait()
     work_until_broken(group)
     if group.rank == second:
-        owner, method = {
-            "voting": (vote.Regroup, "advance"),
-            "connecting": (ControlChannel, "once_connected"),
-            "opening": (GroupRuntime, "open_on"),
-        }[moment]
-        setattr(owner, method, die)
+        before(FOR_GOOD, moment, die)
     with group.shrink(min_size=2) as small:
         return small.parent_ranks, total(small, 10**group.rank)
 
 
 @pytest.mark.parametrize(
-    ("second", "moment"), [(1, "voting"), (3, "voting"), (1, "connecting"), (2, "opening")]
+    ("second", "moment"), [(1, "voting"), (3, "voting"), (1, "reconnecting"), (2, "opening")]
 )
 def test_a_second_rank_dies_during_the_shrink(backend, second, moment):
     survivors = [rank for rank in (1, 2, 3) if rank != second]

@@ -1,22 +1,18 @@
 """Shrinks and grows that are cancelled, repeated or overtaken by a loss."""
 
-import asyncio
 import os
-import signal
 import threading
 import time
 
 import pytest
+from commands import status
+from internals import FOR_GOOD
+from internals.faults import before, die, freeze, hold_opening, instead, on_call
 from ports import free_port
-from test_core_recovery import die, form, work_until_broken
-from waiting import PATIENCE, assert_usable, eventually, failure, results
+from test_core_recovery import form, work_until_broken
+from waiting import PATIENCE, assert_usable, cancel_waits, eventually, failure, results
 
 import aiocoll
-from aiocoll._control import parse_address
-from aiocoll._control.membership import links
-from aiocoll._control.status_query import query_status
-from aiocoll._core import reactor
-from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("forked_ranks")]
@@ -33,44 +29,14 @@ def descriptors():
 
 
 def cancel(pending, once=lambda: True):
-    async def wait_and_cancel():
-        task = asyncio.ensure_future(pending)
-        await asyncio.sleep(0)
-        assert eventually(once)
-        task.cancel()
-        await asyncio.wait([task])
-        assert task.cancelled()
-
-    asyncio.run(wait_and_cancel())
-
-
-def hold_opening(monkeypatch, rank):
-    """Stop the rank's next group just before its backend opens."""
-    reached, resume, open_on = threading.Event(), threading.Event(), GroupRuntime.open_on
-
-    async def held(team, *rest):
-        if team.rank == rank and not reached.is_set():
-            reached.set()
-            while not resume.is_set():
-                await asyncio.sleep(0.005)
-        return await open_on(team, *rest)
-
-    monkeypatch.setattr(GroupRuntime, "open_on", held)
-    return reached, resume
+    reached = []
+    (task,) = cancel_waits([pending], lambda: reached.append(eventually(once)))
+    assert reached == [True] and task.cancelled()
 
 
 def waits(place):
-    status = reactor.spawn(query_status(parse_address(place["address"]), None, PATIENCE)).result()
-    ranks = [rank for group in status.groups for rank in group.ranks]
-    return [[(wait.operation, wait.ranks) for wait in rank.waits] for rank in ranks]
-
-
-def joiners(place):
-    return (
-        reactor.spawn(query_status(parse_address(place["address"]), None, PATIENCE))
-        .result()
-        .joiners
-    )
+    ranks = [rank for group in status(place["address"])["groups"] for rank in group["ranks"]]
+    return [[(wait["operation"], wait["ranks"]) for wait in rank["waits"]] for rank in ranks]
 
 
 @pytest.mark.parametrize(("size", "quitter"), [(2, 0), (2, 1), (3, 0), (3, 1)])
@@ -97,14 +63,14 @@ def test_a_second_shrink_is_refused_while_the_first_opens(place, monkeypatch):
 def test_cancelled_waits_for_joiners_share_one_watch(place):
     _, group = form(2, **place)
     assert group.wait_joiners(0).wait(PATIENCE) == 0
-    before = descriptors()
+    at_first = descriptors()
     for timeout in [None, 600] * 20:
         cancel(group.wait_joiners(timeout))
     assert group.wait_joiners(0).wait(PATIENCE) == 0
-    assert descriptors() < before + 20
+    assert descriptors() < at_first + 20
     waits = [group.wait_joiners() for _ in range(40)]
     assert group.wait_joiners(0).wait(PATIENCE) == 0
-    assert descriptors() < before + 20
+    assert descriptors() < at_first + 20
     waiting = aiocoll.join_running("elastic", **place)
     assert [each.wait(PATIENCE) for each in waits] == [1] * 40
     cancel(waiting)
@@ -132,7 +98,7 @@ def test_an_abandoned_grow_holds_neither_a_newcomer_nor_the_next_call(place):
     assert eventually(lambda: waits(place) == [[("grow(1)", [1])], []])
     waiting = aiocoll.join_running("elastic", **place)
     assert second.wait_joiners().wait(PATIENCE) == 1
-    assert joiners(place) == {"elastic": 1}
+    assert status(place["address"])["joiners"] == {"elastic": 1}
     assert_usable(results([growing, second.grow(), waiting]))
 
 
@@ -143,30 +109,11 @@ def test_status_names_the_ranks_that_a_shrink_waits_for(place):
     results([groups[0].shrink(), pending, groups[2].shrink()])
 
 
-def test_only_a_few_old_groups_keep_listening():
-    class Fake:
-        closed = False
-
-        def go_dormant(self):
-            pass
-
-        async def close(self):
-            self.closed = True
-
-    lineage, old = links.Lineage(), [Fake() for _ in range(8)]
-    lineage.open = len(old)
-    for place, each in enumerate(old[:-1]):
-        asyncio.run(lineage.leave(each, lost_a_member=place < 6))
-    assert [each.closed for each in old[:-1]] == [True] * 2 + [False] * 4 + [True]
-    asyncio.run(lineage.leave(old[-1], lost_a_member=True))
-    assert all(each.closed for each in old)
-
-
 def lose_the_majority_while_opening():
     group = aiocoll.join(heartbeat_timeout=600).wait()
     work_until_broken(group)
     if group.rank == 3:
-        GroupRuntime.open_on = die
+        before(FOR_GOOD, "opening", die)
     error = failure(group.shrink())
     return error.ranks, "needs 3 ranks and found 2 of 4, without ranks 0, 3" in str(error)
 
@@ -186,14 +133,7 @@ def freeze_while_opening():
             group.close().wait()
             Ranks.report("shrunk", small.parent_ranks)
             return Ranks.hear("end")
-    open_on = GroupRuntime.open_on
-
-    def freeze(*arguments):
-        GroupRuntime.open_on = open_on
-        os.kill(os.getpid(), signal.SIGSTOP)
-        return open_on(*arguments)
-
-    GroupRuntime.open_on = freeze
+    before(FOR_GOOD, "opening", on_call(0, freeze))
     return [failure(group.shrink(min_size=1)).ranks for _ in range(2)]
 
 
@@ -207,11 +147,7 @@ def test_a_rank_that_freezes_during_a_shrink_cannot_go_on():
 
 
 def die_while_an_engine_waits_to_connect():
-    from aiocoll._log.shared_memory import SharedMemory
-
-    opened = SharedMemory.__init__
-
-    def connect_for_ever(self, context):
+    def connect_for_ever(opened, self, context):
         if context.world_size == 4:
             context.exchange(b"")
             if context.rank == 3:
@@ -223,7 +159,7 @@ def die_while_an_engine_waits_to_connect():
             opened(self, context)
 
     group = aiocoll.join().wait()
-    SharedMemory.__init__ = connect_for_ever
+    instead(FOR_GOOD, "sharing memory", connect_for_ever)
     work_until_broken(group)
     with group.shrink() as group:
         return group.parent_ranks

@@ -2,18 +2,17 @@
 
 import asyncio
 import os
-import signal
 
 import pytest
 from hosts import Hosts
+from internals import FOR_GOOD
+from internals.faults import before, die, freeze
+from internals.limits import set_limits
 from ports import free_port
-from test_core_recovery import TOKEN, die, form, total
+from test_core_recovery import TOKEN, form, total
 from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
-from aiocoll._control import ControlChannel, channel, joining
-from aiocoll._runtime import regrouping
-from aiocoll._runtime.lifecycle import GroupRuntime
 from aiocoll.testing import Ranks
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("forked_ranks")]
@@ -61,7 +60,7 @@ def drop_the_other():
     with aiocoll.join(heartbeat_timeout=600) as group:
         Ranks.report("ready")
         if group.rank == 1:
-            channel._RETIRE_TIMEOUT = 0.1
+            set_limits(FOR_GOOD, retire_seconds=0.1)
             Ranks.hear("go")
             Ranks.report("refused", str(failure(group.shrink(exclude=[0]))))
         return total(group, 1)
@@ -78,16 +77,8 @@ def test_one_of_two_does_not_exclude_a_rank_that_may_only_be_cut_off():
 
 
 def fail_on_the_way_in(address, moment):
-    def freeze(*_):
-        os.kill(os.getpid(), signal.SIGSTOP)
-
-    owner, method, fault = {
-        "admitted": (joining, "check_reachable", die),
-        "connecting": (ControlChannel, "connected", die),
-        "opening": (GroupRuntime, "open_on", die),
-        "frozen": (GroupRuntime, "open_on", freeze),
-    }[moment]
-    setattr(owner, method, fault)
+    step, fault = ("opening", freeze) if moment == "frozen" else (moment, die)
+    before(FOR_GOOD, step, fault)
     aiocoll.join_running("elastic", address=address, label="doomed").wait()
 
 
@@ -100,7 +91,7 @@ def fail_on_the_way_in(address, moment):
     ],
 )
 def test_a_newcomer_that_fails_on_its_way_in_is_passed_over(call, moment, monkeypatch, log):
-    monkeypatch.setattr(regrouping, "_RETURN_SECONDS", PATIENCE)
+    set_limits(monkeypatch, newcomer_return_seconds=PATIENCE)
     address = f"127.0.0.1:{free_port()}"
     options = {"address": address, "heartbeat_timeout": 1 if moment == "frozen" else 600}
     groups, late = form(3, **options), []

@@ -14,12 +14,12 @@ from waiting import PATIENCE, assert_usable, eventually, failure
 
 import aiocoll
 from aiocoll._core import reactor
-from aiocoll._core.locks import InterruptSafeEvent, interrupt_safe_lock
+from aiocoll._core.locks import InterruptSafeEvent
 from aiocoll._core.threads import _Pool, run_alone
 from aiocoll._core.timers import Deadlines
 from aiocoll._core.wakeups import _Waker
 from aiocoll._runtime.operation import Operation
-from aiocoll.lowlevel import derive
+from aiocoll.lowlevel import derive, interrupt_safe_lock
 
 CALLS = {
     "fast path": lambda group, t: group.allreduce(t),

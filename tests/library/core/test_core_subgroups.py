@@ -1,10 +1,6 @@
 """What a subgroup shares with its parent, and what it does not."""
 
-import gc
-import math
 import os
-import threading
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -13,22 +9,8 @@ from hosts import Hosts
 from waiting import PATIENCE, assert_usable, eventually, failure, results
 
 import aiocoll
-from aiocoll._control.transport.silence import is_measurable
-from aiocoll._log.endpoint import Log
 from aiocoll.lowlevel import join_subgroup
 from aiocoll.testing import Ranks
-
-
-@pytest.fixture
-def formed():
-    with ExitStack() as stack:
-
-        def formed(joins):
-            groups = results(joins)
-            stack.callback(lambda: results(group.close(0) for group in groups))
-            return groups
-
-        yield formed
 
 
 def test_only_the_members_call_and_in_any_order(triple, formed):
@@ -150,41 +132,6 @@ def test_a_death_breaks_only_the_groups_of_the_dead_rank():
         assert job.results([1, 2]) == [[2, 2]] * 2
 
 
-def test_a_log_that_fails_to_open_leaves_the_collector_to_the_others(pair):
-    class Engine:
-        @property
-        def operations(self):
-            raise RuntimeError("can't start new thread")
-
-    with pytest.raises(RuntimeError):
-        Log(0, 2, None, Engine(), pair[0]._runtime._link.log.threads)
-    gc.collect()
-    assert_reported(pair)
-
-
-def test_an_error_on_the_collector_breaks_only_its_own_group(pair, formed, monkeypatch):
-    groups = formed(group.split(0) for group in pair)
-    errors = [MemoryError()]
-
-    def launch_one():
-        if errors:
-            raise errors.pop()
-
-    monkeypatch.setattr(groups[0]._runtime._link.log, "_launch_one", launch_one)
-    assert_reported(groups)
-    assert_reported(pair)
-    assert eventually(lambda: groups[0]._runtime.dispatcher.broken)
-
-
-def assert_reported(pair):
-    """Rank 0's collector, and not its caller, sees an operation end."""
-    reported = threading.Event()
-    pair[0].barrier().add_done_callback(lambda _: reported.set())
-    other = pair[1].barrier()
-    assert reported.wait(PATIENCE)
-    failure(other)
-
-
 def fork_and_join():
     with aiocoll.join() as world:
         if not (child := os.fork()):
@@ -200,33 +147,3 @@ def fork_and_join():
 
 def test_a_forked_child_cannot_make_a_subgroup_of_its_parents_group():
     assert Ranks.run(fork_and_join, 1, timeout=100) == [0]
-
-
-def freeze_while_forming():
-    world = aiocoll.join(heartbeat_timeout=2).wait()
-    join_subgroup(world, "patient", [0, 1], heartbeat_timeout=math.inf).wait().close().wait()
-    world.barrier().wait()
-    if world.rank == 0:
-        forming = join_subgroup(world, "g", [1, 0])
-    else:  # Rank 0 now has a connection on which it has had no answer.
-        assert eventually(lambda: world._runtime.control._connections._early)
-    Ranks.report("ready")
-    if world.rank == 0:
-        Ranks.hear("resumed")
-        assert eventually(lambda: world._runtime.dispatcher.broken)
-        assert isinstance(failure(forming), aiocoll.CollectiveError)
-    Ranks.report("lost", failure(world.barrier()).ranks)
-    Ranks.hear("end")
-
-
-@pytest.mark.skipif(not is_measurable(), reason="a subgroup's timeout changes nothing here")
-def test_a_freeze_is_found_once_a_patient_subgroup_has_closed_and_the_woken_rank_learns_it():
-    with Ranks(freeze_while_forming, 2, timeout=100) as job:
-        job.expect("ready")
-        job.stop(0)
-        assert job.expect("lost", [1]) == [(0,)]
-        job.resume(0)
-        job.tell("resumed")
-        assert job.expect("lost", [0]) == [(0,)]
-        job.tell("end")
-        job.results()

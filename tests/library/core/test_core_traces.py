@@ -12,11 +12,11 @@ import time
 import anyio
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import invoke
+from internals.probes import stays_on_fast_path
 from waiting import PATIENCE, eventually, failure, results
 
 import aiocoll
-from aiocoll._cli.trace import trace
 from aiocoll.testing import Ranks, local_groups
 
 
@@ -73,7 +73,7 @@ async def test_ranks_dump_into_one_folder_even_after_closing(tmp_path):
     assert sorted((tmp_path / "all").iterdir()) == paths
     outcomes = {event["name"]: event["args"]["outcome"] for event in begun(paths[0])}
     assert outcomes == {"recv_object": "WithdrawnError", "barrier": "ok"}
-    merging = CliRunner().invoke(trace, [f"{tmp_path}/all", "-o", f"{tmp_path}/out.json"])
+    merging = invoke("trace", f"{tmp_path}/all", "-o", f"{tmp_path}/out.json")
     assert "Merged 2 traces" in merging.output
 
 
@@ -107,7 +107,7 @@ def test_a_bad_path_is_refused_and_a_pipe_stays_one(tmp_path):
 def test_tracing_keeps_calls_on_the_fast_path(monkeypatch, tmp_path):
     monkeypatch.setenv("AIOCOLL_TRACE", str(tmp_path))
     with aiocoll.join() as group:
-        assert type(group.allreduce(np.ones(1))).__name__ == "FastPathFuture"
+        assert stays_on_fast_path(group.allreduce(np.ones(1)))
     assert [event["args"]["outcome"] for event in begun(*tmp_path.iterdir())] == ["ok"]
 
 
@@ -125,7 +125,7 @@ def test_a_file_of_version_1_is_merged_whole_and_new_ones_have_its_fields(tmp_pa
         results([second.send(np.ones(2, "f4"), 0, tag=7), first.recv(1, tag=7)])
         second.dump_trace(tmp_path).wait(PATIENCE)
     merged = tmp_path / "merged.json"
-    assert CliRunner().invoke(trace, [str(tmp_path), "-o", str(merged)]).exit_code == 0
+    assert invoke("trace", str(tmp_path), "-o", str(merged)).exit_code == 0
     old, new = events_of(merged)[:3], events_of(merged)[3:]
     assert old == json.loads(VERSION_1)["traceEvents"]
     assert list(map(set, new)) == list(map(set, old))
@@ -162,31 +162,32 @@ def _with_an_earlier_handler():
     _sleep()
 
 
+def _installed():
+    """The address of SIGTERM's handler in C."""
+    action = ctypes.create_string_buffer(256)
+    ctypes.CDLL(None).sigaction(signal.SIGTERM, None, action)
+    return action[:8]
+
+
 def _with_a_later_handler_of_asyncio():
     async def main():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, os._exit, 8)
-        from aiocoll._diagnostics import termination
-
-        while termination._handler is not signal.getsignal(signal.SIGTERM):
+        while _installed() != native:
             await asyncio.sleep(0.01)
         Ranks.report("ready")
         await asyncio.sleep(100)
 
     _join_and_hang()
+    native = _installed()
     asyncio.run(main())
 
 
 def _with_a_handler_that_is_set_again():
-    def installed():
-        action = ctypes.create_string_buffer(256)
-        ctypes.CDLL(None).sigaction(signal.SIGTERM, None, action)
-        return action[:8]
-
     signal.signal(signal.SIGTERM, lambda *_: os._exit(9))
     _join_and_hang()
-    native = installed()
+    native = _installed()
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # As asyncio does each time.
-    assert eventually(lambda: installed() == native)
+    assert eventually(lambda: _installed() == native)
     _sleep()
 
 
