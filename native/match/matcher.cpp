@@ -101,7 +101,7 @@ void Matcher::arrive(const Record& record, Op* mine) {
   };
   auto fail_key = [&](int by) { fail({Code::Withdrawn, by, Reason::Key, {}, {}}); };
 
-  if (const int by = record.key_bytes ? retired_.given_up_by(record.key()) : -1; by >= 0) {
+  if (const int by = record.key_bytes ? retired_keys_.given_up_by(record.key()) : -1; by >= 0) {
     return fail_key(by);
   }
   const int first_exit = use_ ? use_->first_exit : -1;
@@ -217,7 +217,7 @@ void Matcher::expire(uint64_t time_ns) {
       expiries_.emplace_back(time_ns + memory_ns_, std::move(key));
     } else {
       // A later call could be a late one or a new request, so it must meet neither.
-      retired_.add(key, uses.banned_by >= 0 ? uses.banned_by : uses.rounds[0].failure.rank);
+      retired_keys_.add(key, uses.banned_by >= 0 ? uses.banned_by : uses.rounds[0].failure.rank);
       space_->keyed.erase(found);
     }
   }

@@ -3,6 +3,7 @@
 // without asking each other. Between hosts the sequencer runs one for all.
 #pragma once
 
+#include <deque>
 #include <map>
 
 #include "match/encoding.hpp"
@@ -189,7 +190,7 @@ class Matcher {
   ScopeUse* use_ = nullptr;
   Scopes scopes_;
   uint64_t retire_scopes_ns_ = 0;
-  RetiredKeys retired_;
+  RetiredKeys retired_keys_, retired_scopes_;
   std::deque<std::pair<uint64_t, std::string>> expiries_;
   // Kept for later calls, since making them costs more than the rest of matching.
   std::vector<std::unique_ptr<Round>> spare_rounds_;

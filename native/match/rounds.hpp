@@ -1,11 +1,11 @@
 // What the matcher keeps of collectives.
 #pragma once
 
-#include <deque>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
 
+#include "match/encoding.hpp"
 #include "match/op.hpp"
 
 namespace aiocoll {
@@ -68,25 +68,45 @@ class Rounds {
   size_t taken_ = 0;
 };
 
-// Keys that can no longer be used, each with the rank that gave it up. Only a hash is kept.
+// Keys that can no longer be used, each with the rank that gave it up. None is ever forgotten, since
+// a late call could then meet a new one. So each takes only 10 bytes: a hash, and that rank.
 class RetiredKeys {
  public:
-  static constexpr size_t kMost = 1 << 18;
-
-  void add(std::string_view key, int rank) {
-    if (by_.try_emplace(hash(key), rank).second) order_.push_back(hash(key));
-    if (order_.size() <= kMost) return;
-    by_.erase(order_.front());
-    order_.pop_front();
-  }
+  void add(std::string_view key, int rank) { insert({hash(key), int16_t(rank)}); }
 
   // -1 if the key is not retired.
   int given_up_by(std::string_view key) const {
-    const auto found = by_.empty() ? by_.end() : by_.find(hash(key));
-    return found == by_.end() ? -1 : found->second;
+    if (buckets_.empty()) return -1;
+    const uint64_t wanted = hash(key);
+    const auto bucket = buckets_.find(wanted % kBuckets);
+    if (bucket == buckets_.end()) return -1;
+    const auto found = position(bucket->second, wanted);
+    return found != bucket->second.end() && found->hash == wanted ? found->rank : -1;
+  }
+
+  void save(Writer& to) const {
+    size_t count = 0;
+    for (const auto& [number, bucket] : buckets_) count += bucket.size();
+    to.count(count);
+    for (const auto& [number, bucket] : buckets_) {
+      for (const Entry& each : bucket) to.put(uint64_t{each.hash}, int16_t{each.rank});
+    }
+  }
+
+  void restore(Reader& from) {
+    for (size_t left = from.count(); left--;) insert({from.get<uint64_t>(), int16_t(from.rank())});
   }
 
  private:
+  struct [[gnu::packed]] Entry {
+    uint64_t hash;
+    int16_t rank;
+  };
+  using Bucket = std::vector<Entry>;  // sorted by hash
+
+  // So many that adding to one stays quick among 100 million keys.
+  static constexpr uint64_t kBuckets = 4093;
+
   // FNV-1a, since std::hash may differ between the ranks' builds.
   static uint64_t hash(std::string_view key) {
     uint64_t value = 0xcbf29ce484222325;
@@ -94,8 +114,20 @@ class RetiredKeys {
     return value;
   }
 
-  std::unordered_map<uint64_t, int> by_;
-  std::deque<uint64_t> order_;
+  static Bucket::const_iterator position(const Bucket& bucket, uint64_t hash) {
+    return std::partition_point(bucket.begin(), bucket.end(),
+                                [&](const Entry& each) { return each.hash < hash; });
+  }
+
+  void insert(Entry entry) {
+    Bucket& bucket = buckets_[entry.hash % kBuckets];
+    // Doubling would leave up to half of the memory unused.
+    if (bucket.size() == bucket.capacity()) bucket.reserve(bucket.size() + bucket.size() / 8 + 2);
+    const auto at = position(bucket, entry.hash);
+    if (at == bucket.end() || at->hash != entry.hash) bucket.insert(at, entry);
+  }
+
+  std::unordered_map<uint64_t, Bucket> buckets_;
 };
 
 }  // namespace aiocoll

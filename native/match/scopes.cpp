@@ -11,7 +11,7 @@ void Matcher::apply_in_scope(const Record& record, Op* mine) {
   const auto [name, inner] = split_scoped(record.key());
   const Caller caller{record.rank, record.serial, mine};
   const bool is_call = record.type == Record::Call, is_barrier = record.kind == Kind::Barrier;
-  if (const int by = retired_.given_up_by(name); by >= 0) {
+  if (const int by = retired_scopes_.given_up_by(name); by >= 0) {
     if (is_call) verdicts_.failed(caller, {Code::Withdrawn, by, Reason::Key, {}, {}});
     return;
   }
@@ -233,7 +233,7 @@ void Matcher::retire_scopes(uint64_t time_ns) {
         std::any_of(scope.uses.begin(), scope.uses.end(), is_live)) {
       ++entry;
     } else {
-      retired_.add(name, std::max(scope.uses.front()->first_exit, 0));
+      retired_scopes_.add(name, std::max(scope.uses.front()->first_exit, 0));
       entry = scopes_.erase(entry);
     }
   }

@@ -9,6 +9,7 @@ void Matcher::save(Writer to) const {
   to.count(external_messages_.size());
   for (const auto& [rank, count] : external_messages_) to.put(int16_t(rank), count);
   to.put(next_position_);
+  retired_scopes_.save(to);  // Their messages could still pair. Keys are only for collectives.
   save(to, outer_);
   for (const auto& [name, scope] : scopes_) {
     for (const auto& use : scope.uses) {
@@ -69,6 +70,7 @@ void Matcher::restore(Reader from, uint64_t now) {
     external_messages_[rank] = from.get<uint64_t>();
   }
   next_position_ = from.get<uint64_t>();
+  retired_scopes_.restore(from);
   restore_space(from, now);
   while (!from.empty()) {
     Scope& scope = find_or_add_scope(from.text())->second;

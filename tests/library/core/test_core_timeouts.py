@@ -8,6 +8,7 @@ import pytest
 from waiting import PATIENCE, failure, in_threads, results
 
 from aiocoll import CollectiveTimeout, WithdrawnError
+from aiocoll.testing import local_groups
 
 CALLS = {
     "allreduce": lambda group, **options: group.allreduce(np.ones(2), **options),
@@ -73,3 +74,25 @@ def test_a_very_late_call_never_meets_a_new_use_of_its_key(make_groups, monkeypa
     for error in map(failure, futures):
         assert isinstance(error, WithdrawnError) and "cannot be used again" in str(error)
     assert results(group.barrier(key="another") for group in (first, late)) == [None, None]
+
+
+def test_a_key_stays_retired_however_many_follow_it(monkeypatch):
+    def retire(keys):
+        for key in keys:
+            first.withdraw(key)
+        for _ in range(2):
+            time.sleep(0.03)
+            results([first.barrier(), late.barrier()])
+
+    monkeypatch.setattr("aiocoll._core.limits.KEY_MEMORY_SECONDS", 0.01)
+    with local_groups(2, backend="shm") as (first, late):
+        assert isinstance(failure(first.allreduce(1, key="k", timeout=0)), CollectiveTimeout)
+        late.withdraw("by 1")
+        retire([])
+        retire(range(300_000))
+        for key in "k", "by 1", *range(0, 300_000, 997):
+            for group in late, first:
+                error = failure(group.allreduce(np.ones(1), key=key, timeout=1))
+                assert "cannot be used again" in str(error) and error.ranks == (key == "by 1",)
+        for key in range(300_000, 300_300):
+            results([first.barrier(key=key), late.barrier(key=key)])

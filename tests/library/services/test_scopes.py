@@ -251,3 +251,23 @@ def test_a_scope_that_a_rank_never_enters_is_retired(backend, monkeypatch):
         with second.scope("long") as scope:
             scope.barrier()
         waiting.wait(60)
+
+
+def test_a_scope_stays_retired_when_the_rank_that_orders_the_log_closes(monkeypatch):
+    monkeypatch.setattr(limits, "KEY_MEMORY_SECONDS", 0.01)
+    monkeypatch.setattr(selection, "all_share_memory", lambda offers: False)
+    with local_groups(3, backend="zmq") as (sequencer, first, second):
+        with first.scope("alone"):
+            pass
+        first.send_object(None, 0)
+        sequencer.recv_object(1).wait(60)
+        while remembered(sequencer):
+            with sequencer.scope("other"), first.scope("other"), second.scope("other"):
+                pass
+            for each in [group.barrier() for group in (sequencer, first, second)]:
+                each.wait(60)
+        sequencer.close().wait(60)
+        with first.scope("alone") as again, second.scope("alone") as late:
+            for call in [again.send_object("for its second use", 2), late.recv_object(1)]:
+                with pytest.raises(aiocoll.WithdrawnError, match=r"by rank 1, .* for too long"):
+                    call.wait(60)
