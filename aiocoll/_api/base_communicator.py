@@ -38,13 +38,18 @@ class BaseCommunicator:
         """How many ranks the group has, lost ones included."""
         return self._info.size
 
-    def _for_objects(self) -> Operands | None:
-        """The fast path's option for a call that gets objects, whose arrays may be for a GPU."""
-        if not self._info.gpu.note_caller():
-            return None
-        operands = Operands(self._info, None)
-        operands.expect(None)
-        return operands
+    def _offer_for_objects(
+        self, kind: str, peer: object, o: object, key: object, timeout: object, stream: object
+    ) -> Future[Any] | None:
+        """Offer the fast path a call that gets objects, whose arrays may be for a GPU."""
+        operands = None
+        if self._info.gpu.note_caller():
+            operands = Operands(self._info, None)
+            try:
+                operands.expect(None)
+            except Exception:
+                return None  # The plan raises it, so that the call counts.
+        return self._offer(kind, peer, o, operands, None, key, timeout, stream)
 
     def _collective(
         self,

@@ -189,7 +189,7 @@ class Collectives(BaseCommunicator):
         """
         kind, make_plan = "broadcast_object", variable_size.broadcast_object
         if like is None and (
-            future := self._offer(kind, root, o, self._for_objects(), None, key, timeout, stream)
+            future := self._offer_for_objects(kind, root, o, key, timeout, stream)
         ):
             return future
         return self._collective(kind, key, timeout, stream, make_plan, o, root, like)
@@ -223,7 +223,7 @@ class Collectives(BaseCommunicator):
         """
         kind, make_plan = "allgather_object", variable_size.allgather_object
         if like is None and (
-            future := self._offer(kind, None, o, self._for_objects(), None, key, timeout, stream)
+            future := self._offer_for_objects(kind, None, o, key, timeout, stream)
         ):
             return future
         return self._collective(kind, key, timeout, stream, make_plan, o, like)

@@ -168,7 +168,7 @@ class Messages(BaseCommunicator):
         """
         kind = "recv_object"
         if like is None and (
-            future := self._offer(kind, src, None, self._for_objects(), None, tag, timeout, stream)
+            future := self._offer_for_objects(kind, src, None, tag, timeout, stream)
         ):
             return future
         src, key = None if src is None else self._peer(src, "src"), encode_key(tag, "tag")

@@ -12,7 +12,7 @@ from aiocoll._core.outcomes import DONE, LAUNCHED, Done, Outcome
 from aiocoll._core.threads import run_soon
 from aiocoll._cuda.arrays import hand_off
 from aiocoll._cuda.device import Device, Event
-from aiocoll._cuda.driver import address_of
+from aiocoll._cuda.driver import CudaError, address_of
 from aiocoll._cuda.launch_order import DeviceCall
 from aiocoll._cuda.libraries import NATIVE
 from aiocoll._cuda.view import DeviceView, layout_at
@@ -42,6 +42,10 @@ class _Kit(NamedTuple):
     ready: Event
     done: Event
     stand_in: Call
+
+
+class _NoKitError(Exception):
+    """The driver has failed to make a kit's events, so the call has not been submitted."""
 
 
 class RepeatFuture(FastPathFuture[Any]):
@@ -157,21 +161,32 @@ class Repeats:
         )
 
     def offer(self, t: Any, op: object, key: bytes) -> FastPathFuture[Any] | None:
+        """None leaves the call to a plan, which also raises any error so that the call counts."""
         read = self._readers.get(type(t))
-        if read is None or type(op) is not str or (found := read(t, self._device)) is None:
+        try:
+            if read is None or type(op) is not str or (found := read(t, self._device)) is None:
+                return None
+        except Exception:
             return None
         form, address, stream, held = found
         if (template := self._templates.get((op, form))) is None or self._scheduler.switching:
             return None
-        future: FastPathFuture[Any] | None = self._offer(
-            _COMPILED, self._dispatcher, key, t, template, address, stream, held, self._new_kit
-        )
+        try:
+            future: FastPathFuture[Any] | None = self._offer(
+                _COMPILED, self._dispatcher, key, t, template, address, stream, held, self._new_kit
+            )
+        except _NoKitError:
+            return None
         if future is not None and read is _read_tensor:
             sys.modules["torch"].autograd.graph.increment_version(t)
         return future
 
     def _new_kit(self) -> _Kit:
-        ready, done, flag = Event(self._device, None), Event(self._device, None), np.zeros(1, "u1")
+        try:
+            ready, done = Event(self._device, None), Event(self._device, None)
+        except CudaError:
+            raise _NoKitError from None
+        flag = np.zeros(1, "u1")
         words = struct.pack("3Q", ready.handle, done.handle, flag.ctypes.data)
         return _Kit(words, self._device, ready, done, Call("allreduce", [Buffer(flag, "uint8")]))
 

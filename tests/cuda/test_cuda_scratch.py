@@ -108,8 +108,49 @@ def running_out_fails_one_call_and_not_the_group(patch):
         simulator.limit_memory(None, device=1)
 
 
+def a_call_counts_although_the_driver_fails_it(patch):
+    from aiocoll._cuda.driver import CudaError
+    from aiocoll._cuda.libraries import NATIVE
+
+    def current_stream(device, real=NATIVE["cupy"].current_stream):
+        if device.ordinal == 1:
+            raise MemoryError("no room for a context")
+        return real(device)
+
+    def no_event(*_):
+        raise CudaError("cuEventCreate failed")
+
+    def allreduce(group):
+        return group.allreduce(upload([1], group.rank))
+
+    def message(group):
+        return group.recv_object(0) if group.rank else group.send_object(1, 1)
+
+    with pair() as groups:
+        while not groups[1]._fast_path.repeats:
+            together(groups, allreduce)
+        with patch.context() as failing:  # Only the fast path fails, so a plan takes the call.
+            failing.setattr("aiocoll._runtime.repeats.Event", no_event)
+            assert [download(each) for each in together(groups, allreduce)] == [2, 2]
+        with patch.context() as failing:
+            failing.setattr(NATIVE["cupy"], "current_stream", current_stream)
+            for call in (
+                lambda group: group.allgather_object(1),
+                lambda group: group.broadcast_object(1),
+                message,
+                allreduce,
+            ):
+                innocent = call(groups[0])
+                with pytest.raises(MemoryError):
+                    call(groups[1])
+                with pytest.raises(aiocoll.WithdrawnError, match="no room for a context"):
+                    innocent.wait(PATIENCE)
+        assert together(groups, lambda group: group.allgather_object(group.rank)) == [[0, 1]] * 2
+
+
 test_scratch = in_one_process(
     scratch_comes_from_the_library_in_use,
+    a_call_counts_although_the_driver_fails_it,
     running_out_fails_one_call_and_not_the_group,
     all_scratch_is_taken_before_the_match,
     also_for_an_engine_that_has_less,
