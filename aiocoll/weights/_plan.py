@@ -20,6 +20,8 @@ _ALIGNMENT = 64
 # A bucket takes no more pieces once a destination has had this many buckets' bytes since its first.
 # That bounds the tensors that a stream has begun and not completed.
 _WINDOW = 4
+# The buffers of torch's batch and instance norms. Each rank updates them from its own batches.
+_STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
 class Item(NamedTuple):
@@ -79,10 +81,19 @@ def aligned(nbytes: int) -> int:
 def check_sources(sources: Sequence[Layout]) -> dict[str, Tensor]:
     """The tensors that a publisher's layouts, by rank, make. Each must be whole.
 
+    A norm's statistics count as held by the lowest rank alone, as DDP and checkpoints take them.
+
     Raises:
         ValueError: Its ranks disagree about a tensor, or shards overlap or leave a hole.
     """
-    return combine(sources, "publisher", whole=True)
+    tensors = combine(sources, "publisher", whole=True)
+    statistics = {
+        each.identity for name, each in tensors.items() if name.rpartition(".")[2] in _STATISTICS
+    }
+    for tensor in tensors.values():
+        if statistics and tensor.identity in statistics:
+            tensor.holders = {box: dict([min(by.items())]) for box, by in tensor.holders.items()}
+    return tensors
 
 
 def check_targets(targets: Sequence[Layout]) -> dict[str, Tensor]:

@@ -101,7 +101,8 @@ class Publisher(Party):
 
         Args:
             state: This rank's arrays by name, such as a ``state_dict``. A value is a whole array,
-                a DTensor or a `Shard`.
+                a DTensor or a `Shard`. What several ranks hold must be equal, except for a batch
+                norm's statistics, which are taken from the lowest rank.
             version: The same on every rank, and no lower than this publisher's last.
             timeout: In place of the publisher's. It counts from when every rank has called.
 

@@ -56,8 +56,8 @@ class Replicated:
             other = next(rank for rank in found if found[rank] != found[first])
             raise MismatchError(
                 f"{title}: its ranks {first} and {other} hold different values of {name!r}. Make "
-                "them equal, or leave it out on all ranks but one, as for a batch norm's "
-                "statistics. Different parts of a model need different names",
+                "them equal, or leave it out on all ranks but one. Different parts of a model need "
+                "different names",
                 {rank: f"{name!r} with checksum {each:016x}" for rank, each in found.items()},
             )
 

@@ -181,6 +181,34 @@ async def test_trainers_must_agree_on_what_several_of_them_hold(address):
         assert np.array_equal(update.state["large"], held()["large"])
 
 
+async def test_the_statistics_of_a_batch_norm_are_those_of_the_lowest_rank_that_has_them(address):
+    def held(rank):
+        mean = np.full(600_000, rank, "float32")  # Many buckets, which ranks would share.
+        return {
+            "module.norm.weight": np.ones(3),
+            "module.norm.running_mean": mean,
+            "module.norm.running_var": np.full(600_000, rank + 10, "float32"),
+            "num_batches_tracked": np.array(rank + 20),
+            "alias": mean,
+        }
+
+    states, like = [held(rank) for rank in range(3)], held(0)
+    del states[0]["num_batches_tracked"], like["module.norm.running_mean"]
+    async with (
+        local_groups(3, "trainers") as ours,
+        entered(*trainers(address, ours)) as publishers,
+        Subscriber("policy", address=address, like=like, label="server") as updates,
+    ):
+        await publishers[0].wait_subscribers()
+        calls = list(zip(publishers, states, strict=True))
+        assert await gather(*(it.publish(own, version=1) for it, own in calls)) == [["server"]] * 3
+        got = (await anext(updates)).state
+        assert [np.unique(got[name]).tolist() for name in like] == [[1], [10], [21], [0]]
+        states[2]["module.norm.weight"] += 1
+        for error in await gather(*(it.publish(own, version=2) for it, own in calls)):
+            assert "different values of 'module.norm.weight'" in str(error)
+
+
 async def test_equal_values_pass_although_their_bits_differ(address):
     def held(sign):
         values = np.array([sign * 0.0, np.copysign(np.nan, sign), 1.5, -np.inf])
