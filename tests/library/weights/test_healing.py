@@ -196,11 +196,15 @@ def test_subscribers_outlive_a_publisher_that_dies_in_mid_update(tmp_path):
         assert job.results([1, 2, 3]) == [["p2", "p3"], [1, 0], [1, 0]]
 
 
-def be_cut_off_and_succeeded():
-    """The rendezvous, the first publisher, a subscriber and the successor, with short timeouts."""
+def shorten_timeouts():
     server.HEARTBEAT_TIMEOUT, joining._FULL_PATIENCE = 1.5, 0.2
     _connections._CLAIM_HEARTBEAT_SECONDS, _connections._FORGOTTEN_SECONDS = 0.75, 1.5
     _claim._WARNING_SECONDS = 0
+
+
+def be_cut_off_and_succeeded():
+    """The rendezvous, the first publisher, a subscriber and the successor, with short timeouts."""
+    shorten_timeouts()
     role, address = int(os.environ["AIOCOLL_RANK"]), os.environ["AIOCOLL_ADDRESS"]
     options = {"address": address, "backend": "zmq"}
     if role == 0:
@@ -243,6 +247,42 @@ def test_a_publisher_that_is_cut_off_from_the_rendezvous_serves_until_a_successo
         job.tell("end")
         assert job.results([3]) == [["server"]]
         assert "has lost the rendezvous" in job.stderr(1)
+
+
+def be_cut_off_with_the_subscriber():
+    """The rendezvous, and a publisher whose process also has its only subscriber."""
+    shorten_timeouts()
+    if os.environ["AIOCOLL_RANK"] == "0":
+        with aiocoll.join("host", rank="auto", world_size=1, backend="zmq"):
+            Ranks.report("ready")
+            return Ranks.hear("never")
+    options = {"address": os.environ["AIOCOLL_ADDRESS"], "backend": "zmq"}
+    with (
+        Publisher("policy", **options) as publisher,
+        Subscriber("policy", like=state(0), label="server", **options) as updates,
+    ):
+        publisher.wait_subscribers().wait()
+        Ranks.report("ready")
+        assert eventually(lambda: not publisher._claim.is_held)
+        Ranks.report("published", publisher.publish(state(1), version=1, timeout=0.5).wait())
+        Ranks.hear("healed")
+        return publisher.publish(state(2), version=2).wait(), next(updates).version
+
+
+def test_nothing_is_published_while_neither_side_reaches_the_host_of_the_rendezvous():
+    """A successor could have the name. It cannot once that host says that nothing listens."""
+    with (
+        Hosts(2) as hosts,
+        hosts.ranks(be_cut_off_with_the_subscriber, [0, 1], env=hosts.meeting()) as job,
+    ):
+        job.expect("ready")
+        hosts.cut(0)
+        assert job.expect("published", [1]) == [[]]
+        job.kill(0)
+        hosts.heal()
+        job.tell("healed")
+        assert job.results([1]) == [(["server"], 2)]
+        assert "gave version 1 to no subscriber" in job.stderr(1)
 
 
 def test_a_publisher_keeps_its_subscribers_when_the_rendezvous_host_leaves(tmp_path):
