@@ -102,6 +102,15 @@ def hide_tcp_connections(monkeypatch):
     monkeypatch.setattr(tcp, "connections", dict)
 
 
+def refuse_buffers(monkeypatch):
+    """The buffer protocol raises BufferError. On Python 3.11 no class can define it."""
+
+    def refuse(given):
+        raise BufferError
+
+    monkeypatch.setattr("aiocoll._arrays.adapter.memoryview", refuse, raising=False)
+
+
 def start_under(monkeypatch, environments):
     """This process's ancestors have these variables, the parent first."""
     from aiocoll._launch.launchers import ancestors

@@ -6,17 +6,19 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
+from internals.limits import limit
+from internals.reference import UFUNCS
+from third_party import install
 
-from aiocoll._algorithms.packing import CHUNK_BYTES
-from aiocoll._backends import selection
+import aiocoll
 from aiocoll.testing import local_groups
-from aiocoll.testing._conformance.reference import UFUNCS
 
 pytestmark = [
     pytest.mark.usefixtures("engines"),
     pytest.mark.filterwarnings("error::RuntimeWarning"),
 ]
 
+CHUNK_BYTES = limit("chunk_bytes")
 ORDERED = ["sum", "prod", "min", "max"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 CASES = [
@@ -215,8 +217,9 @@ def test_a_message_passes_a_collective_that_waits():
         assert second.allreduce(np.ones(1, "f4")).wait(30) == waiting.wait(30) == 2
 
 
-def test_a_lone_rank_needs_no_plugin(monkeypatch):
-    monkeypatch.setattr(selection, "choose", lambda *arguments, **options: "solo")
+def test_a_lone_rank_needs_no_plugin(monkeypatch, tmp_path):
+    # A name that two packages claim goes to neither.
+    install(monkeypatch, tmp_path / "rival", **dict.fromkeys(aiocoll.backends(), "rival:Backend"))
     with local_groups(1) as groups:
         assert groups[0].backends == {"cpu": "solo"}
         check_reductions(groups, "float16", "avg", 9)

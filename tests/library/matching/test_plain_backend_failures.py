@@ -8,10 +8,13 @@ import weakref
 
 import numpy as np
 import pytest
-from waiting import eventually
+from commands import status
+from internals.faults import cut_control, ignore_reports
+from internals.limits import limit, set_limits
+from waiting import eventually, raised, results
 
 import aiocoll
-from aiocoll._log import link
+from aiocoll.lowlevel import reserve_address
 from aiocoll.testing import local_groups
 
 
@@ -20,12 +23,6 @@ def groups(engines):
     with local_groups(3, backend="strict") as groups:
         yield groups
         groups.abort()
-
-
-def raises(kind, future):
-    with pytest.raises(kind) as caught:
-        future.wait(30)
-    return caught.value
 
 
 def stall(engine):
@@ -37,10 +34,10 @@ def stall(engine):
 
 def test_the_group_outlives_a_mismatch_and_a_timeout(groups):
     for future in [group.allreduce(np.ones(1 + group.rank)) for group in groups]:
-        raises(aiocoll.MismatchError, future)
-    assert set(raises(aiocoll.CollectiveTimeout, groups[1].barrier(timeout=0.01)).ranks) == {0, 2}
+        raised(future, aiocoll.MismatchError)
+    assert set(raised(groups[1].barrier(timeout=0.01), aiocoll.CollectiveTimeout).ranks) == {0, 2}
     for late in (groups[0], groups[2]):
-        raises(aiocoll.WithdrawnError, late.barrier())
+        raised(late.barrier(), aiocoll.WithdrawnError)
     assert [each.wait(30) for each in [g.allreduce(np.ones(1)) for g in groups]] == [3] * 3
 
 
@@ -48,7 +45,7 @@ def test_messages_outlive_the_hub(groups):
     first, second, third = groups
     receive, barrier = third.recv_object(1), third.barrier()
     first.close().wait(30)
-    assert list(raises(aiocoll.PeerLostError, barrier).ranks) == [0]
+    assert list(raised(barrier, aiocoll.PeerLostError).ranks) == [0]
     second.send_object("hello", 2).wait(30)
     second.close().wait(30)
     assert receive.wait(30) == "hello"
@@ -70,9 +67,9 @@ def test_closing_in_mid_transfer_breaks_the_group(groups, engines, closer):
     futures = [group.allreduce(np.ones(1)) for group in groups]
     calls[closer].get(timeout=30)
     groups[closer].abort()
-    raises(aiocoll.GroupClosedError, futures.pop(closer))
+    raised(futures.pop(closer), aiocoll.GroupClosedError)
     for future in [*futures, groups[2].barrier()]:
-        assert list(raises(aiocoll.PeerLostError, future).ranks) == [closer]
+        assert list(raised(future, aiocoll.PeerLostError).ranks) == [closer]
 
 
 @pytest.mark.parametrize("raising", [True, False])
@@ -84,9 +81,9 @@ def test_an_engine_error_breaks_the_group(groups, engines, raising):
 
     engines[1].intercept = fail
     futures = [group.allreduce(np.ones(1)) for group in groups]
-    assert "no carrier" in str(raises(aiocoll.BackendError, futures.pop(1)))
+    assert "no carrier" in str(raised(futures.pop(1), aiocoll.BackendError))
     for future in futures:
-        assert list(raises(aiocoll.PeerLostError, future).ranks) == [1]
+        assert list(raised(future, aiocoll.PeerLostError).ranks) == [1]
     assert all(engines[rank].closed.wait(30) for rank in range(3))
 
 
@@ -95,10 +92,10 @@ def test_a_dead_peer_is_blamed_before_the_engine(groups, engines):
     stall(engines[2])
     receive, send = groups[1].recv(2), groups[2].send(np.ones(1), 1)
     calls.get(timeout=30).finish(ConnectionResetError())
-    aiocoll._core.reactor.spawn(groups[2]._runtime.control.close(clean=False))
-    assert list(raises(aiocoll.PeerLostError, receive).ranks) == [2]
+    cut_control(groups[2])
+    assert list(raised(receive, aiocoll.PeerLostError).ranks) == [2]
     groups[2].abort()
-    raises(aiocoll.CollectiveError, send)
+    raised(send, aiocoll.CollectiveError)
 
 
 def test_a_silent_hub_is_blamed_before_the_engine(groups, engines, monkeypatch):
@@ -106,12 +103,12 @@ def test_a_silent_hub_is_blamed_before_the_engine(groups, engines, monkeypatch):
     stall(engines[2])
     receive, send = groups[1].recv(2), groups[2].send(np.ones(1), 1)
     call = calls.get(timeout=30)
-    monkeypatch.setattr(groups[0]._runtime, "from_rank", lambda rank, data: None)
+    ignore_reports(monkeypatch, groups[0])
     call.finish(ConnectionResetError())
-    time.sleep(link._BLAME_SECONDS + 0.2)
-    aiocoll._core.reactor.spawn(groups[0]._runtime.control.close(clean=False))
+    time.sleep(limit("blame_seconds") + 0.2)
+    cut_control(groups[0])
     for future in receive, send:
-        assert list(raises(aiocoll.PeerLostError, future).ranks) == [0]
+        assert list(raised(future, aiocoll.PeerLostError).ranks) == [0]
 
 
 def test_a_stuck_engine_holds_its_buffers_but_no_future(engines):
@@ -124,8 +121,8 @@ def test_a_stuck_engine_holds_its_buffers_but_no_future(engines):
         alive = weakref.ref(array)
         futures = first.send(array, 1, timeout=0.3), second.recv(0)
         finish = calls.get(timeout=30).finish
-        assert list(raises(aiocoll.CollectiveTimeout, futures[0]).ranks) == [1]
-        raises(aiocoll.PeerLostError, futures[1])
+        assert list(raised(futures[0], aiocoll.CollectiveTimeout).ranks) == [1]
+        raised(futures[1], aiocoll.PeerLostError)
     del array, futures
     release.set()
     gc.collect()
@@ -140,7 +137,7 @@ def test_a_stuck_engine_holds_its_buffers_but_no_future(engines):
 def test_a_failure_is_reported_once_the_engine_has_stopped_writing(
     engines, monkeypatch, leaver, timeout
 ):
-    monkeypatch.setattr(link, "_RELEASE_SECONDS", 60)
+    set_limits(monkeypatch, engine_release_seconds=60)
     with local_groups(2, backend="strict") as groups:
         calls, close, array = stall(engines[0]), engines[0].close, np.zeros(8, "u1")
         stall(engines[1])
@@ -158,16 +155,21 @@ def test_a_failure_is_reported_once_the_engine_has_stopped_writing(
         assert eventually(receive.done)
         assert array.all()
         for future in receive, send:
-            raises(aiocoll.CollectiveError, future)
+            raised(future, aiocoll.CollectiveError)
         assert sum(groups[0].stats().failures.values()) == 1
 
 
-def test_a_late_rank_is_named(groups):
-    log = groups[1]._dispatcher.log
-    futures = [group.barrier() for group in groups[:2]]
-    assert eventually(
-        lambda: [(each.matched, each.ranks) for each in log.waiting()] == [(False, (2,))]
-    )
-    for future in [*futures, groups[2].barrier()]:
-        future.wait(30)
-    assert np.argmax(log.native.counters()[0]) == 2
+def test_a_late_rank_is_named(engines):
+    def waits():
+        ranks = [rank for group in status(address)["groups"] for rank in group["ranks"]]
+        return [[wait["ranks"] for wait in rank["waits"]] for rank in ranks]
+
+    with reserve_address(None) as address:
+        place = {"world_size": 3, "address": address, "backend": "strict"}
+        groups = results(aiocoll.join(rank=rank, **place) for rank in range(3))
+        futures = [group.barrier() for group in groups[:2]]
+        assert eventually(lambda: waits() == [[[2]], [[2]], []])
+        results([*futures, groups[2].barrier()])
+        waited = groups[1].stats().waited
+        results(group.close() for group in groups)
+    assert waited[2] > waited[0]

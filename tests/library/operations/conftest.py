@@ -6,7 +6,7 @@ from third_party import SOCKET, install
 
 from aiocoll.testing import Ranks, local_groups
 
-pytest.register_assert_rewrite("operations_cases", "operations_helpers")
+pytest.register_assert_rewrite("operations_helpers")
 
 
 @pytest.fixture

@@ -1,37 +1,11 @@
-"""The conformance suite's data and NumPy reference. Nothing here imports torch."""
+"""Ways to make a call, and to finish it."""
 
 import asyncio
+import collections
 
 import numpy as np
 import pytest
 from waiting import PATIENCE
-
-from aiocoll.testing._conformance.arrays import Arrays
-from aiocoll.testing._conformance.reference import (
-    FLOATS,
-    INTEGERS,
-    MOVABLE,
-    OPS,
-    assert_same,
-    dtype_of,
-    noise,
-    operands,
-    reduced,
-)
-
-__all__ = [
-    "FLOATS",
-    "INTEGERS",
-    "MOVABLE",
-    "OPS",
-    "assert_same",
-    "dtype_of",
-    "noise",
-    "operands",
-    "reduced",
-]
-
-LAYOUTS = Arrays.layouts
 
 on_an_engine_too = pytest.mark.parametrize("backend", ["shm", "socket"], indirect=True)
 # The fast path takes only an int or a float for a timeout.
@@ -45,3 +19,10 @@ def by_awaiting(futures):
         return [await future for future in futures]
 
     return asyncio.run(main())
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def records(n):
+    return [{"id": i, "name": "é", "at": Point(0.5, -i), "tags": [None, b""]} for i in range(n)]

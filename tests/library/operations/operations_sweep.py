@@ -5,13 +5,14 @@ import sys
 from contextlib import contextmanager
 from unittest import mock
 
-from operations_cases import CASES, KIB, compare
+import pytest
+from internals.faults import before
+from internals.reference import cases, compare
 
 import aiocoll
-from aiocoll._backends.launcher import Launcher
 from aiocoll.testing import local_groups
-from aiocoll.testing._conformance import cases
 
+KIB = 1024
 SIZE = 3
 MIB = KIB * KIB
 # By the number of hosts, the most bytes that travel in the log. First for most calls; then for a
@@ -27,7 +28,7 @@ def sweep(backend, hosts, in_process=False):
     """In one rank of a job, or with ``in_process`` for all the ranks."""
     for bypass in True, False:
         with joined(backend, bypass, in_process) as groups:
-            for index, case in enumerate(CASES):
+            for index, case in enumerate(cases.CASES):
                 for seed in range(3):
                     compare(groups, case, 1000 * bypass + 10 * index + seed)
                 around_the_inline_limits(groups, case, hosts)
@@ -73,15 +74,11 @@ def around_a_slice(groups, case, most, bypass):
 def the_limits_are_as_stated(groups, inlined, most, bypass):
     """If a limit moved, or the bypass stayed on, the sizes above would no longer test anything."""
     expected = {1: not bypass, inlined: not bypass, inlined + 1: 1, most: 1, most + 1: 2}
-    launch, launched = Launcher.launch, []
-
-    def spy(*arguments, **options):
-        launched.append(None)  # A mock's own count loses calls that threads make at once.
-        launch(*arguments, **options)
-
+    launched = []
     for size, slices in expected.items():
         launched.clear()
-        with mock.patch.object(Launcher, "launch", spy):
+        with pytest.MonkeyPatch.context() as patch:
+            before(patch, "launching a slice", lambda *_: launched.append(None))
             compare(groups, cases.broadcast, 0, dtype="uint8", shape=(size,), layout="plain")
         assert len(launched) == slices * len(groups), f"slices of {size} bytes"
 

@@ -1,19 +1,19 @@
 import anyio
 import numpy as np
 import pytest
-from operations_cases import CASES, KIB, MOVES, REDUCTIONS, compare
-from operations_helpers import LAYOUTS, MOVABLE, OPS, assert_same, on_an_engine_too
+from internals.reference import LAYOUTS, MOVABLE, OPS, assert_same, cases, compare
+from operations_helpers import on_an_engine_too
 from waiting import results
 
 import aiocoll
 
-every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+every_case = pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.__name__)
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 4, 5])
 def test_random_shapes_layouts_and_dtypes(ranks, n):
     groups = ranks(n)
-    for index, case in enumerate(CASES):
+    for index, case in enumerate(cases.CASES):
         for seed in range(20):
             compare(groups, case, 100 * index + seed)
 
@@ -21,7 +21,7 @@ def test_random_shapes_layouts_and_dtypes(ranks, n):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout(ranks, layout):
     groups = ranks(3)
-    for case in CASES:
+    for case in cases.CASES:
         # The last is large enough to be packed off the caller's thread.
         for seed, shape in enumerate([(), (0, 3), (4, 3, 2), (190, 181)]):
             compare(groups, case, seed, dtype="float32", layout=layout, shape=shape)
@@ -32,7 +32,7 @@ def test_every_dtype_and_reduction(ranks, n):
     groups = ranks(n)
     for dtype, ops in OPS.items():
         for seed, op in enumerate(ops):
-            for case in REDUCTIONS:
+            for case in cases.REDUCTIONS:
                 for shape in (67,), (9001,):
                     compare(groups, case, seed, dtype=dtype, op=op, shape=shape, layout="plain")
 
@@ -40,7 +40,7 @@ def test_every_dtype_and_reduction(ranks, n):
 def test_every_dtype_moves_bit_for_bit(ranks):
     groups = ranks(2)
     for seed, dtype in enumerate(MOVABLE):
-        for case in MOVES:
+        for case in cases.MOVES:
             compare(groups, case, seed, dtype=dtype, shape=(300, 2))
 
 
@@ -48,7 +48,7 @@ def test_every_dtype_moves_bit_for_bit(ranks):
 @every_case
 def test_sizes_around_the_inline_limit_and_the_chunks(ranks, case, n):
     groups = ranks(n)
-    for edge in 8 * KIB // n, *(KIB << shift for shift in range(3, 9)):
+    for edge in 8 * cases.KIB // n, *(cases.KIB << shift for shift in range(3, 9)):
         for size in edge - 1, edge, edge + 1:
             compare(groups, case, size, dtype="uint8", shape=(size,), layout="plain")
 
@@ -57,7 +57,7 @@ def test_sizes_around_the_inline_limit_and_the_chunks(ranks, case, n):
 @pytest.mark.usefixtures("forked_ranks")
 def test_real_processes(backend):
     with aiocoll.join(backend=backend) as group:
-        for index, case in enumerate(CASES):
+        for index, case in enumerate(cases.CASES):
             for seed in range(8):
                 compare([group], case, 5000 + 100 * index + seed)
             compare([group], case, index, dtype="int16", shape=(70_001,))

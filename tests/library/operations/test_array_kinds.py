@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from operations_helpers import MOVABLE, OPS, assert_same, noise, operands, reduced
+from internals.faults import refuse_buffers
+from internals.reference import MOVABLE, OPS, assert_same, noise, operands, reduced
 from waiting import results
 
 
@@ -85,11 +86,7 @@ def test_bytes_bytearrays_and_maps_are_uint8(ranks):
 
 
 def test_dlpack_is_tried_when_the_buffer_protocol_refuses(ranks, monkeypatch):
-    def refuse(given):
-        raise BufferError
-
-    # Python 3.11 cannot define __buffer__.
-    monkeypatch.setattr("aiocoll._arrays.adapter.memoryview", refuse, raising=False)
+    refuse_buffers(monkeypatch)
     (group,) = ranks(1)
     assert results([group.allgather(OnlyDLPack(np.ones(2)))])[0].tolist() == [[1, 1]]
 
@@ -264,9 +261,9 @@ def test_contiguous_arrays_are_not_copied(ranks, wrap):
 
 def test_the_core_never_imports_torch(job):
     source = """
-        from operations_cases import CASES, compare
+        from internals.reference import cases, compare
 
-        for seed, case in enumerate(CASES):
+        for seed, case in enumerate(cases.CASES):
             compare([group], case, seed)
         print("torch imported:", "torch" in sys.modules)
     """

@@ -10,12 +10,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from internals.probes import stays_on_fast_path
 from operations_helpers import PLANNED
-from waiting import PATIENCE, assert_usable, raised, results
+from waiting import PATIENCE, assert_usable, cancel_waits, raised, results
 
 import aiocoll
-from aiocoll._core.future import SPIN
-from aiocoll._runtime.fast_path import FastPathFuture
 
 DTYPES = ["bool", "int8", "uint16", "int32", "uint64", "float16", "float32", "float64"]
 CALLS = {
@@ -55,7 +54,7 @@ def assert_every_mix_agrees(groups, call, make):
             call(group, make(group.rank), **({} if quick else PLANNED))
             for group, quick in zip(groups, mix, strict=True)
         ]
-        assert tuple(isinstance(future, FastPathFuture) for future in futures) == mix
+        assert tuple(stays_on_fast_path(future) for future in futures) == mix
         outcomes.append(plain(results(futures)))
     assert outcomes == outcomes[:1] * len(outcomes)
 
@@ -76,7 +75,7 @@ def test_only_the_root_of_a_gather_uses_out(ranks):
     groups = ranks(2)
     outs = [np.zeros(4), np.zeros(4)]
     futures = [g.gather(np.full(2, g.rank + 1.0), 1, out=outs[g.rank], concat=True) for g in groups]
-    assert all(isinstance(future, FastPathFuture) for future in futures)
+    assert all(stays_on_fast_path(future) for future in futures)
     other, root = results(futures)
     assert other is None and root is outs[1]
     assert [out.tolist() for out in outs] == [[0, 0, 0, 0], [1, 1, 2, 2]]
@@ -107,7 +106,7 @@ def test_messages(ranks, size, library):
     for sending, receiving in itertools.product([{}, PLANNED], repeat=2):
         out = np.zeros(size, "int32")
         send, recv = first.send(t, 1, **sending), second.recv(0, out=out, **receiving)
-        assert [isinstance(send, FastPathFuture), isinstance(recv, FastPathFuture)] == [
+        assert [stays_on_fast_path(send), stays_on_fast_path(recv)] == [
             not sending,
             not receiving,
         ]
@@ -157,7 +156,7 @@ def test_a_tensor_that_is_not_what_its_memory_says(ranks):
         groups[0].allreduce(weights[0], key="tracked")
     with torch.no_grad():
         futures = list(map(aiocoll.Group.allreduce, groups, weights))
-    assert isinstance(futures[0], FastPathFuture) and results(futures)[0].tolist() == [2, 2]
+    assert stays_on_fast_path(futures[0]) and results(futures)[0].tolist() == [2, 2]
 
 
 def test_memory_outlives_what_the_caller_does_to_its_containers(ranks):
@@ -169,7 +168,7 @@ def test_memory_outlives_what_the_caller_does_to_its_containers(ranks):
     tensor.data = torch.zeros(1)
     fused.clear()
     del array
-    assert isinstance(future, FastPathFuture) and all(each() is not None for each in kept)
+    assert stays_on_fast_path(future) and all(each() is not None for each in kept)
     totals, _ = results([second.allreduce([torch.ones(3), np.ones(3)]), future])
     assert [each.tolist() for each in totals] == [[2, 2, 2]] * 2
     assert [each() for each in kept] == [None, None]
@@ -181,7 +180,7 @@ def test_deadlines_share_a_timer_and_each_is_kept(ranks):
     patient = first.barrier(key="patient", timeout=1000)
     late, early = first.allreduce(np.ones(1)), first.recv(1, out=np.ones(1), timeout=1)
     for future, seconds in (early, 1), (late, 1.3):
-        assert isinstance(future, FastPathFuture)
+        assert stays_on_fast_path(future)
         assert list(raised(future, aiocoll.CollectiveTimeout).ranks) == [1]
         assert time.monotonic() - began >= seconds
     raised(second.allreduce(np.ones(1)), aiocoll.WithdrawnError)
@@ -197,35 +196,6 @@ def test_many_deadlines_are_all_kept(ranks):
     futures = [first.barrier(key=key, timeout=0.05) for key in range(1000)]
     for future in futures:
         raised(future, aiocoll.CollectiveTimeout)
-
-
-@pytest.mark.parametrize("size", [1, 2])
-def test_an_outcome_outlives_ctrl_c(ranks, size):
-    first, second = ranks(2)
-    future, other = first.allreduce(np.ones(1)), second.allreduce(np.ones(size))
-    first._dispatcher.poll(future, SPIN)  # Ctrl-C drops what this returns.
-    if size == 1:
-        assert results([future, other]) == [2, 2]
-    else:
-        for each in future, other:
-            raised(each, aiocoll.MismatchError)
-
-
-def test_a_future_that_await_finished_is_like_any_other(ranks):
-    (group,) = ranks(1)
-
-    async def main():
-        futures = [group.allreduce((np.ones(1),)) for _ in range(50)]
-        return futures, [await future for future in futures]
-
-    futures, values = asyncio.run(main())
-    assert any(not future._done for future in futures)
-    for future, value in zip(futures, values, strict=True):
-        called = []
-        future.withdraw()
-        future.add_done_callback(called.append)
-        assert isinstance(future, aiocoll.Future) and called == [future]
-        assert future.exception() is None and future.result() is future.wait() is value
 
 
 def test_a_tuple_survives_being_awaited_by_hand(ranks):
@@ -262,17 +232,11 @@ def test_a_tight_loop_yields(ranks):
 def test_a_cancelled_receive_loses_no_message(ranks):
     first, second = ranks(2)
 
-    async def cancel(future):
-        task = asyncio.ensure_future(future)
-        await asyncio.sleep(0)
-        task.cancel()
-        await asyncio.wait([task])
-
     out = np.zeros(1)
     cancelled = second.recv(0, out=out)
-    asyncio.run(cancel(cancelled))
+    cancel_waits([cancelled])
     raised(cancelled, aiocoll.WithdrawnError)
-    assert isinstance(cancelled, FastPathFuture)
+    assert stays_on_fast_path(cancelled)
 
     # A message that a receive gives back must reach one that was made in the meantime.
     async def give_back():

@@ -6,6 +6,7 @@ Native code finishes the plain ones, and hands the others to a plan in the middl
 import asyncio
 import gc
 import itertools
+import json
 import threading
 import uuid
 import weakref
@@ -13,19 +14,15 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
+from internals.probes import began_on_fast_path
 from operations_helpers import PLANNED, by_awaiting, on_an_engine_too
-from waiting import PATIENCE, assert_usable, eventually, raised, results
+from waiting import PATIENCE, assert_usable, cancel_waits, eventually, raised, results
 
 import aiocoll
-from aiocoll import _native
-from aiocoll._core.future import unlogged
+from aiocoll.lowlevel import unlogged
 
 OBJECTS = [None, -3, "é" * 100, b"x" * 3000, {"a": [1.5, (True, None)], 2: {}}]
 NOT_PLAIN = [{"w": np.arange(3)}, uuid.UUID(int=7), 2**80, "x" * 20_000, np.arange(4, dtype="u1")]
-
-
-def is_fast(future):
-    return isinstance(future, _native.FastFuture)
 
 
 def array(seed, shape, dtype="int16", library="numpy"):
@@ -56,7 +53,7 @@ def in_every_mix(groups, call):
             futures = [
                 call(g, {} if fast else PLANNED) for g, fast in zip(groups, mix, strict=True)
             ]
-            assert tuple(map(is_fast, futures)) == mix
+            assert tuple(map(began_on_fast_path, futures)) == mix
             outcomes.append(shown(finish(futures)))
     assert outcomes == outcomes[:1] * len(outcomes)
     return outcomes[0]
@@ -147,12 +144,12 @@ def test_a_plan_goes_on_with_what_is_not_plain(ranks, finish):
             *(first.send_object(o, 1), first.broadcast_object(o), first.allgather_object(o)),
             *(second.recv_object(0), second.broadcast_object(), second.allgather_object(5)),
         ]
-        assert list(map(is_fast, futures)) == [False] * 3 + [True] * 3
+        assert list(map(began_on_fast_path, futures)) == [False] * 3 + [True] * 3
         assert shown(finish(futures)[3:]) == shown([o, o, [o, 5]])
     for dtype in ml_dtypes.bfloat16, "complex64", "U3", [("a", "u1"), ("b] from torch", "f8")]:
         t = np.ones(4, dtype)
         futures = [first.send(t, 1), first.scatter(t), second.recv(0), second.scatter()]
-        assert list(map(is_fast, futures)) == [False, False, True, True]
+        assert list(map(began_on_fast_path, futures)) == [False, False, True, True]
         assert shown(finish(futures)[2:]) == shown([t, t[2:]])
     futures = [first.send([np.ones(1), np.zeros(2)], 1), second.recv(0)]
     assert shown(finish(futures)[1]) == shown([np.ones(1), np.zeros(2)])
@@ -169,14 +166,22 @@ def test_outputs_that_do_not_suit_give_one_error(ranks):
         messages = set()
         for mix in itertools.product([{}, PLANNED], repeat=2):
             futures = list(map(call, groups, mix))
-            assert [is_fast(future) for future in futures] == [not each for each in mix]
+            assert [began_on_fast_path(future) for future in futures] == [not each for each in mix]
             messages |= {str(raised(future, aiocoll.MismatchError)) for future in futures}
         (message,) = messages
         assert "whose out for it is float64[" in message
         assert_usable(groups)
 
 
-def test_stats_and_history_are_the_same(ranks):
+def test_stats_and_history_are_the_same(ranks, tmp_path):
+    def history(group):
+        events = json.loads(group.dump_trace(tmp_path).wait(PATIENCE).read_text())["traceEvents"]
+        return [
+            (each["name"], each["args"] | {"peer_label": None})
+            for each in events
+            if each["ph"] == "b"
+        ]
+
     seen = []
     for options, finish in ({}, by_awaiting), ({}, results), (PLANNED, results):
         groups = first, second = ranks(2)
@@ -188,7 +193,8 @@ def test_stats_and_history_are_the_same(ranks):
         finish([first.send_object(1, 1, **options), second.recv_object(0, **options)])
         finish([first.send(np.ones(5), 1, **options), second.recv(0, **options)])
         stats = [group.stats() for group in groups]
-        spans = [[span[2:] for span in group._dispatcher.recent()] for group in groups]
+        spans = list(map(history, groups))
+        assert list(map(len, spans)) == [7, 7]
         seen.append(([(each.operations, each.bytes, each.pending) for each in stats], spans))
     assert seen[0] == seen[1] == seen[2]
 
@@ -219,26 +225,6 @@ def test_only_the_match_can_be_withdrawn(ranks):
     futures[0].done()  # It makes its second call, for which the other may not be ready yet.
     futures[0].withdraw()
     assert [len(each) for each in results(futures)] == [2, 2]
-
-
-def test_a_receive_that_await_finished_is_like_any_other(ranks):
-    first, second = ranks(2)
-    sends = [first.send_object(number, 1) for number in range(50)]
-    receives = [second.recv_object(None) for _ in sends]
-    assert by_awaiting(receives) == list(range(50))
-    assert any(not future._seen for future in receives)
-    for number, future in enumerate(receives):
-        called = []
-        assert not future.cancel()
-        future._wait_cancelled()
-        future.add_done_callback(called.append)
-        assert (called, future.result(), future.source) == ([future], number, 0)
-    # None of them has handed its message back, or keeps later receives off the fast path.
-    del receives, future, called
-    gc.collect()
-    out = np.zeros(1)
-    later = [second.recv(0, out=out), first.send(np.ones(1), 1)]
-    assert is_fast(later[0]) and results(later)[0].tolist() == [1]
 
 
 @pytest.mark.parametrize("mix", list(itertools.product([{}, PLANNED], repeat=3)))
@@ -275,52 +261,6 @@ def test_nothing_is_kept_once_it_has_ended(ranks):
         gc.enable()
 
 
-def test_the_collector_builds_few_objects_in_one_hold_of_the_gil(ranks, monkeypatch):
-    first, second = ranks(2)
-    native, unfinished, ended = second._dispatcher.native, second._dispatcher.operations, []
-
-    class Counting:
-        def __getattr__(self, name):
-            return getattr(native, name)
-
-        def take_finished(self):
-            before = len(unfinished)
-            taken = native.take_finished()
-            ended.append(before - len(unfinished))
-            return taken
-
-    monkeypatch.setattr(second._dispatcher.log, "native", Counting())
-    for _ in range(100):
-        second.broadcast_object()
-    results(first.broadcast_object([[] for _ in range(3900)]) for _ in range(100))
-    assert eventually(lambda: not unfinished)
-    assert 0 < max(ended) <= 20
-
-
-def test_a_callback_that_is_added_during_a_collection_runs(ranks):
-    first, second = ranks(2)
-    threshold, thread = gc.get_threshold(), threading.get_ident()
-
-    def as_another_thread(phase, _):
-        if phase == "start" and threading.get_ident() == thread and next(countdown) == 0:
-            added.append(future.add_done_callback(called.append))
-
-    for collections in range(6):
-        countdown, added, called = itertools.count(collections, -1), [], []
-        future = second.recv(0)
-        dicts = [{} for _ in range(200)]  # One that Python has kept spare starts no collection.
-        gc.callbacks.append(as_another_thread)
-        gc.set_threshold(1)
-        try:
-            future._wait_cancelled()
-        finally:
-            gc.set_threshold(*threshold)
-            gc.callbacks.remove(as_another_thread)
-        del dicts
-        assert eventually(lambda added=added, called=called: len(called) == len(added))
-    assert_usable([first, second])
-
-
 @pytest.mark.parametrize("options", [{}, PLANNED], ids=["fast path", "plan"])
 def test_a_receive_that_is_cancelled_as_a_worker_decodes_it_is_let_go(ranks, options):
     first, second = ranks(2)
@@ -346,12 +286,16 @@ def test_no_message_that_is_given_back_passes_for_one_that_a_break_cut_off(ranks
     first, second = ranks(2)
     lengths = [1, 2**28, 2]
     receives = [second.recv(src, **options) for _ in lengths]
-    for length in lengths:
-        unlogged(first.send(np.zeros(length, "u1"), 1))
-    first.abort()
-    assert eventually(lambda: all(each.done() for each in receives))
-    whole = 1 if receives[1].exception() else 3
-    for each in receives:
-        each._wait_cancelled()
+
+    def send_and_abort():
+        nonlocal whole
+        for length in lengths:
+            unlogged(first.send(np.zeros(length, "u1"), 1))
+        first.abort()
+        assert eventually(lambda: all(each.done() for each in receives))
+        whole = 1 if receives[1].exception() else 3
+
+    whole = None
+    cancel_waits(receives, send_and_abort)
     assert [len(second.recv(src).wait(PATIENCE)) for _ in range(whole)] == lengths[:whole]
     raised(second.recv(src), aiocoll.PeerLostError)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from operations_helpers import assert_same
+from internals.reference import assert_same
 from waiting import assert_usable, raised, results
 
 import aiocoll

@@ -1,23 +1,17 @@
 """Large calls cost work in proportion to their size, and leave the event loop its turns."""
 
-import collections
 import itertools
 import random
 import sys
-import threading
 
 import numpy as np
 import pytest
-from waiting import results
+from operations_helpers import PLANNED, records
+from waiting import PATIENCE, failure, results
 
-from aiocoll import _native
-from aiocoll._arrays import adapter
-from aiocoll._arrays.fusion import bundle
+import aiocoll
+from aiocoll.lowlevel import reserve_address
 from aiocoll.testing import Ranks
-
-
-def adapt(given, name):
-    return adapter.adapt(given, name, "numpy")
 
 
 def python_calls(work):
@@ -64,16 +58,18 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("name", VIEWS)
-def test_fusing_views_costs_the_same_for_each(name):
+def test_fusing_views_costs_the_same_for_each(ranks, name):
+    (group,), started = ranks(1), []
     few, many = (
-        python_calls(lambda views=views: bundle(views, adapt, writable=True))
+        python_calls(lambda views=views: started.append(group.allreduce(views, **PLANNED)))
         for views in map(VIEWS[name], (100, 800))
     )
-    assert many < 9 * few
+    results(started)
+    assert few > 100 and many < 9 * few
 
 
-def test_shared_memory_is_found_among_any_views():
-    rng = random.Random(0)
+def test_shared_memory_is_found_among_any_views(ranks):
+    (group,), rng = ranks(1), random.Random(0)
     block = np.zeros(240)
 
     def view(shape):
@@ -85,20 +81,15 @@ def test_shared_memory_is_found_among_any_views():
         shapes = rng.sample([(240,), (12, 20), (20, 12), (4, 5, 12), (6, 4, 10)], 2)
         views = [view(rng.choice(shapes)) for _ in range(rng.randint(2, 5))]
         shared = any(itertools.starmap(np.shares_memory, itertools.combinations(views, 2)))
+        block[:], before = 0, group.stats().bytes
+        for each in views:
+            each[...] = 1
         try:
-            kept = [each.data for each in bundle(views, adapt, writable=True).arrays]
+            group.allreduce(views).wait(PATIENCE)
         except ValueError:
             assert shared
-        else:
-            assert (len(kept) < len(views)) == shared
-            assert not any(itertools.starmap(np.shares_memory, itertools.combinations(kept, 2)))
-
-
-Point = collections.namedtuple("Point", "x y")
-
-
-def records(n):
-    return [{"id": i, "name": "é", "at": Point(0.5, -i), "tags": [None, b""]} for i in range(n)]
+        else:  # Each element has counted once.
+            assert group.stats().bytes - before == block.sum() * block.itemsize
 
 
 def test_no_python_runs_for_each_record_that_is_sent(ranks):
@@ -108,51 +99,33 @@ def test_no_python_runs_for_each_record_that_is_sent(ranks):
     assert results([*sent, second.recv_object(0)])[1] == value
 
 
-def test_a_large_object_is_decoded_in_pieces_on_another_thread(ranks, monkeypatch):
-    first, second = ranks(2)
-    decode, pieces = _native.decode_some, []
-
-    def counting(*args):
-        pieces.append((decode(*args), threading.get_ident()))
-        return pieces[-1][0]
-
-    monkeypatch.setattr(_native, "decode_some", counting)
-    value = dict(enumerate(records(20_000)))
-    assert results([first.broadcast_object(value), second.broadcast_object(None)])[1] == value
-    assert max(size for size, _ in pieces) < sum(size for size, _ in pieces) / 3
-    assert threading.get_ident() not in {thread for _, thread in pieces}
+AT_TORCHS_IMPORT = """
+import os, sys, types, aiocoll
+def look(event, args):
+    if event == "exec" and args[0].co_filename.endswith("/torch/__init__.py"):
+        print("libtorch_cpu" in open("/proc/self/maps").read(), flush=True)
+        os._exit(0)
+sys.addaudithook(look)
+"""
+preloads = pytest.mark.skipif(sys.platform != "linux", reason="only Linux preloads")
 
 
-def test_damaged_objects_are_errors():
-    rng = random.Random(0)
-    sound = _native.encode_object([records(3), {(1, 2): 2**62}], None, {}, [], 1000, 8)
-    for _ in range(5000):
-        damaged = sound[: rng.randint(1, len(sound))]
-        damaged[rng.randrange(len(damaged))] = rng.randrange(256)
-        try:
-            used = _native.decode_some(memoryview(damaged), [], bytes, slice)
-        except (ValueError, TypeError):
-            continue
-        assert used == len(damaged)
+@preloads
+def test_a_tensor_that_arrives_loads_torchs_library_before_its_import_takes_the_gil():
+    torch = pytest.importorskip("torch")
+    source = AT_TORCHS_IMPORT + "aiocoll.join(rank=1, world_size=2).wait().recv(0).wait()"
+    with (
+        reserve_address(None) as address,
+        Ranks(source, 1, env={"AIOCOLL_ADDRESS": address, "AIOCOLL_TOKEN": "t"}) as job,
+        aiocoll.join(rank=0, world_size=2, address=address, token="t") as group,
+    ):
+        failure(group.send(torch.ones(1), 1), aiocoll.PeerLostError)
+        assert job.results() == ["True\n"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux preloads")
-@pytest.mark.parametrize(
-    "load",
-    [
-        "from aiocoll._arrays.libraries import import_quietly; import_quietly('torch')",
-        "from aiocoll_gloo import GlooBackend as B; B(types.SimpleNamespace(rank=0, world_size=2))",
-    ],
-    ids=["receiving a tensor", "opening gloo"],
-)
-def test_torchs_library_is_loaded_before_its_import_takes_the_gil(load):
-    source = f"""
-        import os, sys, types
-        def look(event, args):
-            if event == "exec" and args[0].co_filename.endswith("/torch/__init__.py"):
-                print("libtorch_cpu" in open("/proc/self/maps").read(), flush=True)
-                os._exit(0)
-        sys.addaudithook(look)
-        {load}
-    """
-    assert Ranks.run(source, 1) == ["True\n"]
+@preloads
+def test_so_does_opening_gloo():
+    source = (
+        "from aiocoll_gloo import GlooBackend as B; B(types.SimpleNamespace(rank=0, world_size=2))"
+    )
+    assert Ranks.run(AT_TORCHS_IMPORT + source, 1) == ["True\n"]

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from operations_helpers import assert_same, on_an_engine_too
-from waiting import assert_usable, raised, results
+from internals.reference import assert_same
+from operations_helpers import on_an_engine_too
+from waiting import assert_usable, cancel_waits, raised, results
 
 import aiocoll
 
@@ -135,8 +136,6 @@ def test_lists_that_differ_leave_out_untouched(ranks):
 def test_a_list_that_a_cancelled_receive_had_goes_to_the_next_ones_out(ranks):
     first, second = ranks(2)
     arrays, out = [np.arange(3, dtype="int8"), np.arange(4.0)], [np.zeros(3, "int8"), np.zeros(4)]
-    cancelled = second.recv(0)
-    results([first.send(arrays, 1)])
-    cancelled._wait_cancelled()  # As when its task is cancelled just as the message arrives.
+    cancel_waits([second.recv(0)], lambda: results([first.send(arrays, 1)]))
     results([second.recv(0, out=out)])
     np.testing.assert_equal(out, arrays)

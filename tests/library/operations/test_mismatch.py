@@ -1,4 +1,3 @@
-import base64
 import zlib
 from functools import partial
 
@@ -7,8 +6,7 @@ import pytest
 from waiting import assert_usable, raised
 
 import aiocoll
-from aiocoll._arrays import abridging
-from aiocoll.testing import local_groups
+from aiocoll.testing import Ranks, local_groups
 
 
 def _rows(t):
@@ -195,38 +193,20 @@ def test_long_calls_that_differ_beside_their_arrays_or_in_an_output():
             assert words in str(raised(future, aiocoll.MismatchError))
 
 
-def test_ranks_that_compress_differently_still_agree(monkeypatch):
-    def with_another_zlib(start):
-        abridging._abridged.cache_clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(zlib, "compress", partial(zlib.compress, level=1))
-            future = start()
-        abridging._abridged.cache_clear()
-        return future
-
-    with local_groups(2) as (a, b):
-        futures = with_another_zlib(lambda: a.allreduce(_state())), b.allreduce(_state())
-        assert [future.wait(30)[_KEY][0, 0] for future in futures] == [2, 2]
-        sent = with_another_zlib(lambda: a.send(futures[0].result(), 1))
-        assert b.recv(0, out=_state()).wait(30)[_KEY][0, 0] == 2 and sent.wait(30) is None
+def _agree_with_another_zlib():
+    with aiocoll.join() as group:
+        if group.rank == 0:
+            zlib.compress = partial(zlib.compress, level=1)
+        state = group.allreduce(_state()).wait()
+        if group.rank == 0:
+            group.send(state, 1).wait()
+        else:
+            assert group.recv(0, out=_state()).wait()[_KEY][0, 0] == 2
+        return state[_KEY][0, 0]
 
 
-@pytest.mark.parametrize(
-    "packed",
-    [
-        zlib.compress(b"0 " + b"[" * 5_000_000),
-        zlib.compress(b"0 float32[4]")[:-3],
-        zlib.compress(b"-9 float32[4]"),
-        zlib.compress(b"999 float32[4]"),
-        zlib.compress(b"float32[4]"),
-        b"junk",
-    ],
-    ids=["huge", "cut", "negative", "too far", "no number", "junk"],
-)
-def test_a_damaged_listing_is_left_out(packed):
-    digest = f"digest {'0' * 32}"
-    signature = f"allreduce([{digest}\x02{base64.b64encode(packed).decode()}\x03], sum)"
-    assert abridging.unabridge(signature)[:200] == f"allreduce([{digest}], sum)"
+def test_ranks_that_compress_differently_still_agree(forked_ranks):
+    assert Ranks.run(_agree_with_another_zlib, 2) == [2, 2]
 
 
 def test_field_names_that_look_like_a_listing_still_have_to_agree():

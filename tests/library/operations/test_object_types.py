@@ -6,7 +6,6 @@ import datetime as dt
 import enum
 import functools
 import re
-import sys
 import threading
 import uuid
 import zoneinfo
@@ -21,8 +20,7 @@ import torch
 from waiting import assert_usable, raised, results
 
 import aiocoll
-from aiocoll._core.errors import ResultError
-from aiocoll._ops import codec
+from aiocoll.testing import Ranks
 
 T = TypeVar("T")
 
@@ -188,20 +186,16 @@ def test_bad_registrations(arguments, error, words):
         aiocoll.register_type(*arguments)
 
 
-def test_a_script_and_a_module_share_their_types(ranks, monkeypatch):
-    def define(module):
-        cls = dataclasses.make_dataclass("Shared", ["x"])
-        cls.__module__ = module
-        return aiocoll.register_type(cls)
+def test_a_script_and_a_module_share_their_types(forked_ranks):
+    def exchange():  # Local, so that the ranks do not import this module, and torch with it.
+        with aiocoll.join() as group:
+            for name, modules in ("One", ["__main__", "app"]), ("Two", ["app", "__mp_main__"]):
+                cls = dataclasses.make_dataclass(name, ["x"])
+                cls.__module__ = modules[group.rank]
+                aiocoll.register_type(cls)
+                assert group.broadcast_object(cls(group.rank)).wait() == cls(0)
 
-    groups = ranks(2)
-    names = sys.modules["aiocoll._ops.object_types"]._by_name
-    for theirs, ours in ("__main__", "app"), ("app", "__mp_main__"):
-        value = define(theirs)(1)
-        for name in [name for name in names if name.endswith(b":Shared")]:
-            del names[name]
-        cls = define(ours)
-        assert sent(groups, value) == cls(1)
+    Ranks.run(exchange, 2)
 
 
 def test_what_the_receiver_cannot_build_fails_only_that_call(job):
@@ -232,17 +226,3 @@ def test_what_the_receiver_cannot_build_fails_only_that_call(job):
             assert group.allreduce(np.ones(1)).wait() == 2
     """
     job(2, source)
-
-
-def test_a_damaged_object_is_built_or_refused_with_a_result_error():
-    encoded, _ = codec.encode(None, [1, "x", {2}, dt.date.min, 2**80, (3, (4,))])
-    refused = 0
-    for place in range(len(encoded) - 4):
-        for byte in (*range(16), 127, 255):
-            try:
-                codec.Parcel(
-                    memoryview(encoded[:place] + bytes([byte]) + encoded[place + 1 :])
-                ).decode()
-            except ResultError:
-                refused += 1
-    assert refused > len(encoded)

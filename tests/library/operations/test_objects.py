@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from operations_helpers import MOVABLE, assert_same, noise
+from internals.reference import MOVABLE, assert_same, noise
 from waiting import assert_usable, raised, results
 
 import aiocoll

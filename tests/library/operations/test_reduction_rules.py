@@ -2,7 +2,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from operations_helpers import FLOATS, INTEGERS, assert_same, dtype_of, on_an_engine_too
+from internals.reference import FLOATS, INTEGERS, assert_same, dtype_of
+from operations_helpers import on_an_engine_too
 from waiting import results
 
 import aiocoll
@@ -100,13 +101,13 @@ def test_each_instruction_set(job, backend, simd, flag):
     if backend != "shm" or flag not in Path("/proc/cpuinfo").read_text():
         pytest.skip(f"needs shm and {simd}")
     source = """
-        from operations_cases import allreduce, compare
-        from operations_helpers import FLOATS, OPS, assert_same, dtype_of, noise, reduced
+        from internals.reference import FLOATS, OPS, assert_same, dtype_of, noise, reduced
+        from internals.reference import cases, compare
 
         for dtype, ops in OPS.items():
             for op in ops:
                 for size in 1, 131, 20_003:
-                    compare([group], allreduce, size, dtype=dtype, op=op, shape=(size,))
+                    compare([group], cases.allreduce, size, dtype=dtype, op=op, shape=(size,))
 
         # Two operands have one order only, so even rounding has to agree with NumPy.
         rng = np.random.default_rng(0)

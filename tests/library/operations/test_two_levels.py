@@ -11,16 +11,13 @@ from unittest import mock
 import numpy as np
 import pytest
 from components import require
-from operations_cases import CASES, compare
-from operations_helpers import dtype_of
+from internals.faults import place_on_hosts
+from internals.reference import cases, compare, dtype_of
 from waiting import PATIENCE, raised, results
 
 import aiocoll
-from aiocoll import _native
-from aiocoll._algorithms.topology import Topology
-from aiocoll._log import host_opening
+from aiocoll.lowlevel import convert_floats
 from aiocoll.testing import local_groups
-from aiocoll.testing._conformance import cases
 
 
 @pytest.fixture
@@ -29,8 +26,7 @@ def placed(monkeypatch, socket_plugin):
     monkeypatch.setenv("AIOCOLL_BYPASS", "0")
 
     def join(hosts, backend="socket"):
-        names = [host.encode() for host in hosts]
-        monkeypatch.setattr(host_opening, "Topology", lambda rank, _: Topology(rank, names))
+        place_on_hosts(monkeypatch, hosts)
         return stack.enter_context(local_groups(len(hosts), backend=backend))
 
     with ExitStack() as stack:
@@ -51,7 +47,7 @@ def test_every_operation(placed, hosts, backend):
     if backend != "socket":
         require(backend)
     groups = placed(hosts, backend)
-    for index, case in enumerate(CASES):
+    for index, case in enumerate(cases.CASES):
         for seed in range(4):
             compare(groups, case, 100 * index + seed)
 
@@ -83,23 +79,30 @@ def test_halves_are_rounded_once(placed, hosts, dtype, big):
     assert [set(total.astype("f4").flat) for total in totals] == [{big + 2}] * 9
 
 
-@pytest.mark.parametrize("simd", ["portable", "avx2", "avx512"])
+@pytest.fixture(params=["portable", "avx2", "avx512"])
+def simd(request):
+    """A join chooses the kernels, for the whole process."""
+    with mock.patch.dict(os.environ, AIOCOLL_SHM_SIMD=request.param):
+        try:
+            aiocoll.join().wait().close().wait()
+        except aiocoll.BackendUnavailableError as error:
+            pytest.skip(str(error))
+    yield
+    aiocoll.join().wait().close().wait()
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_conversions_agree_with_numpy(dtype, simd):
     halves = np.arange(2**16 + 3).astype("u2").view(dtype_of(dtype))
     floats = np.random.default_rng(0).integers(0, 2**32, 2**18 + 5, "u4")
     ties = np.arange(2**20, dtype="u4") << 12
-    try:
-        _native.select_simd(simd)  # One that this CPU lacks changes nothing.
-        for source, to in (halves, "f4"), (np.r_[floats, ties].view("f4"), halves.dtype):
-            _native.convert(source, target := np.empty(source.size, to), dtype)
-            with np.errstate(all="ignore"):
-                expected = source.astype(to)
-                numbers = ~np.isnan(expected)
-                assert np.isnan(target[~numbers]).all()
-            assert target[numbers].tobytes() == expected[numbers].tobytes()
-    finally:
-        _native.select_simd(None)
+    for source, to in (halves, "f4"), (np.r_[floats, ties].view("f4"), halves.dtype):
+        convert_floats(source, target := np.empty(source.size, to), dtype)
+        with np.errstate(all="ignore"):
+            expected = source.astype(to)
+            numbers = ~np.isnan(expected)
+            assert np.isnan(target[~numbers]).all()
+        assert target[numbers].tobytes() == expected[numbers].tobytes()
 
 
 @pytest.mark.parametrize("hosts", ["001", "0112"])
