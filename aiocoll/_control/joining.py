@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from aiocoll._control import labels
 from aiocoll._control.channel import ControlChannel
 from aiocoll._control.deadline import ANSWER_SECONDS, for_callers, to_the_end, until
-from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
-from aiocoll._control.rendezvous.endpoints import Endpoint, check_reachable
+from aiocoll._control.rendezvous.client_connection import ClientConnection
+from aiocoll._control.rendezvous.locations import Location, check_reachable
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.rendezvous.server import HEARTBEAT_TIMEOUT
 from aiocoll._control.rendezvous.state import RANK_TAKEN
@@ -111,7 +111,7 @@ class _Joiner:
         self._locator = Locator(spec.address, options.keys)
         self._client = RendezvousClient(spec.name, self._locator, hosting=spec.auto)
         self._attempts = self._client.attempts(self._hosts, on_move=self._end)
-        self._claimed_on: Call | None = None
+        self._claimed_on: ClientConnection | None = None
         self._listener: Listener | None = None  # Open while a claim that names it is out.
         self._refusals: list[tuple[float, str]] = []  # In a row: when, and why.
         self._missing: list[int] = []
@@ -148,28 +148,32 @@ class _Joiner:
         raise RendezvousError(f"timed out after {limit:g} s: {why}, or raise join_timeout")
 
     async def _keep_claiming(self) -> msg.Roster:
-        endpoint, heard = None, 0.0  # When a rendezvous was last known to be there.
+        location, heard = None, 0.0  # When a rendezvous was last known to be there.
         patience = for_callers(_OCCUPANT_PATIENCE, self._spec.world_size)
         if self._spec.auto:  # Its host may be one of many processes that are just starting.
             patience = max(patience, HEARTBEAT_TIMEOUT)
         while True:
-            call = await anext(self._attempts)
-            if endpoint is not call.endpoint:
-                endpoint, heard = call.endpoint, time.monotonic()
+            connection = await anext(self._attempts)
+            if location is not connection.location:
+                location, heard = connection.location, time.monotonic()
                 self._missing, self._refusals = [], []
-            if self._spec.auto:  # Rank 0 keeps this call, and may need to know first of a cut.
-                call.heartbeat_timeout = min(call.heartbeat_timeout, self._spec.heartbeat_timeout)
-            displaced = self._hosts and self._client.server is None and not call.endpoint.elsewhere
-            if await (call.connect(patience) if displaced else call.connect()):
+            if self._spec.auto:  # Rank 0 keeps it open, and may need to know first of a cut.
+                connection.heartbeat_timeout = min(
+                    connection.heartbeat_timeout, self._spec.heartbeat_timeout
+                )
+            displaced = (
+                self._hosts and self._client.server is None and not connection.location.elsewhere
+            )
+            if await (connection.connect(patience) if displaced else connection.connect()):
                 self._refusals.clear()
-                if roster := await self._claim(call):
+                if roster := await self._claim(connection):
                     return roster
-                call.hang_up()
+                connection.hang_up()
                 # If the group formed and only our roster was lost, this tells its other ranks.
                 await self._stop_listening()
                 await self._check_full()
-            await self._check_refusal(call.refusal)
-            if call.answered or call.refusal:
+            await self._check_refusal(connection.refusal)
+            if connection.answered or connection.refusal:
                 heard = time.monotonic()
             elif displaced and time.monotonic() - heard >= patience:
                 raise RendezvousError(
@@ -177,20 +181,23 @@ class _Joiner:
                     "rendezvous. Stop that program, or choose another port or path"
                 )
             elif self._newcomer and time.monotonic() - heard >= _HOSTING_DELAY:
-                self._host_for_the_group(call.endpoint)
+                self._host_for_the_group(connection.location)
 
-    def _host_for_the_group(self, endpoint: Endpoint) -> None:
+    def _host_for_the_group(self, location: Location) -> None:
         """If the address is of a dead rank's host, only its replacement may be able to listen."""
-        if endpoint.address.scheme == "tcp" and not network.is_loopback(endpoint.address.host):
-            self._client.host(endpoint)
+        if location.address.scheme == "tcp" and not network.is_loopback(location.address.host):
+            self._client.host(location)
 
-    async def _claim(self, call: Call) -> msg.Roster | None:
+    async def _claim(self, connection: ClientConnection) -> msg.Roster | None:
         """Claim the rank and wait. ``None`` means that the rendezvous is not there any more."""
         # Ranks that take the rendezvous's secret for their own keep the roster short.
-        spec, self._options = self._spec, replace(self._options, keys=call.keys)
-        ip = call.endpoint.local_ip
+        spec, self._options = self._spec, replace(self._options, keys=connection.keys)
+        ip = connection.location.local_ip
         self._listener = Listener(network.listen_tcp(ip), self._options)
-        port, secret = self._listener.address.port, call.keys.secret if call.keys else b""
+        port, secret = (
+            self._listener.address.port,
+            connection.keys.secret if connection.keys else b"",
+        )
         label, labelled = labels.encode(spec.label), spec.label is not None
         member = msg.Member(ip.encode(), port, network.host_identity(), self._offer, secret, label)
         rank = None if spec.auto else spec.rank
@@ -202,12 +209,12 @@ class _Joiner:
                 f"its claim takes {size} bytes, and a message to the rendezvous may take "
                 f"at most {MAX_RENDEZVOUS_MESSAGE_BYTES}"
             )
-        call.send(claim)
-        self._claimed_on = call
-        return await self._answer(call)
+        connection.send(claim)
+        self._claimed_on = connection
+        return await self._answer(connection)
 
-    async def _answer(self, call: Call) -> msg.Roster | None:
-        while isinstance(message := await call.receive(), msg.Waiting):
+    async def _answer(self, connection: ClientConnection) -> msg.Roster | None:
+        while isinstance(message := await connection.receive(), msg.Waiting):
             self._missing, self._full = message.missing, None
         self._claimed_on, self._was_answered = None, message is not None
         match message:
@@ -224,16 +231,17 @@ class _Joiner:
                 return message.roster
             case msg.Roster() if not self._newcomer and len(message.ports) == self._spec.world_size:
                 if self._spec.auto:
-                    self._take_place(message, call)
+                    self._take_place(message, connection)
                 return message
         return None
 
-    def _take_place(self, roster: msg.Roster, call: Call) -> None:
+    def _take_place(self, roster: msg.Roster, connection: ClientConnection) -> None:
         assert self._listener is not None
         own = self._listener.address.port, network.host_identity()
         self._rank = list(zip(roster.ports, roster.hosts.unpack(), strict=True)).index(own)
         if self._rank == 0:
-            self._client.keep_open(call)  # For so long, the rendezvous knows that the group runs.
+            # For so long, the rendezvous knows that the group runs.
+            self._client.keep_open(connection)
 
     async def _check_full(self) -> None:
         if self._full:
@@ -252,7 +260,7 @@ class _Joiner:
         )
 
     async def _check_refusal(self, why: str | None) -> None:
-        """Raise if calls keep failing because the two sides differ in token or user."""
+        """Raise if connections keep failing because the two sides differ in token or user."""
         if why is None:
             self._refusals.clear()
             return
@@ -262,21 +270,21 @@ class _Joiner:
             raise RendezvousError(why)
         await asyncio.sleep(_REFUSAL_PATIENCE / 5)
 
-    def _end(self, call: Call, timed_out: bool = False) -> None:
+    def _end(self, connection: ClientConnection, timed_out: bool = False) -> None:
         """Hang up. A claim first gets a moment to be released, so that it can be made again."""
-        if call is self._claimed_on:
-            call.send(msg.Withdraw(timed_out))
+        if connection is self._claimed_on:
+            connection.send(msg.Withdraw(timed_out))
             patience = ANSWER_SECONDS if timed_out else _CANCEL_TIMEOUT
-            asyncio.get_running_loop().call_later(patience, call.hang_up)
+            asyncio.get_running_loop().call_later(patience, connection.hang_up)
         else:
-            call.hang_up()
+            connection.hang_up()
 
     async def _withdraw(self, timed_out: bool) -> msg.Roster | None:
         """End any claim. The roster may already be on its way."""
-        if call := self._claimed_on:
-            self._end(call, timed_out)
+        if connection := self._claimed_on:
+            self._end(connection, timed_out)
             with suppress(RendezvousError):
-                return await self._answer(call)
+                return await self._answer(connection)
         return None
 
     async def _obstacle(self) -> str:
@@ -297,9 +305,9 @@ class _Joiner:
         silence = f"no rendezvous answers there ({problem})"
         if self._newcomer:
             return f"{silence}. Check that the group runs, with this address"
-        if self._locator.endpoint is None:
+        if self._locator.location is None:
             return f"{problem}. Check the address"
-        if self._locator.endpoint.elsewhere:
+        if self._locator.location.elsewhere:
             return (
                 f"{silence}, and rank 0 cannot start one because the address is not its host's. "
                 "Use one that is, or start `aiocoll rendezvous` there"

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from aiocoll._control import labels
-from aiocoll._control.rendezvous.calls import Call
-from aiocoll._control.rendezvous.endpoints import Endpoint, locate
+from aiocoll._control.rendezvous.client_connection import ClientConnection
+from aiocoll._control.rendezvous.locations import Location, locate
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys, derive, for_callee
 from aiocoll._core.errors import RendezvousError
 
-# Each call takes several descriptors.
-_MAX_CALLS = 64
+# Each connection takes several descriptors.
+_MAX_CONNECTIONS = 64
 _NO_ANSWER = "no rendezvous answers there. Check the address, and that the job is running"
 
 
@@ -68,12 +68,14 @@ async def query_status(address: Address, token: str | None, timeout: float) -> S
     """Ask, on the reactor. The rendezvous and each rank get ``timeout`` to answer."""
     keys = await derive(token)
     try:
-        call = Call(await locate(address, keys is not None), keys)
-        if not isinstance(overview := await _ask(call, msg.StatusQuery(), timeout), msg.Overview):
-            raise RendezvousError(call.refusal or _NO_ANSWER)
+        connection = ClientConnection(await locate(address, keys is not None), keys)
+        if not isinstance(
+            overview := await _ask(connection, msg.StatusQuery(), timeout), msg.Overview
+        ):
+            raise RendezvousError(connection.refusal or _NO_ANSWER)
     except (OSError, RendezvousError) as error:
         raise RendezvousError(f"cannot get the status of {address}: {error}") from None
-    slots = asyncio.Semaphore(_MAX_CALLS)
+    slots = asyncio.Semaphore(_MAX_CONNECTIONS)
     live = sorted(overview.live, key=lambda group: group.name)
     return Status(
         await asyncio.gather(*(_inspect(group, keys, timeout, slots) for group in live)),
@@ -91,10 +93,12 @@ async def _inspect(
         if roster.ports == (0,):
             return msg.Report({}, [])  # It does not listen, and has no other rank to wait for.
         if rank not in group.gone:
-            call = Call(Endpoint(roster.address(rank)), for_callee(keys, roster.secrets.of(rank)))
+            connection = ClientConnection(
+                Location(roster.address(rank)), for_callee(keys, roster.secrets.of(rank))
+            )
             with contextlib.suppress(OSError, RendezvousError):
                 async with slots:
-                    answer = await _ask(call, msg.Query(roster.id, rank), timeout)
+                    answer = await _ask(connection, msg.Query(roster.id, rank), timeout)
                 return answer if isinstance(answer, msg.Report) else None
         return None
 
@@ -116,11 +120,13 @@ async def _inspect(
     return LiveGroup(group.name, len(ranks), ranks)
 
 
-async def _ask(call: Call, question: msg.Message, timeout: float) -> msg.Message | None:
+async def _ask(
+    connection: ClientConnection, question: msg.Message, timeout: float
+) -> msg.Message | None:
     try:
         async with asyncio.timeout(timeout):
-            return await call.ask(question) if await call.connect(timeout) else None
+            return await connection.ask(question) if await connection.connect(timeout) else None
     except TimeoutError:
         return None
     finally:
-        call.hang_up()
+        connection.hang_up()

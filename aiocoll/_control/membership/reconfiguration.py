@@ -12,9 +12,9 @@ from aiocoll._control.deadline import ANSWER_SECONDS
 from aiocoll._control.membership.exchange import AMONG_SURVIVORS
 from aiocoll._control.membership.state import Membership
 from aiocoll._control.membership.vote import Count, Decision, Intake, Proposal, Regroup, majority
-from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
-from aiocoll._control.rendezvous.endpoints import check_reachable, fill_in_ips
+from aiocoll._control.rendezvous.client_connection import ClientConnection
+from aiocoll._control.rendezvous.locations import check_reachable, fill_in_ips
 from aiocoll._control.transport.messages import Abandoned, Admission, Report, Roster, Watch
 from aiocoll._control.transport.network import is_wildcard
 from aiocoll._core.errors import (
@@ -71,7 +71,7 @@ class Reconfiguration:
         self._label = ""
         self._began = self._deadline = 0.0
         self._recruiting: asyncio.Task[None] | None = None
-        self._reservation: Call | None = None
+        self._reservation: ClientConnection | None = None
 
     @property
     def is_idle(self) -> bool:

@@ -9,9 +9,9 @@ from functools import partial
 
 from aiocoll._control.deadline import ANSWER_SECONDS, until, with_grace
 from aiocoll._control.rendezvous import server
-from aiocoll._control.rendezvous.calls import Call
-from aiocoll._control.rendezvous.endpoints import Endpoint
+from aiocoll._control.rendezvous.client_connection import ClientConnection
 from aiocoll._control.rendezvous.listing import Listing
+from aiocoll._control.rendezvous.locations import Location
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.transport.messages import (
     Joiners,
@@ -44,10 +44,10 @@ class RendezvousClient:
         self.locator = locator
         self.server: server.RendezvousServer | None = None  # In which it has a share.
         self._name = name
-        self._calls: set[Call] = set()
-        self._kept: Call | None = None
-        self.kept_open: asyncio.Task[None] | None = None  # It ends with that call.
-        self._refusal: str | None = None  # Why the last call was turned down, if it was.
+        self._connections: set[ClientConnection] = set()
+        self._kept: ClientConnection | None = None
+        self.kept_open: asyncio.Task[None] | None = None  # It ends with that connection.
+        self._refusal: str | None = None  # Why the last connection was turned down, if it was.
         # One watch serves all who wait for joiners. Its future says that none has come so far.
         self._watch: tuple[asyncio.Task[int], asyncio.Future[None]] | None = None
         self._watchers = 0
@@ -82,16 +82,16 @@ class RendezvousClient:
         if self._listed is not None and self._closing is None:
             self._listing.resend(self._listed)
 
-    def keep_open(self, call: Call) -> None:
+    def keep_open(self, connection: ClientConnection) -> None:
         """Let one of `attempts` last until this is closed."""
-        self._kept, self.kept_open = call, asyncio.create_task(call.ended())
+        self._kept, self.kept_open = connection, asyncio.create_task(connection.ended())
 
     async def local_ip(self, deadline: float) -> str:
         """Where to listen so that those who come to the rendezvous can call."""
         async with self._for_newcomers() as attempts, until(with_grace(deadline)):
-            async for call in attempts:
-                if await call.connect():
-                    return call.endpoint.local_ip
+            async for connection in attempts:
+                if await connection.connect():
+                    return connection.location.local_ip
             raise RendezvousError("the group was closed")
 
     async def count_joiners(self, deadline: float) -> int:
@@ -110,25 +110,27 @@ class RendezvousClient:
                 self._watch[0].cancel()
                 self._watch = None
 
-    async def recruit(self, wanted: Watch, deadline: float) -> tuple[Call | None, Recruits]:
-        """Reserve newcomers, until the caller admits them or hangs the call up."""
+    async def recruit(
+        self, wanted: Watch, deadline: float
+    ) -> tuple[ClientConnection | None, Recruits]:
+        """Reserve newcomers, until the caller admits them or ends the connection."""
         if wanted.at_once:
             return await self._recruit_at_once(wanted)
         waiting, count = None, wanted.count
         async with self._for_newcomers() as attempts:
             with suppress(TimeoutError):
                 async with until(with_grace(deadline)):
-                    async for call in attempts:
+                    async for connection in attempts:
                         waiting = None
-                        answer = await call.ask(wanted)
+                        answer = await connection.ask(wanted)
                         while isinstance(answer, Joiners):
                             waiting = answer.count
-                            answer = await call.receive()
+                            answer = await connection.receive()
                         if isinstance(answer, Refused):
                             raise RendezvousError(answer.reason)
                         if isinstance(answer, Recruits) and len(answer.joiners) == count:
-                            self._calls.remove(call)
-                            return call, answer
+                            self._connections.remove(connection)
+                            return connection, answer
             if waiting is None:
                 raise TimeoutError
             raise RendezvousError(
@@ -136,10 +138,10 @@ class RendezvousClient:
                 "join_running() and this name, address and token, or raise join_timeout"
             )
 
-    def host(self, endpoint: Endpoint) -> None:
+    def host(self, location: Location) -> None:
         """Start the rendezvous, unless another process has the address."""
         if self.server is None:
-            self.server = server.host(endpoint, self.locator.keys)
+            self.server = server.host(location, self.locator.keys)
 
     def warn_of_silence(self, why: object) -> None:
         """For a call that admits nobody, and would otherwise not say why. Only the first time."""
@@ -153,40 +155,42 @@ class RendezvousClient:
             )
 
     async def attempts(
-        self, hosting: bool, on_move: Callable[[Call], None] | None
-    ) -> AsyncGenerator[Call]:
-        """Give a new call after each that has ended, until this is closed.
+        self, hosting: bool, on_move: Callable[[ClientConnection], None] | None
+    ) -> AsyncGenerator[ClientConnection]:
+        """Give a new connection after each that has ended, until this is closed.
 
-        ``on_move`` must end a call whose address now leads elsewhere. With ``None``, nobody awaits
-        the outcome: attempts are rare, and a call that is up costs nothing.
+        ``on_move`` must end one whose address now leads elsewhere. With ``None``, nobody awaits
+        the outcome: attempts are rare, and a connection that is up costs nothing.
         """
         least, share, most = _AWAITED_PAUSE if on_move else _LISTING_PAUSE
         heard, last = 0.0, None
         while self._closing is None:
-            if (endpoint := await self.locator.current()) is None:
+            if (location := await self.locator.current()) is None:
                 continue
-            if endpoint is not last:
-                heard, last = time.monotonic(), endpoint
-            if self.server is not None and self.server.endpoint.address != endpoint.address:
+            if location is not last:
+                heard, last = time.monotonic(), location
+            if self.server is not None and self.server.location.address != location.address:
                 await self._stop_hosting()
             if self._closing is not None:
                 return
             if hosting:
-                self.host(endpoint)
-            self._calls.add(call := Call(endpoint, self.locator.keys))
+                self.host(location)
+            self._connections.add(connection := ClientConnection(location, self.locator.keys))
             watcher = None
             if on_move and self.locator.is_named:
-                watcher = asyncio.create_task(self.locator.watch(endpoint, partial(on_move, call)))
+                watcher = asyncio.create_task(
+                    self.locator.watch(location, partial(on_move, connection))
+                )
             try:
-                yield call
+                yield connection
             finally:
                 if watcher is not None:
                     watcher.cancel()
-                if call in self._calls and call is not self._kept:
-                    self._calls.remove(call)
-                    call.hang_up()
-            self._refusal = call.refusal
-            if call.answered:
+                if connection in self._connections and connection is not self._kept:
+                    self._connections.remove(connection)
+                    connection.hang_up()
+            self._refusal = connection.refusal
+            if connection.answered:
                 heard = time.monotonic()
             await asyncio.sleep(min(max(share * (time.monotonic() - heard), least), most))
 
@@ -196,8 +200,8 @@ class RendezvousClient:
         return self._closing
 
     async def _close(self) -> None:
-        for call in self._calls:
-            call.hang_up()
+        for connection in self._connections:
+            connection.hang_up()
         if self._listed is not None:
             await self._listing.remove(self._listed)
         await self._stop_hosting()
@@ -207,38 +211,38 @@ class RendezvousClient:
         if hosted is not None:
             await hosted.release()
 
-    async def _recruit_at_once(self, wanted: Watch) -> tuple[Call | None, Recruits]:
+    async def _recruit_at_once(self, wanted: Watch) -> tuple[ClientConnection | None, Recruits]:
         try:
             async with (
-                aclosing(self.attempts(True, Call.hang_up)) as attempts,
+                aclosing(self.attempts(True, ClientConnection.hang_up)) as attempts,
                 asyncio.timeout(ANSWER_SECONDS),
             ):
-                if call := await anext(attempts, None):
-                    if isinstance(answer := await call.ask(wanted), Recruits):
-                        self._calls.remove(call)
-                        return call, answer
-                    self.warn_of_silence(call.refusal)
+                if connection := await anext(attempts, None):
+                    if isinstance(answer := await connection.ask(wanted), Recruits):
+                        self._connections.remove(connection)
+                        return connection, answer
+                    self.warn_of_silence(connection.refusal)
         except (OSError, RendezvousError) as error:  # TimeoutError is one.
             self.warn_of_silence(error)
         return None, Recruits([])
 
     async def _await_joiners(self, empty: asyncio.Future[None]) -> int:
         async with self._for_newcomers() as attempts:
-            async for call in attempts:
-                answer = await call.ask(Watch(self._name, 0))
+            async for connection in attempts:
+                answer = await connection.ask(Watch(self._name, 0))
                 while isinstance(answer, Joiners):
                     if answer.count:
                         return answer.count
                     if not empty.done():
                         empty.set_result(None)
-                    answer = await call.receive()
+                    answer = await connection.receive()
         return 0
 
     @asynccontextmanager
-    async def _for_newcomers(self) -> AsyncIterator[AsyncIterator[Call]]:
+    async def _for_newcomers(self) -> AsyncIterator[AsyncIterator[ClientConnection]]:
         """Give `attempts`, and explain a failure or a time-out."""
         try:
-            async with aclosing(self.attempts(True, Call.hang_up)) as attempts:
+            async with aclosing(self.attempts(True, ClientConnection.hang_up)) as attempts:
                 yield attempts
         except (OSError, RendezvousError) as error:
             if not (why := str(error) or self._refusal):

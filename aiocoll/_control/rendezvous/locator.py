@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from aiocoll._control.rendezvous.endpoints import Endpoint, locate
+from aiocoll._control.rendezvous.locations import Location, locate
 from aiocoll._control.transport import greeting, network
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys
@@ -22,9 +22,9 @@ async def is_reachable(address: Address) -> bool:
     with contextlib.suppress(OSError, RendezvousError):
         async with asyncio.timeout(_REACH_SECONDS):
             # Nothing is sent, so no address needs a token.
-            endpoint = await locate(address, has_token=True)
+            location = await locate(address, has_token=True)
             while True:
-                if (to := endpoint.find()) and (to.path or await greeting.host_answers(to)):
+                if (to := location.find()) and (to.path or await greeting.host_answers(to)):
                     return True
                 await asyncio.sleep(_MIN_PAUSE)
     return False
@@ -35,7 +35,7 @@ class Locator:
 
     def __init__(self, address: Address, keys: Keys | None) -> None:
         self.address = address
-        self.endpoint: Endpoint | None = None
+        self.location: Location | None = None
         self.keys = keys  # Of the token, if there is one.
         self.is_named = bool(address.host) and network.needs_lookup(address.host)
         self._began = self._due = time.monotonic()
@@ -43,34 +43,34 @@ class Locator:
         self._problem = f"the lookup of the host name {address.host!r} got no answer"
         self._error: OSError | RendezvousError | None = None
 
-    async def current(self) -> Endpoint | None:
-        """Return the endpoint, which is the same object until the address leads elsewhere.
+    async def current(self) -> Location | None:
+        """Return the location, which is the same object until the address leads elsewhere.
 
         Only while there is none yet does it wait for the resolver, and may it return ``None``.
         """
-        if self.endpoint is None:
+        if self.location is None:
             await asyncio.sleep(min(self._due - time.monotonic(), _MIN_PAUSE))
-        may_change = self.endpoint is None or self.is_named
+        may_change = self.location is None or self.is_named
         if may_change and self._lookup is None and time.monotonic() >= self._due:
             self._lookup = asyncio.create_task(self._look_up())
-        if self.endpoint is None and self._lookup is not None:
+        if self.location is None and self._lookup is not None:
             await asyncio.shield(self._lookup)
         if self._error is not None:
             raise self._error.with_traceback(None)
-        return self.endpoint
+        return self.location
 
-    async def watch(self, endpoint: Endpoint, on_change: Callable[[], None]) -> None:
-        """Call ``on_change`` once the address leaves ``endpoint``."""
+    async def watch(self, location: Location, on_change: Callable[[], None]) -> None:
+        """Call ``on_change`` once the address leaves ``location``."""
         with contextlib.suppress(OSError, RendezvousError):  # The caller meets it next.
-            while await self.current() is endpoint:
+            while await self.current() is location:
                 await asyncio.sleep(max(self._due - time.monotonic(), _MIN_PAUSE))
         on_change()
 
     async def diagnose(self) -> str:
         """Say what stands in the way of a rendezvous that does not answer."""
-        if self.endpoint is None:
+        if self.location is None:
             return self._problem
-        if (target := self.endpoint.find()) is None:
+        if (target := self.location.find()) is None:
             return f"no running process has written {self.address.path}"
         return await greeting.describe_silence(target)
 
@@ -78,8 +78,8 @@ class Locator:
         self._error = None
         try:
             found = await locate(self.address, self.keys is not None)
-            if self.endpoint is None or found.address != self.endpoint.address:
-                self.endpoint = found
+            if self.location is None or found.address != self.location.address:
+                self.location = found
         except network.UnreachableError as error:
             self._problem = str(error)
         except (OSError, RendezvousError) as error:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from aiocoll._control.rendezvous.endpoints import Endpoint, fill_in_ips, locate
+from aiocoll._control.rendezvous.locations import Location, fill_in_ips, locate
 from aiocoll._control.rendezvous.state import Rendezvous
 from aiocoll._control.rendezvous.waitlist import Reply
 from aiocoll._control.transport import messages as msg
@@ -27,13 +27,13 @@ _servers: dict[Address, "RendezvousServer"] = {}
 os.register_at_fork(after_in_child=_servers.clear)
 
 
-def host(endpoint: Endpoint, keys: Keys | None) -> "RendezvousServer | None":
+def host(location: Location, keys: Keys | None) -> "RendezvousServer | None":
     """Take a share in this process's rendezvous there; ``None`` if another has the address."""
-    server = _servers.get(endpoint.address)
+    server = _servers.get(location.address)
     try:
         with ExitStack() as held:
-            if server is None and (bound := endpoint.bind(held)):
-                server = RendezvousServer(endpoint, bound, keys, held)
+            if server is None and (bound := location.bind(held)):
+                server = RendezvousServer(location, bound, keys, held)
                 _servers[server.address] = server
     except OSError as error:
         # A host that is dying may free its port before its socket for the secret.
@@ -49,7 +49,7 @@ class RendezvousServer:
     """A rendezvous and its socket, which serve for as long as anyone has a share in them."""
 
     def __init__(
-        self, endpoint: Endpoint, bound: socket.socket, keys: Keys | None, held: ExitStack
+        self, location: Location, bound: socket.socket, keys: Keys | None, held: ExitStack
     ) -> None:
         here, own = Address.of(bound), keys
         # Beyond loopback, a listener takes a token or AIOCOLL_INSECURE=1.
@@ -58,10 +58,10 @@ class RendezvousServer:
             same_user.serve(here, own.secret, held)
         self._listener = Listener(bound, Options(HEARTBEAT_TIMEOUT, own))
         self._held = held.pop_all()
-        self.address = here if endpoint.address.scheme == "tcp" else endpoint.address
+        self.address = here if location.address.scheme == "tcp" else location.address
         self.keys = keys
         self.shares = 0
-        self.endpoint = endpoint
+        self.location = location
         # An IP address is still the same host's after a reboot, which an identity is not.
         anywhere = network.is_wildcard(here.host)
         self._state = Rendezvous(network.host_identity() if anywhere else here.host.encode())
@@ -141,10 +141,10 @@ def serve_rendezvous(
 async def _start(address: Address, token: str | None) -> RendezvousServer:
     try:
         keys = await derive(token)
-        endpoint = await locate(address, keys is not None)
+        location = await locate(address, keys is not None)
         # A rank that looks for the rendezvous holds a file's lock for a moment.
         for _ in range(5):
-            if (server := host(endpoint, keys)) is not None:
+            if (server := host(location, keys)) is not None:
                 return server
             await asyncio.sleep(0.01)
         raise RendezvousError("it is in use. Stop the program that has it, or choose another")

@@ -12,8 +12,8 @@ from aiocoll._backends.proof import pairs_of
 from aiocoll._control import ControlChannel, joining, parse_address
 from aiocoll._control.membership import pacing
 from aiocoll._control.membership.exchange import Gatherer
-from aiocoll._control.rendezvous.calls import Call
 from aiocoll._control.rendezvous.client import RendezvousClient
+from aiocoll._control.rendezvous.client_connection import ClientConnection
 from aiocoll._control.rendezvous.locator import Locator
 from aiocoll._control.transport import messages as msg
 from aiocoll._control.transport import network
@@ -68,7 +68,7 @@ async def test_the_largest_group_is_listed_though_its_ranks_differ_in_everything
     roster, locator = msg.Roster.pack("id", members), Locator(parse_address(free_address()), None)
     client = RendezvousClient("g", locator, hosting=True)
     client.advertise(roster, dict.fromkeys(range(1, MAX_RANKS), True))
-    call = Call(await locator.current(), None)
+    call = ClientConnection(await locator.current(), None)
     try:
         async with asyncio.timeout(5):
             while not (overview := await call.ask(msg.StatusQuery())) or not overview.live:

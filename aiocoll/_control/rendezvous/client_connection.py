@@ -4,7 +4,7 @@ import asyncio
 import time
 from functools import partial
 
-from aiocoll._control.rendezvous.endpoints import Endpoint
+from aiocoll._control.rendezvous.locations import Location
 from aiocoll._control.rendezvous.server import HEARTBEAT_TIMEOUT
 from aiocoll._control.transport import greeting, network, same_user
 from aiocoll._control.transport import messages as msg
@@ -14,23 +14,23 @@ from aiocoll._control.transport.sockets import Dialer, Options
 from aiocoll._core.errors import RendezvousError
 
 
-class Call:
+class ClientConnection:
     """One connection, read as a stream. Without ``keys``, it first asks for those of this user."""
 
-    def __init__(self, endpoint: Endpoint, keys: Keys | None) -> None:
-        self.endpoint = endpoint
+    def __init__(self, location: Location, keys: Keys | None) -> None:
+        self.location = location
         self.keys = keys
         self.heartbeat_timeout = HEARTBEAT_TIMEOUT
         self.answered = False
-        self.refusal: str | None = None  # Why the callee would not have this token or user.
+        self.refusal: str | None = None  # Why the other end would not have this token or user.
         # Frames, and whether the connection has come up or gone down.
         self._inbox: asyncio.Queue[bytes | bool] = asyncio.Queue()
         self._dialer: Dialer | None = None
         self._fetch: asyncio.Task[bytes | None] | None = None
 
     async def connect(self, patience: float = HEARTBEAT_TIMEOUT) -> bool:
-        """Say whether the callee was reached, and accepted the handshake."""
-        if (address := self.endpoint.find()) is None:
+        """Say whether the other end was reached, and accepted the handshake."""
+        if (address := self.location.find()) is None:
             return False
         token_keys = self.keys
         if token_keys is None and not await self._get_keys(address):

@@ -15,8 +15,8 @@ from aiocoll._core import forking
 from aiocoll._core.errors import RendezvousError, name_ranks
 
 
-class Endpoint:
-    """A resolved address that can be called. At each kind below, a rendezvous can be hosted."""
+class Location:
+    """A resolved address to connect to. At each kind below, a rendezvous can be hosted."""
 
     # Where a rank that meets here listens, once ``find`` has succeeded. On the host of a
     # rendezvous that listens on every interface it is a wildcard, until ``fill_in_ips``.
@@ -39,10 +39,10 @@ class Endpoint:
         return self.address
 
 
-async def locate(address: Address, has_token: bool) -> Endpoint:
+async def locate(address: Address, has_token: bool) -> Location:
     if address.scheme != "tcp":
-        return (_IpcEndpoint if address.scheme == "ipc" else _FileEndpoint)(address, has_token)
-    return _TcpEndpoint(address, has_token, network.plain(await network.resolve(address.host)))
+        return (_IpcLocation if address.scheme == "ipc" else _FileLocation)(address, has_token)
+    return _TcpLocation(address, has_token, network.plain(await network.resolve(address.host)))
 
 
 def fill_in_ips(roster: Roster, reached_at: Sequence[str]) -> None:
@@ -73,7 +73,7 @@ def check_reachable(roster: Roster) -> None:
         )
 
 
-class _TcpEndpoint(Endpoint):
+class _TcpLocation(Location):
     """A port of the host that has this ``ip``."""
 
     def __init__(self, address: Address, has_token: bool, ip: str) -> None:
@@ -106,7 +106,7 @@ class _TcpEndpoint(Endpoint):
         return self._target
 
 
-class _IpcEndpoint(Endpoint):
+class _IpcLocation(Location):
     """A Unix socket. It is bound here, because libzmq would take the path from a live owner."""
 
     def bind(self, held: contextlib.ExitStack) -> socket.socket | None:
@@ -136,7 +136,7 @@ class _IpcEndpoint(Endpoint):
         return True
 
 
-class _FileEndpoint(Endpoint):
+class _FileLocation(Location):
     """A file in which the host writes its addresses. It keeps it locked, or the file is stale.
 
     There is a line for each address, loopback first, then one that identifies the host.
