@@ -18,3 +18,19 @@ def free_port():
 def is_listening(port):
     rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
     return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+
+
+def free_address():
+    return f"127.0.0.1:{free_port()}"
+
+
+def assert_port_is_free(address):
+    socket.create_server(("127.0.0.1", int(address.rpartition(":")[2]))).close()
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True

@@ -1,6 +1,5 @@
 """Paths that fail between live ranks, and what must not be taken for that."""
 
-import asyncio
 import contextlib
 import ctypes
 import gc
@@ -16,13 +15,11 @@ import numpy as np
 import pytest
 from components import require
 from hosts import Hosts
+from internals import FOR_GOOD
+from internals.faults import before, hide_tcp_connections
 from third_party import SOCKET, declare
 
 import aiocoll
-from aiocoll._control.membership.vote import Proposal, choose_dropped
-from aiocoll._control.transport.address import Address
-from aiocoll._log import tcp
-from aiocoll._log.paths import Paths
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -85,8 +82,8 @@ def successor(group):
 
 
 def meet_a_cut(backends, heartbeat=HEARTBEAT, blind=False):
-    if blind:  # As off Linux, or with an engine that does not use TCP.
-        tcp.connections = dict
+    if blind:
+        hide_tcp_connections(FOR_GOOD)
     groups = [join(backend, heartbeat) for backend in backends]
     Ranks.report("joined")
     Ranks.hear("cut")
@@ -206,8 +203,8 @@ def wait_for_a_slow_message(service):
         socket.create_server(("", SERVICE_PORT), backlog=0),
         aiocoll.join(backend="socket", heartbeat_timeout=HEARTBEAT) as group,
         call_a_full_server(service) if group.rank == 0 else contextlib.nullcontext(),
-        mock.patch.object(tcp.Probes, "send", autospec=True, side_effect=tcp.Probes.send) as probe,
     ):
+        before(FOR_GOOD, "probing a path", probe := mock.Mock())
         Ranks.report("joined")
         Ranks.hear("capped")
         sent = np.arange(2**20, dtype="f4")
@@ -235,65 +232,3 @@ def test_a_slow_link_a_pause_a_held_gil_and_a_stuck_service_are_no_cut(hosts, st
             time.sleep(seconds)
         job.tell("resumed")
         assert job.results()[1]  # The sender did have doubts.
-
-
-@pytest.mark.parametrize(
-    ("answered", "retries", "allowance", "moves", "due"),
-    [
-        pytest.param(False, 1, 0, False, 8, id="cut"),
-        pytest.param(False, 1, 2.5, False, 20, id="cut behind a long queue"),
-        pytest.param(False, 1, 0, True, None, id="slow"),
-        pytest.param(True, 1, 0, False, None, id="late receiver"),
-        pytest.param(True, 4, 0, False, 12, id="firewall"),
-    ],
-)
-def test_the_step_at_which_a_route_counts_as_cut(answered, retries, allowance, moves, due):
-    addresses = [Address("tcp", f"10.213.0.{host + 1}", 1) for host in range(2)]
-    control = mock.Mock(rank=0, size=2, hosts=[b"0", b"1"], gone=())
-    control.listens_at = addresses.__getitem__
-    paths, steps, cuts = Paths(control, heartbeat_timeout=1), [], []
-    paths.on_cut = lambda host: cuts.append((host, len(steps)))
-
-    def connections():
-        route, carried = tcp.Route(addresses[0].host, addresses[1].host), moves * len(steps)
-        return {3: tcp.Connection(route, 1, carried, True, retries, 100, allowance)}
-
-    async def take_a_step(seconds):
-        steps.append(seconds)
-        if len(steps) < 30:
-            paths.watch()
-
-    async def watch():
-        paths.watch()
-        await paths._watching
-
-    with (
-        mock.patch.multiple(tcp.Probes, send=mock.DEFAULT, answered=lambda _: answered),
-        mock.patch.object(tcp, "connections", connections),
-        mock.patch("aiocoll._log.paths.asyncio", wraps=asyncio, sleep=take_a_step),
-    ):
-        asyncio.run(watch())
-    assert cuts[:1] == ([(1, due)] if due else [])
-
-
-@pytest.mark.parametrize(
-    ("placement", "cuts", "dropped"),
-    [
-        ([0, 1, 2], [], []),
-        ([0, 1, 2], [(1, 2)], [2]),
-        ([0, 1, 2], [(2, 1)], [2]),
-        ([0, 1, 2], [(1, 7)], []),  # A host that has no survivors.
-        ([0, 1, 2, 2], [(1, 2)], [1]),
-        ([0, 1, 2, 3], [(1, 0), (2, 0)], [0]),
-        ([0, 0, 0, 3, 4], [(3, 0), (4, 0)], [3, 4]),
-        ([0, 1, 2, 3, 4], [(0, 1), (1, 2), (2, 3), (3, 4)], [1, 3]),
-        (range(200), [(5, other) for other in range(6, 200)] + [(1, 2)], [2, 5]),
-        (range(200), [(a, b) for a in range(30) for b in range(30, 200)], range(30)),
-    ],
-)
-def test_the_vote_drops_the_fewest_ranks(placement, cuts, dropped):
-    proposals = {
-        rank: Proposal("", b"", 0, 0, 1, host, tuple(b for a, b in cuts if a == host))
-        for rank, host in enumerate(placement)
-    }
-    assert list(choose_dropped(proposals)) == list(dropped)

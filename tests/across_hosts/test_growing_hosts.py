@@ -1,40 +1,34 @@
 """A group that formed on one host grows onto another. The hosts are network namespaces."""
 
 import os
-import time
 
 import pytest
 from hosts import Hosts
+from own_addresses import noted_addresses
 
-from aiocoll._control import JoinSpec, join_channel, join_running_channel, parse_address
-from aiocoll._core import reactor
+import aiocoll
 
 pytestmark = [pytest.mark.timeout(90), pytest.mark.usefixtures("forked_ranks")]
 
 TOKEN = "0123456789abcdef" * 2
 
 
-async def grow(name, size, inside, outside):
-    rank = int(os.environ["AIOCOLL_RANK"])
-    if rank == 2:
-        spec = JoinSpec(name, 0, 1, parse_address(outside), TOKEN, 30, 10)
-        channel = await join_running_channel(spec, b"")
-    elif rank < size:
-        spec = JoinSpec(name, rank, size, parse_address(inside), TOKEN, 30, 10)
-        first = await join_channel(spec, b"")
-        shrunk, _ = await first.shrink(None, time.monotonic() + 30)
-        await first.close()
-        channel, _ = await shrunk.grow(1, time.monotonic() + 30)
-        await shrunk.close()
-    else:
-        return None
-    ips = await channel.exchange("ips", channel.local_address.encode())
-    await channel.close()
-    return [ip.decode() for ip in ips]
+def grow(name, size, inside, outside):
+    rank, options = int(os.environ["AIOCOLL_RANK"]), {"token": TOKEN, "backend": "zmq"}
+    with noted_addresses() as addresses_of:
+        if rank == 2:
+            joining = aiocoll.join_running(name, address=outside, **options)
+        elif rank < size:
+            first = aiocoll.join(name, rank=rank, world_size=size, address=inside, **options)
+            joining = first.wait().shrink().wait().grow()
+        else:
+            return None
+        with joining as group:
+            return addresses_of(group)
 
 
 def grow_each(cases):
-    return [reactor.spawn(grow(f"g{n}", *case)).result() for n, case in enumerate(cases)]
+    return [grow(f"g{n}", *case) for n, case in enumerate(cases)]
 
 
 def test_ranks_that_met_on_loopback_get_an_address_that_the_newcomer_reaches(tmp_path):

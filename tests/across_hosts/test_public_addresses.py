@@ -6,31 +6,16 @@ from logging.handlers import BufferingHandler
 
 import numpy as np
 import pytest
+from aiocoll_zmq import ZmqBackend
 from hosts import Hosts
 from third_party import keep_only
 
 import aiocoll
-from aiocoll._backends import discovery
-from aiocoll._backends.privacy import find_public
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
 PUBLIC = ["198.51.100.1", "198.51.100.2"]
 COUNT = 20_000  # Too many elements to travel with the match.
-PRIVATE_IPS = """
-    127.0.0.1 127.9.9.9 10.0.0.1 172.16.0.1 172.31.255.254 192.168.1.1 100.64.0.1 100.127.255.254
-    169.254.3.4 ::1 fc00::1 fd12::1 fe80::1 fe80::1%eth0 ::ffff:10.0.0.1
-"""
-PUBLIC_IPS = """
-    8.8.8.8 11.0.0.1 172.15.255.255 172.32.0.1 192.169.0.1 100.63.255.255 100.128.0.1 198.18.0.1
-    198.51.100.1 203.0.113.1 2001:db8::1 2600::1 fec0::1 ::ffff:8.8.8.8 64:ff9b::10.0.0.1
-"""
-
-
-def test_which_addresses_are_private():
-    assert find_public(PRIVATE_IPS.split()) is None
-    for ip in PUBLIC_IPS.split():
-        assert find_public(["10.0.0.1", ip]) == ip
 
 
 @pytest.fixture
@@ -72,7 +57,7 @@ def choices(private):
     def refuse(*_):
         raise OSError("no cable")
 
-    discovery.load("zmq").__init__ = refuse
+    ZmqBackend.__init__ = refuse
     with pytest.raises(aiocoll.BackendError) as failure:
         aiocoll.join("failing", address=f"{PUBLIC[0]}:29502").wait()
     return found, str(failure.value)

@@ -1,6 +1,5 @@
 """Groups that span hosts. Every address beyond loopback here is inside a namespace."""
 
-import asyncio
 import os
 import subprocess
 import sys
@@ -8,10 +7,10 @@ import time
 
 import pytest
 from hosts import Hosts
+from own_addresses import noted_addresses
 
-from aiocoll import PeerLostError, RendezvousError
-from aiocoll._control import JoinSpec, join_channel, parse_address
-from aiocoll._core import reactor
+import aiocoll
+from aiocoll import RendezvousError
 from aiocoll.testing import Ranks
 
 pytestmark = [pytest.mark.timeout(90), pytest.mark.usefixtures("forked_programs")]
@@ -27,33 +26,28 @@ def hosts(monkeypatch):
         yield made
 
 
-def wait(coroutine):
-    return reactor.spawn(coroutine).result()
+def join(address, token, **options):
+    return aiocoll.join(address=address, token=token, backend="zmq", join_timeout=30, **options)
 
 
-async def join(address, token, heartbeat=10):
-    # Below the public API, which would also need a backend that crosses hosts.
-    rank, size = int(os.environ["AIOCOLL_RANK"]), int(os.environ["AIOCOLL_WORLD_SIZE"])
-    spec = JoinSpec("g", rank, size, parse_address(address), token, 30, heartbeat)
-    return await join_channel(spec, b"")
-
-
-async def meet(address, token):
-    try:
-        channel = await join(address, token)
-    except RendezvousError as error:
-        return str(error)
-    ips = await channel.exchange("ips", channel.local_address.encode())
-    await channel.close()
-    return [ip.decode() for ip in ips]
+def meet(address, token, started=lambda: None):
+    with noted_addresses() as addresses_of:
+        try:
+            joining = join(address, token)
+            started()
+            with joining as group:
+                return addresses_of(group)
+        except RendezvousError as error:
+            return str(error)
 
 
 def meet_at_each(cases):
     """A case is an address for each rank, a token and a value for AIOCOLL_INSECURE."""
     outcomes = []
+    os.environ.pop("AIOCOLL_TOKEN", None)
     for addresses, token, insecure in cases:
         os.environ["AIOCOLL_INSECURE"] = insecure
-        outcomes.append(wait(meet(addresses[int(os.environ["AIOCOLL_RANK"])], token)))
+        outcomes.append(meet(addresses[int(os.environ["AIOCOLL_RANK"])], token))
     return outcomes
 
 
@@ -82,9 +76,7 @@ def test_every_kind_of_address_gives_every_rank_one_that_the_others_reach(hosts,
 
 
 def meet_by_name(address):
-    meeting = reactor.spawn(meet(address, TOKEN))
-    Ranks.report("started")
-    return meeting.result()
+    return meet(address, TOKEN, lambda: Ranks.report("started"))
 
 
 def test_ranks_outlast_a_name_that_leads_nowhere_at_first(hosts):
@@ -157,20 +149,16 @@ def test_a_rendezvous_on_a_host_without_ranks(hosts, tmp_path):
     assert right == [[hosts.ips[1]] * 2] * 2
 
 
-def exchange_after_the_cut(address):
-    channel = wait(join(address, TOKEN, heartbeat=1))
+def wait_for_the_cut(address):
+    group = join(address, TOKEN, heartbeat_timeout=1).wait()
     Ranks.report("joined")
-    Ranks.hear("cut")
-    with pytest.raises(PeerLostError) as caught:
-        wait(asyncio.wait_for(channel.exchange("never", b""), 30))
-    return list(caught.value.ranks)
+    return group.wait_lost().wait(30)
 
 
 def test_heartbeats_notice_a_cut_in_an_encrypted_link(hosts):
-    with hosts.ranks(exchange_after_the_cut, [0, 1], f"{hosts.ips[0]}:7001") as job:
+    with hosts.ranks(wait_for_the_cut, [0, 1], f"{hosts.ips[0]}:7001") as job:
         job.expect("joined")
         hosts.cut(1)
-        job.tell("cut")
         assert job.results() == [[1], [0]]
 
 
@@ -179,11 +167,11 @@ def count_sockets_in_a_child(addresses):
         rows = subprocess.check_output(["ss", "-Htanp"], text=True)
         return rows.count(f"pid={os.getpid()},")
 
-    channel = wait(join(addresses[int(os.environ["AIOCOLL_RANK"])], TOKEN))
+    group = join(addresses[int(os.environ["AIOCOLL_RANK"])], TOKEN).wait()
     if (child := os.fork()) == 0:
         os._exit(count())
     counts = count(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    wait(channel.exchange("done", b""))
+    group.barrier().wait()
     return counts
 
 

@@ -1,14 +1,10 @@
-"""Shared by the tests that use real sockets."""
+"""The control plane alone, over real sockets: channels, with no log and no backend."""
 
 import asyncio
-import contextlib
 import functools
-import socket
 import time
 
-import zmq
-from ports import free_port
-from zmq.utils import z85
+from ports import free_address
 
 from aiocoll._control import JoinSpec, join_channel, parse_address
 from aiocoll._core import reactor
@@ -24,26 +20,6 @@ def on_reactor(test):
 
 def soon(seconds=20):
     return time.monotonic() + seconds
-
-
-def free_address():
-    return f"127.0.0.1:{free_port()}"
-
-
-def assert_port_is_free(address):
-    socket.create_server(("127.0.0.1", parse_address(address).port)).close()
-
-
-@contextlib.contextmanager
-def caller(address, secrets):
-    with zmq.Context() as context, context.socket(zmq.DEALER) as sock:
-        sock.linger = 0
-        if secrets is not None:
-            sock.curve_serverkey = zmq.curve_public(z85.encode(secrets.server))
-            sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
-            sock.routing_id = secrets.new_name()
-        sock.connect(str(parse_address(address)))
-        yield sock
 
 
 def join(address, rank, size, name="g", timeout=20, heartbeat=10, offer=b""):

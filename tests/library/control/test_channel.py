@@ -1,10 +1,12 @@
 import asyncio
+import os
 import random
 
 import pytest
-from control_helpers import Recorder, close, form, gather_ranks, on_reactor, soon
+from control_helpers import Recorder, close, form, gather_ranks, join, on_reactor, soon
+from ports import free_address
 
-from aiocoll._core.errors import GroupClosedError, PeerLostError
+from aiocoll import GroupClosedError, PeerLostError
 
 
 @on_reactor
@@ -123,3 +125,33 @@ async def test_messages_longer_than_a_frame_arrive_whole():
         exchanges = (channel.exchange("long", parts[channel.rank]) for channel in channels)
         assert await asyncio.gather(*exchanges) == [parts] * 2
     await close(*channels)
+
+
+@on_reactor
+async def test_each_rank_gets_every_offer_and_all_know_one_id_that_no_other_group_has():
+    address, ids = free_address(), set()
+    for _ in range(2):
+        offers = b"own", b"same", b"same"
+        channels = await asyncio.gather(*(join(address, r, 3, offer=offers[r]) for r in range(3)))
+        assert {(each.offers, each.local_address) for each in channels} == {(offers, "127.0.0.1")}
+        ids |= {each.id for each in channels}
+        await close(*channels)
+    assert len(ids) == 2
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
+@on_reactor
+async def test_descriptors_are_all_returned_and_a_group_of_one_opens_none():
+    async def descriptors():
+        await asyncio.sleep(0.2)  # libzmq closes them on its own thread.
+        return len(os.listdir("/proc/self/fd"))
+
+    address = free_address()
+    await close(*await form(3, address))
+    before = await descriptors()
+    for _ in range(20):
+        await close(*await form(3, address))
+    alone = await join(address, 0, 1)
+    assert await alone.exchange("tag", b"x") == [b"x"]
+    assert await descriptors() <= before
+    await alone.close()

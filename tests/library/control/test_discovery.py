@@ -1,10 +1,14 @@
 import os
+import re
+from unittest import mock
 
 import pytest
+from commands import discovered, info, status
+from ports import free_address
+from waiting import eventually, failure, give_up
 
-from aiocoll._control import parse_address
-from aiocoll._core.errors import RendezvousError
-from aiocoll._launch.environment import Placement, discover
+import aiocoll
+from aiocoll import RendezvousError
 
 OWN = {"AIOCOLL_RANK": " 1 ", "AIOCOLL_WORLD_SIZE": "2\n", "AIOCOLL_ADDRESS": " localhost:1 "}
 GENERIC = {"RANK": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "::1", "MASTER_PORT": " 29500"}
@@ -21,8 +25,8 @@ GENERIC = {"RANK": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "::1", "MASTER_PORT": 
     ],
 )
 def test_addresses_have_a_canonical_form(text, canonical):
-    assert str(parse_address(text)) == canonical
-    assert parse_address(canonical) == parse_address(text)
+    for each in text, canonical:
+        assert discovered(OWN | {"AIOCOLL_ADDRESS": each})[2] == canonical
 
 
 @pytest.mark.parametrize(
@@ -34,44 +38,58 @@ def test_addresses_have_a_canonical_form(text, canonical):
         ("::1:29500", "brackets"),
         (":29500", "not a host"),
         ("a b:1", "not a host"),
-        ("host:65536", "port must be"),
-        ("host:-1", "port must be"),
-        ("http://host:1", "scheme"),
+        ("localhost:65536", "port must be"),
+        ("localhost:-1", "port must be"),
+        ("http://localhost:1", "scheme"),
         ("ipc://", "needs a path"),
         ("ipc:///" + "x" * 200, "at most"),
     ],
 )
 def test_bad_addresses_say_why(text, reason):
     with pytest.raises(ValueError, match=reason):
-        parse_address(text)
+        aiocoll.join(world_size=1, address=text)
 
 
 def test_nothing_gives_a_group_of_one():
-    assert discover(environ={"RANK": " ", "AIOCOLL_TOKEN": ""}) == Placement(0, 1, None, None, None)
+    blank = {"RANK": " ", "AIOCOLL_TOKEN": ""}
+    assert discovered(blank) == (0, 1, "none")
+    assert re.search(r"(?m)^token +none", info(blank))
 
 
-def test_arguments_beat_own_variables_which_beat_generic_ones():
-    def place(*args, environ):
-        found = discover(*args, environ=environ)
-        return found.rank, found.world_size, str(found.address)
+def test_own_variables_beat_generic_ones():
+    assert discovered(GENERIC) == (2, 3, "tcp://[::1]:63284")
+    assert discovered(GENERIC | OWN) == (1, 2, "tcp://localhost:1")
+    assert discovered(OWN | {"RANK": "junk", "MASTER_PORT": "junk"})[0] == 1
 
-    assert place(environ=GENERIC) == (2, 3, "tcp://[::1]:63284")
-    assert place(environ=GENERIC | OWN) == (1, 2, "tcp://localhost:1")
-    assert place(0, 5, environ=GENERIC | OWN) == (0, 5, "tcp://localhost:1")
-    assert place(None, 1, environ=GENERIC) == (0, 1, "None")
-    assert place(environ=OWN | {"RANK": "junk", "MASTER_PORT": "junk"})[0] == 1
+
+def test_arguments_beat_variables():
+    with mock.patch.dict(os.environ, GENERIC), aiocoll.join(world_size=1) as alone:
+        assert (alone.rank, alone.world_size) == (0, 1)
+        assert "address=" in str(failure(alone.grow()))
+    address = free_address()
+    with mock.patch.dict(os.environ, GENERIC | OWN, AIOCOLL_ADDRESS=address):
+        join = aiocoll.join(rank=0, world_size=5)
+    forming = [{"name": "default", "world_size": 5, "missing": [1, 2, 3, 4]}]
+    assert eventually(lambda: (status(address) or {}).get("forming") == forming)
+    give_up([join])
 
 
 def test_backend_is_normalised_and_the_token_is_not_shown():
-    found = discover(environ={"AIOCOLL_BACKEND": " SHM ", "AIOCOLL_TOKEN": "secret"})
-    assert (found.backend, found.token) == ("shm", "secret")
-    assert "secret" not in repr(found)
+    variables = {"AIOCOLL_BACKEND": " ZMQ ", "AIOCOLL_TOKEN": "secret"}
+    with mock.patch.dict(os.environ, variables), aiocoll.join() as group:
+        assert group.backends == {"cpu": "zmq"} and "secret" not in repr(group)
+    assert re.search(r"(?m)^token +set", shown := info(variables)) and "secret" not in shown
+
+
+def join_with(variables):
+    with mock.patch.dict(os.environ, variables):
+        aiocoll.join()
 
 
 @pytest.mark.parametrize("absent", GENERIC)
 def test_a_partial_set_names_what_is_missing(absent):
     with pytest.raises(RendezvousError, match=f"missing.*{absent}|{absent} is not"):
-        discover(environ=GENERIC | {absent: ""})
+        join_with(GENERIC | {absent: ""})
 
 
 @pytest.mark.parametrize(
@@ -80,7 +98,7 @@ def test_a_partial_set_names_what_is_missing(absent):
 )
 def test_a_bad_value_names_its_variable(variable, value):
     with pytest.raises(ValueError, match=f"^{variable}"):
-        discover(environ=GENERIC | {variable: value})
+        join_with(GENERIC | {variable: value})
 
 
 @pytest.mark.parametrize(
@@ -88,4 +106,4 @@ def test_a_bad_value_names_its_variable(variable, value):
 )
 def test_a_wrong_type_names_its_argument(name, value):
     with pytest.raises(TypeError, match=name):
-        discover(**{name: value}, environ={})
+        aiocoll.join(**{name: value})

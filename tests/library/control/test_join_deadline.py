@@ -6,12 +6,12 @@ import time
 from contextlib import ExitStack
 
 import pytest
-from control_helpers import free_address
+from aiocoll_zmq import ZmqBackend
+from internals.faults import before
+from ports import free_address
 
 import aiocoll
-from aiocoll._api import joining
 from aiocoll._control import ControlChannel
-from aiocoll._log.shared_memory import SharedMemory
 from aiocoll._runtime import lifecycle
 from aiocoll.testing import local_groups
 
@@ -97,14 +97,14 @@ def test_the_time_spent_waiting_for_ranks_is_not_given_again(monkeypatch, addres
 
 
 def test_a_backend_that_never_loads_ends_the_join(monkeypatch, hang):
-    monkeypatch.setattr(SharedMemory, "__init__", hang)
+    before(monkeypatch, "sharing memory", hang)
     error = failure(aiocoll.join_devices(["cpu", "cpu"], backend="shm", join_timeout=0.5))
     assert "did not end within join_timeout" in str(error)
 
 
 def test_a_plugin_that_never_imports_ends_the_join(monkeypatch, hang):
-    monkeypatch.setattr(joining, "make_offer", hang)
-    assert "loaded its backends" in str(failure(aiocoll.join(join_timeout=0.1)))
+    monkeypatch.setattr(ZmqBackend, "unavailable", hang)
+    assert "loaded its backends" in str(failure(aiocoll.join(backend="zmq", join_timeout=0.1)))
 
 
 def test_a_rank_does_not_wait_for_the_later_deadline_of_another(monkeypatch, address):

@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from control_helpers import free_address
+from ports import free_address
 from waiting import PATIENCE, assert_usable, failure, results
 
 import aiocoll

@@ -2,16 +2,19 @@
 
 import asyncio
 import socket
+import subprocess
+import sys
 import threading
 import time
+from contextlib import contextmanager
 
 import pytest
-from control_helpers import close, form, gather_ranks, join, on_reactor, soon
+from async_joins import close, form, join, on_asyncio
 from ports import free_port
+from waiting import assert_usable
 
-from aiocoll._control import JoinSpec, join_running_channel, parse_address
-from aiocoll._control.rendezvous import server
-from aiocoll._core.errors import CollectiveError, RendezvousError
+import aiocoll
+from aiocoll import CollectiveError, RendezvousError
 
 OLD, NEW = "127.0.0.2", "127.0.0.3"
 
@@ -49,19 +52,28 @@ def name(monkeypatch):
 
 
 def apply(address, timeout=20):
-    return asyncio.ensure_future(
-        join_running_channel(JoinSpec("g", 0, 1, parse_address(address), None, timeout, 10), b"")
-    )
+    options = {"address": address, "backend": "shm", "join_timeout": timeout}
+    return asyncio.ensure_future(aiocoll.join_running("g", **options))
 
 
-async def grow(channels, newcomer):
-    *old, new = await asyncio.gather(*(t.grow(1, soon()) for t in channels), newcomer)
-    grown = [*(channel for channel, _ in old), new]
-    assert await gather_ranks(grown) == [[bytes([r]) for r in range(len(grown))]] * len(grown)
+async def grow(groups, newcomer):
+    grown = await asyncio.gather(*(group.grow() for group in groups), newcomer)
+    assert_usable(grown)
     return grown
 
 
-@on_reactor
+@contextmanager
+def rendezvous(address):
+    command = [sys.executable, "-m", "aiocoll", "rendezvous", address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            assert server.stdout.readline()
+            yield
+        finally:
+            server.terminate()
+
+
+@on_asyncio
 async def test_ranks_wait_for_a_name_to_appear(name):
     forming = asyncio.ensure_future(form(3, name.address))
     await name.looked_up(6)
@@ -69,18 +81,18 @@ async def test_ranks_wait_for_a_name_to_appear(name):
     await close(*await forming)
 
 
-@on_reactor
+@on_asyncio
 async def test_waiting_ranks_and_their_host_follow_the_name(name):
     name.ip = OLD
     early = [join(name.address, rank, 3) for rank in (0, 1)]
     await name.looked_up(6)
     name.ip = NEW
-    channels = await asyncio.gather(*early, join(name.address, 2, 3))
+    groups = await asyncio.gather(*early, join(name.address, 2, 3))
     socket.create_server((OLD, name.port)).close()
-    await close(*channels)
+    await close(*groups)
 
 
-@on_reactor
+@on_asyncio
 async def test_a_rank_leaves_an_old_address_that_never_answers(name):
     name.ip = OLD
     with socket.create_server((OLD, name.port)):
@@ -91,7 +103,7 @@ async def test_a_rank_leaves_an_old_address_that_never_answers(name):
 
 
 @pytest.mark.parametrize("trouble", ["gone", "hanging"])
-@on_reactor
+@on_asyncio
 async def test_the_last_answer_stands_while_the_resolver_has_none(name, trouble):
     name.ip = OLD
     host = join(name.address, 0, 2)
@@ -100,50 +112,43 @@ async def test_the_last_answer_stands_while_the_resolver_has_none(name, trouble)
     if trouble == "hanging":
         name.answering.clear()
     await name.looked_up(1)
-    channels = await asyncio.gather(host, join(f"{OLD}:{name.port}", 1, 2))
-    await close(*await grow(channels, apply(f"{OLD}:{name.port}")), *channels)
+    groups = await asyncio.gather(host, join(f"{OLD}:{name.port}", 1, 2))
+    await close(*await grow(groups, apply(f"{OLD}:{name.port}")))
 
 
 @pytest.mark.parametrize("lost", [0, 2])
-@on_reactor
+@on_asyncio
 async def test_survivors_admit_a_newcomer_at_the_names_new_address(name, lost):
     name.ip = OLD
-    channels = await form(3, name.address)
-    await channels.pop(lost).close(clean=False)
-    survivors = [
-        channel for channel, _ in await asyncio.gather(*(t.shrink(None, soon()) for t in channels))
-    ]
+    groups = await form(3, name.address)
+    groups.pop(lost).abort()
+    survivors = await asyncio.gather(*(group.shrink() for group in groups))
     waiting = asyncio.ensure_future(survivors[0].wait_joiners(20))
     await asyncio.sleep(0.05)
     name.ip = NEW
     newcomer = apply(name.address)
     assert await waiting == 1
-    await close(*await grow(survivors, newcomer), *survivors, *channels)
+    await close(*await grow(survivors, newcomer))
 
 
-@on_reactor
+@pytest.mark.usefixtures("forked_programs")
+@on_asyncio
 async def test_a_group_grows_through_a_rendezvous_that_was_restarted_elsewhere(name):
     """The newcomer gets another secret than the members have."""
     name.ip = OLD
-    first = await server._start(parse_address(name.address), None)
-    channels = await form(2, name.address)
-    await channels[0]._rendezvous._stop_hosting()  # It has a share, being in this process.
-    await first.release()
-    name.ip = NEW
-    second = await server._start(parse_address(name.address), None)
-    grown = await grow(channels, apply(name.address))
-    await close(*channels)
-    await grown.pop(0).close(clean=False)
-    halves = await asyncio.gather(*(channel.shrink(None, soon()) for channel in grown))
-    parts = await asyncio.gather(
-        *(channel.split(0, -channel.rank, soon()) for channel, _ in halves)
-    )
-    assert await gather_ranks([channel for channel, _ in parts]) == [[b"\0", b"\1"]] * 2
-    await close(*grown, *(channel for channel, _ in (*halves, *parts)))
-    await second.release()
+    with rendezvous(f"{NEW}:{name.port}"):
+        with rendezvous(f"{OLD}:{name.port}"):
+            groups = await form(2, name.address)
+            name.ip = NEW
+        grown = await grow(groups, apply(name.address))
+        grown.pop(0).abort()
+        halves = await asyncio.gather(*(group.shrink() for group in grown))
+        parts = await asyncio.gather(*(group.split(0, -group.rank) for group in halves))
+        assert_usable(parts)
+        await close(*halves, *parts)
 
 
-@on_reactor
+@on_asyncio
 async def test_a_time_out_says_what_stood_in_the_way(name, tmp_path):
     async def reasons(address):
         joins = [join(address, 1, 2, timeout=0.2), apply(address, timeout=0.2)]
@@ -163,11 +168,11 @@ async def test_a_time_out_says_what_stood_in_the_way(name, tmp_path):
     assert time.monotonic() - began < 5
 
 
-@on_reactor
+@on_asyncio
 async def test_a_group_of_one_waits_for_its_name_and_can_close_meanwhile(name):
-    alone = await join(name.address, 0, 1)
+    alone = await join(name.address, 0, 1, timeout=0.3)
     with pytest.raises(RendezvousError, match="does not resolve"):
-        await alone.grow(1, 0)
+        await alone.grow()
     waiting = asyncio.ensure_future(alone.wait_joiners(3600))
     await name.looked_up(1)
     await alone.close()

@@ -3,7 +3,8 @@
 import asyncio
 
 import pytest
-from control_helpers import close, form, free_address, on_reactor, soon
+from control_helpers import close, form, on_reactor, soon
+from ports import free_address
 
 from aiocoll import RendezvousError
 from aiocoll._control import JoinSpec, join_running_channel, parse_address

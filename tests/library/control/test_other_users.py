@@ -1,6 +1,5 @@
 """Without a token, a job is its user's alone. Each test runs in a network namespace of its own."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -9,26 +8,23 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from control_helpers import close, form, free_address, gather_ranks, on_reactor
+from commands import invoke, status
+from control_helpers import close, form, gather_ranks, on_reactor
 from hosts import Hosts
+from ports import free_address
+from waiting import raised
 
 import aiocoll
-from aiocoll._control import JoinSpec, join_channel, parse_address, query_status
+from aiocoll._control import parse_address
 from aiocoll._control.transport import same_user
 from aiocoll._core import reactor
 from aiocoll._log import shared_memory
-from aiocoll.testing import Ranks
+from aiocoll.testing import Ranks, local_groups
 
-pytestmark = pytest.mark.timeout(90)
+pytestmark = [pytest.mark.timeout(90), pytest.mark.usefixtures("no_token")]
 
 TOKEN = "0123456789abcdef" * 2
 ALICE, BOB, NOBODY = 61001, 61002, 65534
-
-
-@pytest.fixture(autouse=True)
-def _no_token(monkeypatch):
-    monkeypatch.delenv("AIOCOLL_TOKEN", raising=False)
-    monkeypatch.delenv("AIOCOLL_INSECURE", raising=False)
 
 
 @pytest.fixture
@@ -65,8 +61,13 @@ def try_every_way_in(address):
     """Each would wait far longer than the test may run, were it not refused."""
     running = aiocoll.join_running("default", address=address, join_timeout=3600)
     joins = [join(address, 0), join(address, 1), running]
-    status = reactor.spawn(query_status(parse_address(address), None, 30))
-    return [*(each.wait for each in joins), status.result]
+    return [*(str(raised(each, aiocoll.RendezvousError)) for each in joins), refusal(address)]
+
+
+def refusal(address):
+    """Why ``aiocoll status`` fails there, or None."""
+    done = invoke("status", address, "--timeout", 30)
+    return done.output if done.exit_code else None
 
 
 def meet_despite_a_stranger(addresses, users):
@@ -79,10 +80,7 @@ def meet_despite_a_stranger(addresses, users):
     Ranks.hear("try")
     told = []
     if rank == 2:
-        for wait in [each for address in addresses for each in try_every_way_in(address)]:
-            with pytest.raises(aiocoll.RendezvousError) as caught:
-                wait()
-            told.append(str(caught.value))
+        told = [each for address in addresses for each in try_every_way_in(address)]
     Ranks.report("tried")
     Ranks.hear("meet")
     if rank == 1:
@@ -94,9 +92,7 @@ def meet_despite_a_stranger(addresses, users):
 
 
 def is_hosted(address):
-    with contextlib.suppress(aiocoll.RendezvousError):
-        return reactor.spawn(query_status(parse_address(address), None, 30)).result().forming
-    return False
+    return (status(address) or {}).get("forming")
 
 
 @pytest.mark.parametrize(("owner", "stranger"), [(0, NOBODY), (ALICE, 0)])
@@ -120,11 +116,11 @@ def test_another_user_is_refused_at_every_kind_of_address(hosts, folder, owner, 
 
 
 def meet_with_a_token(address):
+    with local_groups(2, backend="zmq"):  # For the imports.
+        pass
     rank = become([ALICE, BOB][int(os.environ["AIOCOLL_RANK"])])
-    spec = JoinSpec("g", rank, 2, parse_address(address), TOKEN, 30, 10)
-    channel = reactor.spawn(join_channel(spec, b"%d" % os.getuid())).result()
-    reactor.spawn(channel.close()).result()
-    return [int(offer) for offer in channel.offers]
+    with join(address, rank, token=TOKEN, backend="zmq") as group:
+        return group.allgather_object(os.getuid()).wait()
 
 
 def test_users_who_share_a_token_meet(hosts):
@@ -176,11 +172,7 @@ def ask_status_as(address, users):
     uid = users[int(os.environ["AIOCOLL_RANK"])]
     become(uid)
     same_user._is_this_user = lambda *_: True  # Leaves the decision to the rendezvous.
-    try:
-        reactor.spawn(query_status(parse_address(address), None, 30)).result()
-    except aiocoll.RendezvousError as error:
-        return str(error)
-    return None
+    return refusal(address)
 
 
 @on_reactor

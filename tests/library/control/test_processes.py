@@ -9,21 +9,13 @@ import time
 from pathlib import Path
 
 import pytest
-from control_helpers import (
-    Recorder,
-    assert_port_is_free,
-    close,
-    form,
-    free_address,
-    gather_ranks,
-    join,
-    on_reactor,
-)
+from control_helpers import Recorder, close, form, gather_ranks, join, on_reactor
+from ports import assert_port_is_free, free_address
 
 import aiocoll
+from aiocoll import RendezvousError
 from aiocoll._control import joining, serve_rendezvous
 from aiocoll._control.transport.silence import is_measurable
-from aiocoll._core.errors import RendezvousError
 
 pytestmark = pytest.mark.usefixtures("forked_programs")
 
