@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Box
+from aiocoll.weights._bucketing import Bucket, Piece
 from aiocoll.weights._casting import TEMPORARY_ELEMENTS, cast
 from aiocoll.weights._layout import Entry, Layout, encode
-from aiocoll.weights._plan import Bucket, Piece
 from aiocoll.weights._states import describe, host_view, values_of
 
 

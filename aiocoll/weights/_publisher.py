@@ -11,6 +11,7 @@ from typing import Any
 import aiocoll
 from aiocoll import CollectiveError, Future, Group
 from aiocoll.lowlevel import SharedWait, check_integer, check_timeout, unlogged
+from aiocoll.weights._bucketing import Bucketing, check_sources, make_bucketing
 from aiocoll.weights._claim import Claim
 from aiocoll.weights._connections import JOIN_SECONDS, unless_lost
 from aiocoll.weights._delivery import Delivery, Replica, stall_seconds_for
@@ -18,7 +19,6 @@ from aiocoll.weights._layout import Layout
 from aiocoll.weights._messages import Layouts, Ticket
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._party import Party
-from aiocoll.weights._plan import Plan, check_sources, make_plan
 from aiocoll.weights._replicated import Replicated
 from aiocoll.weights._tasks import cancel, race
 from aiocoll.weights._transfer import feed
@@ -85,7 +85,9 @@ class Publisher(Party):
         self._version: int | None = None
         self._sources: Layouts = ()
         self._replicated = Replicated({})
-        self._plans: dict[Layouts, Plan] = {}  # For those sources, by the replica's layouts.
+        self._bucketings: dict[
+            Layouts, Bucketing
+        ] = {}  # For those sources, by the replica's layouts.
 
     def publish(
         self, state: Mapping[str, Any], *, version: int, timeout: float | None = None
@@ -314,9 +316,13 @@ class Publisher(Party):
                 for rank, layout in enumerate(layouts)
             )
             self._replicated = Replicated(check_sources(sources))
-            self._sources, self._plans = sources, {}
+            self._sources, self._bucketings = sources, {}
         wanted = {replica.targets for replica in self._replicas.values()}
-        self._plans = {targets: plan for targets, plan in self._plans.items() if targets in wanted}
+        self._bucketings = {
+            targets: bucketing
+            for targets, bucketing in self._bucketings.items()
+            if targets in wanted
+        }
 
     async def _deliver(
         self,
@@ -361,7 +367,7 @@ class Publisher(Party):
         misfit = None
         for replica in replicas:
             try:
-                self._plan(replica)
+                self._bucketing(replica)
                 return
             except aiocoll.MismatchError as error:
                 if replica.has_fitted:
@@ -371,10 +377,10 @@ class Publisher(Party):
                 f"{self._title}: unlike the earlier ones, this state does not fit {misfit}"
             )
 
-    def _plan(self, replica: Replica) -> Plan:
-        if replica.targets not in self._plans:
-            self._plans[replica.targets] = make_plan(self._sources, replica.targets)
-        return self._plans[replica.targets]
+    def _bucketing(self, replica: Replica) -> Bucketing:
+        if replica.targets not in self._bucketings:
+            self._bucketings[replica.targets] = make_bucketing(self._sources, replica.targets)
+        return self._bucketings[replica.targets]
 
     async def _feed(self, name: str, snapshot: Snapshot, start: int) -> None:
         # Feeds take their turns in the same order on every rank, or they could wait for each other.
@@ -387,7 +393,7 @@ class Publisher(Party):
             if (replica := self._replicas.get(name)) is None:
                 return
             try:
-                buckets = self._plan(replica).buckets[start:]
+                buckets = self._bucketing(replica).buckets[start:]
                 await feed(replica.group, replica.ticket.sources, snapshot, buckets, self._buffers)
             except Exception as error:
                 replica.group.abort()

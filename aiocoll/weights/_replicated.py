@@ -1,6 +1,6 @@
 """Checks that the ranks of a publisher agree on the values that several of them hold.
 
-A plan takes each part of those from any one rank, so an update would otherwise mix them.
+Each part of those is sent by any one rank, so an update would otherwise mix them.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence

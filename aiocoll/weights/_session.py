@@ -10,9 +10,9 @@ from typing import Any, Literal, NoReturn
 import aiocoll
 from aiocoll import CollectiveError, Group
 from aiocoll.lowlevel import unlogged
+from aiocoll.weights._bucketing import Bucket, Bucketing, make_bucketing
 from aiocoll.weights._connections import JOIN_SECONDS, Connections, unless_lost
 from aiocoll.weights._messages import Commit, Offer, Route, Status, Ticket
-from aiocoll.weights._plan import Bucket, Plan, make_plan
 from aiocoll.weights._side import Side
 from aiocoll.weights._tasks import cancel, in_thread, work_on_arrays
 from aiocoll.weights._transfer import Buffers, Bytes, Relay
@@ -93,7 +93,7 @@ class Session:
         self._group: Group | None = None
         self._links: dict[str, Group] = {}  # To its neighbours, by "upstream" and "downstream".
         self._targets: list[bytes] = []
-        self._plan = Plan(())
+        self._bucketing = Bucketing(())
         self._arrival: _Arrival | None = None
         self._last_stream: StreamedUpdate | None = None
 
@@ -157,19 +157,23 @@ class Session:
         return await unlogged(self._group.recv_object(0))
 
     async def _consider(self, offer: Offer) -> Status:
-        async def plan() -> bool:
+        async def prepare() -> bool:
             if offer.sources is not None:
                 # A large model's takes seconds, in which this rank must still answer.
-                self._plan = await in_thread(partial(make_plan, offer.sources, self._targets))
+                self._bucketing = await in_thread(
+                    partial(make_bucketing, offer.sources, self._targets)
+                )
             return self._consumer.streams()
 
         async def begin() -> None:
-            make = partial(Assembly, self._template, self._plan, self._side.rank, stream=streams)
+            make = partial(
+                Assembly, self._template, self._bucketing, self._side.rank, stream=streams
+            )
             on_gpu = self._template.on_gpu
             assembly = await work_on_arrays(make, on_gpu=on_gpu)
             self._arrival = _Arrival(offer, assembly, streams=streams, on_gpu=on_gpu)
 
-        streams = any(await self._side.each(plan))
+        streams = any(await self._side.each(prepare))
         if streams and not offer.checked:  # Its consumer could not take back what it has loaded.
             return Status("early")
         if streams and not all(await self._side.each(partial(self._asks, offer.stall_seconds))):
@@ -219,8 +223,8 @@ class Session:
                 self._buffers,
             )
             with suppress(CollectiveError, TimeoutError):  # The status tells how far it got.
-                await relay.run(self._plan.buckets[route.start :], arrival.place, arrival.take)
-                await arrival.complete(len(self._plan.buckets))
+                await relay.run(self._bucketing.buckets[route.start :], arrival.place, arrival.take)
+                await arrival.complete(len(self._bucketing.buckets))
 
         return await self._status_after(receive)
 

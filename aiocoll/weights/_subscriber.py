@@ -11,10 +11,10 @@ from typing import Any, Generic, Self, TypeVar
 import aiocoll
 from aiocoll import CollectiveError, Future, Group, lowlevel
 from aiocoll.lowlevel import Promise, unlogged
+from aiocoll.weights._bucketing import check_targets
 from aiocoll.weights._connections import JOIN_SECONDS
 from aiocoll.weights._messages import Ticket
 from aiocoll.weights._party import Party
-from aiocoll.weights._plan import check_targets
 from aiocoll.weights._session import Consumer, Session
 from aiocoll.weights._unpacking import Template
 from aiocoll.weights._update import StreamedUpdate, Update

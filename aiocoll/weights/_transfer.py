@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from aiocoll import CollectiveError, Future, Group
 from aiocoll.lowlevel import unlogged
+from aiocoll.weights._bucketing import BUCKET_BYTES, Bucket
 from aiocoll.weights._packing import Snapshot
-from aiocoll.weights._plan import BUCKET_BYTES, Bucket
 from aiocoll.weights._tasks import settle, work_on_arrays
 
 Bytes: TypeAlias = NDArray[np.uint8]

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from aiocoll.lowlevel import storage_of
 from aiocoll.weights._boxes import Ints
+from aiocoll.weights._bucketing import Bucket, Bucketing, Item, aligned
 from aiocoll.weights._casting import cast
 from aiocoll.weights._gpus import GpuCopier
 from aiocoll.weights._layout import Layout, encode
-from aiocoll.weights._plan import Bucket, Item, Plan, aligned
 from aiocoll.weights._states import Value, describe, values_of, wrapper_of
 
 
@@ -51,15 +51,17 @@ class _Form(NamedTuple):
 
 
 class _Arrangement:
-    """One rank's part of a plan, and where its host arrays lie in one flat allocation.
+    """One rank's part of a bucketing, and where its host arrays lie in one flat allocation.
 
     They lie in the order in which they arrive, so that most buckets are a slice of it.
     """
 
-    def __init__(self, forms: dict[str, _Form], plan: Plan, rank: int) -> None:
-        self.plan, self.rank = plan, rank
-        self.forms = {item: forms[item.names[0]] for item in plan.items if item.names[0] in forms}
-        buckets = [bucket for bucket in plan.buckets if rank in bucket.destinations]
+    def __init__(self, forms: dict[str, _Form], bucketing: Bucketing, rank: int) -> None:
+        self.bucketing, self.rank = bucketing, rank
+        self.forms = {
+            item: forms[item.names[0]] for item in bucketing.items if item.names[0] in forms
+        }
+        buckets = [bucket for bucket in bucketing.buckets if rank in bucket.destinations]
         self.pieces = Counter(piece.item for bucket in buckets for piece in bucket.pieces)
         self.starts: dict[Item, int] = {}
         self.nbytes = 0
@@ -122,10 +124,10 @@ class Template:
         """Whether an `Assembly` may wait for a GPU. Read `layout` first."""
         return any(form.gpu for form in self._forms.values())
 
-    def _arrange(self, plan: Plan, rank: int) -> _Arrangement:
+    def _arrange(self, bucketing: Bucketing, rank: int) -> _Arrangement:
         last = self._arranged
-        if last is None or last.plan is not plan or last.rank != rank:
-            last = self._arranged = _Arrangement(self._forms, plan, rank)
+        if last is None or last.bucketing is not bucketing or last.rank != rank:
+            last = self._arranged = _Arrangement(self._forms, bucketing, rank)
         return last
 
     def _allocate(self, nbytes: int) -> NDArray[np.uint8]:
@@ -153,9 +155,11 @@ class Assembly:
         stream: Keep no tensor once `unpack` has returned it, and make each only when it is needed.
     """
 
-    def __init__(self, template: Template, plan: Plan, rank: int, *, stream: bool = False) -> None:
+    def __init__(
+        self, template: Template, bucketing: Bucketing, rank: int, *, stream: bool = False
+    ) -> None:
         self._names = template._forms.keys()
-        self._arranged = arranged = template._arrange(plan, rank)
+        self._arranged = arranged = template._arrange(bucketing, rank)
         self._missing = arranged.pieces.copy()
         self._waiting = deque(arranged.forms)
         self._arrays: dict[Item, Any] = {}
@@ -179,7 +183,7 @@ class Assembly:
     def unpack(self, bucket: Bucket, data: NDArray[np.uint8]) -> list[tuple[str, Any]]:
         """Take in a bucket, and return the tensors that are now complete, with their names.
 
-        Call it once for each bucket that has this rank among its destinations, in the plan's
+        Call it once for each bucket that has this rank among its destinations, in bucket
         order. ``data`` starts with the bucket's bytes, and is free again on return. It may be the
         very array that `place` gave: then nothing is copied.
         """
@@ -219,7 +223,7 @@ class Assembly:
         return self._arrays[item]
 
     def _complete(self) -> list[tuple[str, Any]]:
-        """The next tensors in the plan's order. A tied name comes straight after its first."""
+        """The next tensors in the replica's order. A tied name comes straight after its first."""
         complete: list[tuple[str, Any]] = []
         while self._waiting and not self._missing[self._waiting[0]]:
             item = self._waiting.popleft()

@@ -47,11 +47,13 @@ def set_limits(monkeypatch, **values):
 @contextmanager
 def small_buckets():
     """Weights travel in buckets of 256 KiB, of which a subscriber queues four."""
-    from aiocoll.weights import _plan, _publisher, _session
+    from aiocoll.weights import _bucketing, _publisher, _session
 
     with pytest.MonkeyPatch.context() as patch:
         for module in _publisher, _session:
-            patch.setattr(module, "make_plan", partial(_plan.make_plan, bucket_bytes=256 << 10))
+            patch.setattr(
+                module, "make_bucketing", partial(_bucketing.make_bucketing, bucket_bytes=256 << 10)
+            )
         set_limits(patch, queued_bytes=1 << 20)
         yield
 

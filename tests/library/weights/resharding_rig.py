@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from aiocoll.weights._bucketing import BUCKET_BYTES, make_bucketing
 from aiocoll.weights._packing import Snapshot
-from aiocoll.weights._plan import BUCKET_BYTES, make_plan
 from aiocoll.weights._unpacking import Assembly, Template
 
 
@@ -15,7 +15,7 @@ class Resharding:
         self.templates = [t if isinstance(t, Template) else Template(t) for t in likes]
         self.sources = [each.describe() for each in self.snapshots]
         self.targets = [each.layout for each in self.templates]
-        self.plan = make_plan(self.sources, self.targets, bucket_bytes)
+        self.bucketing = make_bucketing(self.sources, self.targets, bucket_bytes)
         self.buffer = np.full(bucket_bytes, 0xAB, np.uint8)
 
     def pack(self, bucket):
@@ -24,7 +24,7 @@ class Resharding:
         return data
 
     def _feed(self, assembly, rank, in_place):
-        buckets = [each for each in self.plan.buckets if rank in each.destinations]
+        buckets = [each for each in self.bucketing.buckets if rank in each.destinations]
         places = {each.index: assembly.place(each) if in_place else None for each in buckets}
         # Last first, so that a place that is too large spoils what has already arrived.
         for bucket in reversed(buckets):
@@ -36,16 +36,18 @@ class Resharding:
         yield from assembly.finish()
 
     def stream(self, rank=0):
-        return self._feed(Assembly(self.templates[rank], self.plan, rank, stream=True), rank, True)
+        return self._feed(
+            Assembly(self.templates[rank], self.bucketing, rank, stream=True), rank, True
+        )
 
     def update(self, rank=0, in_place=True):
-        assembly = Assembly(self.templates[rank], self.plan, rank)
+        assembly = Assembly(self.templates[rank], self.bucketing, rank)
         list(self._feed(assembly, rank, in_place))
         return assembly.state()
 
     def sent(self, source=None):
         """Bytes, without padding."""
-        buckets = [each for each in self.plan.buckets if source in (None, each.source)]
+        buckets = [each for each in self.bucketing.buckets if source in (None, each.source)]
         return sum(piece.nbytes for each in buckets for piece in each.pieces)
 
 

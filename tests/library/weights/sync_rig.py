@@ -8,7 +8,7 @@ import anyio
 import numpy as np
 
 from aiocoll.weights import Shard, _publisher, _session, _update
-from aiocoll.weights._plan import make_plan
+from aiocoll.weights._bucketing import make_bucketing
 
 SMALL = {"weight": (6, 4), "bias": (5,), "empty": (0, 3)}
 # With `small_buckets`, many more than a chain has on their way.
@@ -17,10 +17,10 @@ LARGE = {**SMALL, **{f"layer{n}": (256, 256) for n in range(16)}}
 
 @contextmanager
 def small_buckets():
-    plan = partial(make_plan, bucket_bytes=256 << 10)
+    bucketing = partial(make_bucketing, bucket_bytes=256 << 10)
     with (
-        mock.patch.object(_publisher, "make_plan", plan),
-        mock.patch.object(_session, "make_plan", plan),
+        mock.patch.object(_publisher, "make_bucketing", bucketing),
+        mock.patch.object(_session, "make_bucketing", bucketing),
         mock.patch.object(_update, "_QUEUED_BYTES", 1 << 20),
     ):
         yield

@@ -1,4 +1,4 @@
-"""Plans, packing and unpacking of NumPy arrays."""
+"""Bucketing, packing and unpacking of NumPy arrays."""
 
 import math
 import random
@@ -12,9 +12,9 @@ from resharding_rig import Resharding, reshard
 import aiocoll
 from aiocoll.weights import Shard
 from aiocoll.weights._boxes import Box
+from aiocoll.weights._bucketing import check_sources, check_targets, make_bucketing
 from aiocoll.weights._layout import Block, Entry, encode
 from aiocoll.weights._packing import Snapshot
-from aiocoll.weights._plan import check_sources, check_targets, make_plan
 from aiocoll.weights._unpacking import Assembly, Template
 
 BF16 = ml_dtypes.bfloat16
@@ -70,8 +70,8 @@ def test_random_shapes_between_random_layouts(seed):
         bucket_bytes = rng.choice([100, 256, 1000, 64 * KIB])
         job = Resharding(states, likes, bucket_bytes)
         assert job.sent() == needed
-        assert all(0 < bucket.nbytes <= bucket_bytes for bucket in job.plan.buckets)
-        assert job.plan == make_plan(job.sources, job.targets, bucket_bytes)
+        assert all(0 < bucket.nbytes <= bucket_bytes for bucket in job.bucketing.buckets)
+        assert job.bucketing == make_bucketing(job.sources, job.targets, bucket_bytes)
         for rank, like in enumerate(likes):
             update, streamed = job.update(rank, rng.random() < 0.7), list(job.stream(rank))
             assert list(update) == list(like)
@@ -94,7 +94,7 @@ def by_rank(**values):
 def test_a_rank_gets_only_what_it_keeps_and_shared_bytes_leave_once():
     big, norm = np.zeros((64, 64), "f4"), np.zeros(64, "f4")
     job = Resharding([{"big": big, "norm": norm}], by_rank(big=rows(big, 2), norm=[norm] * 2))
-    assert [(each.destinations, each.nbytes) for each in job.plan.buckets] == [
+    assert [(each.destinations, each.nbytes) for each in job.bucketing.buckets] == [
         ((0,), big.nbytes // 2),
         ((1,), big.nbytes // 2),
         ((0, 1), norm.nbytes),
@@ -110,10 +110,10 @@ def test_replicated_sources_share_the_load():
 def test_sources_take_turns_in_a_large_tensor():
     whole = np.zeros((8, KIB), "u1")
     job = Resharding(by_rank(w=rows(whole, 2)), [{"w": whole}], KIB)
-    assert [each.source for each in job.plan.buckets] == [0, 1] * 4
+    assert [each.source for each in job.bucketing.buckets] == [0, 1] * 4
 
 
-def test_planning_does_not_try_every_pair_of_shards(monkeypatch):
+def test_bucketing_does_not_try_every_pair_of_shards(monkeypatch):
     tries, common = [], Box.common
     monkeypatch.setattr(Box, "common", lambda *boxes: tries.append(1) or common(*boxes))
     whole = np.zeros((3000, 2), "u1")
@@ -144,11 +144,11 @@ def test_a_stream_is_in_order_and_needs_little_memory():
 def test_buckets_are_sent_and_received_where_they_lie():
     state = {str(n): np.full(size, n, "f4") for n, size in enumerate([3, 5000, 7, 100, 33])}
     job = Resharding([state], [state], 4 * KIB)
-    assembly = Assembly(job.templates[0], job.plan, 0)
-    large = [each for each in job.plan.buckets if each.nbytes > 2 * KIB]
+    assembly = Assembly(job.templates[0], job.bucketing, 0)
+    large = [each for each in job.bucketing.buckets if each.nbytes > 2 * KIB]
     assert len(large) == 5
     assert all(np.shares_memory(job.pack(each), state["1"]) for each in large)
-    assert all(assembly.place(each) is not None for each in job.plan.buckets)
+    assert all(assembly.place(each) is not None for each in job.bucketing.buckets)
 
 
 def test_memory_is_used_again_only_when_nothing_refers_to_it():
@@ -166,7 +166,7 @@ def test_memory_is_used_again_only_when_nothing_refers_to_it():
 def test_an_update_that_lacks_a_bucket_cannot_be_finished():
     job = Resharding([{"w": np.ones(3)}], [{"w": np.ones(3)}])
     with pytest.raises(RuntimeError, match="lacks a part of 'w'"):
-        Assembly(job.templates[0], job.plan, 0).finish()
+        Assembly(job.templates[0], job.bucketing, 0).finish()
 
 
 def test_tied_weights_travel_once_also_with_an_empty_shard():
@@ -297,11 +297,11 @@ def layout_of(start=(0,), stop=(4,), shift=(0,), shape=(4,), dtype="float64", co
     ids=range(10),
 )
 def test_a_damaged_layout(layout, message):
-    assert make_plan([layout_of()], [layout_of()]).buckets
+    assert make_bucketing([layout_of()], [layout_of()]).buckets
     with pytest.raises(ValueError, match=f"publisher's rank 0 is damaged: .*{message}"):
-        make_plan([layout], [layout_of()])
+        make_bucketing([layout], [layout_of()])
     with pytest.raises(ValueError, match=f"subscriber's rank 0 is damaged: .*{message}"):
-        make_plan([layout_of()], [layout])
+        make_bucketing([layout_of()], [layout])
 
 
 def test_bad_states_and_shards():

@@ -55,13 +55,13 @@ async def test_a_rank_that_runs_no_python_counts_as_frozen(address, publisher, m
         assert await publisher.publish(state(2), version=2) == list(groups[0].labels)
 
 
-def test_a_long_plan_does_not_count_as_frozen(address, publisher, monkeypatch):
-    def make_plan(*layouts):
+def test_a_long_bucketing_does_not_count_as_frozen(address, publisher, monkeypatch):
+    def make_bucketing(*layouts):
         time.sleep(0.8)
         return original(*layouts)
 
-    original = _session.make_plan
-    monkeypatch.setattr(_session, "make_plan", make_plan)
+    original = _session.make_bucketing
+    monkeypatch.setattr(_session, "make_bucketing", make_bucketing)
     monkeypatch.setattr(_delivery, "_TICK_SECONDS", 0.06)
     with subscriber(address, label="server"):
         publisher.wait_subscribers().wait()

@@ -56,17 +56,17 @@ class Bucket:
     """Flat bytes that one rank of the publisher packs, and some ranks of a replica all need."""
 
     index: int
-    """Its place in `Plan.buckets`."""
+    """Its place in `Bucketing.buckets`."""
     source: int
     destinations: tuple[int, ...]
     """Ranks of the replica, in rising order."""
     nbytes: int
-    """At least 1, and at most the plan's ``bucket_bytes``."""
+    """At least 1, and at most the bucketing's ``bucket_bytes``."""
     pieces: tuple[Piece, ...] = field(repr=False, hash=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Bucketing:
     """The buckets of one update, in the order in which to send them. Sources take turns."""
 
     buckets: tuple[Bucket, ...]
@@ -101,10 +101,10 @@ def check_targets(targets: Sequence[Layout]) -> dict[str, Tensor]:
     return combine(targets, "subscriber", whole=len(targets) > 1)
 
 
-def make_plan(
+def make_bucketing(
     sources: Sequence[Layout], targets: Sequence[Layout], bucket_bytes: int = BUCKET_BYTES
-) -> Plan:
-    """Plan an update. Equal arguments give an equal plan in every process. Slow: keep the result.
+) -> Bucketing:
+    """Cut an update into buckets, alike in every process. Slow: keep the result.
 
     Names that only the publisher has are left out.
 
@@ -114,10 +114,10 @@ def make_plan(
     """
     published, wanted = check_sources(sources), check_targets(targets)
     items = _items(published, wanted)
-    planner = _Planner(bucket_bytes, len(targets))
+    filler = _BucketFiller(bucket_bytes, len(targets))
     for item in items:
-        planner.add(item, published[item.source], wanted[item.names[0]])
-    return Plan(planner.buckets(), items)
+        filler.add(item, published[item.source], wanted[item.names[0]])
+    return Bucketing(filler.buckets(), items)
 
 
 def _items(published: dict[str, Tensor], wanted: dict[str, Tensor]) -> tuple[Item, ...]:
@@ -189,17 +189,17 @@ class _Draft:
 
     route: _Route
     begun: list[int]
-    """The bytes that had been planned for each destination before it."""
+    """The bytes that had been assigned to each destination before it."""
     pieces: list[Piece] = field(default_factory=list)
     nbytes: int = 0
 
 
-class _Planner:
+class _BucketFiller:
     """Fills buckets, and orders them by their first pieces."""
 
     def __init__(self, bucket_bytes: int, targets: int) -> None:
         self._capacity = bucket_bytes
-        self._planned = [0] * targets
+        self._assigned = [0] * targets
         self._drafts: list[_Draft] = []
         self._open: dict[_Route, _Draft] = {}
         self._loads: dict[Ints, list[tuple[int, int, int]]] = {}
@@ -222,7 +222,7 @@ class _Planner:
             draft.pieces.append(piece := piece._replace(start=aligned(draft.nbytes)))
             draft.nbytes = piece.start + piece.nbytes
             for rank in route.destinations:
-                self._planned[rank] += piece.nbytes
+                self._assigned[rank] += piece.nbytes
 
     def _pieces(self, item: Item, source: Tensor, target: Tensor) -> Iterator[tuple[_Route, Piece]]:
         if not target.holders:
@@ -255,14 +255,14 @@ class _Planner:
         return rank
 
     def _draft_for(self, route: _Route, nbytes: int) -> _Draft:
-        planned = [self._planned[rank] for rank in route.destinations]
+        assigned = [self._assigned[rank] for rank in route.destinations]
         # A large piece travels alone, so that it can be sent and received where it lies.
         shares = 2 * nbytes <= self._capacity
         if shares and (draft := self._open.get(route)):
-            age = max(now - then for now, then in zip(planned, draft.begun, strict=True))
+            age = max(now - then for now, then in zip(assigned, draft.begun, strict=True))
             if aligned(draft.nbytes) + nbytes <= self._capacity and age < _WINDOW * self._capacity:
                 return draft
-        self._drafts.append(draft := _Draft(route, planned))
+        self._drafts.append(draft := _Draft(route, assigned))
         if shares:
             self._open[route] = draft
         return draft
