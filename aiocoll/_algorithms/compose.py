@@ -1,6 +1,6 @@
-"""Plans each call from what an engine has. A plan does no work until the launcher runs it.
+"""Composes each call from what an engine has. No work is done until the launcher runs it.
 
-The engine calls in a plan depend only on what all ranks are known to agree on. Every rank makes
+The calls in a composition depend only on what all ranks are known to agree on. Every rank makes
 its calls in the order of one schedule, so an engine that runs them one at a time, blocking in each,
 cannot deadlock.
 """
@@ -12,7 +12,7 @@ import numpy as np
 
 from aiocoll._algorithms.memory import HALVES, HOST, Array, Memory
 from aiocoll._algorithms.packing import CHUNK_BYTES, joined, paced, packs, room_for, unpack
-from aiocoll._algorithms.plan import MESSAGES, Ahead, Lane, Last, Plan, Stages, in_turn
+from aiocoll._algorithms.plan import MESSAGES, Ahead, Composition, Last, StageQueue, Stages, in_turn
 from aiocoll.backend import Backend, Buffer, Call, StreamBackend
 
 COLLECTIVES = frozenset(
@@ -76,10 +76,10 @@ class Composer:
 
     def stages(self, call: Call, extent: int, *, scattered: bool) -> Stages:
         if call.kind in MESSAGES:
-            return [(Lane.ENGINE, self.message(call, extent))]
-        return [(Lane.ENGINE, self.collective(call, scattered=scattered))]
+            return [(StageQueue.ENGINE, self.message(call, extent))]
+        return [(StageQueue.ENGINE, self.collective(call, scattered=scattered))]
 
-    def collective(self, call: Call, *, scattered: bool) -> Plan:
+    def collective(self, call: Call, *, scattered: bool) -> Composition:
         """``scattered``: some rank's blocks are in several buffers, so it would have to copy."""
         native = call.kind in self._native and not scattered
         if call.kind in ("allreduce", "reduce"):
@@ -94,7 +94,7 @@ class Composer:
         else:
             yield Last(self._by_messages(call))
 
-    def message(self, call: Call, nbytes: int) -> Plan:
+    def message(self, call: Call, nbytes: int) -> Composition:
         """A message to oneself has both inputs and outputs. A receive may lack the memory."""
         if call.kind == "send":
             yield Last([_send(joined(call.inputs, HOST).array, call.peer)])
@@ -123,7 +123,7 @@ class Composer:
             return "sum"
         return None
 
-    def _reduce(self, call: Call) -> Plan:
+    def _reduce(self, call: Call) -> Composition:
         if self._size == 1:
             return
         root = call.peer if call.kind == "reduce" else None
@@ -142,7 +142,7 @@ class Composer:
             if mine:
                 unpack(whole, pack, self._memory)
 
-    def _reduce_by_moves(self, buffer: Buffer, op: str, root: int | None) -> Plan:
+    def _reduce_by_moves(self, buffer: Buffer, op: str, root: int | None) -> Composition:
         """Each element is worked out on one rank only, so all ranks get the same bits."""
         array, size, owner = buffer.array, self._size, root or 0
         width = self._width(array)
@@ -167,7 +167,7 @@ class Composer:
         target: Array,
         combine: Callable[[Array, Array], None],
         root: int | None = None,
-    ) -> Plan:
+    ) -> Composition:
         """Chunk by chunk, each rank works out a share by ``combine(rows, share)``, and sends it.
 
         The next chunk travels meanwhile. The number of ranks must divide that of the elements.
@@ -193,7 +193,7 @@ class Composer:
             calls = self._move("allgather" if root is None else "gather", share, chunk, root)
             yield Last(calls) if at == starts[-1] else Ahead(calls + scatter(index + 2))
 
-    def _reduce_scatter(self, call: Call) -> Plan:
+    def _reduce_scatter(self, call: Call) -> Composition:
         output = as_real(call.outputs[0])
         array, width = output.array, self._width(output.array)
         blocks = blocks_of([as_real(each) for each in call.inputs], self._size)
@@ -205,7 +205,7 @@ class Composer:
             yield self._swap(outgoing, dict(enumerate(table)))
             self._memory.combine(table, chunk, output.dtype, call.op)
 
-    def _broadcast(self, call: Call) -> Plan:
+    def _broadcast(self, call: Call) -> Composition:
         assert call.peer is not None
         sending, buffers = call.peer == self._rank, call.inputs or call.outputs
         for pack in packs(map(as_bytes, buffers)):
@@ -216,7 +216,7 @@ class Composer:
             if not sending:
                 unpack(whole, pack, self._memory)
 
-    def _native_blocks(self, call: Call, op: str) -> Plan:
+    def _native_blocks(self, call: Call, op: str) -> Composition:
         if not call.inputs[0].count:
             return
         convert = as_real if op else as_bytes

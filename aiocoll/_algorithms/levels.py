@@ -1,4 +1,4 @@
-"""Plans calls in two levels: within each host, and between the hosts' leaders.
+"""Composes calls in two levels: within each host, and between the hosts' leaders.
 
 A collective has three stages. A host's ranks bring their data to its leader, the leaders run the
 collective among themselves, and each hands the result out. So no byte crosses to a host twice.
@@ -16,7 +16,15 @@ from aiocoll import _native
 from aiocoll._algorithms.compose import Composer, as_bytes, blocks_of, bytes_of
 from aiocoll._algorithms.memory import HALVES, HOST, Array
 from aiocoll._algorithms.packing import joined, paced, packs, unpack
-from aiocoll._algorithms.plan import MESSAGES, Lane, Last, Plan, Stages, calls_of, in_turn
+from aiocoll._algorithms.plan import (
+    MESSAGES,
+    Composition,
+    Last,
+    StageQueue,
+    Stages,
+    calls_of,
+    in_turn,
+)
 from aiocoll._algorithms.topology import Topology
 from aiocoll.backend import Backend, Buffer, Call
 
@@ -36,31 +44,37 @@ class TwoLevels:
 
     def stages(self, call: Call, extent: int, *, scattered: bool) -> Stages:
         if call.kind in MESSAGES:
-            lane = Lane.NEARBY if self._topology.is_neighbour(call.peer) else Lane.ENGINE
-            return [(lane, self._directly(self._direct.message(call, extent), lane))]
+            queue = (
+                StageQueue.NEARBY if self._topology.is_neighbour(call.peer) else StageQueue.ENGINE
+            )
+            return [(queue, self._directly(self._direct.message(call, extent), queue))]
         if call.kind in ("allreduce", "reduce"):
-            plans = self._reduce(call)
+            compositions = self._reduce(call)
         elif call.kind == "broadcast":
-            plans = self._broadcast(call)
+            compositions = self._broadcast(call)
         elif call.kind in ("allgather", "allgatherv"):
-            plans = self._allgather(call)
+            compositions = self._allgather(call)
         elif call.kind == "reduce_scatter":
-            plans = self._reduce_scatter(call)
+            compositions = self._reduce_scatter(call)
         else:  # Each block has one reader, so a detour by the leaders would save nothing.
-            plan = self._direct.collective(call, scattered=scattered)
-            return [(Lane.ENGINE, self._directly(plan, Lane.ENGINE))]
-        inward, between, outward = plans
+            composition = self._direct.collective(call, scattered=scattered)
+            return [(StageQueue.ENGINE, self._directly(composition, StageQueue.ENGINE))]
+        inward, between, outward = compositions
         among_leaders = self._to_leaders(between) if self._leads else iter(())
-        return [(Lane.INWARD, inward), (Lane.ENGINE, among_leaders), (Lane.OUTWARD, outward)]
+        return [
+            (StageQueue.INWARD, inward),
+            (StageQueue.ENGINE, among_leaders),
+            (StageQueue.OUTWARD, outward),
+        ]
 
-    def _reduce(self, call: Call) -> tuple[Plan, Plan, Plan]:
+    def _reduce(self, call: Call) -> tuple[Composition, Composition, Composition]:
         root = call.peer if call.kind == "reduce" else None
         root_host = None if root is None else self._topology.host_of(root)
         op = "sum" if call.op == "avg" else call.op
         grouped: list[tuple[list[Buffer], Buffer]] = []  # Each pack, and one buffer for it.
         sums: list[Buffer] = []
 
-        def inward() -> Plan:
+        def inward() -> Composition:
             grouped.extend((pack, joined(pack, HOST)) for pack in packs(call.inputs))
             for _, whole in grouped:
                 if _rounds(whole, op):
@@ -71,7 +85,7 @@ class TwoLevels:
                     sums.append(whole)
             yield from self._reduce_here(sums, op)
 
-        def across(whole: Buffer, total: Buffer) -> Plan:
+        def across(whole: Buffer, total: Buffer) -> Composition:
             if root is not None or total.dtype == whole.dtype:
                 each = Call(call.kind, [total], op=op, peer=root_host)
                 yield from self._across(each)
@@ -86,11 +100,11 @@ class TwoLevels:
 
             yield from self._leaders.reduce_in_shares(total.array, results, combine)
 
-        def between() -> Plan:
+        def between() -> Composition:
             pairs = zip(grouped, sums, strict=True)
             yield from in_turn([across(whole, total) for (_, whole), total in pairs])
 
-        def outward() -> Plan:
+        def outward() -> Composition:
             if root_host not in (None, self._host):
                 return
             wholes = [whole for _, whole in grouped]
@@ -103,12 +117,12 @@ class TwoLevels:
                 else:
                     whole.array[:] = total.array.view(whole.array.dtype)[: whole.count]
             if root is None:
-                step = self._spread_here(wholes, self._leader, Lane.OUTWARD)
+                step = self._spread_here(wholes, self._leader, StageQueue.OUTWARD)
             elif root == self._leader or self._rank not in (root, self._leader):
                 step = []
             else:
                 kind, peer = ("send", root) if self._leads else ("recv", self._leader)
-                step = [_message(kind, whole.array, peer, Lane.OUTWARD) for whole in wholes]
+                step = [_message(kind, whole.array, peer, StageQueue.OUTWARD) for whole in wholes]
             if root not in (None, self._rank) or all(len(pack) == 1 for pack, _ in grouped):
                 yield Last(step)
                 return
@@ -118,44 +132,48 @@ class TwoLevels:
 
         return inward(), between(), outward()
 
-    def _broadcast(self, call: Call) -> tuple[Plan, Plan, Plan]:
+    def _broadcast(self, call: Call) -> tuple[Composition, Composition, Composition]:
         assert call.peer is not None
         root, buffers = call.peer, call.inputs or call.outputs
         source = self._topology.host_of(root)
         is_here = source == self._host
 
-        def here(wanted: bool, sender: int, lane: Lane) -> Plan:
+        def here(wanted: bool, sender: int, queue: StageQueue) -> Composition:
             if wanted:
-                yield Last(self._spread_here(buffers, sender, lane))
+                yield Last(self._spread_here(buffers, sender, queue))
 
         each = _one_way("broadcast", buffers, is_here, source)
         # A leader that has the data need not wait for its neighbours before it sends.
         early = is_here and root != self._leader
         return (
-            here(early, root, Lane.INWARD),
+            here(early, root, StageQueue.INWARD),
             self._across(each),
-            here(not early, self._leader, Lane.OUTWARD),
+            here(not early, self._leader, StageQueue.OUTWARD),
         )
 
-    def _allgather(self, call: Call) -> tuple[Plan, Plan, Plan]:
+    def _allgather(self, call: Call) -> tuple[Composition, Composition, Composition]:
         own = call.inputs[0].array.view("u1")
         blocks = {r: b.view("u1") for r, b in blocks_of(call.outputs, self._size).items()}
         sizes = [sum(blocks[rank].size for rank in ranks) for ranks in self._topology.members]
         ours = table = np.empty(0, "u1")
 
-        def inward() -> Plan:
+        def inward() -> Composition:
             nonlocal ours
             if not self._leads:
-                yield Last([_message("send", own, self._leader, Lane.INWARD)] if own.size else [])
+                yield Last(
+                    [_message("send", own, self._leader, StageQueue.INWARD)] if own.size else []
+                )
                 return
             others = self._topology.neighbours[1:]
             ours = np.empty(sizes[self._host], "u1")
             first, *rest = _cut(ours, [blocks[rank].size for rank in (self._rank, *others)])
             first[:] = own
             pairs = zip(rest, others, strict=True)
-            yield Last([_message("recv", part, r, Lane.INWARD) for part, r in pairs if part.size])
+            yield Last(
+                [_message("recv", part, r, StageQueue.INWARD) for part, r in pairs if part.size]
+            )
 
-        def between() -> Plan:
+        def between() -> Composition:
             nonlocal table
             table = np.empty(sum(sizes), "u1")
             if len(set(sizes)) == 1:
@@ -164,16 +182,16 @@ class TwoLevels:
                 each = Call("allgatherv", [bytes_of(ours)], [*map(bytes_of, _cut(table, sizes))])
             yield from self._across(each)
 
-        def outward() -> Plan:
+        def outward() -> Composition:
             outputs = [bytes_of(blocks[rank]) for rank in paced(self._in_host_order)]
             if self._leads:
                 unpack(bytes_of(table), outputs, HOST)
                 outputs = [bytes_of(table)]
-            yield Last(self._spread_here(outputs, self._leader, Lane.OUTWARD))
+            yield Last(self._spread_here(outputs, self._leader, StageQueue.OUTWARD))
 
         return inward(), between(), outward()
 
-    def _reduce_scatter(self, call: Call) -> tuple[Plan, Plan, Plan]:
+    def _reduce_scatter(self, call: Call) -> tuple[Composition, Composition, Composition]:
         output, neighbours = call.outputs[0], self._topology.neighbours
         if not output.count:
             return iter(()), iter(()), iter(())
@@ -182,7 +200,7 @@ class TwoLevels:
         dtype, held_as = ("float32", "f4") if wide else (output.dtype, output.array.dtype)
         table = ours = partial = np.empty(0, held_as)
 
-        def inward() -> Plan:
+        def inward() -> Composition:
             nonlocal table
             blocks = blocks_of(call.inputs, self._size)
             rows = [blocks[rank] for rank in self._in_host_order]
@@ -194,7 +212,7 @@ class TwoLevels:
                 rows = copies
             yield from self._reduce_here([Buffer(row, dtype) for row in paced(rows)], op)
 
-        def between() -> Plan:
+        def between() -> Composition:
             nonlocal ours, partial
             ours = np.empty(len(neighbours) * output.count, held_as)
             counts = [len(ranks) * output.count for ranks in self._topology.members]
@@ -206,9 +224,9 @@ class TwoLevels:
                 each = Call("alltoallv", parts, [*map(bytes_of, partial)])
             yield from self._across(each)
 
-        def outward() -> Plan:
+        def outward() -> Composition:
             if not self._leads:
-                yield Last([_message("recv", output.array, self._leader, Lane.OUTWARD)])
+                yield Last([_message("recv", output.array, self._leader, StageQueue.OUTWARD)])
                 return
             if partial.size:
                 HOST.combine(partial, ours, dtype, op)
@@ -216,11 +234,11 @@ class TwoLevels:
             self._conclude(Buffer(ours, dtype), Buffer(results, output.dtype), call.op)
             output.array[:], *rest = results.reshape(len(neighbours), -1)
             pairs = zip(rest, neighbours[1:], strict=True)
-            yield Last([_message("send", part, rank, Lane.OUTWARD) for part, rank in pairs])
+            yield Last([_message("send", part, rank, StageQueue.OUTWARD) for part, rank in pairs])
 
         return inward(), between(), outward()
 
-    def _across(self, call: Call) -> Plan:
+    def _across(self, call: Call) -> Composition:
         return self._leaders.collective(call, scattered=False)
 
     def _widened(self, halves: Buffer) -> Buffer:
@@ -240,27 +258,27 @@ class TwoLevels:
         elif total.array is not result.array:
             result.array[:] = array
 
-    def _reduce_here(self, buffers: Sequence[Buffer], op: str) -> Plan:
+    def _reduce_here(self, buffers: Sequence[Buffer], op: str) -> Composition:
         if buffers and not self._alone:
-            yield Last([Call("reduce", buffers, (), op, self._leader, Lane.INWARD.value)])
+            yield Last([Call("reduce", buffers, (), op, self._leader, StageQueue.INWARD.value)])
 
-    def _spread_here(self, buffers: Sequence[Buffer], sender: int, lane: Lane) -> list[Call]:
+    def _spread_here(self, buffers: Sequence[Buffer], sender: int, queue: StageQueue) -> list[Call]:
         buffers = [as_bytes(buffer) for buffer in paced(buffers) if buffer.count]
         if self._alone or not buffers:
             return []
-        return [_one_way("broadcast", buffers, sender == self._rank, sender, lane.value)]
+        return [_one_way("broadcast", buffers, sender == self._rank, sender, queue.value)]
 
-    def _directly(self, plan: Plan, lane: Lane) -> Plan:
+    def _directly(self, composition: Composition, queue: StageQueue) -> Composition:
         """Give the messages within this host to its log."""
-        for step in plan:
+        for step in composition:
             for call in calls_of(step):
                 if self._topology.is_neighbour(call.peer):
-                    call.key = lane.value
+                    call.key = queue.value
             yield step
 
-    def _to_leaders(self, plan: Plan) -> Plan:
+    def _to_leaders(self, composition: Composition) -> Composition:
         """Address the messages between hosts to their leaders."""
-        for step in plan:
+        for step in composition:
             for call in calls_of(step):
                 if call.kind in MESSAGES and call.peer is not None:
                     call.peer = self._topology.leaders[call.peer]
@@ -278,8 +296,8 @@ def _one_way(
     return Call(kind, buffers if sends else (), () if sends else buffers, peer=peer, key=key)
 
 
-def _message(kind: str, array: Array, peer: int, lane: Lane) -> Call:
-    return _one_way(kind, [bytes_of(array)], kind == "send", peer, lane.value)
+def _message(kind: str, array: Array, peer: int, queue: StageQueue) -> Call:
+    return _one_way(kind, [bytes_of(array)], kind == "send", peer, queue.value)
 
 
 def _cut(array: Array, counts: Iterable[int]) -> list[Array]:

@@ -1,4 +1,4 @@
-"""A plan: the calls that an engine must make for one collective or message, in steps."""
+"""A composition: the calls that an engine must make for one collective or message, in steps."""
 
 from collections.abc import Iterator, Sequence
 from enum import Enum
@@ -12,19 +12,19 @@ MESSAGES = ("send", "recv")
 
 
 class Last(Struct):
-    """A plan's final calls. Nothing follows them, so the next plan need not wait for their end."""
+    """A composition's final calls. Nothing follows them, so the next need not await their end."""
 
     calls: list[Call]
 
 
 class Ahead(Struct):
-    """Calls that keep the engine busy while the plan goes on. It waits only for earlier ones."""
+    """Calls that keep the engine busy while the composition goes on. It awaits earlier ones."""
 
     calls: list[Call]
 
 
 Step: TypeAlias = list[Call] | Ahead | Last
-Plan: TypeAlias = Iterator[Step]
+Composition: TypeAlias = Iterator[Step]
 """Yields calls for the engine. After a plain list it is resumed when all its calls have ended."""
 
 
@@ -32,8 +32,8 @@ def calls_of(step: Step) -> list[Call]:
     return step if isinstance(step, list) else step.calls
 
 
-class Lane(Enum):
-    """The plans of a lane start in the order of their slices. Lanes run side by side."""
+class StageQueue(Enum):
+    """Its compositions start in the order of their slices. The queues run side by side."""
 
     INWARD = b"i"
     """From a host's ranks to its leader."""
@@ -44,13 +44,13 @@ class Lane(Enum):
     """Messages within a host, which need not wait for the network."""
 
 
-Stages: TypeAlias = Sequence[tuple[Lane, Plan]]
-"""The plans for one slice. Each starts when the one before has ended."""
+Stages: TypeAlias = Sequence[tuple[StageQueue, Composition]]
+"""The compositions for one slice. Each starts when the one before has ended."""
 
 
-def in_turn(plans: Sequence[Plan], *, last: bool = True) -> Plan:
-    """One plan after the other. ``last`` is false if the caller has more to do after them."""
-    for index, plan in enumerate(plans, 1):
-        for step in plan:
-            is_final = last and index == len(plans)
+def in_turn(compositions: Sequence[Composition], *, last: bool = True) -> Composition:
+    """One after the other. ``last`` is false if the caller has more to do after them."""
+    for index, composition in enumerate(compositions, 1):
+        for step in composition:
+            is_final = last and index == len(compositions)
             yield step.calls if isinstance(step, Last) and not is_final else step

@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import logging
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 
-from aiocoll._algorithms.plan import Ahead, Lane, Last, Stages, calls_of
+from aiocoll._algorithms.plan import Ahead, Last, StageQueue, Stages, calls_of
 from aiocoll._backends.engine_thread import run_last
 from aiocoll.backend import DONE, Backend, Call, Outcome
 
@@ -67,17 +67,17 @@ class _Slice:
 
 
 class Launcher:
-    """Runs each slice's plans on the engine's thread. After one error it starts nothing more.
+    """Runs each slice's stages on the engine's thread. After one error it starts nothing more.
 
-    Every lane is in the order that all ranks share. So the oldest unfinished slice of the group
-    waits for no later one on any rank, and neither the lanes nor the window can deadlock.
+    Every queue is in the order that all ranks share. So the oldest unfinished slice of the group
+    waits for no later one on any rank, and neither the queues nor the window can deadlock.
     """
 
     def __init__(self, engine: Backend, wrapper: Backend | None = None) -> None:
         """``wrapper`` gets the calls in place of ``engine``, and closes it."""
         self._engine = wrapper or engine
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._lanes: dict[Lane, deque[_Slice]] = {lane: deque() for lane in Lane}
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._queues: dict[StageQueue, deque[_Slice]] = {queue: deque() for queue in StageQueue}
         self._room = _WINDOW
         self._halted = self._closing = self._in_mid_transfer = False
         self.closed = run_last(engine, self._run, "aiocoll-launcher")
@@ -94,9 +94,9 @@ class Launcher:
     def _run(self) -> None:
         while not self._closing:
             self._inbox.get()()
-        self._inbox = queue.SimpleQueue()  # Plans that never ran must let go of their arrays.
-        for waiting in self._lanes.values():
-            while waiting:  # A plan and its calls refer to each other.
+        self._inbox = SimpleQueue()  # Slices that never ran must let go of their arrays.
+        for waiting in self._queues.values():
+            while waiting:  # A composition and its calls refer to each other.
                 waiting.pop().stages.clear()
         try:
             self._engine.close()
@@ -112,15 +112,15 @@ class Launcher:
             self._inbox.put(job)
 
     def _enqueue(self, work: _Slice) -> None:
-        for lane, _ in work.stages:
-            self._lanes[lane].append(work)
+        for queue, _ in work.stages:
+            self._queues[queue].append(work)
         self._advance(work.stages[0][0])
 
-    def _advance(self, lane: Lane) -> None:
-        waiting = self._lanes[lane]
+    def _advance(self, queue: StageQueue) -> None:
+        waiting = self._queues[queue]
         while waiting and not self._halted:
             work = waiting[0]
-            if work.is_waiting() or work.stages[0][0] is not lane:
+            if work.is_waiting() or work.stages[0][0] is not queue:
                 return
             if work.is_pipelined and not work.has_begun:
                 if not self._room:
@@ -150,7 +150,7 @@ class Launcher:
         elif not work.running:
             work.finish(DONE)
             self._room += work.is_pipelined
-            self._advance(Lane.INWARD)
+            self._advance(StageQueue.INWARD)
 
     def _fail(self, finish: Callable[[Outcome], None], error: Exception) -> None:
         self._halted = True

@@ -52,7 +52,7 @@ class Host:
 
 
 class Router(Backend):
-    """Gives each call of a `TwoLevels` plan to the host's log, or to one of the two engines."""
+    """Gives each call that `TwoLevels` makes to the host's log, or to one of the two engines."""
 
     def __init__(self, host: Host, engine: Backend, leaders: Backend | None, prefix: bytes) -> None:
         self._host, self._engine, self._leaders, self._prefix = host, engine, leaders, prefix
