@@ -88,9 +88,11 @@ class Hosts:
         self._processes.append(subprocess.Popen(self.command(host, *argv), **options))
         return self._processes[-1]
 
-    def meeting(self, **more):
-        """The variables with which ranks meet on host 0, and ``more``."""
-        address = f"{self.ips[0]}:29500"
+    def meeting(self, ipv6=False, **more):
+        """The variables with which ranks meet on host 0, and ``more``. ``ipv6`` also enables it."""
+        if ipv6:
+            self.enable_ipv6()
+        address = f"[{self.ipv6s[0]}]:29500" if ipv6 else f"{self.ips[0]}:29500"
         return {"AIOCOLL_ADDRESS": address, "AIOCOLL_TOKEN": secrets.token_hex(16), **more}
 
     def ranks(self, target, placement, *args, **options):

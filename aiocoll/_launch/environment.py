@@ -50,9 +50,9 @@ def discover(
     world_size: int | None = None,
     address: str | Address | SharedStore | None = None,
     token: str | None = None,
-    environ: Environ = os.environ,
 ) -> Placement:
     """Fill in what the arguments leave out. With nothing to go on, the group has one rank."""
+    environ = os.environ
     if token is not None and not isinstance(token, str):
         raise TypeError(f"token must be a str, not {type(token).__name__}")
     token = (token or "").strip() or token_in(environ)

@@ -127,14 +127,6 @@ def test_the_manual(cluster):
     cluster.output("ray_manual.py", ADDRESSES["direct"])
 
 
-def test_ranks_on_a_node_are_consecutive(cluster):
-    code = """
-from aiocoll.ray._placing import by_node
-print(by_node(5, {"CPU": 1}, [{"CPU": 2}] * 4, dict(enumerate("abab"))))
-"""
-    assert cluster.output("-c", code) == "[(0, 0), (2, 1), (0, 2), (1, 0), (3, 1)]\n"
-
-
 def test_importing_aiocoll_leaves_ray_alone():
     code = "import aiocoll, sys; sys.exit('ray' in sys.modules or 'aiocoll.ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

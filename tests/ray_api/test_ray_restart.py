@@ -111,3 +111,11 @@ def test_a_join_that_fails_at_its_last_step_leaves_no_group(monkeypatch):
     with pytest.raises(WorkerError):
         _actors.form([object()], "last step", {}, _waiting.Deadline(20))
     assert not aiocoll.is_initialized("last step") and not _inside._attempts
+
+
+def test_ranks_on_a_node_are_consecutive():
+    pytest.importorskip("ray")
+    from aiocoll.ray._placing import by_node
+
+    places = by_node(5, {"CPU": 1}, [{"CPU": 2}] * 4, dict(enumerate("abab")))
+    assert places == [(0, 0), (2, 1), (0, 2), (1, 0), (3, 1)]

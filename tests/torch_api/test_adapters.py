@@ -12,8 +12,6 @@ import adapter_job as job  # noqa: E402
 import torch  # noqa: E402
 from adapter_job import NATIVE, N  # noqa: E402
 
-from aiocoll.torch._process_group.registration import _check_version  # noqa: E402
-
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
@@ -90,9 +88,20 @@ def test_a_mix_of_backends_is_obeyed_or_refused(ranks):
             assert "only one backend that is not built in" in seen["two plugins"][1]
 
 
-def test_a_torch_outside_the_supported_range_is_refused():
+def start_under_each_version():
+    import aiocoll.torch  # noqa: F401
+
+    def start(version):
+        torch.__version__, dist = type(torch.__version__)(version), torch.distributed
+        dist.init_process_group("aiocoll", store=dist.HashStore(), rank=0, world_size=1)
+        dist.destroy_process_group()
+
     for version in ("2.9.0", "2.14.1+cu130", "2.14.0a0+git1234"):
-        _check_version(version)
+        start(version)
     for version in ("2.8.0", "2.15.0", "3.0.0"):
         with pytest.raises(RuntimeError, match=rf"2\.9 to 2\.14, but this is torch {version}"):
-            _check_version(version)
+            start(version)
+
+
+def test_a_torch_outside_the_supported_range_is_refused(forked_with_torch):
+    Ranks.run(start_under_each_version, 1)

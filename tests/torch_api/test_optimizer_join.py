@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from internals.probes import open_join_blocks
 from optimizer_helpers import (
     assert_as_one_process,
     batch,
@@ -19,7 +20,6 @@ from torch import nn
 
 import aiocoll
 from aiocoll.testing import local_groups
-from aiocoll.torch._optimizer.coordinator import coordinator_of
 
 
 @pytest.mark.parametrize("afterwards", ["allreduce", "allgather_object", "barrier", "close"])
@@ -144,7 +144,7 @@ def test_remove_hooks_inside_a_block_does_not_spoil_a_later_block():
             ended = wrap(make_model(), group)
             with pytest.raises(RuntimeError, match="remove_hooks"), ended.join():
                 ended.remove_hooks()
-            assert coordinator_of(group).joins == 0
+            assert open_join_blocks(group) == 0
         model = make_model()
         optimizer = wrap(model, group)
         with optimizer.join() if group else nullcontext():
@@ -159,5 +159,5 @@ def test_an_open_block_moves_to_the_new_group():
         optimizer = wrap(make_model(), before)
         with optimizer.join():
             optimizer.set_group(after)
-            assert (coordinator_of(before).joins, coordinator_of(after).joins) == (0, 1)
-        assert coordinator_of(after).joins == 0
+            assert (open_join_blocks(before), open_join_blocks(after)) == (0, 1)
+        assert open_join_blocks(after) == 0

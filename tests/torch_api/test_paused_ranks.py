@@ -4,13 +4,12 @@ import os
 import time
 from contextlib import ExitStack
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 from hosts import Hosts
+from internals.limits import hasten_heartbeats
 
 from aiocoll import PeerLostError
-from aiocoll._api import joining
 from aiocoll.testing import Ranks
 
 torch = pytest.importorskip("torch")
@@ -24,13 +23,9 @@ PAUSE = 0.6
 
 
 def reduce_through_pauses(folder):
-    rank, asked, settings = int(os.environ["AIOCOLL_RANK"]), [], joining._settings
-
-    def sooner(*arguments):
-        asked.append(arguments[-1])
-        return settings(*arguments[:-1], arguments[-1] / FASTER)
-
-    with mock.patch.object(joining, "_settings", sooner):
+    rank = int(os.environ["AIOCOLL_RANK"])
+    with pytest.MonkeyPatch.context() as patch:
+        asked = hasten_heartbeats(patch, FASTER)
         dist.init_process_group("aiocoll", f"file://{folder}/store", None, 2, rank)
     groups = [None, dist.new_group(timeout=timedelta(days=100))]
     for paused in range(2):

@@ -20,7 +20,6 @@ import aiocoll.torch
 from aiocoll.lowlevel import unscoped
 from aiocoll.testing import Ranks, local_groups
 from aiocoll.torch import Pipeline, StageError
-from aiocoll.torch._process_group.operators import add_kernel
 
 torch.set_num_threads(1)
 PATIENCE = 60
@@ -452,7 +451,9 @@ def serve_in_processes(folder):
                 line, partial(summed(total), group), f"{total.__name__}{i}"
             )
             check(start_shuffled(pipeline, range(4), rank), line, own)
-        add_kernel("allreduce")  # As a profiler causes. Gloo's calls must still be put in order.
+        # This form passes through torch's operator, which aiocoll then intercepts for all groups.
+        # Gloo's calls must still be put in order.
+        dist.group.WORLD.allreduce(torch.ones(1)).wait()
 
     pipeline, own = make_pipeline(line, Stateful(partial(summed(by_torch), gloo)), stage_group=gloo)
     check(start_shuffled(pipeline, range(4), rank), line, own)

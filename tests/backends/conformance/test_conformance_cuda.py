@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 import simulator
+from internals.reference import FLOATS, dtype_of, is_near_average
 
 from aiocoll import BackendUnavailableError
 from aiocoll.testing import Conformance
-from aiocoll.testing._conformance.reference import FLOATS, dtype_of, is_near_average
 
 _MACHINES = {
     "nccl": {"devices": 3, "libraries": ["cupy"]},

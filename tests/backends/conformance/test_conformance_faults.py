@@ -1,10 +1,8 @@
 import re
 
 import pytest
-from click.testing import CliRunner
+from commands import invoke
 from forking import forked_for_conformance
-
-from aiocoll._cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +26,7 @@ def _forked():
 def test_a_fault_fails_its_feature_and_the_rest_run(backend, feature, innocent, report):
     timeout = "8" if backend == "blocking" else "30"
     only = ["--only", feature, "--only", innocent]
-    result = CliRunner().invoke(main, ["check", backend, *only, "--timeout", timeout])
+    result = invoke("check", backend, *only, "--timeout", timeout)
     verdicts = dict(re.findall(r"^([\w-]+) +(passed|FAILED)", result.output, re.MULTILINE))
     assert verdicts == {feature: "FAILED", innocent: "passed"}, result.output
     assert re.search(report, result.output), result.output
@@ -36,7 +34,7 @@ def test_a_fault_fails_its_feature_and_the_rest_run(backend, feature, innocent, 
 
 
 def test_a_backend_that_moves_nothing_does_not_open():
-    result = CliRunner().invoke(main, ["check", "idle", "--only", "unreachable-peer"])
+    result = invoke("check", "idle", "--only", "unreachable-peer")
     assert "reported success, with wrong data" in result.output and result.exit_code == 1
 
 
@@ -50,5 +48,5 @@ def test_a_backend_that_moves_nothing_does_not_open():
     ],
 )
 def test_bad_input_is_explained(arguments, message):
-    result = CliRunner().invoke(main, ["check", *arguments])
+    result = invoke("check", *arguments)
     assert result.exit_code and message in result.output

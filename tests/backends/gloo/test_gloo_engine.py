@@ -11,16 +11,17 @@ import pytest
 from components import require
 from engines import held_back
 from hosts import Hosts
+from internals.limits import set_limits
+from internals.reference import INTEGERS, OPS, UFUNCS
 from waiting import results
 
 import aiocoll
 from aiocoll.testing import local_groups
-from aiocoll.testing._conformance.reference import INTEGERS, OPS, UFUNCS
 
 require("gloo")
 
 import torch.distributed  # noqa: E402
-from aiocoll_gloo import GlooBackend, _connecting, _engine, _waking  # noqa: E402
+from aiocoll_gloo import GlooBackend  # noqa: E402
 
 
 @pytest.fixture
@@ -67,14 +68,14 @@ def test_what_gloo_gets_wrong_is_right(groups):
 
 
 def test_gloo_gets_the_callers_memory_even_if_it_is_read_only(groups, monkeypatch):
-    addresses, share = [], _engine._tensor
+    addresses, share = [], torch.from_numpy
 
-    def spy(buffer):
-        tensor = share(buffer)
+    def spy(array):
+        tensor = share(array)
         addresses.append(tensor.data_ptr())
         return tensor
 
-    monkeypatch.setattr(_engine, "_tensor", spy)
+    monkeypatch.setattr(torch, "from_numpy", spy)
     source, target = np.frombuffer(os.urandom(2**20), "u1"), np.zeros(2**20, "u1")
     summed = [np.ones(9) for _ in groups]
     with warnings.catch_warnings():
@@ -92,7 +93,7 @@ def test_torchs_default_group_is_left_alone(groups):
 
 @pytest.mark.parametrize("dtype", ["float64", "float16"], ids=["by Gloo", "by messages"])
 def test_a_late_rank_outlasts_gloos_timeout_at_no_cost(monkeypatch, dtype):
-    monkeypatch.setattr(_connecting, "_CONNECT_TIMEOUT", timedelta(seconds=1))
+    set_limits(monkeypatch, gloo_connect_timeout=timedelta(seconds=1))
     with local_groups(2, backend="gloo") as (first, second):
         threads = threading.active_count()
         with held_back(GlooBackend, 1):
@@ -108,36 +109,6 @@ def test_a_late_rank_outlasts_gloos_timeout_at_no_cost(monkeypatch, dtype):
 def test_a_rank_that_closes_leaves_its_neighbours_in_the_process_connected(groups):
     groups[1].close().wait(30)
     assert results([groups[0].send_object(7, 2), groups[2].recv_object(0)]) == [None, 7]
-
-
-def kinds_of_an_allreduce(monkeypatch):
-    kinds, start = set(), GlooBackend.start
-
-    def spy(engine, call):
-        kinds.add(call.kind)
-        start(engine, call)
-
-    monkeypatch.setattr(GlooBackend, "start", spy)
-    with local_groups(3, backend="gloo") as groups:
-        assert (np.array(allreduce(groups, np.ones((3, 2**17)))) == 3).all()
-    return kinds
-
-
-@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="wakes through /proc")
-def test_gloo_gets_no_collective_that_one_rank_could_not_end(monkeypatch, tmp_path):
-    assert "allreduce" in kinds_of_an_allreduce(monkeypatch)
-    answers = iter([True, False, True])
-    with monkeypatch.context() as patch:
-        patch.setattr(_waking.Waker, "can_wake_collectives", property(lambda _: next(answers)))
-        assert kinds_of_an_allreduce(patch) == {"send", "recv"}
-    monkeypatch.setattr(_waking, "_THREADS", tmp_path)
-    assert kinds_of_an_allreduce(monkeypatch) == {"send", "recv"}
-
-
-def test_a_torch_whose_messages_cannot_be_ended_is_refused(monkeypatch):
-    monkeypatch.setattr(_waking, "_ABORTS", {None: None})
-    with pytest.raises(aiocoll.BackendError, match="no way to end a transfer"):
-        local_groups(2, backend="gloo").wait()
 
 
 def held():

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import tomllib
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -16,41 +15,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 from components import require
+from engines import opening
 from msgspec import msgpack
 from packaging.requirements import Requirement
+from waiting import results
 
 import aiocoll
-from aiocoll.backend import DONE, Buffer, Call, Context, socket_ends
+from aiocoll.backend import DONE, Buffer, Call, socket_ends
 from aiocoll.testing import local_groups
 
 require("gloo")
 
-from aiocoll_gloo import GlooBackend, _connecting  # noqa: E402
+from aiocoll_gloo import GlooBackend, _connecting, _waking  # noqa: E402
 from aiocoll_gloo._addresses import Address, parse  # noqa: E402
 
 
 @contextmanager
 def opened(size, on_round=lambda rounds: None):
     """Yield each rank's backend, and each round's parts. All ranks wait for ``on_round``."""
-    parts, rounds = [b""] * size, []
-
-    def end_round():
-        rounds.append(parts.copy())
-        on_round(rounds)
-
-    barrier = threading.Barrier(size, end_round, timeout=100)
-
-    def open_rank(rank):
-        def exchange(data):
-            parts[rank] = data
-            barrier.wait()
-            return rounds[-1]
-
-        place = {"rank": rank, "world_size": size, "hosts": [b""] * size, "address": "127.0.0.1"}
-        return GlooBackend(Context(**place, exchange=exchange))
-
-    with ThreadPoolExecutor(size) as pool, ExitStack() as stack:
-        openings = [pool.submit(open_rank, rank) for rank in range(size)]
+    openings, rounds = opening(GlooBackend, size, on_round)
+    with ExitStack() as stack:
         errors = [error for each in openings if (error := each.exception())]
         for each in openings:
             if not each.exception():
@@ -213,3 +197,33 @@ def test_it_is_available_for_the_torch_that_the_extra_declares(monkeypatch, tmp_
         assert GlooBackend.unavailable() is None
     else:
         assert f"torch 2.9 to 2.14, not torch {version or 'of an'}" in GlooBackend.unavailable()
+
+
+def kinds_of_an_allreduce(monkeypatch):
+    kinds, start = set(), GlooBackend.start
+
+    def spy(engine, call):
+        kinds.add(call.kind)
+        start(engine, call)
+
+    monkeypatch.setattr(GlooBackend, "start", spy)
+    with local_groups(3, backend="gloo") as groups:
+        assert (np.array(results(g.allreduce(np.ones(2**17)) for g in groups)) == 3).all()
+    return kinds
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="wakes through /proc")
+def test_gloo_gets_no_collective_that_one_rank_could_not_end(monkeypatch, tmp_path):
+    assert "allreduce" in kinds_of_an_allreduce(monkeypatch)
+    answers = iter([True, False, True])
+    with monkeypatch.context() as patch:
+        patch.setattr(_waking.Waker, "can_wake_collectives", property(lambda _: next(answers)))
+        assert kinds_of_an_allreduce(patch) == {"send", "recv"}
+    monkeypatch.setattr(_waking, "_THREADS", tmp_path)
+    assert kinds_of_an_allreduce(monkeypatch) == {"send", "recv"}
+
+
+def test_a_torch_whose_messages_cannot_be_ended_is_refused(monkeypatch):
+    monkeypatch.setattr(_waking, "_ABORTS", {None: None})
+    with pytest.raises(aiocoll.BackendError, match="no way to end a transfer"):
+        local_groups(2, backend="gloo").wait()

@@ -100,15 +100,20 @@ def test_more_than_two_gibibytes(group):
 
 
 EXITING = """
-    import os, sys, time, aiocoll, torch
+    import os, sys, threading, time, aiocoll, torch
+    from aiocoll_gloo import GlooBackend
 
+    def announced(engine, context, open_engine=GlooBackend.__init__):
+        opening.set()
+        open_engine(engine, context)
+
+    GlooBackend.__init__, opening = announced, threading.Event()
     for step in range(8):
         if os.fork() == 0:  # Spares each try the import of torch.
             address = os.environ["AIOCOLL_ADDRESS"].replace("file://", "ipc://") + f".{step}"
             place = {"world_size": 3, "address": address, "backend": "gloo"}
             joins = [aiocoll.join(rank=rank, **place) for rank in range(3)]
-            while "aiocoll_gloo._connecting" not in sys.modules:
-                time.sleep(0.001)
+            opening.wait()
             time.sleep(step * 0.003)
             sys.exit()
         print(os.wait()[1], flush=True)

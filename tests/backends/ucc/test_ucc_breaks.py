@@ -14,7 +14,7 @@ import time
 import weakref
 
 import pytest
-from ucc_ranks import KINDS, call_for, cut, open_backends
+from ucc_ranks import KINDS, call_for, cut, open_backends, team_of
 
 from aiocoll.testing import Ranks
 
@@ -48,7 +48,7 @@ def break_once(kind, harm, polls):
         call.finish = met.release
         backend.start(call)
     assert all(met.acquire(timeout=60) for _ in backends)
-    team, frozen, thawed = backends[1]._progress._team, threading.Event(), threading.Event()
+    team, frozen, thawed = team_of(backends[1]), threading.Event(), threading.Event()
     poll, count = team.poll, itertools.count()
 
     def poll_or_freeze():
@@ -130,7 +130,7 @@ def test_a_first_message_from_a_peer_that_has_gone_does_not_crash():
 def close_in_mid_read():
     backends, outcomes = open_backends(2), queue.SimpleQueue()
     calls = [call_for("send", rank, 2, 2**22)[0] for rank in range(2)]
-    target, team = calls[1].outputs[0].array, backends[1]._progress._team
+    target, team = calls[1].outputs[0].array, team_of(backends[1])
     team.poll = lambda poll=team.poll: target[0] or poll()
     calls[0].finish, calls[1].finish = lambda error=None: None, outcomes.put
     for backend, call in zip(backends, calls, strict=True):

@@ -8,9 +8,10 @@ import pytest
 from aiocoll_ucc import UccBackend
 from components import require
 from engines import held_back
+from internals.reference import OPS, UFUNCS
+from ucc_ranks import note_polls
 
 from aiocoll.testing import Ranks, local_groups
-from aiocoll.testing._conformance.reference import OPS, UFUNCS
 
 
 def everywhere(groups, call):
@@ -70,10 +71,6 @@ def test_a_group_of_one():
 
 
 def test_polling_slows_for_a_late_peer_and_stops_with_the_work(monkeypatch):
-    from aiocoll_ucc._team import Team
-
-    polls, poll = [], Team.poll
-
     def count_polls_in_a_while(groups):
         time.sleep(0.7)
         polls.clear()
@@ -81,7 +78,7 @@ def test_polling_slows_for_a_late_peer_and_stops_with_the_work(monkeypatch):
         return polls.count(groups[0].rank)
 
     with local_groups(2, backend="ucc") as groups:
-        monkeypatch.setattr(Team, "poll", lambda team: polls.append(team._rank) or poll(team))
+        polls = note_polls(monkeypatch)
         with held_back(UccBackend, 1):
             sums = [group.allreduce(np.ones(2**19)) for group in groups]
             assert 0 < count_polls_in_a_while(groups) < 500  # Spinning makes tens of thousands.

@@ -6,25 +6,12 @@ import time
 
 import pytest
 from components import require
-from ucc_ranks import KINDS, call_for, cut, open_backends
+from ucc_ranks import KINDS, call_for, cut, open_over
 
 from aiocoll.backend import Call
 from aiocoll.testing import Ranks
 
 PENDING = "pending"
-
-
-def open_ranks(size, transports=None):
-    """``transports`` gives each rank its own, and ranks with none in common cannot connect."""
-    from aiocoll_ucc import _network
-
-    def routes(context, ucx_version):
-        chosen = transports[context.rank] if transports else "tcp"
-        return {"UCX_NET_DEVICES": "lo", "UCX_TLS": f"self,{chosen}"}
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_network, "routes", routes)
-        return open_backends(size)
 
 
 def run(backends, kind, count):
@@ -56,18 +43,18 @@ def is_error(outcome):
 
 def with_no_route():
     cases = [(kind, count) for kind in KINDS for count in (1, 20_000)]
-    return {f"{k} {n}": run(open_ranks(2, ["tcp", "sysv"]), k, n) for k, n in cases}
+    return {f"{k} {n}": run(open_over(["tcp", "sysv"]), k, n) for k, n in cases}
 
 
 def with_a_third_rank():
     """Ranks 0 and 2 cannot connect, and rank 1, which has no error, hears from both."""
-    return [run(open_ranks(3, ["tcp", "tcp,sysv", "sysv"]), "allreduce", n) for n in (1, 6)]
+    return [run(open_over(["tcp", "tcp,sysv", "sysv"]), "allreduce", n) for n in (1, 6)]
 
 
 def after_a_cut():
     found = {}
     for kind in KINDS:
-        backends = open_ranks(2)
+        backends = open_over(["tcp"] * 2)
         done = threading.Semaphore(0)
         for backend in backends:
             backend.start(Call("barrier", finish=lambda error=None, done=done: done.release()))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hosts import Hosts
-from ucc_ranks import open_backends
+from ucc_ranks import open_backends, team_of
 
 import aiocoll
 from aiocoll.backend import Context
@@ -86,7 +86,7 @@ def test_random_bytes_in_a_workers_address_do_not_hide_its_port(monkeypatch, fla
     backends = open_backends(2)
     for backend in backends:
         backend.close()
-    assert [ip for ip, _ in backends[0]._progress._team._ends] == ["127.0.0.1"] * 2
+    assert [ip for ip, _ in team_of(backends[0])._ends] == ["127.0.0.1"] * 2
 
 
 def gets_in(address):
@@ -125,10 +125,7 @@ def be_a_rank_or_a_stranger(meet_all):
 def test_a_stranger_cannot_connect(meet_all, host, ipv6):
     """Until all ranks have met, as they may never in a large group, their hosts can."""
     with Hosts(3) as hosts:
-        if ipv6:
-            hosts.enable_ipv6()
-        first = f"[{hosts.ipv6s[0]}]" if ipv6 else hosts.ips[0]
-        env = {"AIOCOLL_ADDRESS": f"{first}:29500", "AIOCOLL_TOKEN": "secret"}
+        env = hosts.meeting(ipv6)
         with hosts.ranks(be_a_rank_or_a_stranger, [0, 1, host], meet_all, env=env) as job:
             job.tell("ports", [each for ports in job.expect("ports", [0, 1]) for each in ports])
             assert job.results([2]) == [[False, False]]

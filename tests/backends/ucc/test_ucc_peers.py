@@ -106,10 +106,7 @@ def traffic_of_an_allreduce():
 )
 def test_memory_is_shared_within_a_host_only(placement, ipv6, interfaces):
     with Hosts(2) as hosts:
-        if ipv6:
-            hosts.enable_ipv6()
-        host = f"[{hosts.ipv6s[0]}]" if ipv6 else hosts.ips[0]
-        env = {"AIOCOLL_ADDRESS": f"{host}:29500", "AIOCOLL_TOKEN": "secret"}
+        env = hosts.meeting(ipv6)
         with hosts.ranks(traffic_of_an_allreduce, placement, env=env) as job:
             assert job.results() == [interfaces] * 2
 

@@ -2,46 +2,56 @@
 
 import os
 import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
+import engines
 import numpy as np
 from aiocoll_ucc import UccBackend
 
-from aiocoll.backend import Buffer, Call, Context
+from aiocoll.backend import Buffer, Call
 
 KINDS = [kind for kind in UccBackend.operations if kind != "recv"]
 
 
 def opening(size, gpu=None):
     """Each rank's future backend."""
-    offers, barrier = [b""] * size, threading.Barrier(size, timeout=60)
-
-    def open_one(rank):
-        def exchange(offer):
-            offers[rank] = offer
-            barrier.wait()
-            answers = list(offers)
-            barrier.wait()
-            return answers
-
-        place = {"hosts": [b"h"] * size, "address": "127.0.0.1", "gpu": gpu}
-        return UccBackend(Context(rank=rank, world_size=size, exchange=exchange, **place))
-
-    with ThreadPoolExecutor(size) as threads:
-        return [threads.submit(open_one, rank) for rank in range(size)]
+    return engines.opening(UccBackend, size, gpu=gpu)[0]
 
 
 def open_backends(size):
     return [each.result() for each in opening(size)]
 
 
+def open_over(transports):
+    """Each rank has its own of UCX's transports. Ranks with none in common cannot connect."""
+
+    def routes(context, ucx_version):
+        return {"UCX_NET_DEVICES": "lo", "UCX_TLS": f"self,{transports[context.rank]}"}
+
+    with mock.patch("aiocoll_ucc._network.routes", routes):
+        return open_backends(len(transports))
+
+
+def team_of(backend):
+    """The backend's thread calls its ``poll()`` for UCC to make progress."""
+    return backend._progress._team
+
+
+def note_polls(monkeypatch):
+    """Gives a list, which from now on gets the rank of each poll in this process."""
+    from aiocoll_ucc._team import Team
+
+    polls, poll = [], Team.poll
+    monkeypatch.setattr(Team, "poll", lambda team: polls.append(team._rank) or poll(team))
+    return polls
+
+
 def cut(backend):
     """Shut down the TCP connections of a backend's group."""
     from aiocoll_ucc import _sockets
 
-    for fd in _sockets._ConnectionIndex().connections(backend._progress._team._ends, 0):
+    for fd in _sockets._ConnectionIndex().connections(team_of(backend)._ends, 0):
         with suppress(OSError), socket.socket(fileno=os.dup(fd)) as connection:
             connection.shutdown(socket.SHUT_RDWR)
 

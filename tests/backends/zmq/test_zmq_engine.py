@@ -7,9 +7,7 @@ import resource
 import socket
 import struct
 import sys
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 import numpy as np
@@ -17,6 +15,7 @@ import pytest
 import zmq
 from aiocoll_zmq import ZmqBackend, _frames
 from aiocoll_zmq._sockets import FRAME_BYTES
+from engines import opening
 
 from aiocoll.backend import DONE, Buffer, Call, Context
 from aiocoll.testing import Ranks
@@ -27,21 +26,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 @contextmanager
 def engines(n, address="127.0.0.1"):
-    cards, everyone = [b""] * n, threading.Barrier(n, timeout=PATIENCE)
-
-    def open_one(rank):
-        def exchange(card):
-            cards[rank] = card
-            everyone.wait()
-            return cards
-
-        place = {"rank": rank, "world_size": n, "hosts": [b""] * n, "address": address}
-        return ZmqBackend(Context(**place, exchange=exchange))
-
+    openings, _ = opening(ZmqBackend, n, address=address)
     with ExitStack() as stack:
-        with ThreadPoolExecutor(n) as pool:
-            opened = [stack.enter_context(closing(each)) for each in pool.map(open_one, range(n))]
-        yield opened
+        yield [stack.enter_context(closing(each.result())) for each in openings]
 
 
 def start(engine, kind, array, peer):
@@ -224,8 +211,8 @@ def test_it_takes_only_what_it_needs_and_leaves_nothing():
 def test_callers_without_the_secrets_do_no_harm():
     with engines(2) as group, ExitStack() as stack:
         card = card_of(group[1])
-        for opening in [b""] * 200 + [b"GET / HTTP/1.0\r\n\r\n", b"\xff" * 100, b"\x01\x00"]:
-            stack.enter_context(socket.create_connection((card.ip, card.port))).sendall(opening)
+        for greeting in [b""] * 200 + [b"GET / HTTP/1.0\r\n\r\n", b"\xff" * 100, b"\x01\x00"]:
+            stack.enter_context(socket.create_connection((card.ip, card.port))).sendall(greeting)
         received = start(group[1], "recv", room := np.zeros(4, "u1"), 0)
         context = stack.enter_context(zmq.Context())
         own_name = card_of(group[0]).name

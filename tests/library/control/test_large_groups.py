@@ -5,7 +5,8 @@ import socket
 import time
 
 import pytest
-from control_helpers import Recorder, close, form, free_address, join, on_reactor, soon
+from control_helpers import Recorder, close, form, join, on_reactor, soon
+from ports import free_address
 
 from aiocoll import GroupClosedError, RendezvousError
 from aiocoll._backends.proof import pairs_of

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from internals.limits import set_limits
 from waiting import PATIENCE, failure, in_threads, results
 
 from aiocoll import CollectiveTimeout, WithdrawnError
@@ -61,7 +62,7 @@ def test_a_receive_that_times_out_is_no_withdrawal_since_its_message_is_still_to
 
 @pytest.mark.parametrize("how", ["timeout", "withdraw"])
 def test_a_very_late_call_never_meets_a_new_use_of_its_key(make_groups, monkeypatch, how):
-    monkeypatch.setattr("aiocoll._core.limits.KEY_MEMORY_SECONDS", 0.05)
+    set_limits(monkeypatch, key_memory_seconds=0.05)
     first, late = make_groups(2)
     old = first.allreduce(np.array([1]), key="k", timeout=0.01 if how == "timeout" else None)
     if how == "withdraw":
@@ -84,7 +85,7 @@ def test_a_key_stays_retired_however_many_follow_it(monkeypatch):
             time.sleep(0.03)
             results([first.barrier(), late.barrier()])
 
-    monkeypatch.setattr("aiocoll._core.limits.KEY_MEMORY_SECONDS", 0.01)
+    set_limits(monkeypatch, key_memory_seconds=0.01)
     with local_groups(2, backend="shm") as (first, late):
         assert isinstance(failure(first.allreduce(1, key="k", timeout=0)), CollectiveTimeout)
         late.withdraw("by 1")

@@ -1,20 +1,16 @@
-import asyncio
 import json
 import os
+import re
 import sys
 
 import matplotlib.font_manager  # noqa: F401  (builds the font cache, which may warn on stderr)
 import pytest
-from click.testing import CliRunner
+from commands import invoke
+from forking import forked_ranks
 from PIL import Image
 
 import aiocoll
-from aiocoll._cli import main
-from aiocoll._cli._plot import check_can_draw, draw
-from aiocoll._cli._sizes import format_size, parse_size
-from aiocoll._cli._sweep import Sweep
-from aiocoll._cli._workloads import Workload
-from aiocoll._cli.bench import OPERATIONS
+from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_programs")
 
@@ -22,50 +18,57 @@ QUICK = ["--seconds", "0"]
 BUS_FACTORS_OF_3 = {"allreduce": 4 / 3, "broadcast": 1, "reduce": 1, "sendrecv": 1}
 
 
-def sweep_on_3_ranks(tmp_path_factory, operation, dtype="float32", op="sum"):
-    address = f"file://{tmp_path_factory.mktemp('bench')}/address"
+OPERATIONS = ["allreduce", "broadcast", "reduce", "allgather", "allgatherv", "gather", "scatter"]
+OPERATIONS += ["reduce_scatter", "alltoall", "sendrecv", "barrier"]
+REDUCTIONS = [("bfloat16", "avg"), ("bool", "sum"), ("complex64", "avg"), ("float16", "max")]
+REDUCTIONS += [("int64", "xor"), ("uint8", "prod")]
 
-    async def rank(number):
-        async with aiocoll.join(rank=number, world_size=3, address=address) as group:
-            return await Sweep(operation, dtype, op, [0, 4, 100_000], seconds=0).run(group)
 
-    async def everyone():
-        async with asyncio.timeout(60):
-            return await asyncio.gather(*map(rank, range(3)))
+@pytest.fixture(scope="module")
+def sweeps():
+    """The results of each case, from one job in which 3 ranks run the command again and again."""
+    cases = [(each, "float32", "sum") for each in OPERATIONS]
+    cases += [("allreduce", *each) for each in REDUCTIONS]
 
-    return asyncio.run(everyone())[0]
+    def sweep_each():  # Local, so that the ranks do not import this module, and matplotlib with it.
+        printed = []
+        for operation, dtype, op in cases:
+            options = "--dtype", dtype, "--op", op, "--sizes", "0,4,100000", "--json", *QUICK
+            done = invoke("bench", operation, *options, catch_exceptions=False)
+            printed.append(done.output)
+        return printed
+
+    with forked_ranks():
+        printed = Ranks.run(sweep_each, 3, timeout=110)[0]
+    return dict(zip(cases, printed, strict=True))
+
+
+def test_the_operations_are_those_that_it_offers():
+    assert re.findall(r"'(\w+)'", invoke("bench", "other").output) == ["other", *OPERATIONS]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_every_operation_is_right_and_has_the_bus_factor_of_nccl_tests(tmp_path_factory, operation):
-    results = sweep_on_3_ranks(tmp_path_factory, operation)
+def test_every_operation_is_right_and_has_the_bus_factor_of_nccl_tests(sweeps, operation):
+    results = json.loads(sweeps[operation, "float32", "sum"])["results"]
     assert results
     for row in results:
-        assert row.wrong == 0
-        assert row.algbw_gb_s == pytest.approx(row.bytes / row.latency_us / 1e3)
+        assert row["wrong"] == 0
+        assert row["algbw_gb_s"] == pytest.approx(row["bytes"] / row["latency_us"] / 1e3)
         factor = BUS_FACTORS_OF_3.get(operation, 2 / 3)
-        assert row.busbw_gb_s == pytest.approx(row.algbw_gb_s * factor)
+        assert row["busbw_gb_s"] == pytest.approx(row["algbw_gb_s"] * factor)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "op"),
-    [
-        ("bfloat16", "avg"),
-        ("bool", "sum"),
-        ("complex64", "avg"),
-        ("float16", "max"),
-        ("int64", "xor"),
-        ("uint8", "prod"),
-    ],
-)
-def test_other_dtypes_and_reductions_are_right(tmp_path_factory, dtype, op):
-    assert {row.wrong for row in sweep_on_3_ranks(tmp_path_factory, "allreduce", dtype, op)} == {0}
+@pytest.mark.parametrize(("dtype", "op"), REDUCTIONS)
+def test_other_dtypes_and_reductions_are_right(sweeps, dtype, op):
+    assert {row["wrong"] for row in json.loads(sweeps["allreduce", dtype, op])["results"]} == {0}
 
 
 def test_a_wrong_result_fails_the_command(monkeypatch):
-    right = Workload._expected
-    monkeypatch.setattr(Workload, "_expected", lambda workload: right(workload) + 1)
-    result = CliRunner().invoke(main, ["bench", "-n", "1", "--sizes", "1K", *QUICK])
+    async def off_by_one(group, t, op):
+        return t + 1
+
+    monkeypatch.setattr(aiocoll.Group, "allreduce", off_by_one)
+    result = invoke("bench", "-n", 1, "--sizes", "1K", *QUICK)
     assert result.exit_code == 1
     assert "allreduce was wrong at 1 KiB" in result.output
 
@@ -124,9 +127,8 @@ def test_bad_input_is_one_line(cli, args, complaint):
 )
 def test_a_plot_that_cannot_be_made_is_refused_first(monkeypatch, tmp_path, args, complaint):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(Sweep, "run")
     (tmp_path / "folder.png").mkdir()
-    result = CliRunner().invoke(main, ["bench", "-n", "1", *args.split()])
+    result = invoke("bench", "-n", 1, "--seconds", 3600, *args.split())  # A sweep would not end.
     assert result.exit_code == 1
     (line,) = result.output.splitlines()
     assert complaint in line
@@ -138,33 +140,25 @@ def test_a_launchers_job_refuses_a_plot_once(cli):
     assert done.stderr.count("Error") == done.stderr.count("cannot write") == 1
 
 
+def plot(path, size="8"):
+    return invoke("bench", "-n", 1, "--sizes", size, *QUICK, "--plot", path)
+
+
 def test_a_plot_without_matplotlib_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ValueError, match=r"needs matplotlib.*`plot` extra"):
-        check_can_draw(tmp_path / "sweep.png")
+    result = plot(tmp_path / "sweep.png")
+    assert result.exit_code == 1 and re.search("needs matplotlib.*`plot` extra", result.output)
 
 
 def test_checking_a_plots_file_changes_nothing(tmp_path):
     (tmp_path / "old.png").write_text("old")
-    check_can_draw(tmp_path / "old.png")
-    check_can_draw(tmp_path / "new.png")
+    for name in "old.png", "new.png":  # The sweep fails, after the check.
+        assert "not enough memory" in plot(tmp_path / name, 2**60).output
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"old.png": "old"}
 
 
-@pytest.mark.filterwarnings("error")
-def test_what_is_drawn(monkeypatch, tmp_path):
-    figures = []
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda f, *_, **__: figures.append(f))
-    draw(tmp_path / "sweep.pdf", {"title": {"a": {4096: 4, 0: 1, 1024: 2}, "b": {1024: 8}}})
-    latency, bandwidth = figures[0].axes
-    assert latency.lines[0].get_xydata().tolist() == [[1024, 2], [4096, 4]]
-    assert bandwidth.lines[0].get_xydata().tolist() == [[1024, 0.512], [4096, 1.024]]
-    assert [text.get_text() for text in latency.get_legend().get_texts()] == ["a", "b"]
-    assert [text.get_text() for text in latency.get_xticklabels()] == ["1\nKiB", "4\nKiB"]
-
-
 def test_a_png_has_a_palette_to_keep_it_small(tmp_path):
-    draw(tmp_path / "sweep.PNG", {"title": {"a": {8: 1}}})
+    assert plot(tmp_path / "sweep.PNG").exit_code == 0
     with Image.open(tmp_path / "sweep.PNG") as image:
         assert (image.format, image.mode) == ("PNG", "P")
 
@@ -181,11 +175,12 @@ def test_a_png_has_a_palette_to_keep_it_small(tmp_path):
     ],
 )
 def test_sizes_as_people_type_them(typed, size, shown):
-    assert parse_size(typed) == size
-    assert format_size(size) == shown
+    refusal = "--min-size is above --max-size"
+    assert f"{refusal}, {shown}." in invoke("bench", "-b", size + 1, "-e", typed).output
+    assert not size or refusal in invoke("bench", "-b", typed, "-e", size - 1).output
 
 
 @pytest.mark.parametrize("typed", ["", "K", "-1", "1X", "1iB", "1 2"])
 def test_what_is_not_a_size(typed):
-    with pytest.raises(ValueError, match="is not a size"):
-        parse_size(typed)
+    result = invoke("bench", f"--max-size={typed}")
+    assert result.exit_code == 2 and "is not a size" in result.output

@@ -1,10 +1,9 @@
 from types import SimpleNamespace
 
 import numpy as np
-from click.testing import CliRunner
+from commands import invoke
 
 import aiocoll
-from aiocoll._cli import main
 
 
 def test_versions_and_backends_are_listed(cli):
@@ -19,7 +18,7 @@ def test_a_reason_is_shown_word_for_word(monkeypatch):
     reason = "needs a library: pip install '.[extra]'"
     broken = SimpleNamespace(available=False, reason=reason, devices=("cuda", "cpu"))
     monkeypatch.setattr(aiocoll, "backends", lambda: {"other": broken})
-    last_line = CliRunner().invoke(main, ["info"]).output.splitlines()[-1]
+    last_line = invoke("info").output.splitlines()[-1]
     assert " ".join(last_line.split()) == f"other no cpu, cuda {reason}"
 
 

@@ -1,12 +1,11 @@
 """What ``aiocoll run`` accepts, and what it hands to the ranks."""
 
 import ast
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
-
-from aiocoll._core.cpus import count_cores
 
 pytestmark = pytest.mark.usefixtures("forked_programs")
 
@@ -62,7 +61,9 @@ def test_a_later_node_continues_the_numbering_with_the_users_token(cli):
 
 
 def test_cores_are_shared_out_unless_the_user_has_chosen(cli):
-    share = max(1, count_cores() // 3)
+    cores = int(environments(cli, "-n", 1)[0]["OMP_NUM_THREADS"])  # A quota may make them fewer.
+    assert 1 <= cores <= os.cpu_count()
+    share = max(1, cores // 3)
     assert environments(cli, "-n", 3)[0]["OMP_NUM_THREADS"] == str(share)
     assert environments(cli, "-n", 1, env={"OMP_NUM_THREADS": "7"})[0]["OMP_NUM_THREADS"] == "7"
 

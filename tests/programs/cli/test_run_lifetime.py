@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 import pytest
+from commands import invoke
+from internals.limits import set_limits
 from waiting import eventually
-
-from aiocoll._cli import _supervisor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -54,10 +54,10 @@ def test_the_first_failure_stops_the_rest_and_gives_the_exit_code(cli, failure, 
     assert done.stderr == f"aiocoll: rank 1 {note}\n"
 
 
-def test_an_uncaught_exception_gives_way_to_a_peers_own_exit_code(monkeypatch):
-    monkeypatch.setattr(_supervisor, "_SETTLE_SECONDS", 60)
-    command = ["sh", "-c", 'sleep "$RANK"; exit $((RANK ? 7 : 1))']
-    assert _supervisor.launch(command, [{"RANK": "0"}, {"RANK": "1"}], tag=False) == 7
+def test_an_uncaught_exception_gives_way_to_a_peers_own_exit_code(cli, monkeypatch):
+    set_limits(monkeypatch, run_settle_seconds=60)
+    script = cli.folder / cli.script("time.sleep(rank); sys.exit(7 if rank else 1)")
+    assert invoke("run", "-n", 2, script).exit_code == 7
 
 
 def test_a_rank_that_ends_well_stops_nobody(cli):

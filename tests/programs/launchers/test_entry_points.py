@@ -1,11 +1,14 @@
 """Where backends' entry points are found."""
 
+import sys
 import zipfile
 
-from aiocoll._backends import discovery
+from third_party import declare
+
+import aiocoll
 
 
-def test_folders_archives_and_eggs_are_read_and_the_first_copy_counts(tmp_path):
+def test_folders_archives_and_eggs_are_read_and_the_first_copy_counts(tmp_path, monkeypatch):
     def declaring(name):
         return f"[other]\nno = a:b\n\n[aiocoll.backends]\n# no = a:b\n{name} = {name} : B [x]\n"
 
@@ -23,6 +26,12 @@ def test_folders_archives_and_eggs_are_read_and_the_first_copy_counts(tmp_path):
     (tmp_path / "no.zip").write_text("not an archive")
 
     path = ["missing", "no.zip", "site", "old-2.0-py3.11.egg", "app.pyz", "later"]
-    found = discovery._scan(tuple(str(tmp_path / each) for each in path))
     sources = {"plain": "plain", "editable": "in_place", "egg": "old", "zipped": "packed"}
-    assert found == {name: {f"{name} : B [x]": source} for name, source in sources.items()}
+    installed = aiocoll.backends().keys()
+    # With a rival for its name, a backend's reason tells where it comes from.
+    declare(tmp_path / "rival", **dict.fromkeys(sources, "a:B"))
+    monkeypatch.setattr(sys, "path", [*(str(tmp_path / it) for it in [*path, "rival"]), *sys.path])
+    found = aiocoll.backends()
+    assert found.keys() - installed == sources.keys()
+    for name, source in sources.items():
+        assert f"claimed by {source} ({name} : B [x]) and third_party (a:B)." in found[name].reason

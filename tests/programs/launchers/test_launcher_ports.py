@@ -6,9 +6,10 @@ import uuid
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from internals.faults import derive_ports
+from waiting import give_up
 
 import aiocoll
-from aiocoll._launch.launchers import ports, slurm
 
 
 @pytest.fixture
@@ -24,13 +25,10 @@ def join(monkeypatch):
 
 @pytest.fixture
 def free_ports(monkeypatch):
-    """Every Slurm step arrives at these, and so does every MASTER_PORT at the first."""
     with ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
         found = [probe.getsockname()[1] for probe in probes]
-    monkeypatch.setattr(slurm, "job_ports", lambda job: found)
-    monkeypatch.setattr(ports, "_BESIDE_TORCH", found[:1])
-    monkeypatch.setattr(ports, "_SPARE_DELAY", 0)
+    derive_ports(monkeypatch, found)
     return found
 
 
@@ -121,3 +119,15 @@ def test_several_devices_in_each_task_use_the_spare_ports(monkeypatch, free_port
             joins.append(aiocoll.join_devices(["cpu", "cpu"], join_timeout=20))
         with joins[0] as first, joins[1] as second:
             assert [group.rank for group in (*first, *second)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", ["step", "MASTER_PORT"])
+def test_a_newcomer_finds_the_group_from_the_same_variables(join, free_ports, monkeypatch, kind):
+    ranks = step("localhost", "other") if kind == "step" else plain(1)
+    joins = list(map(join, ranks))
+    for name, value in ranks[1].items():
+        monkeypatch.setenv(name, str(value))
+    with joins[0] as first, joins[1]:
+        late = aiocoll.join_running()
+        assert first.wait_joiners().wait(20) == 1
+        give_up([late])

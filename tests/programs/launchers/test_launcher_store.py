@@ -10,7 +10,7 @@ import pytest
 
 import aiocoll
 from aiocoll import lowlevel
-from aiocoll._control import parse_address, token_exchange
+from aiocoll._control import token_exchange
 from aiocoll._launch.launchers import store as introductions
 
 pytestmark = pytest.mark.timeout(60)
@@ -134,7 +134,7 @@ def test_no_peer_info_makes_a_torchrun_on_one_host_give_out_a_token(store, serve
     }.items():
         monkeypatch.setenv(name, str(value))
     join_both()
-    assert not servers and parse_address(invitation(store)["address"]).path
+    assert not servers and invitation(store)["address"].startswith("ipc://")
 
 
 def test_an_integration_joins_afresh_on_a_store_with_stale_keys():

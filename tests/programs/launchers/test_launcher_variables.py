@@ -3,19 +3,19 @@
 import itertools
 import operator
 import os
+import re
 import sys
 import tempfile
 from unittest import mock
 from unittest.mock import Mock
+from urllib.parse import urlsplit
 
 import pytest
-from click.testing import CliRunner
+from commands import discovered, info
+from internals.faults import start_under
+from waiting import give_up
 
-from aiocoll import RendezvousError
-from aiocoll._cli.info import info
-from aiocoll._launch.environment import discover, discover_address
-from aiocoll._launch.launchers import ancestors
-from aiocoll._launch.launchers.slurm import first_node
+import aiocoll
 
 
 def variables(line):
@@ -45,6 +45,20 @@ PRTERUN = variables("PMIX_RANK=0 PMIX_NAMESPACE=b@1")
 TOKEN = {"AIOCOLL_TOKEN": "hunter2"}
 
 
+def place(environ):
+    """The rank, the world size, and the scheme of the address or else "store" or None."""
+    rank, size, address = discovered(environ)
+    return rank, size, {"made by rank 0": "store", "none": None}.get(address, address.split(":")[0])
+
+
+def host(environ):
+    return urlsplit(discovered(environ)[2]).hostname
+
+
+def assert_refused(environ, message):
+    assert re.search(rf"(?m)^join\(\) would fail: .*{message}", shown := info(environ)), shown
+
+
 @pytest.mark.parametrize(
     ("environ", "expected"),
     [
@@ -71,9 +85,7 @@ TOKEN = {"AIOCOLL_TOKEN": "hunter2"}
     ],
 )
 def test_the_innermost_launcher_gives_the_place(environ, expected):
-    place = discover(environ=environ)
-    how = "store" if place.store else place.address and place.address.scheme
-    assert (place.rank, place.world_size, how) == expected
+    assert place(environ) == expected
 
 
 @pytest.mark.parametrize(
@@ -103,8 +115,7 @@ def test_the_innermost_launcher_gives_the_place(environ, expected):
     ],
 )
 def test_bad_variables_are_named(environ, message):
-    with pytest.raises((RendezvousError, ValueError), match=message):
-        discover(environ=environ)
+    assert_refused(environ, message)
 
 
 @pytest.fixture
@@ -113,8 +124,7 @@ def nest(monkeypatch):
 
     def nest(*layers):
         *outer, own = itertools.accumulate(layers, operator.or_, initial={})
-        found = [(0, b"", environ) for environ in reversed(outer)]
-        monkeypatch.setattr(ancestors, "ancestors", lambda: iter(found))
+        start_under(monkeypatch, reversed(outer))
         return own
 
     return nest
@@ -150,9 +160,7 @@ def nest(monkeypatch):
     ],
 )
 def test_nested_launchers(nest, layers, expected):
-    place = discover(environ=nest(*layers))
-    how = "store" if place.store else place.address and place.address.scheme
-    assert (place.rank, place.world_size, how) == expected
+    assert place(nest(*layers)) == expected
 
 
 @pytest.mark.parametrize(
@@ -164,34 +172,34 @@ def test_nested_launchers(nest, layers, expected):
     ],
 )
 def test_nested_launchers_that_leave_a_doubt(nest, layers, message):
-    environ = nest(*layers)
-    with pytest.raises(RendezvousError, match=message):
-        discover(environ=environ)
-    assert discover(world_size=1, environ=environ).world_size == 1
+    with mock.patch.dict(os.environ, nest(*layers)):
+        with pytest.raises(aiocoll.RendezvousError, match=message):
+            aiocoll.join()
+        with aiocoll.join(world_size=1) as alone:
+            assert alone.world_size == 1
 
 
 def test_torch_distributed_is_weighed_against_the_launcher(monkeypatch):
     dist = Mock(**{"get_rank.return_value": 0, "get_world_size.return_value": 1})
     monkeypatch.setitem(sys.modules, "torch.distributed", dist)
-    with pytest.raises(RendezvousError, match="size is 1, but OMPI_COMM_WORLD_SIZE is 2"):
-        discover(environ=OMPI)
+    assert_refused(OMPI, "size is 1, but OMPI_COMM_WORLD_SIZE is 2")
     dist.get_world_size.return_value = 3
-    place = discover(environ=OWN)
-    assert place.world_size == 3 and place.store
+    assert place(OWN) == (0, 3, "store")
 
 
 @pytest.mark.parametrize(
-    ("extra", "host"), [({}, "localhost"), ({"KUBERNETES_SERVICE_HOST": "k8s"}, "0.0.0.0")]
+    ("extra", "listens_at"), [({}, "localhost"), ({"KUBERNETES_SERVICE_HOST": "k8s"}, "0.0.0.0")]
 )
-def test_a_master_pod_that_is_told_localhost_listens_for_the_others(extra, host):
+def test_a_master_pod_that_is_told_localhost_listens_for_the_others(extra, listens_at):
     environ = POD | variables("WORLD_SIZE=2 MASTER_ADDR=localhost") | extra
-    assert discover(environ=environ | TOKEN).address.host == host
-    assert discover(environ=environ).address.host == "localhost"
+    assert host(environ | TOKEN) == listens_at
+    assert host(environ) == "localhost"
 
 
 def test_the_first_node_of_a_compressed_list():
     lists = ["n[01-04,7]", "r[2-3]n[007,9]-ib,x", "login,n[1-2]", "n7"]
-    assert list(map(first_node, lists)) == ["n01", "r2n007-ib", "login", "n7"]
+    firsts = [host(WIDE | TOKEN | {"SLURM_STEP_NODELIST": each}) for each in lists]
+    assert firsts == ["n01", "r2n007-ib", "login", "n7"]
 
 
 def test_each_job_and_step_has_an_address_that_its_ranks_share():
@@ -199,12 +207,23 @@ def test_each_job_and_step_has_an_address_that_its_ranks_share():
     for step in SRUN, WIDE | TOKEN:
         jobs += [step, step | {"SLURM_STEP_ID": "1"}, step | {"SLURM_STEP_ID": "101"}]
         jobs += [step | {"SLURM_JOB_ID": "42"}, step | {"SLURM_JOB_ID": "10041"}]
-    addresses = [discover(environ=job).address for job in jobs]
-    assert len(set(addresses)) == len(jobs) and addresses[-1].host == "n01"
-    assert [discover(rank=0, environ=job).address for job in jobs] == addresses
+    addresses = [discovered(job)[2] for job in jobs]
+    assert len(set(addresses)) == len(jobs) and host(jobs[-1]) == "n01"
     for job, address in zip(jobs, addresses, strict=True):
-        with mock.patch.dict(os.environ, job, clear=True):
-            assert discover_address(None, None).address == address
+        ranks = job.keys() & {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}
+        assert discovered(job | dict.fromkeys(ranks, "0"))[::2] == (0, address)
+
+
+@pytest.mark.parametrize("job", [OMPI, MPICH, SRUN], ids=["Open MPI", "MPICH", "Slurm"])
+def test_a_newcomer_asks_at_its_jobs_socket(job, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as root, mock.patch.dict(os.environ, job):
+        monkeypatch.setattr(tempfile, "tempdir", root)
+        address = discovered({})[2]
+        assert address.startswith(f"ipc://{root}/")
+        with aiocoll.join(world_size=1, address=address) as group:
+            late = aiocoll.join_running()
+            assert group.wait_joiners().wait(20) == 1
+            give_up([late])
 
 
 @pytest.mark.parametrize("flaw", ["open", "link"])
@@ -217,13 +236,11 @@ def test_a_folder_that_is_not_private_is_refused(flaw, monkeypatch):
         else:
             os.mkdir(folder)
             os.chmod(folder, 0o755)
-        with pytest.raises(RendezvousError, match="only this user can enter"):
-            discover(environ=SRUN)
+        assert_refused(SRUN, "only this user can enter")
 
 
 def test_info_shows_the_origins_or_the_error_and_never_the_token():
-    shown = CliRunner().invoke(info, env=WIDE | TOKEN).output
+    shown = info(WIDE | TOKEN)
     assert "SLURM_PROCID" in shown and "tcp://n01:" in shown and "hunter2" not in shown
-    assert "torchrun's store" in CliRunner().invoke(info, env=TORCHRUN).output
-    failing = CliRunner().invoke(info, env={"RANK": "1"})
-    assert failing.exit_code == 0 and "would fail: cannot join with only RANK" in failing.output
+    assert "torchrun's store" in info(TORCHRUN)
+    assert_refused({"RANK": "1"}, "cannot join with only RANK")

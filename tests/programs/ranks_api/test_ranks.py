@@ -2,11 +2,13 @@
 
 import os
 import signal
+import tempfile
 import threading
-import time
 from pathlib import Path
 
+import psutil
 import pytest
+from waiting import eventually
 
 from aiocoll.testing import Ranks
 
@@ -56,7 +58,6 @@ def test_a_hang_times_out_and_leaves_no_process():
 
 OWNER = """
     import os, time
-    from pathlib import Path
     from aiocoll.testing import Conformance, Ranks
 
     def ranks():
@@ -65,24 +66,22 @@ OWNER = """
             Ranks.report("up", subprocess.Popen(["sleep", "600"]).pid)
             time.sleep(600)
         job = Ranks(hang, 1)
-        helpers = job.expect("up")
+        job.expect("up")
         job.stop(0)
-        return job, job._folder, [job.processes[0].pid, *helpers]
+        return job
 
     def conformance():
         # A launcher that ignores the hang-up, and stays after its ranks have gone.
         script = 'trap "" HUP; for i in $(seq {n}); do "$@" & done; sleep 600'
         suite = Conformance("shm", launcher=["sh", "-c", script, "sh"])
         suite.check(Conformance.FEATURES[0])
-        pool = suite._pool
-        pids = [each.pid for each in (pool._launched, *pool.children.values())]
-        return suite, Path(pool.folder), pids
+        return suite
 
     held = ranks(), conformance()
-    if os.fork() == 0:  # It must not keep its parent looking alive.
+    if (forked := os.fork()) == 0:  # It must not keep its parent looking alive.
         Ranks.hear("checked")
         os._exit(0)
-    Ranks.report("started", [each[1:] for each in held])
+    Ranks.report("started", forked)
     time.sleep(600)
 """
 
@@ -96,14 +95,17 @@ def running(pid):
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="it reads /proc")
 def test_nothing_outlives_a_test_process_that_is_killed():
-    with Ranks(OWNER, 1, timeout=120) as owner:
-        (started,) = owner.expect("started")
-        assert all(running(pid) for _, pids in started for pid in pids)
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,  # Short, for the sockets in it.
+        Ranks(OWNER, 1, timeout=120, env={"TMPDIR": folder}) as owner,
+    ):
+        (forked,) = owner.expect("started")
+        descendants = psutil.Process(owner.processes[0].pid).children(recursive=True)
+        pids = {each.pid for each in descendants} - {forked}
+        # A rank and its child; a launcher and its three ranks.
+        assert sum(map(running, pids)) >= 6 and len(os.listdir(folder)) >= 2
         owner.kill(0)
-        end = time.monotonic() + 30
-        while any(folder.exists() or any(map(running, pids)) for folder, pids in started):
-            assert time.monotonic() < end
-            time.sleep(0.02)
+        assert eventually(lambda: not (os.listdir(folder) or any(map(running, pids))))
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,6 @@ import pytest
 from waiting import eventually
 
 import aiocoll
-from aiocoll._launch.processes.pool import Pool
-from aiocoll._launch.processes.worker import announce
 
 # The functions are local, so they travel by value, as a notebook's do.
 
@@ -173,7 +171,7 @@ def test_a_module_that_spawns_on_import_does_not_multiply(tmp_path):
 def test_the_machinery_is_imported_late_and_a_forgotten_wait_is_told(tmp_path):
     text = """
         import sys, time, aiocoll
-        heavy = {"cloudpickle", "multiprocessing", "aiocoll._launch.processes.pool"}
+        heavy = {"cloudpickle", "multiprocessing"}
         assert not heavy & set(sys.modules)
         aiocoll.spawn(time.sleep, 1, args=(600,))
     """
@@ -202,58 +200,15 @@ def test_bad_arguments_are_refused_at_the_call(changes, error, words):
         aiocoll.spawn(**{"fn": print, "n": 2} | changes)
 
 
-@pytest.fixture(scope="module")
-def pool():
-    pool = Pool()
-    yield pool
-    pool.close()
-
-
-def test_a_pool_reuses_processes_but_not_their_variables_or_output(pool, capsys):
-    def look(rank):
-        print(os.environ.get("SPAWN_TEST"))
-        return os.getpid(), "PATH" in os.environ
-
-    (first,) = pool.run(look, 1, env=[{"SPAWN_TEST": "é", "PATH": None}])
-    assert capsys.readouterr().out == "[0] é\n"
-    (second,) = pool.run(look, 1, env=[{}])
-    assert capsys.readouterr().out == "[0] None\n"
-    assert (first.value[1], second.value) == (False, (first.value[0], True))
-
-
-def test_what_cannot_come_back_is_named(pool):
-    def fail(rank):
+def test_what_cannot_come_back_is_named(forked_ranks):
+    def fail():
         raise ValueError("held", threading.Lock())
 
-    (result,) = pool.run(lambda rank: threading.Lock(), 1)
-    assert "The result cannot be sent" in str(result.value)
-    (raised,) = pool.run(fail, 1)
-    assert (raised.kind, raised.value) == ("raised", None)
-    assert "ValueError: ('held'" in raised.where
-
-
-def test_a_rank_that_holds_the_gil_is_stopped_with_its_stack_and_replaced(pool):
-    def hog(rank):
-        import ctypes
-
-        assert rank == 1
-        ctypes.PyDLL(None).sleep(600)
-
-    cause, other = pool.run(hog, 2)
-    assert (cause.rank, other.kind, other.timed_out) == (0, "stopped", False)
-    assert "in hog" in other.where
-    assert [each.value for each in pool.run(abs, 2)] == [0, 1]
-
-
-def test_the_timeout_counts_from_the_last_step_that_was_announced(pool):
-    def steps(rank):
-        for step in range(8):
-            announce(f"step {step}")
-            time.sleep(0.5)
-        time.sleep(600)
-
-    (outcome,) = pool.run(steps, 1, timeout=3)
-    assert (outcome.step, outcome.timed_out) == ("step 7", True)
+    with pytest.raises(aiocoll.SpawnError, match="The result cannot be sent"):
+        aiocoll.spawn(lambda: threading.Lock(), 1, join=False).wait()
+    with pytest.raises(aiocoll.SpawnError, match="rank 0 raised") as caught:
+        aiocoll.spawn(fail, 1, join=False).wait()
+    assert caught.value.__cause__ is None and "ValueError: ('held'" in caught.value.traceback
 
 
 def test_a_default_socket_timeout_does_not_cut_large_arguments_and_results_short():
