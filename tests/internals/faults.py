@@ -30,7 +30,7 @@ _STEPS = {
     "comparing trainers": "aiocoll.weights._replicated:_checksums",
     "meeting a neighbour": "aiocoll.weights._connections:Connections.join",
     "packing a bucket": "aiocoll.weights._packing:Snapshot.pack",  # (self, bucket, buffer)
-    "planning a subscriber's update": "aiocoll.weights._session:make_bucketing",
+    "bucketing for a subscriber": "aiocoll.weights._session:make_bucketing",
     "unpacking a bucket": "aiocoll.weights._unpacking:Assembly.unpack",
 }
 

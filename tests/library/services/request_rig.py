@@ -1,45 +1,13 @@
-"""Ranks that share this process, for the tests of scopes and served calls."""
+"""Shared by the tests of scopes, served calls and channels."""
 
-import gc
 from contextlib import asynccontextmanager
 
 import anyio
 import numpy as np
-import pytest
-
-from aiocoll._backends import selection
-from aiocoll.testing import local_groups
+from internals.probes import has_messages_or_scopes, has_operations, remembered
 
 LARGE = 100_000
 PATIENCE = 60
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(("asyncio", {}, False), id="asyncio"),
-        pytest.param(("asyncio", {"use_uvloop": True}, True), id="uvloop-network"),
-        pytest.param(("trio", {}, False), id="trio"),
-    ]
-)
-def setting(request):
-    return request.param
-
-
-@pytest.fixture
-def anyio_backend(setting):
-    return setting[:2]
-
-
-@pytest.fixture
-def groups(setting, caplog, monkeypatch):
-    """Three ranks, whose log is in shared memory or goes through a sequencer."""
-    if setting[2]:
-        monkeypatch.setattr(selection, "all_share_memory", lambda offers: False)
-    with local_groups(3, backend="zmq" if setting[2] else "shm") as groups:
-        assert groups[0]._dispatcher.log.shared is not setting[2]
-        yield groups
-    gc.collect(1)
-    assert not caplog.get_records("call")
 
 
 async def on_each(groups, work):
@@ -87,16 +55,17 @@ async def until(condition):
             await anyio.sleep(0.001)
 
 
-def remembered(group):
-    """How many keys and scopes this rank's matcher holds."""
-    group._dispatcher.log.waiting()  # An idle rank has not read the latest records.
-    return group._dispatcher.native.remembered()
-
-
 async def assert_nothing_is_left(groups):
     totals = [group.allreduce(np.ones(1)) for group in groups]
     assert [await total for total in totals] == [len(groups)] * len(groups)
     await until(lambda: not any(map(remembered, groups)))
-    for dispatcher in (group._dispatcher for group in groups):
-        await until(lambda d=dispatcher: not (d.stats().pending or d.operations))
-        assert not (dispatcher.inbox.boxes or dispatcher.open_scopes or dispatcher.queued)
+    await until(lambda: not any(map(has_operations, groups)))
+    assert not any(map(has_messages_or_scopes, groups))
+
+
+def outlive_rank_1(job):
+    """Of three ranks, it is told to die once all are ready. The others must return True."""
+    with job:
+        job.expect("ready")
+        job.tell("die")
+        assert job.results([0, 2]) == [True, True]

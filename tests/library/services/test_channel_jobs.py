@@ -16,17 +16,15 @@ import psutil
 import pytest
 from components import require
 from mpirun import run_script
+from request_rig import LARGE, outlive_rank_1, until
 from simulator.jobs import simulate
 from test_served_jobs import mixed_load, relay_and_sum
-from two_hosts import across_hosts  # noqa: F401
+from third_party import keep_only
 
 import aiocoll
-from aiocoll._backends import discovery
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
-
-LARGE = 100_000
 
 
 def items(make):
@@ -122,20 +120,13 @@ def relay_then_lose_a_rank(backend):
     return anyio.run(main, backend="trio" if os.environ["AIOCOLL_RANK"] == "2" else "asyncio")
 
 
-def finish(job):
-    with job:
-        job.expect("ready")
-        job.tell("die")
-        assert job.results([0, 2]) == [True, True]
-
-
 @pytest.mark.parametrize("backend", ["shm", "zmq"])
 def test_on_one_host(backend):
-    finish(Ranks(relay_then_lose_a_rank, 3, backend))
+    outlive_rank_1(Ranks(relay_then_lose_a_rank, 3, backend))
 
 
-def test_across_hosts(across_hosts):  # noqa: F811
-    finish(across_hosts(relay_then_lose_a_rank))
+def test_across_hosts(across_hosts):
+    outlive_rank_1(across_hosts(relay_then_lose_a_rank))
 
 
 def time_out_on_a_frozen_reader():
@@ -192,8 +183,6 @@ def relay_on_gpus():
     import cupy
     import simulator
 
-    from aiocoll._cuda.libraries import NATIVE
-
     def to_gpu(device, array):
         with cupy.cuda.Device(device):
             return cupy.asarray(array)
@@ -204,13 +193,18 @@ def relay_on_gpus():
             stream = cupy.cuda.Stream(non_blocking=True)
             with stream:
                 source = reader.channel(0)
-        spy = mock.patch.object(NATIVE["cupy"], "empty", wraps=NATIVE["cupy"].empty)
+        streams, allocate = [], cupy.empty
+
+        def empty(shape, *arguments, **options):
+            if shape == (3,):
+                streams.append(cupy.cuda.get_current_stream().ptr)
+            return allocate(shape, *arguments, **options)
+
         async with source, writer.channel(1) as sink:
-            with spy as empty:
+            with mock.patch.object(cupy, "empty", empty):
                 await sink.send(to_gpu(0, np.ones(3)))
-                while not (made := [c for c in empty.call_args_list if c.args[1] == (3,)]):
-                    await anyio.sleep(0.001)
-            assert [call.args[-1] for call in made] == [stream.ptr]
+                await until(lambda: streams)
+            assert streams == [stream.ptr]
             assert (await source.receive()).shape == (3,)
 
     async def main(backend, make):
@@ -234,8 +228,7 @@ def relay_on_gpus():
 
     through_nccl = anyio.run(main, {"cpu": "shm", "cuda": "nccl"}, None)
     staged = anyio.run(main, {"cpu": "shm", "cuda": "shm"}, None, backend="trio")
-    only_nccl = {"nccl": discovery._entry_points()["nccl"]}  # It then carries host arrays too.
-    discovery._entry_points = lambda rescan=False: only_nccl
+    keep_only("nccl")  # It then carries host arrays too.
     host_arrays = anyio.run(main, "auto", np.asarray)
     return through_nccl, staged, host_arrays
 

@@ -7,10 +7,11 @@ import time
 import numpy as np
 import psutil
 import pytest
+from internals import FOR_GOOD
+from internals.faults import log_over_network
 from waiting import eventually
 
 import aiocoll
-from aiocoll._backends import selection
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -32,7 +33,7 @@ async def give_up_in_every_way(backend, frozen):
         async with group.scope("late", timeout=HEARTBEAT / 2) as scope:
             await start(scope)
 
-    selection.all_share_memory = lambda offers: backend == "shm"
+    log_over_network(FOR_GOOD, when=lambda: backend != "shm")
     async with aiocoll.join(backend=backend, heartbeat_timeout=HEARTBEAT) as group:
         if int(os.environ["AIOCOLL_RANK"]) == frozen:
             with group.scope("cancelled") as first, group.scope("late") as second:

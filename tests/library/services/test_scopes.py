@@ -1,7 +1,5 @@
 """`group.scope` between ranks that share this process."""
 
-# ruff: noqa: F811
-
 import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -9,20 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import numpy as np
 import pytest
-from request_rig import (  # noqa: F401
-    LARGE,
-    anyio_backend,
-    assert_nothing_is_left,
-    groups,
-    on_each,
-    remembered,
-    setting,
-    until,
-)
+from internals.faults import log_over_network
+from internals.limits import set_limits
+from internals.probes import remembered
+from request_rig import LARGE, assert_nothing_is_left, on_each, until
 
 import aiocoll
-from aiocoll._backends import selection
-from aiocoll._core import limits
 from aiocoll.testing import local_groups
 
 pytestmark = pytest.mark.anyio
@@ -228,8 +218,8 @@ def test_in_plain_code_on_the_fast_path():
 @pytest.mark.parametrize("backend", ["shm", "zmq"])
 def test_a_scope_that_a_rank_never_enters_is_retired(backend, monkeypatch):
     """The late rank's calls fail, and so do those of a new use, which they could otherwise meet."""
-    monkeypatch.setattr(limits, "KEY_MEMORY_SECONDS", 0.01)
-    monkeypatch.setattr(selection, "all_share_memory", lambda offers: backend == "shm")
+    set_limits(monkeypatch, key_memory_seconds=0.01)
+    log_over_network(monkeypatch, when=lambda: backend != "shm")
     with local_groups(2, backend=backend) as (first, second), first.scope("long") as long:
         waiting = long.barrier()
         with pytest.raises(aiocoll.CollectiveTimeout), first.scope("alone", timeout=0) as early:
@@ -254,8 +244,8 @@ def test_a_scope_that_a_rank_never_enters_is_retired(backend, monkeypatch):
 
 
 def test_a_scope_stays_retired_when_the_rank_that_orders_the_log_closes(monkeypatch):
-    monkeypatch.setattr(limits, "KEY_MEMORY_SECONDS", 0.01)
-    monkeypatch.setattr(selection, "all_share_memory", lambda offers: False)
+    set_limits(monkeypatch, key_memory_seconds=0.01)
+    log_over_network(monkeypatch)
     with local_groups(3, backend="zmq") as (sequencer, first, second):
         with first.scope("alone"):
             pass

@@ -1,7 +1,5 @@
 """`group.serve` between ranks that share this process."""
 
-# ruff: noqa: F811
-
 import asyncio
 import dataclasses
 import gc
@@ -11,19 +9,10 @@ from functools import partial
 import anyio
 import numpy as np
 import pytest
-from request_rig import (  # noqa: F401
-    LARGE,
-    anyio_backend,
-    assert_nothing_is_left,
-    groups,
-    on_each,
-    serving,
-    setting,
-    until,
-)
+from internals.faults import instead
+from request_rig import LARGE, assert_nothing_is_left, on_each, serving, until
 
 import aiocoll
-from aiocoll._ops import codec
 
 pytestmark = pytest.mark.anyio
 
@@ -307,8 +296,7 @@ async def test_arguments_that_cannot_travel_fail_only_their_own_call(groups, mon
 
     # The ranks share their registry here, so the receivers are shown another type's name.
     aiocoll.register_type(Query)
-    build = codec.build
-    monkeypatch.setattr(codec, "build", lambda name, *state: build(b"Unknown" + name, *state))
+    instead(monkeypatch, "building an object", lambda build, name, it: build(b"Other" + name, it))
     async with serving(groups, handler) as (service, *_), anyio.create_task_group() as tasks:
         for _ in range(2):
             tasks.start_soon(succeed, service)

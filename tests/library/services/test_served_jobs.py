@@ -13,14 +13,16 @@ import anyio
 import numpy as np
 import psutil
 import pytest
-from request_rig import LARGE, assert_nothing_is_left, remembered, serving, until
+from internals import FOR_GOOD
+from internals.faults import log_over_network
+from internals.limits import set_limits
+from internals.probes import remembered
+from request_rig import LARGE, assert_nothing_is_left, outlive_rank_1, serving, until
 from simulator.jobs import simulate
-from two_hosts import across_hosts  # noqa: F401
+from third_party import keep_only
 from waiting import eventually
 
 import aiocoll
-from aiocoll._api.services import requests
-from aiocoll._backends import discovery, selection
 from aiocoll.testing import Ranks
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -92,25 +94,18 @@ def serve_then_lose_a_rank(backend):
     return anyio.run(main, backend="trio" if os.environ["AIOCOLL_RANK"] == "2" else "asyncio")
 
 
-def finish(job):
-    with job:
-        job.expect("ready")
-        job.tell("die")
-        assert job.results([0, 2]) == [True, True]
-
-
 def test_on_one_host():
-    finish(Ranks(serve_then_lose_a_rank, 3, "shm"))
+    outlive_rank_1(Ranks(serve_then_lose_a_rank, 3, "shm"))
 
 
-def test_across_hosts(across_hosts):  # noqa: F811
-    finish(across_hosts(serve_then_lose_a_rank))
+def test_across_hosts(across_hosts):
+    outlive_rank_1(across_hosts(serve_then_lose_a_rank))
 
 
 def call_past_a_freeze(role):
     """Rank 0 freezes: as the sequencer before two calls, or as a peer in a call's transfer."""
-    selection.all_share_memory = lambda offers: role == "peer"
-    requests._SETTLE_SECONDS = 0.05
+    log_over_network(FOR_GOOD, when=lambda: role == "sequencer")
+    set_limits(FOR_GOOD, served_settle_seconds=0.05)
 
     async def handler(scope, x, use):
         if use != "freeze":
@@ -214,8 +209,8 @@ def serve_on_gpus():
     library = cupy
     through_nccl = anyio.run(main, {"cpu": "shm", "cuda": "nccl"})
     staged = anyio.run(main, {"cpu": "shm", "cuda": "shm"}, backend="trio")
-    only_nccl = {"nccl": discovery._entry_points()["nccl"]}  # It then carries host arrays too.
-    discovery._entry_points, library = lambda rescan=False: only_nccl, np
+    keep_only("nccl")  # It then carries host arrays too.
+    library = np
     return [through_nccl, staged, anyio.run(main, "auto")]
 
 

@@ -1,7 +1,5 @@
 """Served calls whose ends meet: losses, cancellations of both kinds, and regrouping."""
 
-# ruff: noqa: F811
-
 import asyncio
 import gc
 import os
@@ -15,18 +13,10 @@ import anyio
 import numpy as np
 import pytest
 from hosts import Hosts
-from request_rig import (  # noqa: F401
-    LARGE,
-    anyio_backend,
-    groups,
-    on_each,
-    serving,
-    setting,
-    until,
-)
+from internals.limits import set_limits
+from request_rig import LARGE, on_each, serving, until
 
 import aiocoll
-from aiocoll._core import limits
 from aiocoll.testing import local_groups
 
 pytestmark = pytest.mark.anyio
@@ -51,7 +41,7 @@ async def test_a_handler_may_work_for_longer_than_keys_are_remembered(monkeypatc
                 await services[0].call(0)
         return "done"
 
-    monkeypatch.setattr(limits, "KEY_MEMORY_SECONDS", 0.01)
+    set_limits(monkeypatch, key_memory_seconds=0.01)
     async with (
         local_groups(2, backend="shm") as pair,
         serving(pair, handler, alone=False) as services,

@@ -1,29 +1,16 @@
 """States whose every element shows its version, and parties that share this process."""
 
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from functools import partial
-from unittest import mock
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import numpy as np
 
-from aiocoll.weights import Shard, _publisher, _session, _update
-from aiocoll.weights._bucketing import make_bucketing
+from aiocoll.lowlevel import reserve_address
+from aiocoll.weights import Publisher, Shard, Subscriber
 
 SMALL = {"weight": (6, 4), "bias": (5,), "empty": (0, 3)}
 # With `small_buckets`, many more than a chain has on their way.
 LARGE = {**SMALL, **{f"layer{n}": (256, 256) for n in range(16)}}
-
-
-@contextmanager
-def small_buckets():
-    bucketing = partial(make_bucketing, bucket_bytes=256 << 10)
-    with (
-        mock.patch.object(_publisher, "make_bucketing", bucketing),
-        mock.patch.object(_session, "make_bucketing", bucketing),
-        mock.patch.object(_update, "_QUEUED_BYTES", 1 << 20),
-    ):
-        yield
 
 
 def state(version, shapes=SMALL, rank=0, size=1, dim=0):
@@ -77,3 +64,37 @@ async def entered(*parties):
     finally:
         with anyio.CancelScope(shield=True):
             assert not any(await gather(*(stack.aclose() for stack in stacks)))
+
+
+def publish_alone(state):
+    with reserve_address(None) as address, Publisher("policy", address=address) as publisher:
+        publisher.publish(state, version=1).wait()
+
+
+def subscribe_alone(like):
+    with reserve_address(None) as address, Subscriber("policy", address=address, like=like):
+        pass
+
+
+def synced(state, like):
+    """What a subscriber with this ``like`` gets of the state."""
+    with (
+        reserve_address(None) as address,
+        Publisher("policy", address=address) as publisher,
+        Subscriber("policy", address=address, like=like) as updates,
+    ):
+        publisher.wait_subscribers().wait()
+        publisher.publish(state, version=1).wait()
+        return next(updates).state
+
+
+def subscriber(address, shapes=SMALL, **options):
+    return Subscriber("policy", address=address, like=state(0, shapes), **options)
+
+
+def assert_same(value, expected):
+    if isinstance(expected, Shard):
+        assert (value.shape, value.offset) == (expected.shape, expected.offset)
+        value, expected = value.array, expected.array
+    assert (type(value), value.dtype, value.shape) == (np.ndarray, expected.dtype, expected.shape)
+    assert value.tobytes() == expected.tobytes()

@@ -1,9 +1,10 @@
 """Parties in processes of their own, which die and freeze in mid-update."""
 
+import logging
 import os
-import signal
 import time
 from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
 from unittest import mock
 
 import numpy as np
@@ -11,32 +12,17 @@ import psutil
 import pytest
 from components import require
 from hosts import Hosts
-from sync_rig import LARGE, check, small_buckets, state
+from internals import FOR_GOOD
+from internals.faults import before, die, freeze, on_call
+from internals.limits import set_limits, small_buckets
+from sync_rig import LARGE, check, state
 from waiting import eventually
 
 import aiocoll
-from aiocoll._control import joining
-from aiocoll._control.rendezvous import server
 from aiocoll.testing import Ranks
-from aiocoll.weights import Publisher, Subscriber, _claim, _connections
-from aiocoll.weights._packing import Snapshot
-from aiocoll.weights._unpacking import Assembly
+from aiocoll.weights import Publisher, Subscriber
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
-
-
-@contextmanager
-def signalled(number, owner, method, after):
-    """This process gets the signal in that call of the method, counted from 0."""
-    original, calls = getattr(owner, method), iter(range(after, -1000, -1))
-
-    def counted(*args):
-        if next(calls) == 0:
-            os.kill(os.getpid(), number)
-        return original(*args)
-
-    with mock.patch.object(owner, method, counted):
-        yield
 
 
 def wait_frozen(job, rank):
@@ -54,8 +40,8 @@ def parties(size):
 
 
 @small_buckets()
-def three_replicas_in_a_chain(address, backend, number):
-    """The second replica's second rank gets the signal in version 2."""
+def three_replicas_in_a_chain(address, backend, fault):
+    """The second replica's second rank dies or freezes in version 2."""
     party, group = parties(2)
     options = {"address": address, "group": group, "backend": backend}
     if party == 0:
@@ -80,8 +66,7 @@ def three_replicas_in_a_chain(address, backend, number):
                 return error.ranks, str(error)
             assert check(update.version, update.state, *layout) == version
             if (party, group.rank, version) == (2, 1, 1):
-                trap = signalled(number, Assembly, "unpack", 3)
-                trap.__enter__()
+                before(FOR_GOOD, "unpacking a bucket", on_call(3, fault))
             Ranks.report(f"has {version}")
 
 
@@ -115,7 +100,7 @@ def test_a_replica_loses_a_rank_across_hosts(backend, request):
         request.getfixturevalue("forked_with_torch")
     with Hosts(4) as hosts:
         env = hosts.meeting()
-        arguments = f"{hosts.ips[0]}:29501", backend, signal.SIGKILL
+        arguments = f"{hosts.ips[0]}:29501", backend, die
         placement = [rank // 2 for rank in range(8)]
         with hosts.ranks(
             three_replicas_in_a_chain, placement, *arguments, env=env, timeout=110
@@ -125,7 +110,7 @@ def test_a_replica_loses_a_rank_across_hosts(backend, request):
 
 
 def test_those_behind_a_frozen_replica_are_fed_from_further_up(tmp_path):
-    with Ranks(three_replicas_in_a_chain, 8, f"file://{tmp_path}/a", "shm", signal.SIGSTOP) as job:
+    with Ranks(three_replicas_in_a_chain, 8, f"file://{tmp_path}/a", "shm", freeze) as job:
         build_the_chain(job)
         job.tell("taken 1")
         wait_frozen(job, 5)
@@ -137,10 +122,8 @@ def test_those_behind_a_frozen_replica_are_fed_from_further_up(tmp_path):
 @small_buckets()
 def freeze_past_the_timeout(address):
     if os.environ["AIOCOLL_RANK"] == "1":
-        with (
-            signalled(signal.SIGSTOP, Assembly, "unpack", 14),  # The last buckets are on their way.
-            Subscriber("policy", address=address, like=state(0, LARGE), label="p1") as updates,
-        ):
+        before(FOR_GOOD, "unpacking a bucket", on_call(14, freeze))  # The last are on their way.
+        with Subscriber("policy", address=address, like=state(0, LARGE), label="p1") as updates:
             update = next(updates)
             return check(update.version, update.state, LARGE)
     with Publisher("policy", address=address) as publisher:
@@ -179,10 +162,9 @@ def lose_a_trainer(address):
         publisher.wait_subscribers().wait()
         publisher.publish(state(1, LARGE, group.rank, 2), version=1).wait()
         Ranks.hear("die")
-        with (
-            signalled(0 if group.rank else signal.SIGKILL, Snapshot, "pack", 4),
-            pytest.raises(aiocoll.PeerLostError, match=r"lost its rank 0 \(p0\)"),
-        ):
+        if group.rank == 0:
+            before(FOR_GOOD, "packing a bucket", on_call(4, die))
+        with pytest.raises(aiocoll.PeerLostError, match=r"lost its rank 0 \(p0\)"):
             publisher.publish(state(2, LARGE, group.rank, 2), version=2).wait()
     with Publisher("policy", address=address) as publisher:
         publisher.wait_subscribers().wait()
@@ -197,9 +179,20 @@ def test_subscribers_outlive_a_publisher_that_dies_in_mid_update(tmp_path):
 
 
 def shorten_timeouts():
-    server.HEARTBEAT_TIMEOUT, joining._FULL_PATIENCE = 1.5, 0.2
-    _connections._CLAIM_HEARTBEAT_SECONDS, _connections._FORGOTTEN_SECONDS = 0.75, 1.5
-    _claim._WARNING_SECONDS = 0
+    set_limits(FOR_GOOD, rendezvous_heartbeat_seconds=1.5, full_group_seconds=0.2)
+    set_limits(FOR_GOOD, claim_heartbeat_seconds=0.75, claim_forgotten_seconds=1.5)
+
+
+@contextmanager
+def until_the_rendezvous_is_lost():
+    """Leaving the block waits for a publisher's warning of it."""
+    logger, log = logging.getLogger("aiocoll"), BufferingHandler(1000)
+    with pytest.MonkeyPatch.context() as patch:
+        set_limits(patch, claim_warning_seconds=0)
+        # With a handler of its own, the logger no longer writes to stderr by itself.
+        patch.setattr(logger, "handlers", [log, logging.lastResort])
+        yield
+        assert eventually(lambda: any("lost the rendezvous" in it.msg for it in log.buffer))
 
 
 def be_cut_off_and_succeeded():
@@ -218,8 +211,8 @@ def be_cut_off_and_succeeded():
     if role == 1:
         with Publisher("policy", **options) as publisher:
             publisher.wait_subscribers().wait()
-            Ranks.report("ready")
-            assert eventually(lambda: not publisher._claim.is_held)
+            with until_the_rendezvous_is_lost():
+                Ranks.report("ready")
             Ranks.report("published", publisher.publish(state(1), version=1).wait())
             with pytest.raises(aiocoll.RendezvousError, match="another live publisher"):
                 publisher.wait_subscribers(2).wait()
@@ -262,8 +255,8 @@ def be_cut_off_with_the_subscriber():
         Subscriber("policy", like=state(0), label="server", **options) as updates,
     ):
         publisher.wait_subscribers().wait()
-        Ranks.report("ready")
-        assert eventually(lambda: not publisher._claim.is_held)
+        with until_the_rendezvous_is_lost():
+            Ranks.report("ready")
         Ranks.report("published", publisher.publish(state(1), version=1, timeout=0.5).wait())
         Ranks.hear("healed")
         return publisher.publish(state(2), version=2).wait(), next(updates).version
@@ -301,7 +294,7 @@ def test_a_publisher_keeps_its_subscribers_when_the_rendezvous_host_leaves(tmp_p
 
 
 def test_updates_go_on_while_the_rendezvous_is_frozen(tmp_path, monkeypatch):
-    monkeypatch.setattr(_connections, "_CLAIM_HEARTBEAT_SECONDS", 0.5)
+    set_limits(monkeypatch, claim_heartbeat_seconds=0.5)
     address = f"ipc://{tmp_path}/a"
     with Ranks(host_until_told, 1, address) as job:
         job.expect("ready")
@@ -311,10 +304,11 @@ def test_updates_go_on_while_the_rendezvous_is_frozen(tmp_path, monkeypatch):
             Subscriber("policy", address=address, like=state(0), label="b") as second,
         ):
             publisher.wait_subscribers(2).wait(60)
-            job.stop(0)
-            assert eventually(lambda: not publisher._claim.is_held)
+            with until_the_rendezvous_is_lost():
+                job.stop(0)
             # The two have never been neighbours, and could not meet now.
-            with mock.patch.object(_connections.Connections, "join", side_effect=AssertionError):
+            with monkeypatch.context() as patch:
+                before(patch, "meeting a neighbour", mock.Mock(side_effect=AssertionError))
                 assert sorted(publisher.publish(state(1), version=1).wait(60)) == ["a", "b"]
             assert check(1, next(first).state) and check(1, next(second).state)
             job.resume(0)

@@ -11,14 +11,16 @@ import anyio
 import numpy as np
 import psutil
 import pytest
-from sync_rig import LARGE, SMALL, check, entered, gather, small_buckets, state
+from internals.faults import before
+from internals.limits import set_limits, small_buckets
+from internals.probes import groups_that_are_open, tasks_and_waits
+from sync_rig import LARGE, SMALL, check, entered, gather, state, subscriber
+from waiting import piles_up
 
 import aiocoll
 from aiocoll import lowlevel
-from aiocoll._api.group import open_groups
 from aiocoll.testing import local_groups
-from aiocoll.weights import Publisher, Shard, Subscriber, _replicated, _session
-from aiocoll.weights._packing import Snapshot
+from aiocoll.weights import Publisher, Shard, Subscriber
 
 pytestmark = pytest.mark.anyio
 
@@ -30,16 +32,12 @@ def anyio_backend():
 
 @pytest.fixture
 def address(caplog):
-    before = set(open_groups)
+    at_first = groups_that_are_open()
     with lowlevel.reserve_address(None) as address, small_buckets():
         yield address
     gc.collect(1)
     assert not [each for each in caplog.get_records("call") if each.levelno >= logging.ERROR]
-    assert set(open_groups) <= before
-
-
-def subscriber(address, shapes=SMALL, **options):
-    return Subscriber("policy", address=address, like=state(0, shapes), **options)
+    assert groups_that_are_open() <= at_first
 
 
 def replica(address, groups):
@@ -230,28 +228,17 @@ async def test_equal_values_pass_although_their_bits_differ(address):
             array[2] = 1.5
 
 
-def test_a_float_that_is_held_as_an_integer_has_one_zero_and_one_nan():
-    bits = _replicated._canonical(np.arange(2**16, dtype="u2"), "bfloat16")
-    values = (np.arange(2**16, dtype="u4") << 16).view("f4")
-    assert len(np.unique(bits)) == len(np.unique(values[~np.isnan(values)])) + 1
-
-
 async def test_a_version_travels_while_it_is_checked_but_a_stream_waits(address, monkeypatch):
-    def checksums(*arguments, real=_replicated._checksums):
+    def wait_until_sent(*_):
         assert sent.wait(20)
-        return real(*arguments)
-
-    def pack(*arguments, real=Snapshot.pack):
-        sent.set()
-        return real(*arguments)
 
     async def read(updates):
         update = await anext(updates)
         return check(update.version, {name: array async for name, array in update})
 
     sent = threading.Event()
-    monkeypatch.setattr(_replicated, "_checksums", checksums)
-    monkeypatch.setattr(Snapshot, "pack", pack)
+    before(monkeypatch, "comparing trainers", wait_until_sent)
+    before(monkeypatch, "packing a bucket", lambda *_: sent.set())
     async with (
         local_groups(2, "trainers") as ours,
         entered(*trainers(address, ours)) as (first, second),
@@ -274,14 +261,14 @@ async def test_a_version_travels_while_it_is_checked_but_a_stream_waits(address,
 
 
 async def test_waits_for_subscribers_that_are_given_up_do_not_pile_up(address):
+    async def wait_in_vain():
+        with anyio.move_on_after(0.001):
+            await publisher.wait_subscribers()
+
     async with Publisher("policy", address=address) as publisher:
         kept, withdrawn = publisher.wait_subscribers(), publisher.wait_subscribers()
         await publisher.wait_subscribers(0)
-        before = len(publisher._promises)
-        for _ in range(20):
-            with anyio.move_on_after(0.001):
-                await publisher.wait_subscribers()
-        assert len(publisher._promises) == before
+        assert not await piles_up(wait_in_vain)
         withdrawn.withdraw()
         assert isinstance(withdrawn.exception(), aiocoll.WithdrawnError)
         async with subscriber(address, label="late"):
@@ -289,7 +276,7 @@ async def test_waits_for_subscribers_that_are_given_up_do_not_pile_up(address):
 
 
 async def test_only_the_party_at_fault_fails(address, monkeypatch):
-    monkeypatch.setattr("aiocoll._control.joining._FULL_PATIENCE", 0.2)
+    set_limits(monkeypatch, full_group_seconds=0.2)
 
     async def second_publisher():
         async with Publisher("policy", address=address, token="right"):
@@ -397,22 +384,22 @@ async def test_a_stream(address):
 
 
 def test_a_stream_that_is_not_read_holds_nothing_up(address, monkeypatch):
-    monkeypatch.setattr(_session, "_CONSUMER_SECONDS", 0.1)
-    monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_STALL_SECONDS", 0.3)
+    set_limits(monkeypatch, consumer_seconds=0.1)
+    set_limits(monkeypatch, longest_stall_seconds=0.3)
     weights = state(1, LARGE)
     with subscriber(address, LARGE) as updates:
         stream = updates.stream()
         with Publisher("policy", address=address) as publisher:
             publisher.wait_subscribers().wait()
             assert publisher.publish(weights, version=1).wait(30) == []
-            monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_STALL_SECONDS", 30)
+            set_limits(monkeypatch, longest_stall_seconds=30)
             pending = publisher.publish(weights, version=2)
             stalled = next(stream)
             assert pending.wait(30) == []
             with pytest.raises(aiocoll.CollectiveTimeout, match="version 2 was cut short"):
                 list(stalled)
 
-            monkeypatch.setattr(_session, "_CONSUMER_SECONDS", 30)
+            set_limits(monkeypatch, consumer_seconds=30)
             pending = publisher.publish(weights, version=3)
             cut = next(stream)
             publisher.__exit__(KeyboardInterrupt)
@@ -426,17 +413,16 @@ def test_equal_replicas_share_one_feed_however_slow_that_is(address, monkeypatch
         packed.append(bucket.index)
         if len(packed) == 2:
             time.sleep(1.5)
-        return original(snapshot, bucket, buffer)
 
-    packed, original = [], Snapshot.pack
-    monkeypatch.setattr(Snapshot, "pack", pack)
-    monkeypatch.setattr("aiocoll.weights._delivery._GATHERING", 30)
-    monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_STALL_SECONDS", 30)
+    packed = []
+    before(monkeypatch, "packing a bucket", pack)
+    set_limits(monkeypatch, gathering_seconds=30)
+    set_limits(monkeypatch, longest_stall_seconds=30)
     with Publisher("policy", address=address) as publisher, ExitStack() as stack:
         replicas = [stack.enter_context(subscriber(address)) for _ in range(3)]
         publisher.wait_subscribers(3).wait()
         publisher.publish(state(6), version=6).wait()
-        monkeypatch.setattr("aiocoll.weights._delivery._LONGEST_STALL_SECONDS", 1)
+        set_limits(monkeypatch, longest_stall_seconds=1)
         assert len(publisher.publish(state(7), version=7).wait()) == 3
         assert [check(7, next(each).state) for each in replicas] == [7] * 3
     assert packed == [0, 0]
@@ -454,15 +440,15 @@ def test_nothing_is_left_of_subscribers_that_have_gone(address):
     def used():
         gc.collect(1)
         process = psutil.Process()
-        return process.num_fds(), process.num_threads(), threading.active_count(), len(open_groups)
+        threads = process.num_threads(), threading.active_count()
+        return process.num_fds(), *threads, len(groups_that_are_open())
 
     with Publisher("policy", address=address) as publisher:
         visit(0)
-        before = used()
+        at_first = used()
         for version in range(1, 5):
             visit(version)
         deadline = time.monotonic() + 20
-        while len(publisher._tasks) > 2 or any(map(operator.gt, used(), before)):
-            assert time.monotonic() < deadline, (before, used(), publisher._tasks)
+        while tasks_and_waits(publisher) != (2, 0) or any(map(operator.gt, used(), at_first)):
+            assert time.monotonic() < deadline, (at_first, used(), tasks_and_waits(publisher))
             time.sleep(0.01)
-        assert len(publisher._tasks) == 2 and not publisher._promises

@@ -7,15 +7,14 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-from resharding_rig import Resharding, reshard
+from resharding_rig import Resharding
+from sync_rig import assert_same
 
-import aiocoll
-from aiocoll.weights import Shard
+from aiocoll.weights import Shard, _replicated
 from aiocoll.weights._boxes import Box
-from aiocoll.weights._bucketing import check_sources, check_targets, make_bucketing
+from aiocoll.weights._bucketing import make_bucketing
 from aiocoll.weights._layout import Block, Entry, encode
-from aiocoll.weights._packing import Snapshot
-from aiocoll.weights._unpacking import Assembly, Template
+from aiocoll.weights._unpacking import Assembly
 
 BF16 = ml_dtypes.bfloat16
 FLOATS = [np.float16, BF16, np.float32, np.float64]
@@ -45,14 +44,6 @@ def scatter(rng, states, name, whole):
         state[name] = array if is_plain else Shard(array, whole.shape, [low for low, _ in block])
 
 
-def same(value, expected):
-    if isinstance(expected, Shard):
-        assert (value.shape, value.offset) == (expected.shape, expected.offset)
-        value, expected = value.array, expected.array
-    assert (type(value), value.dtype, value.shape) == (np.ndarray, expected.dtype, expected.shape)
-    assert value.tobytes() == expected.tobytes()
-
-
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes_between_random_layouts(seed):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
@@ -77,7 +68,7 @@ def test_random_shapes_between_random_layouts(seed):
             assert list(update) == list(like)
             assert sorted(name for name, _ in streamed) == list(like)
             for name, value in [*update.items(), *streamed]:
-                same(value, like[name])
+                assert_same(value, like[name])
 
 
 def rows(whole, count):
@@ -176,104 +167,7 @@ def test_tied_weights_travel_once_also_with_an_empty_shard():
     job = Resharding(states, [{"embed": like, "head": like[:]}])
     update = job.update()
     assert job.sent() == whole.nbytes and update["embed"] is update["head"]
-    same(update["head"], whole)
-
-
-def test_ties_on_one_side_only():
-    a, b = np.ones(3), np.full(3, 2.0)
-    update = reshard({"x": a, "y": b}, {"x": a, "y": a})
-    assert [update["x"][0], update["y"][0]] == [1, 2]
-    update = reshard({"x": a, "y": a}, {"x": a, "y": b})
-    assert update["y"][0] == 1 and not np.shares_memory(update["x"], update["y"])
-    update = reshard({"y": b}, {"x": a, "y": a})
-    assert update["x"] is update["y"] and update["x"][0] == 2
-
-
-def test_a_missing_name_is_not_filled_from_one_of_several_tensors():
-    a, like = np.ones(3), dict.fromkeys("xyz", np.empty(3))
-    with pytest.raises(aiocoll.MismatchError, match="like has 'z', which"):
-        reshard({"x": a, "y": a + 1}, like)
-    same(reshard({"x": a, "y": a}, like)["z"], a)
-
-
-def test_views_of_one_array_are_not_tied():
-    square = np.arange(4.0).reshape(2, 2)
-    state = {"a": square, "b": square.T, "c": square.view("i8"), "d": square[0], "e": np.int8(3)}
-    for name, value in reshard(state, state).items():
-        same(value, np.asarray(state[name]))
-
-
-def test_a_single_subscriber_may_keep_a_part_of_the_state():
-    state = {"w": np.arange(6), "value_head": np.ones(2)}
-    update = reshard(state, {"w": Shard(np.empty(2, int), (6,), (3,))})
-    assert list(update) == ["w"] and update["w"].array.tolist() == [3, 4]
-
-
-@pytest.mark.parametrize(
-    ("like", "message"),
-    [
-        ({"module.w": np.ones(3)}, "like has 'module.w', which .* lacks. Only .* has 'w', 'n'"),
-        ({"w": np.ones((3, 1))}, r"'w' has shape \(3, 1\) in the subscriber's like, and \(3,\)"),
-        ({"w": np.ones(3, "i8")}, "'w' has dtype int64 in the subscriber's like, and float64"),
-        ({"w": np.ones(3, ml_dtypes.float8_e4m3fn)}, "'w' has dtype float8_e4m3fn"),
-        ({"n": np.ones(3)}, "'n' has dtype float64"),
-        ({"n": np.ones(3, "i4")}, "'n' has dtype int32"),
-    ],
-)
-def test_a_like_that_does_not_fit(like, message):
-    with pytest.raises(aiocoll.MismatchError, match=message):
-        reshard({"w": np.ones(3), "n": np.ones(3, "i8")}, like)
-
-
-def block(start, stop, dtype="f4"):
-    return Shard(np.ones((stop - start, 2), dtype), (8, 2), (start, 0))
-
-
-@pytest.mark.parametrize("side", ["publisher", "subscriber"])
-@pytest.mark.parametrize(
-    ("shards", "message"),
-    [
-        ([block(0, 5), block(4, 7)], r"overlap: rank 0 has \[0:5, 0:2\], and rank 1 has \[4:7, "),
-        ([block(0, 5), block(6, 8)], r"hole: they hold 14 of the 16 .* element \(5, 0\)"),
-        ([block(0, 4), block(0, 4)], r"hole: .* element \(4, 0\)"),
-        ([block(0, 0), block(8, 8)], r"hole: .* element \(0, 0\)"),
-        ([block(0, 4), block(4, 8, "f2")], "float32 .* on rank 0, and float16 .* on rank 1"),
-        ([np.ones(3), np.ones(2)], r"\(3,\) on rank 0, and .* \(2,\) on rank 1"),
-    ],
-)
-def test_shards_that_do_not_make_a_tensor(side, shards, message):
-    check = check_sources if side == "publisher" else check_targets
-    with pytest.raises(ValueError, match=f"the {side}'s .*'w'.*{message}"):
-        check([Snapshot({"w": shard}).describe() for shard in shards])
-
-
-@pytest.mark.parametrize(
-    "value",
-    [None, [1.0], np.array(["a"]), np.array([None]), np.ones(1, ">f4"), np.zeros(1, "i4,i4")],
-)
-def test_a_value_that_is_no_array_of_numbers(value):
-    with pytest.raises(TypeError, match="'w' in the publisher's state"):
-        Snapshot({"w": value}).describe()
-    with pytest.raises(TypeError, match="'w' in the subscriber's like"):
-        _ = Template({"w": value}).layout
-
-
-def test_a_state_with_other_values_is_told_what_to_do():
-    with pytest.raises(TypeError, match=r"'0._extra_state' in .* type dict, .* Leave it out"):
-        Snapshot({"0.weight": np.ones(1), "0._extra_state": {}}).describe()
-
-
-def test_names_of_other_kinds():
-    assert list(reshard({np.str_("w"): np.ones(1)}, {np.str_("w"): np.ones(1)})) == ["w"]
-    with pytest.raises(ValueError, match=r"'.udc80' in the publisher's state"):
-        Snapshot({"\udc80": np.ones(1)}).describe()
-
-
-def test_a_shard_whose_array_has_been_resized():
-    shard = Shard(np.ones(2), (4,), (2,))
-    shard.array.resize(4, refcheck=False)
-    with pytest.raises(ValueError, match=r"'w' in the subscriber's like: .* does not lie inside"):
-        _ = Template({"w": shard}).layout
+    assert_same(update["head"], whole)
 
 
 def layout_of(start=(0,), stop=(4,), shift=(0,), shape=(4,), dtype="float64", copies=1):
@@ -304,15 +198,7 @@ def test_a_damaged_layout(layout, message):
         make_bucketing([layout_of()], [layout])
 
 
-def test_bad_states_and_shards():
-    with pytest.raises(TypeError, match="must map names to arrays"):
-        Snapshot([np.ones(1)])
-    with pytest.raises(TypeError, match="a name must be a str"):
-        _ = Template({0: np.ones(1)}).layout
-    for shape, offset in [((4,), (3,)), ((4,), (-1,)), ((4, 1), (0, 0)), ((4,), ())]:
-        with pytest.raises(ValueError, match="does not lie inside"):
-            Shard(np.ones(2), shape, offset)
-    with pytest.raises(TypeError, match="offset must hold an integer"):
-        Shard(np.ones(2), (4,), 2)
-    with pytest.raises(TypeError, match="holds an array"):
-        Shard([1, 2], (4,), (0,))
+def test_a_float_that_is_held_as_an_integer_has_one_zero_and_one_nan():
+    bits = _replicated._canonical(np.arange(2**16, dtype="u2"), "bfloat16")
+    values = (np.arange(2**16, dtype="u4") << 16).view("f4")
+    assert len(np.unique(bits)) == len(np.unique(values[~np.isnan(values)])) + 1

@@ -1,17 +1,17 @@
 """One subscriber that is slow, stuck or out of date, beside others that are not."""
 
-import threading
 import time
 from contextlib import ExitStack
 
 import pytest
-from sync_rig import LARGE, SMALL, check, entered, small_buckets, state
+from internals.faults import before, block_thread
+from internals.limits import set_limits, small_buckets
+from sync_rig import LARGE, SMALL, check, entered, state, subscriber
 
 import aiocoll
 from aiocoll import lowlevel
 from aiocoll.testing import local_groups
-from aiocoll.weights import Publisher, Subscriber, _delivery, _session
-from aiocoll.weights._packing import Snapshot
+from aiocoll.weights import Publisher
 
 
 @pytest.fixture
@@ -31,20 +31,16 @@ def publisher(address):
         yield publisher
 
 
-def subscriber(address, shapes=SMALL, **options):
-    return Subscriber("policy", address=address, like=state(0, shapes), **options)
-
-
 @pytest.mark.anyio
 async def test_a_rank_that_runs_no_python_counts_as_frozen(address, publisher, monkeypatch, caplog):
     """As when it holds the GIL: its heartbeats go on."""
-    monkeypatch.setattr(_delivery, "_TICK_SECONDS", 0.05)
+    set_limits(monkeypatch, tick_seconds=0.05)
     async with (
         local_groups(2, "replica") as groups,
         entered(*(subscriber(address, group=group) for group in groups)) as ranks,
     ):
         await publisher.wait_subscribers()
-        ranks[1]._call((resume := threading.Event()).wait)
+        resume = block_thread(ranks[1])
         try:
             assert await publisher.publish(state(1), version=1) == []
         finally:
@@ -56,13 +52,8 @@ async def test_a_rank_that_runs_no_python_counts_as_frozen(address, publisher, m
 
 
 def test_a_long_bucketing_does_not_count_as_frozen(address, publisher, monkeypatch):
-    def make_bucketing(*layouts):
-        time.sleep(0.8)
-        return original(*layouts)
-
-    original = _session.make_bucketing
-    monkeypatch.setattr(_session, "make_bucketing", make_bucketing)
-    monkeypatch.setattr(_delivery, "_TICK_SECONDS", 0.06)
+    before(monkeypatch, "bucketing for a subscriber", lambda *_: time.sleep(0.8))
+    set_limits(monkeypatch, tick_seconds=0.06)
     with subscriber(address, label="server"):
         publisher.wait_subscribers().wait()
         assert publisher.publish(state(1), version=1).wait() == ["server"]
@@ -70,8 +61,8 @@ def test_a_long_bucketing_does_not_count_as_frozen(address, publisher, monkeypat
 
 @pytest.mark.anyio
 async def test_a_slow_stream_does_not_set_the_pace_of_whole_updates(address, monkeypatch):
-    monkeypatch.setattr(_delivery, "_LONGEST_STALL_SECONDS", 30)
-    monkeypatch.setattr(_session, "_CONSUMER_SECONDS", 5)
+    set_limits(monkeypatch, longest_stall_seconds=30)
+    set_limits(monkeypatch, consumer_seconds=5)
     # Too large for an engine to hold for a receiver that is not ready.
     shapes = {f"layer{n}": (256, 256) for n in range(64)}
     async with (
@@ -96,7 +87,7 @@ def test_a_stream_that_is_still_being_read_gets_the_last_version(address, publis
         pending = publisher.publish(state(1, shapes), version=1)
         first = next(stream)
         pending.wait()
-        monkeypatch.setattr(_delivery, "_LONGEST_STALL_SECONDS", 0.5)
+        set_limits(monkeypatch, longest_stall_seconds=0.5)
         pending = publisher.publish(state(2, shapes), version=2)
         for _ in first:
             time.sleep(0.02)
@@ -124,10 +115,8 @@ def test_a_version_that_only_some_got_cannot_be_gone_back_from(address, publishe
     def pack(snapshot, bucket, buffer):
         if any(piece.item.source == "layer0" for piece in bucket.pieces):
             raise MemoryError
-        return original(snapshot, bucket, buffer)
 
-    original = Snapshot.pack
-    monkeypatch.setattr(Snapshot, "pack", pack)
+    before(monkeypatch, "packing a bucket", pack)
     with ExitStack() as stack:
         small, _ = (stack.enter_context(subscriber(address, each)) for each in (SMALL, LARGE))
         publisher.wait_subscribers(2).wait()
