@@ -16,6 +16,7 @@ _LIMITS = {
     "gloo_connect_timeout": "aiocoll_gloo._connecting:_CONNECT_TIMEOUT",
     "key_memory_seconds": "aiocoll._core.limits:KEY_MEMORY_SECONDS",
     "least_opening_seconds": "aiocoll._backends.opening:_LEAST_SECONDS",
+    "most_peers_in_metrics": "aiocoll.metrics:_MOST_PEERS",
     "newcomer_return_seconds": "aiocoll._runtime.regrouping:_RETURN_SECONDS",
     "rendezvous_heartbeat_seconds": "aiocoll._control.rendezvous.server:HEARTBEAT_TIMEOUT",
     "retire_seconds": "aiocoll._control.channel:_RETIRE_TIMEOUT",

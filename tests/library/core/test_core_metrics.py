@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from internals.limits import set_limits
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.openmetrics import exposition, parser
 from prometheus_client.parser import text_string_to_metric_families
@@ -94,7 +95,7 @@ def test_scraping_goes_on_while_groups_are_split_and_replaced(registry):
 
 
 def test_only_the_slowest_peers_get_a_series(registry, monkeypatch):
-    monkeypatch.setattr(metrics, "_MOST_PEERS", 1)
+    set_limits(monkeypatch, most_peers_in_metrics=1)
     with local_groups(3, "p") as groups:
         results([groups[0].barrier(), groups[2].barrier(), groups[1].barrier()])
         waits = [each.labels for each in scrape(registry, "p") if "peer_wait" in each.name]
