@@ -11,6 +11,7 @@
 
 #include "endpoint/direct.hpp"
 #include "endpoint/threads.hpp"
+#include "endpoint/yielding.hpp"
 #include "log/network_log.hpp"
 #include "log/shared_log.hpp"
 #include "transfer/slices.hpp"
@@ -192,7 +193,6 @@ class Endpoint final : Listener, ProgressThread::Visited {
   void confirm(const DirectLaunch& launch);
 
   uint64_t patience(uint64_t wanted_ns, uint64_t now) const;
-  void note_yield(uint64_t began_ns, uint64_t ended_ns);
   void spin(Op* op, Lock& lock, uint64_t start);
   bool drive(Lock& lock, uint64_t patience_ns, uint64_t deadline_ns);
   void attend_unhurried(bool callers_busy, uint64_t now);
@@ -219,7 +219,7 @@ class Endpoint final : Listener, ProgressThread::Visited {
   Pace pace_ = Pace::Still;
   uint64_t serial_ = 0, last_hurried_ = 0, handed_back_ = 0, spin_again_ns_ = 0, orders_ = 0;
   uint64_t ticked_at_ = 0, serial_at_tick_ = 0, handed_back_at_tick_ = 0;
-  uint64_t yield_again_ns_ = 0;
+  YieldChoice yields_;
   int spinners_ = 0;
 
   Direct direct_;

@@ -13,24 +13,15 @@ constexpr uint64_t kSpinPauseNs = 1000 * us;
 constexpr uint64_t kThreadSpinNs = 50 * us;
 // The most that one poll() takes from an event loop.
 constexpr uint64_t kPollNs = 800 * us;
-// A yield that takes longer than that has given the core to other work, for a whole time slice. A
-// sleeper is woken sooner. So for this many times as long, up to the limit, spins end before they
-// would yield.
-constexpr uint64_t kYieldPauseFactor = 16, kLongestYieldPauseNs = 200'000 * us;
 // How long, and among how many, a small operation is left for a busy caller to ask about.
 constexpr uint64_t kUnhurriedNs = 400'000 * us;
 constexpr size_t kUnhurriedOps = 32 * KiB;
 
 }  // namespace
 
+// While yields are paused, a spin ends before it would yield.
 uint64_t Endpoint::patience(uint64_t wanted_ns, uint64_t now) const {
-  return now < yield_again_ns_ ? std::min(wanted_ns, log_->yield_after_ns()) : wanted_ns;
-}
-
-void Endpoint::note_yield(uint64_t began_ns, uint64_t ended_ns) {
-  const uint64_t took = ended_ns - began_ns;
-  if (took <= kPollNs) return;
-  yield_again_ns_ = ended_ns + std::min(kYieldPauseFactor * took, kLongestYieldPauseNs);
+  return yields_.allows(now) ? wanted_ns : std::min(wanted_ns, log_->yield_after_ns());
 }
 
 void Endpoint::spin(Op* op, Lock& lock, uint64_t start) {
@@ -57,7 +48,7 @@ void Endpoint::spin(Op* op, Lock& lock, uint64_t start) {
     }
     const bool yields = now - busy_at >= log_->yield_after_ns();
     log_->await_news(lock, yields);
-    if (yields) note_yield(now, now_ns());
+    if (yields) yields_.note(now, now_ns());
     log_->read();
     if (op->state != Op::Finished) now = now_ns();
   }
@@ -75,9 +66,9 @@ bool Endpoint::drive(Lock& lock, uint64_t patience_ns, uint64_t deadline_ns) {
   }
   driving_ = true;
   const uint64_t next = shared_->ring.watch();
+  YieldChoice yields = yields_;  // For use without the lock. Losing another's note does no harm.
   lock.unlock();
   bool patient = true, any = false;
-  uint64_t yielded_at = 0, back_at = 0;
   for (uint64_t busy_at = now_ns(); !transfer.done();) {
     const bool moved = transfer.advance(scratch_);
     const uint64_t now = now_ns();
@@ -90,14 +81,16 @@ bool Endpoint::drive(Lock& lock, uint64_t patience_ns, uint64_t deadline_ns) {
       pause_cpu();
     } else {
       sched_yield();
-      if ((back_at = now_ns()) - (yielded_at = now) > kPollNs) break;
+      const uint64_t back = now_ns();
+      yields.note(now, back);
+      if (back - now > YieldChoice::kQuickNs) break;
     }
     if (now > deadline_ns || shared_->ring.has_record(next)) break;
   }
   lock.lock();
   shared_->ring.unwatch();
   driving_ = false;
-  note_yield(yielded_at, back_at);
+  yields_ = yields;
   moves_ += any;
   if (transfer.done()) {
     const Slice slice = std::move(queued_.front());

@@ -55,6 +55,7 @@ class LendingChoice {
     return in_trial_ ? steps / 2 : lends_ ? 0 : steps;
   }
 
+  // Only for an exchange that this rank is able to lend.
   void consumed(uint64_t steps) {
     if (!in_trial_) return;
     const uint64_t half = steps_ / 2;

@@ -93,7 +93,7 @@ bool Transfer::advance(Scratch& scratch) {
   if (consuming && consumed_ < steps_ && all_past(producers_, &RankState::filled, consumed_) &&
       consume(consumed_, scratch)) {
     publish(&RankState::consumed, ++consumed_, producers_);
-    if (is_large_exchange_) scratch.lending.consumed(consumed_);
+    if (lending_) scratch.lending.consumed(consumed_);
     moved = true;
   }
   if (producing && retired_ < filled_ && all_past(consumers_, &RankState::consumed, retired_)) {

@@ -17,8 +17,8 @@ struct Scratch : Reducer {
 // cell. For a reduction to a root or to all, each rank consumes its own stripe of every cell and
 // writes the result back there, and retiring copies the results out.
 //
-// In a large exchange among all ranks, a producer may lend its input instead of filling the cell, and
-// consumers read that through the kernel. If one cannot, the producer fills the cell after all.
+// In a large exchange among all ranks, a producer may lend its input instead of filling the cell,
+// and consumers read that through the kernel. If one cannot, the producer fills the cell after all.
 class Transfer {
  public:
   // `source` and `sink` are one operation for a collective. For a message, either can be null.

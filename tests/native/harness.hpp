@@ -104,6 +104,7 @@ class Rank {
 void check_kernels();
 void check_copies();
 void check_step_length();
+void check_choices();
 void check_claims(Random& random);
 void check_scopes(Random& random);
 // Gives how many of the groups that it made found their damaged frame.

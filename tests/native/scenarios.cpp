@@ -293,6 +293,7 @@ int main(int count, char** arguments) {
     check_step_length();
   }
   choose_simd(nullptr);
+  if (wanted("choices")) check_choices();
   int fuzzed = 0, broken = 0;
   for (int seed = first; seed < first + seeds; ++seed) {
     auto begin = [&](const char* name, int setting) {
