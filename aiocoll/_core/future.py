@@ -305,8 +305,18 @@ class Future(Generic[T]):
 
     def _fail(self, error: BaseException, *, expected: bool = False) -> None:
         """End with an error. One that the user brought about on purpose is never logged."""
-        if self._failure is None:
-            self._failure = _Failure(error, read=expected)
+        failure = _Failure(error, read=True)
+        if self._failure is None:  # With no call in between, during which another thread could.
+            self._failure, failure.read = failure, expected
+        self._value = None
+        self._complete()
+
+    def _fail_instead(self, error: BaseException) -> None:
+        """End with an expected error, whatever it has ended with. Neither is logged."""
+        failure = _Failure(error, read=True)
+        earlier, self._failure = self._failure, failure
+        if earlier is not None:
+            earlier.read = True
         self._value = None
         self._complete()
 

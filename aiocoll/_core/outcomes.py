@@ -50,6 +50,8 @@ class Withdrawn(Struct, frozen=True):
     reason: str
     missing: tuple[int, ...] = ()
     why: str = ""
+    of_send: bool = False
+    """Whether a send was called off. A rank that sends to itself cannot tell that by ``rank``."""
 
 
 class Gone(Struct, frozen=True):

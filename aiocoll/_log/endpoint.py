@@ -206,6 +206,7 @@ def _describe(
     texts: tuple[str, ...],
     data: npt.NDArray[np.uint8] | None,
     order: int,
+    of_send: bool,
 ) -> Any:
     match code:
         case "done":
@@ -215,7 +216,7 @@ def _describe(
         case "mismatch":
             return outcomes.Mismatch(tuple(zip(ranks, texts, strict=True)))
         case "withdrawn":
-            return outcomes.Withdrawn(rank, reason, ranks, "".join(texts))
+            return outcomes.Withdrawn(rank, reason, ranks, "".join(texts), of_send)
         case "gone":
             return outcomes.Gone(ranks)
         case "engine failed" if errors:

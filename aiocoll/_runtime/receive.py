@@ -15,11 +15,17 @@ from aiocoll.backend import Call, Outcome
 
 T = TypeVar("T")
 
-Message = Received | Withdrawn
-"""What a receive meets. A send that was withdrawn keeps its place, and fails one receive."""
+Message = Received | Withdrawn | Mismatch
+"""What a receive makes of a send. One that fails keeps its place, and fails one receive."""
+
+
+def _is_message(outcome: Outcome) -> TypeGuard[Message]:
+    return outcome.of_send if isinstance(outcome, Withdrawn) else isinstance(outcome, Message)
 
 
 def _sender_of(message: Message) -> int:
+    if isinstance(message, Mismatch):
+        return message.calls[0][0]
     return message.source if isinstance(message, Received) else message.rank
 
 
@@ -51,7 +57,7 @@ class Receive(Operation[T]):
     def _wait_cancelled(self) -> None:
         if self in self._dispatcher.queued or self._is_last:
             self.withdraw()
-        elif self._failure is None or (type(self._message) is Withdrawn and not self._failure.read):
+        elif self._failure is None or (self._message is not None and not self._failure.read):
             self._inbox.abandon(self)
 
     def _disown(self, inbox: Any) -> None:
@@ -137,9 +143,7 @@ class Inbox:
             receive._abandoned = True
             receive._message = None
         outcome = Withdrawn(dispatcher.rank, "withdrawn")
-        receive._fail(dispatcher.explain(outcome, receive._label()), expected=True)
-        if isinstance(message, Withdrawn):
-            receive.exception()  # The next receive raises it, so it is not logged as unread.
+        receive._fail_instead(dispatcher.explain(outcome, receive._label()))
         receive._drive(WATCH)
         self.sort(receive._key)
 
@@ -169,7 +173,7 @@ class Inbox:
             taken_back, receive._taken_back = receive._taken_back, False
             box.unsettled -= taken_back
             # An older message may be parked or on its way there, so this one queues behind it.
-            if self._is_message(outcome) and receive._call and not receive._call.outputs:
+            if _is_message(outcome) and receive._call and not receive._call.outputs:
                 box.park(receive._place, outcome)
                 intercepted = True
             else:
@@ -204,9 +208,7 @@ class Inbox:
                     posted.append(receive)
                     break
                 box.held.remove(receive)
-                outcome = self._from_parked(box, receive)
-                self._record(receive, outcome)
-                deliveries.append((receive, outcome))
+                deliveries.append((receive, self._give_parked(box, receive)))
             else:
                 while box.held:
                     posted.append(box.held.popleft())
@@ -235,38 +237,35 @@ class Inbox:
     def _ends_the_group(self, outcome: Outcome) -> bool:
         return isinstance(outcome, Lost | Aborted) or outcome in self._dispatcher.log.blamed_errors
 
-    def _is_message(self, outcome: Outcome) -> TypeGuard[Message]:
-        if not isinstance(outcome, Withdrawn):
-            return isinstance(outcome, Received)
-        is_of_a_send = outcome.reason in ("timeout", "withdrawn", "refused")
-        return is_of_a_send and outcome.rank != self._dispatcher.rank
-
     def _is_ours(self, outcome: Outcome) -> bool:
         """Whether the receive itself was withdrawn, and not a send that it met."""
         return (
             isinstance(outcome, Withdrawn)
             and outcome.rank == self._dispatcher.rank
             and outcome.reason == "withdrawn"
+            and not outcome.of_send
         )
 
     def _record(self, receive: Receive[Any], outcome: Outcome) -> None:
         call, receive._call = receive._call, None
-        if call is not None and not call.outputs and self._is_message(outcome):
+        if call is not None and not call.outputs and _is_message(outcome):
             receive._message = outcome
         if isinstance(outcome, Received) and call is not None:
             receive._source = outcome.source
             if not call.outputs and outcome.data is not None:
                 self._dispatcher.tally.bytes += outcome.data.nbytes
 
-    def _from_parked(self, box: _Box, receive: Receive[Any]) -> Outcome:
+    def _give_parked(self, box: _Box, receive: Receive[Any]) -> Outcome:
         assert receive._call is not None
         wanted = receive._call.signature
         place, message = next(e for e in box.parked if receive._peer in (None, _sender_of(e[1])))
         if isinstance(message, Received) and not message.signature.startswith(wanted):
+            receive._call = None  # The message stays, so this one has nothing to give back.
             here = self._dispatcher.rank
             return Mismatch(((message.source, message.signature), (here, wanted)))
         box.parked.remove((place, message))
         receive._place = place
+        self._record(receive, message)
         return message
 
     def _oldest_that_wants(self, box: _Box, tag: bytes) -> Receive[Any] | None:

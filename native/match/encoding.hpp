@@ -38,7 +38,7 @@ class Writer {
     for (const int rank : ranks) put(int16_t(rank));
   }
   void failure(const Failure& failure) {
-    put(failure.code, failure.reason, int16_t(failure.rank));
+    put(failure.code, failure.reason, uint8_t(failure.of_send), int16_t(failure.rank));
     ranks(failure.ranks);
     count(failure.texts.size());
     for (const std::string& each : failure.texts) text(each);
@@ -100,6 +100,7 @@ class Reader {
     Failure failure;
     failure.code = up_to(Code::Gone);
     failure.reason = up_to(Reason::Left);
+    failure.of_send = get<uint8_t>();
     failure.rank = rank();
     failure.ranks = ranks();
     failure.texts.resize(count());

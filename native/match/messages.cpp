@@ -4,6 +4,15 @@
 #include "match/matcher.hpp"
 
 namespace aiocoll {
+namespace {
+
+Failure withdrawal_of_post(const Record& record, std::vector<int> missing) {
+  Failure failure = withdrawal(record, std::move(missing));
+  failure.of_send = record.kind == Kind::Send;
+  return failure;
+}
+
+}  // namespace
 
 const std::string& Matcher::channel_key(const Record& record) {
   const int16_t receiver = record.kind == Kind::Send ? record.peer : record.rank;
@@ -22,7 +31,7 @@ void Matcher::post(const Record& record, Op* mine) {
             next_position_++, record.flags, spare_text(), {}, {}};
   post.signature = record.text();
   if (sending && (rank_ == kAnyRank || rank_ == record.peer)) post.payload = record.payload();
-  if (record.type == Record::Refusal) post.failure = withdrawal(record, {});
+  if (record.type == Record::Refusal) post.failure = withdrawal_of_post(record, {});
 
   auto entry = space_->channels.find(channel_key(record));
   if (entry == space_->channels.end() && spare_channel_) {
@@ -102,7 +111,7 @@ void Matcher::withdraw_post(const Record& record) {
     std::iota(missing.begin(), missing.end(), 0);
     missing.erase(missing.begin() + post->rank);
   }
-  post->failure = withdrawal(record, std::move(missing));
+  post->failure = withdrawal_of_post(record, std::move(missing));
   std::string().swap(post->payload);
   verdicts_.failed(*post, post->failure);
   if (sending) return;

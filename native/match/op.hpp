@@ -123,6 +123,7 @@ struct Failure {
   Reason reason = Reason::None;
   std::vector<int> ranks;          // who disagreed, was missing, closed or was lost
   std::vector<std::string> texts;  // signatures, or why a call was refused
+  bool of_send = false;            // what was withdrawn is a send, and not the receive that met it
 
   explicit operator bool() const { return code > Code::Received; }
 };

@@ -299,9 +299,10 @@ inline Ref State::to_python(Outcome outcome) const {
   const Ref texts = to_tuple(outcome.texts, [](const std::string& text) {
     return PyUnicode_DecodeUTF8(text.data(), text.size(), "replace");
   });
-  const Ref fields = own(Py_BuildValue("sisOOOL", codes[int(outcome.code)], outcome.rank, reason,
+  const Ref fields = own(Py_BuildValue("sisOOOLO", codes[int(outcome.code)], outcome.rank, reason,
                                        ranks.get(), texts.get(), to_array(outcome).get(),
-                                       static_cast<long long>(outcome.order)));
+                                       static_cast<long long>(outcome.order),
+                                       outcome.of_send ? Py_True : Py_False));
   return call_to_the_end(describe.get(), fields.get());
 }
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from waiting import PATIENCE, eventually, failure, results
 
-from aiocoll import CollectiveTimeout, MismatchError, WithdrawnError
+from aiocoll import CollectiveTimeout, MismatchError, WithdrawnError, register_type
+from aiocoll.lowlevel import unlogged
 
 
 async def cancel_wait(future):
@@ -103,20 +104,67 @@ async def test_a_rescued_message_waits_for_a_receive_that_fits(triple):
     assert await fitting is out and out.tolist() == [0, 1, 2, 3] and fitting.source == 1
 
 
+class Unbuildable:
+    """It can be sent, but its receiver cannot make one."""
+
+
+register_type(Unbuildable, encode=lambda _: 0, decode=lambda zero: 1 / zero)
+
+
+def withdrawn_send(sender, to):
+    sent = sender.send_object(1, to)
+    sent.withdraw()
+    assert isinstance(failure(sent), WithdrawnError)
+    return WithdrawnError
+
+
+def late_send(sender, to):
+    assert isinstance(failure(sender.send_object(1, to, timeout=0)), CollectiveTimeout)
+    return CollectiveTimeout
+
+
+def send_of_an_array(sender, to):
+    unlogged(sender.send(np.ones(1), to))
+    return MismatchError
+
+
+def send_that_cannot_be_built(sender, to):
+    sender.send_object(Unbuildable(), to)
+    return TypeError
+
+
 @pytest.mark.anyio
+@pytest.mark.parametrize("src", [0, 1], ids=["from another", "from itself"])
 @pytest.mark.parametrize("has_ended", [False, True])
-async def test_a_cancelled_receive_leaves_a_withdrawn_send_to_the_next(pair, log, has_ended):
-    a, b = pair
-    assert isinstance(failure(a.send_object(1, 1, timeout=0)), CollectiveTimeout)
-    second = a.send_object(2, 1)
-    cancelled = b.recv_object(0)
+@pytest.mark.parametrize(
+    "send", [withdrawn_send, late_send, send_of_an_array, send_that_cannot_be_built]
+)
+async def test_a_cancelled_receive_leaves_a_failed_message_to_the_next(
+    pair, log, send, has_ended, src
+):
+    sender, receiver = pair[src], pair[1]
+    error = send(sender, 1)
+    second = sender.send_object(2, 1)
+    cancelled = receiver.recv_object(src)
     assert not has_ended or eventually(cancelled.done)
     await cancel_wait(cancelled)
-    assert isinstance(failure(b.recv_object(0)), CollectiveTimeout)
-    assert (await b.recv_object(0), await second) == (2, None)
+    assert type(failure(cancelled)) is WithdrawnError and failure(cancelled).ranks == (1,)
+    assert isinstance(failure(receiver.recv_object(src)), error)
+    assert (await receiver.recv_object(src), await second) == (2, None)
     del cancelled
     gc.collect()
     assert not log.records
+
+
+@pytest.mark.anyio
+async def test_a_receive_that_a_rescued_message_does_not_fit_has_nothing_to_give_back(pair):
+    cancelled = pair[1].recv(0)
+    await pair[0].send(np.array(1), 1)
+    await cancel_wait(cancelled)
+    await cancel_wait(unfit := pair[1].recv_object(0))
+    assert isinstance(failure(unfit), MismatchError)
+    pair[0].send(np.array(2), 1)
+    assert [await pair[1].recv(0) for _ in range(2)] == [1, 2]
 
 
 @pytest.mark.anyio

@@ -28,7 +28,7 @@ class Model:
 
     def call(self, made):
         if made.refused:
-            made.expected = Withdrawn(made.rank, "refused", (), made.refused)
+            made.expected = Withdrawn(made.rank, "refused", (), made.refused, made.kind == "send")
         self._post(made) if made.kind in ("send", "recv") else self._arrive(made)
 
     def withdraw(self, made, reason):
@@ -38,7 +38,7 @@ class Model:
             (round,) = (r for r in self.rounds[made.key] if r.calls.get(made.rank) is made)
             return self._cancel(round, Withdrawn(made.rank, reason, self._others(round.calls)))
         missing = self._others([made.rank]) if made.peer is None else (made.peer,)
-        made.expected = Withdrawn(made.rank, reason, missing)
+        made.expected = Withdrawn(made.rank, reason, missing, of_send=made.kind == "send")
         if made.kind == "recv":
             self.posts.remove(made)
 

@@ -108,7 +108,7 @@ def test_a_withdrawn_send_keeps_its_turn_and_a_withdrawn_receive_does_not(world)
     a.submit("send", peer=1, signature="x2")
     world.settle()
     first, second = outcomes(world, b.submit("recv", peer=0), b.submit("recv", peer=0))
-    assert (first, second.signature) == (Withdrawn(0, "withdrawn", (1,)), "x2")
+    assert (first, second.signature) == (Withdrawn(0, "withdrawn", (1,), of_send=True), "x2")
 
 
 def test_a_receive_from_anyone_takes_the_oldest_message_whose_signature_it_must_start(world):
