@@ -57,10 +57,13 @@ inline std::shared_ptr<char> allocate_message(size_t bytes) {
   }
   constexpr size_t kHugePage = 2 * MiB;
   const bool huge = bytes >= 2 * kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : kLine, bytes + 1)) return nullptr;
-  if (huge) prefer_huge_pages(memory, bytes);
-  return {static_cast<char*>(memory), std::free};
+  const size_t alignment = huge ? kHugePage : kLine;
+  // posix_memalign passes over the thread's cache of small blocks.
+  char* const memory = static_cast<char*>(std::malloc(bytes + alignment));
+  if (!memory) return nullptr;
+  char* const aligned = memory + -reinterpret_cast<uintptr_t>(memory) % alignment;
+  if (huge) prefer_huge_pages(aligned, bytes);
+  return {aligned, [memory](char*) { std::free(memory); }};
 }
 
 }  // namespace aiocoll

@@ -24,8 +24,17 @@ struct Post : Caller {
   int peer;
   uint64_t time_ns, extent, position;
   uint8_t flags;
-  std::string signature, payload;
+  // These look at its record until keep() is called, so a post that pairs at once copies nothing.
+  std::string_view signature, payload;
   Failure failure;
+  std::unique_ptr<char[]> kept;
+
+  void keep() {
+    kept.reset(new char[signature.size() + payload.size()]);
+    char* const middle = kept.get() + signature.copy(kept.get(), signature.size());
+    signature = {kept.get(), signature.size()};
+    payload = {middle, payload.copy(middle, payload.size())};
+  }
 };
 
 // `first_step` is the first of the numbers that a transfer through shared memory may use.
@@ -134,7 +143,6 @@ class Matcher {
   void expire(uint64_t time_ns);
 
   const std::string& channel_key(const Record& record);
-  std::string spare_text();
   void post(const Record& record, Op* mine);
   std::deque<Post>* partners_of(const Post& post, Channel::Side& side, int sender) const;
   void pair(const Post& send, const Post& receive);
@@ -196,7 +204,7 @@ class Matcher {
   std::vector<std::unique_ptr<Round>> spare_rounds_;
   std::vector<decltype(Space::keyed)::node_type> spare_keys_;
   Channels::node_type spare_channel_;
-  std::string spare_texts_[2], lookup_;
+  std::string lookup_;
 };
 
 inline Failure withdrawal(const Record& record, std::vector<int> missing) {

@@ -16,19 +16,23 @@ Failure withdrawal_of_post(const Record& record, std::vector<int> missing) {
 
 const std::string& Matcher::channel_key(const Record& record) {
   const int16_t receiver = record.kind == Kind::Send ? record.peer : record.rank;
-  lookup_.assign(reinterpret_cast<const char*>(&receiver), sizeof receiver);
-  return lookup_.append(record.key());
-}
-
-std::string Matcher::spare_text() {
-  return std::exchange(spare_texts_[0], std::move(spare_texts_[1]));
+  const size_t bytes = sizeof receiver + record.key_bytes;
+  if (lookup_.size() != bytes) lookup_.resize(bytes);
+  std::memcpy(lookup_.data(), &receiver, sizeof receiver);
+  record.key().copy(lookup_.data() + sizeof receiver, record.key_bytes);
+  return lookup_;
 }
 
 void Matcher::post(const Record& record, Op* mine) {
   const bool sending = record.kind == Kind::Send;
   const int sender = sending ? record.rank : record.peer;
-  Post post{{record.rank, record.serial, mine}, record.peer, record.time_ns, record.number,
-            next_position_++, record.flags, spare_text(), {}, {}};
+  Post post;  // With braces, all of it would be zeroed first, which is a fifth of this function.
+  static_cast<Caller&>(post) = {record.rank, record.serial, mine};
+  post.peer = record.peer;
+  post.time_ns = record.time_ns;
+  post.extent = record.number;
+  post.position = next_position_++;
+  post.flags = record.flags;
   post.signature = record.text();
   if (sending && (rank_ == kAnyRank || rank_ == record.peer)) post.payload = record.payload();
   if (record.type == Record::Refusal) post.failure = withdrawal_of_post(record, {});
@@ -43,13 +47,12 @@ void Matcher::post(const Record& record, Op* mine) {
   Channel& channel = entry->second;
   if (auto* partners = partners_of(post, sending ? channel.receives : channel.sends, sender)) {
     sending ? pair(post, partners->front()) : pair(partners->front(), post);
-    spare_texts_[0] = std::move(post.signature);
-    spare_texts_[1] = std::move(partners->front().signature);
     partners->pop_front();
     --channel.posts;
   } else if (const Failure why = hopeless(post)) {
     if (!post.failure) verdicts_.failed(post, why);
   } else {
+    post.keep();
     (sending ? channel.sends : channel.receives)[sender].push_back(std::move(post));
     ++channel.posts;
   }
@@ -86,7 +89,7 @@ void Matcher::pair(const Post& send, const Post& receive) {
     verdicts_.paired(send, receive, reserve_steps(send.extent));
   } else {
     const Failure mismatch{Code::Mismatch, 0, Reason::None, {send.rank, receive.rank},
-                           {send.signature, receive.signature}};
+                           {std::string(send.signature), std::string(receive.signature)}};
     verdicts_.failed(send, mismatch);
     verdicts_.failed(receive, mismatch);
   }
@@ -112,7 +115,8 @@ void Matcher::withdraw_post(const Record& record) {
     missing.erase(missing.begin() + post->rank);
   }
   post->failure = withdrawal_of_post(record, std::move(missing));
-  std::string().swap(post->payload);
+  post->signature = post->payload = {};
+  post->kept.reset();
   verdicts_.failed(*post, post->failure);
   if (sending) return;
   posts.erase(post);

@@ -127,6 +127,7 @@ void Matcher::restore_space(Reader& from, uint64_t now) {
     post.signature = from.text();
     post.payload = from.text();
     post.failure = from.failure();
+    post.keep();
     (sending ? channel.sends[post.rank] : channel.receives[post.peer]).push_back(std::move(post));
     ++channel.posts;
   }

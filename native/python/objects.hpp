@@ -214,6 +214,7 @@ inline void require(bool sound) {
 }
 
 inline bool calls_python(uint8_t head) { return head >> 4 == kExtension || head >> 4 == kInstance; }
+inline bool makes_container(uint8_t head) { return kList <= head >> 4 && head >> 4 <= kEntries; }
 
 // Runs the first token of `data`, and removes it.
 inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore, PyObject* build) {
@@ -224,8 +225,10 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
   const auto pop = [&](uint64_t count) {
     const Py_ssize_t size = PyList_GET_SIZE(stack);
     require(count <= uint64_t(size));
-    Ref items = own(PyList_GetSlice(stack, size - count, size));
-    if (PyList_SetSlice(stack, size - count, size, nullptr)) throw PythonError{};
+    Ref items = own(PyList_New(count));
+    std::copy_n(PySequence_Fast_ITEMS(stack) + size - count, count,
+                PySequence_Fast_ITEMS(items.get()));
+    Py_SET_SIZE(stack, size - count);
     return items;
   };
   const uint8_t head = *take(1);
@@ -233,7 +236,7 @@ inline void run_token(std::string_view& data, PyObject* stack, PyObject* restore
   for (int i = 0; i < (head & 15) - 7; ++i) number |= uint64_t(uint8_t(*take(1))) << 8 * i;
   double real;
   std::memcpy(&real, &number, sizeof real);
-  const CollectionPause pause{!calls_python(head) && PyGC_Disable()};
+  const CollectionPause pause{makes_container(head) && PyGC_Disable()};
   PyObject* value = nullptr;
   switch (head >> 4) {
     case kNone: value = Py_NewRef(Py_None); break;
