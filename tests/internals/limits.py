@@ -18,6 +18,7 @@ _LIMITS = {
     "least_opening_seconds": "aiocoll._backends.opening:_LEAST_SECONDS",
     "most_peers_in_metrics": "aiocoll.metrics:_MOST_PEERS",
     "newcomer_return_seconds": "aiocoll._runtime.regrouping:_RETURN_SECONDS",
+    "occupant_seconds": "aiocoll._control.joining:_OCCUPANT_PATIENCE",
     "rendezvous_heartbeat_seconds": "aiocoll._control.rendezvous.server:HEARTBEAT_TIMEOUT",
     "retire_seconds": "aiocoll._control.channel:_RETIRE_TIMEOUT",
     "run_settle_seconds": "aiocoll._cli._supervisor:_SETTLE_SECONDS",

@@ -9,6 +9,7 @@ import threading
 import pytest
 from async_joins import close, form, join, on_asyncio
 from commands import status
+from internals.limits import set_limits
 from ports import assert_port_is_free, free_address, free_port, has_ipv6
 from waiting import assert_usable, eventually
 
@@ -79,7 +80,8 @@ async def test_stale_files_do_no_harm_and_other_files_are_left_alone(tmp_path):
 
 
 @on_asyncio
-async def test_an_address_held_by_another_program_is_reported_and_not_taken(tmp_path):
+async def test_an_address_held_by_another_program_is_reported_and_not_taken(tmp_path, monkeypatch):
+    set_limits(monkeypatch, occupant_seconds=0.2)
     with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
         unix.bind(f"{tmp_path}/s")
         unix.listen()

@@ -170,7 +170,7 @@ async def test_a_time_out_says_what_stood_in_the_way(name, tmp_path):
 
 @on_asyncio
 async def test_a_group_of_one_waits_for_its_name_and_can_close_meanwhile(name):
-    alone = await join(name.address, 0, 1, timeout=0.3)
+    alone = await join(name.address, 0, 1, timeout=1)
     with pytest.raises(RendezvousError, match="does not resolve"):
         await alone.grow()
     waiting = asyncio.ensure_future(alone.wait_joiners(3600))

@@ -13,6 +13,8 @@ import aiocoll
 from aiocoll import BackendUnavailableError, GroupClosedError, RendezvousError
 from aiocoll.testing import Ranks, local_groups
 
+before_any_backend_opens = pytest.mark.parametrize("backend", ["shm"], indirect=True)
+
 
 @pytest.fixture
 def port():
@@ -119,6 +121,7 @@ def test_ranks_that_disagree_on_check(join):
         assert isinstance(error, RendezvousError) and "rank 1 passed check=False" in str(error)
 
 
+@before_any_backend_opens
 def test_a_port_held_by_another_program(join, port):
     with socket.create_server(("127.0.0.1", port)):
         error = failure(join(0))
@@ -126,6 +129,7 @@ def test_a_port_held_by_another_program(join, port):
     assert "another program" in str(error) and str(port) in str(error)
 
 
+@before_any_backend_opens
 def test_a_time_out_names_the_missing_ranks(join, port):
     other = join(2, 4, join_timeout=2)
     error = failure(join(0, 4, join_timeout=1))

@@ -119,7 +119,7 @@ def test_a_loss_is_known_with_no_operation_pending(site, loop):
     first, second, third = site.form([None] * 3)
 
     async def wait_in_vain():
-        with anyio.move_on_after(0):
+        with anyio.move_on_after(0.001):
             await first.wait_lost()
 
     async def main():

@@ -107,12 +107,11 @@ def test_by_default_it_starts_two_ranks_and_shows_progress_on_a_terminal(cli):
         ("--sizes 1K,lots", "'lots' is not a size"),
     ],
 )
-def test_bad_input_is_one_line(cli, args, complaint):
-    done = cli.run("bench", "-n", 2, *args.split())
-    assert (done.returncode, done.stdout) == (1, "")
-    (line,) = done.stderr.splitlines()
-    assert line.startswith("Error: ")
-    assert complaint in line
+def test_bad_input_is_one_line(capfd, args, complaint):
+    result = invoke("bench", "-n", 2, *args.split())
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 1 and line.startswith("Error: ") and complaint in line
+    assert capfd.readouterr() == ("", "")  # No rank was started, to say it again.
 
 
 @pytest.mark.parametrize(
