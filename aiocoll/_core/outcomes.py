@@ -54,6 +54,13 @@ class Withdrawn(Struct, frozen=True):
     """Whether a send was called off. A rank that sends to itself cannot tell that by ``rank``."""
 
 
+class Undelivered(Struct, frozen=True):
+    """A receive has met a send but cannot take it, as for lack of memory. The group goes on."""
+
+    source: int
+    error: Exception
+
+
 class Gone(Struct, frozen=True):
     """The call cannot match because ``ranks`` have closed. Calls that do not need them can."""
 
@@ -83,5 +90,7 @@ class Aborted(Struct, frozen=True):
     """This rank's backend was closed first."""
 
 
-Outcome: TypeAlias = Done | Received | Mismatch | Withdrawn | Gone | Lost | Aborted | Exception
+Outcome: TypeAlias = (
+    Done | Received | Mismatch | Withdrawn | Undelivered | Gone | Lost | Aborted | Exception
+)
 """What `Call.finish` takes. A backend gives `DONE` or an exception; the rest are the core's."""

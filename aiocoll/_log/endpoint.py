@@ -113,7 +113,7 @@ class Log:
         """For subgroups. It keeps shared memory mapped, so it is dropped when the group ends."""
         # By whether they are for data that must be encrypted.
         self._launchers: dict[bool, Launcher] = {}
-        self._planners: dict[bool, Composer | TwoLevels] = {}
+        self._composers: dict[bool, Composer | TwoLevels] = {}
         if engine is not None:
             self._add_engine(engine, encrypted=False)
         self.moving: set[int] = set()
@@ -142,11 +142,11 @@ class Log:
     def _add_engine(self, engine: Backend, *, encrypted: bool) -> None:
         if (host := self._host) is None:
             native = COLLECTIVES.intersection(engine.operations if self.size > 1 else ())
-            self._planners[encrypted] = Composer(self.rank, self.size, type(engine), native)
+            self._composers[encrypted] = Composer(self.rank, self.size, type(engine), native)
             self._launchers[encrypted] = Launcher(engine)
         else:
             router = host.router(engine, encrypted=encrypted)
-            self._planners[encrypted] = TwoLevels(host.topology, type(engine), router.collectives)
+            self._composers[encrypted] = TwoLevels(host.topology, type(engine), router.collectives)
             self._launchers[encrypted] = Launcher(engine, router)
 
     def _take_turn(self) -> bool:
@@ -185,7 +185,7 @@ class Log:
             op,
             None if peer < 0 else peer,
         )
-        stages = self._planners[encrypted].stages(call, extent, scattered=scattered)
+        stages = self._composers[encrypted].stages(call, extent, scattered=scattered)
         self._launchers[encrypted].launch(stages, partial(self._end_slice, number))
         return True
 
@@ -225,4 +225,5 @@ def _describe(
             return outcomes.Lost(ranks)
         case "aborted":
             return outcomes.Aborted()
-    return MemoryError(f"there is no memory for the message from rank {rank}")
+    error = MemoryError(f"there is no memory for the message from rank {rank}")
+    return outcomes.Undelivered(rank, error)

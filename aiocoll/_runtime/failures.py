@@ -16,7 +16,7 @@ from aiocoll._core.errors import (
     WithdrawnTimeout,
     name_ranks,
 )
-from aiocoll._core.outcomes import Gone, Lost, Mismatch, Withdrawn
+from aiocoll._core.outcomes import Gone, Lost, Mismatch, Undelivered, Withdrawn
 from aiocoll._diagnostics.differences import describe_mismatch
 from aiocoll.backend import Outcome
 
@@ -36,6 +36,8 @@ def explain(outcome: Outcome, label: str, rank: int, *, receives: bool = False) 
             return _scope_ended(outcome, label)
         case Withdrawn():
             return _withdrawn(outcome, label)
+        case Undelivered(_, cause):
+            return explain(cause, label, rank)
         case Gone(ranks):
             return PeerLostError(
                 f"{label} cannot go ahead, because {name_ranks(ranks)} closed the group or exited. "

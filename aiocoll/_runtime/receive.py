@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any, TypeGuard, TypeVar
 
 from aiocoll._core.future import WATCH
-from aiocoll._core.outcomes import Aborted, Lost, Mismatch, Received, Withdrawn
+from aiocoll._core.outcomes import Aborted, Lost, Mismatch, Received, Undelivered, Withdrawn
 from aiocoll._diagnostics.history import record
 from aiocoll._runtime.operation import Operation
 from aiocoll._runtime.submitter import Submitter
@@ -15,7 +15,7 @@ from aiocoll.backend import Call, Outcome
 
 T = TypeVar("T")
 
-Message = Received | Withdrawn | Mismatch
+Message = Received | Withdrawn | Mismatch | Undelivered
 """What a receive makes of a send. One that fails keeps its place, and fails one receive."""
 
 
@@ -26,7 +26,7 @@ def _is_message(outcome: Outcome) -> TypeGuard[Message]:
 def _sender_of(message: Message) -> int:
     if isinstance(message, Mismatch):
         return message.calls[0][0]
-    return message.source if isinstance(message, Received) else message.rank
+    return message.rank if isinstance(message, Withdrawn) else message.source
 
 
 class Receive(Operation[T]):
@@ -83,9 +83,13 @@ class Receive(Operation[T]):
     def _resume(self, outcome: Outcome) -> None:
         if isinstance(outcome, Received) and outcome.sequence is not None:
             # Only the match. The sender counts on this end, even if it has been cancelled.
-            self._carried = self._call
-            super()._resume(outcome)
-        elif not self._inbox.intercepts(self, outcome):
+            self._carried, self._source = self._call, outcome.source
+            return super()._resume(outcome)
+        if self._scheduled and isinstance(outcome, Exception):
+            assert self._source is not None
+            if outcome is not self._dispatcher.scheduler.load().error:  # That one breaks the group.
+                outcome = Undelivered(self._source, outcome)
+        if not self._inbox.intercepts(self, outcome):
             super()._resume(outcome)
 
 

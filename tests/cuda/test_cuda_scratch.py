@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import simulator
 from pair_rig import PATIENCE, download, in_one_process, pair, together, upload
+from waiting import eventually, failure, results
 
 import aiocoll
 
@@ -108,6 +109,22 @@ def running_out_fails_one_call_and_not_the_group(patch):
         simulator.limit_memory(None, device=1)
 
 
+def a_cancelled_receive_leaves_its_lack_of_memory_to_the_next(patch):
+    with pair() as (sender, receiver):
+        large, small = upload(np.ones(2**20), 0), upload([2], 0)
+        results([sender.send(small, 1), receiver.recv(0)])
+        simulator.machine.memory.empty_cache(1)
+        simulator.limit_memory(-(2**30), device=1)
+        sent, cancelled = sender.send(large, 1), receiver.recv(None)
+        assert eventually(cancelled.done)
+        assert isinstance(failure(sent), aiocoll.WithdrawnError)
+        simulator.limit_memory(None, device=1)
+        cancelled._wait_cancelled()
+        sent = sender.send(small, 1)
+        assert "out of memory" in str(failure(receiver.recv(0))).lower()
+        assert download(results([sent, receiver.recv(0)])[1]) == 2
+
+
 def a_call_counts_although_the_driver_fails_it(patch):
     from aiocoll._cuda.driver import CudaError
     from aiocoll._cuda.libraries import NATIVE
@@ -151,6 +168,7 @@ def a_call_counts_although_the_driver_fails_it(patch):
 test_scratch = in_one_process(
     scratch_comes_from_the_library_in_use,
     a_call_counts_although_the_driver_fails_it,
+    a_cancelled_receive_leaves_its_lack_of_memory_to_the_next,
     running_out_fails_one_call_and_not_the_group,
     all_scratch_is_taken_before_the_match,
     also_for_an_engine_that_has_less,
