@@ -10,9 +10,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from aiocoll._algorithms.composition import (
+    MESSAGES,
+    Ahead,
+    Composition,
+    Last,
+    StageQueue,
+    Stages,
+    in_turn,
+)
 from aiocoll._algorithms.memory import HALVES, HOST, Array, Memory
 from aiocoll._algorithms.packing import CHUNK_BYTES, joined, paced, packs, room_for, unpack
-from aiocoll._algorithms.plan import MESSAGES, Ahead, Composition, Last, StageQueue, Stages, in_turn
 from aiocoll.backend import Backend, Buffer, Call, StreamBackend
 
 COLLECTIVES = frozenset(

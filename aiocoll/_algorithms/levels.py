@@ -14,9 +14,7 @@ import numpy as np
 
 from aiocoll import _native
 from aiocoll._algorithms.compose import Composer, as_bytes, blocks_of, bytes_of
-from aiocoll._algorithms.memory import HALVES, HOST, Array
-from aiocoll._algorithms.packing import joined, paced, packs, unpack
-from aiocoll._algorithms.plan import (
+from aiocoll._algorithms.composition import (
     MESSAGES,
     Composition,
     Last,
@@ -25,6 +23,8 @@ from aiocoll._algorithms.plan import (
     calls_of,
     in_turn,
 )
+from aiocoll._algorithms.memory import HALVES, HOST, Array
+from aiocoll._algorithms.packing import joined, paced, packs, unpack
 from aiocoll._algorithms.topology import Topology
 from aiocoll.backend import Backend, Buffer, Call
 

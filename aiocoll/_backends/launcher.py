@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from aiocoll._algorithms.plan import Ahead, Last, StageQueue, Stages, calls_of
+from aiocoll._algorithms.composition import Ahead, Last, StageQueue, Stages, calls_of
 from aiocoll._backends.engine_thread import run_last
 from aiocoll.backend import DONE, Backend, Call, Outcome
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._algorithms.plan import MESSAGES
+from aiocoll._algorithms.composition import MESSAGES
 from aiocoll._arrays.adapter import Array, dlpack_gpu, from_torch, library_of, new_array, present
 from aiocoll._arrays.binding import Binding
 from aiocoll._arrays.dtypes import identify, storage_of

@@ -1,12 +1,12 @@
-"""Makes each matched CUDA call out of what a `StreamBackend` has, by the host's own plans."""
+"""Makes each matched CUDA call out of what a `StreamBackend` has, as the host composes it."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from aiocoll._algorithms.compose import Composer, as_bytes, as_real
+from aiocoll._algorithms.composition import calls_of
 from aiocoll._algorithms.packing import joined, paced, room_for, unpack
-from aiocoll._algorithms.plan import calls_of
 from aiocoll._cuda.memory import DeviceMemory
 from aiocoll._cuda.nans import Nans
 from aiocoll._cuda.workspace import FUSED, Abilities, Pack, Workspace, batches, shared_block

@@ -8,8 +8,8 @@ from typing import Final
 from msgspec import Struct
 
 from aiocoll._algorithms.compose import COLLECTIVES
+from aiocoll._algorithms.composition import MESSAGES
 from aiocoll._algorithms.memory import Array
-from aiocoll._algorithms.plan import MESSAGES
 from aiocoll._core.call_keys import internal_key
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import Received

@@ -4,7 +4,7 @@ from functools import partial
 
 from aiocoll import _native
 from aiocoll._algorithms.compose import COLLECTIVES
-from aiocoll._algorithms.plan import MESSAGES
+from aiocoll._algorithms.composition import MESSAGES
 from aiocoll._algorithms.topology import Topology
 from aiocoll._core.future import WATCH
 from aiocoll._core.outcomes import DONE, Done, Outcome, Received
