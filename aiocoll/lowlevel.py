@@ -12,8 +12,6 @@ from aiocoll._api.joining import HEARTBEAT, join_as_guest, join_at, join_subgrou
 from aiocoll._api.pending_join import Join
 from aiocoll._api.thread_scopes import ThreadScope, ThreadScopes, unscoped
 from aiocoll._arrays.dtypes import NativeOp, Op, storage_of
-from aiocoll._control import is_reachable, parse_address
-from aiocoll._core import reactor
 from aiocoll._core.batches import batch
 from aiocoll._core.derived import derive
 from aiocoll._core.dynamo import exclude_from_compile
@@ -46,7 +44,6 @@ __all__ = [
     "join_as_guest",
     "join_subgroup",
     "join_through_store",
-    "probe_rendezvous",
     "reserve_address",
     "set_timeout",
     "socket_scope",
@@ -101,28 +98,6 @@ def wait_name_lost(group: Group) -> Future[None]:
     lost: Promise[None] = Promise()
     hold.get_loop().call_soon_threadsafe(hold.add_done_callback, lambda _: lost.set_result(None))
     return lost
-
-
-def probe_rendezvous(address: str) -> Future[bool]:
-    """Find out, within 4 s, whether the host of a rendezvous can be reached from here.
-
-    It can if it accepts or refuses a connection. So this tells a rendezvous that has stopped or is
-    frozen from one that may be serving others beyond a cut.
-
-    Args:
-        address: As for `aiocoll.join`.
-
-    Raises:
-        TypeError, ValueError: It is no address.
-    """
-    parsed = parse_address(address)
-    reached: Promise[bool] = Promise()
-
-    async def probe() -> None:
-        reached.set_result(await is_reachable(parsed))
-
-    reactor.start(probe())
-    return reached
 
 
 def set_timeout(future: Future[Any], timeout: float) -> None:

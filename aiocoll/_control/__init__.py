@@ -3,7 +3,6 @@
 from aiocoll._control.channel import ControlChannel
 from aiocoll._control.joining import JoinSpec, join_channel, join_running_channel
 from aiocoll._control.listener import ControlListener
-from aiocoll._control.rendezvous.locator import is_reachable
 from aiocoll._control.rendezvous.server import serve_rendezvous
 from aiocoll._control.status_query import Status, query_status
 from aiocoll._control.transport.address import Address, parse_address
@@ -14,7 +13,6 @@ __all__ = [
     "ControlListener",
     "JoinSpec",
     "Status",
-    "is_reachable",
     "join_channel",
     "join_running_channel",
     "parse_address",

@@ -117,12 +117,6 @@ class Connections:
         except TimeoutError:
             return None
 
-    async def probe(self) -> bool:
-        """Whether this rank can reach the host of the rendezvous."""
-        if not (reached := await lowlevel.probe_rendezvous(self.address)):
-            await asyncio.sleep(_RETRY_SECONDS)
-        return reached
-
     async def find_publisher(self) -> str | None:
         """The id of the publisher that has the name now, if one answers in time."""
         contact = None

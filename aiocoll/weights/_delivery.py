@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 from aiocoll import CollectiveError, Group
 from aiocoll.lowlevel import unlogged
@@ -42,18 +41,17 @@ class Replica:
     """Whether it has taken a version from this publisher."""
 
     async def ask(self, message: Offer | Route | Commit) -> Status:
-        status: Status = await self._ask_leader(message, 0)
+        leader = self.ticket.sources
+        unlogged(self.group.send_object(message, leader))
+        status: Status = await unlogged(self.group.recv_object(leader))
         return status
 
     async def find_publisher(self) -> str | None:
         """The id of the publisher that it finds at the rendezvous, if any."""
-        found: str | None = await self._ask_leader(None, "successor")
+        leader = self.ticket.sources
+        unlogged(self.group.send_object(None, leader, tag="successor"))
+        found: str | None = await unlogged(self.group.recv_object(leader, tag="successor"))
         return found
-
-    async def probe(self) -> bool:
-        """Whether it can reach the host of the rendezvous."""
-        reached: bool = await self._ask_leader(None, "probe")
-        return reached
 
     async def answers(self) -> bool:
         """Whether all its ranks run Python. Heartbeats go on while a rank holds the GIL."""
@@ -66,11 +64,6 @@ class Replica:
             if not silent:
                 return True
         return False
-
-    async def _ask_leader(self, message: object, tag: int | str) -> Any:
-        leader = self.ticket.sources
-        unlogged(self.group.send_object(message, leader, tag=tag))
-        return await unlogged(self.group.recv_object(leader, tag=tag))
 
 
 class Delivery:

@@ -4,8 +4,7 @@ A replica makes contact, and is given a `Ticket` to a group of both parties' ran
 `Offer` for each version. If it wants that, it gets a `Route`, and another each time that one is
 cut. When it has all the bytes it gets a `Commit`. It answers each of the three with a `Status`.
 While a version takes long, each of its ranks is also sent empty messages, which it sends back.
-A publisher that has lost its name asks each replica which publisher it finds at the rendezvous,
-and before each version whether it can reach that host at all.
+A publisher that has lost its name asks each replica which publisher it finds at the rendezvous.
 """
 
 from dataclasses import dataclass

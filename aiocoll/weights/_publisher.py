@@ -99,8 +99,7 @@ class Publisher(Party):
 
         No subscriber makes it fail. One that has not got the version when the timeout passes is
         dropped with a warning, and connects again when it can. So is one that has died, or has
-        been frozen or held the GIL for 10 s. None gets it while both sides are cut off from the
-        rendezvous, since a successor may then have the name.
+        been frozen or held the GIL for 10 s.
 
         Args:
             state: This rank's arrays by name, such as a ``state_dict``. A value is a whole array,
@@ -238,7 +237,7 @@ class Publisher(Party):
             replica = self._replicas[ticket.group] = Replica(ticket, group, list(labels), targets)
             async with self._arrived:
                 self._arrived.notify_all()
-            await race(unlogged(group.wait_lost()), self._claim.watch(replica))
+            await race(unlogged(group.wait_lost()), self._claim.watch(replica.find_publisher))
         except CollectiveError as error:
             if ticket.group not in self._replicas:
                 _log.warning("%s: a subscriber failed to connect: %s", self._title, error)
@@ -343,8 +342,6 @@ class Publisher(Party):
 
         async def lead() -> list[str]:
             try:
-                if self._connected() and not await self._claim.may_publish(version, timeout):
-                    return []
                 replicas = self._connected()
                 self._check_fit(replicas)
                 delivery = Delivery(

@@ -116,12 +116,9 @@ class Session:
     async def run(self) -> NoReturn:
         """Take updates, until it raises on every rank."""
         status = None
-        # The first shows the publisher that this rank is not frozen.
-        questions: dict[str, Callable[[], Awaitable[object]]] = {"alive": partial(asyncio.sleep, 0)}
+        answers = [asyncio.create_task(self._echo())]
         if self._side.leads:
-            connections = self._connections
-            questions |= {"successor": connections.find_publisher, "probe": connections.probe}
-        answers = [asyncio.create_task(self._keep_answering(*each)) for each in questions.items()]
+            answers.append(asyncio.create_task(self._report_publishers()))
         try:
             while True:
                 match await self._side.from_leader(partial(self._answer, status)):
@@ -141,13 +138,22 @@ class Session:
             self._arrival.cut(why)
         self._connections.release(self._group, *self._links.values())
 
-    async def _keep_answering(self, tag: str, answer: Callable[[], Awaitable[object]]) -> None:
-        """Answer each question that the publisher asks with that tag."""
+    async def _echo(self) -> None:
+        """Show the publisher that this rank is not frozen, whenever it asks."""
         assert self._group is not None
         with suppress(CollectiveError):  # For `run` to raise, on all ranks together.
             while True:
-                await unlogged(self._group.recv_object(0, tag=tag))
-                unlogged(self._group.send_object(await answer(), 0, tag=tag))
+                await unlogged(self._group.recv_object(0, tag="alive"))
+                unlogged(self._group.send_object(None, 0, tag="alive"))
+
+    async def _report_publishers(self) -> None:
+        """Tell a publisher that has lost the rendezvous whom this rank finds there."""
+        assert self._group is not None
+        with suppress(CollectiveError):
+            while True:
+                await unlogged(self._group.recv_object(0, tag="successor"))
+                found = await self._connections.find_publisher()
+                unlogged(self._group.send_object(found, 0, tag="successor"))
 
     async def _answer(self, status: Status | None) -> Any:
         """Answer the publisher's last message, and give its next."""
@@ -159,7 +165,7 @@ class Session:
     async def _consider(self, offer: Offer) -> Status:
         async def prepare() -> bool:
             if offer.sources is not None:
-                # A large model's takes seconds, in which this rank must still answer.
+                # A large model's takes seconds, in which `_echo` must run.
                 self._bucketing = await in_thread(
                     partial(make_bucketing, offer.sources, self._targets)
                 )

@@ -13,21 +13,6 @@ from aiocoll._core.errors import RendezvousError
 
 # Every waiting rank asks the name server, so they ask less often as the wait goes on.
 _MIN_PAUSE, _MAX_PAUSE = 0.1, 2.0
-# Enough to try several of the addresses that a file lists.
-_REACH_SECONDS = 4.0
-
-
-async def is_reachable(address: Address) -> bool:
-    """Whether the host of a rendezvous answers, though that may have stopped or be frozen."""
-    with contextlib.suppress(OSError, RendezvousError):
-        async with asyncio.timeout(_REACH_SECONDS):
-            # Nothing is sent, so no address needs a token.
-            location = await locate(address, has_token=True)
-            while True:
-                if (to := location.find()) and (to.path or await greeting.host_answers(to)):
-                    return True
-                await asyncio.sleep(_MIN_PAUSE)
-    return False
 
 
 class Locator:

@@ -61,18 +61,6 @@ async def describe_silence(address: Address) -> str:
         return f"{what} at {address}"
 
 
-async def host_answers(address: Address) -> bool:
-    """Whether a TCP connection is accepted or refused, which takes no running process there."""
-    with socket.socket(network.family_of(address.host)) as sock:
-        sock.setblocking(False)
-        try:
-            async with asyncio.timeout(_TIMEOUT):
-                await asyncio.get_running_loop().sock_connect(sock, address.socket_name)
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
-    return True
-
-
 async def _mechanism(address: Address, on_accepted: Callable[[], None] = lambda: None) -> bytes:
     loop = asyncio.get_running_loop()
     family = socket.AF_UNIX if address.path else network.family_of(address.host)

@@ -178,11 +178,6 @@ def test_subscribers_outlive_a_publisher_that_dies_in_mid_update(tmp_path):
         assert job.results([1, 2, 3]) == [["p2", "p3"], [1, 0], [1, 0]]
 
 
-def shorten_timeouts():
-    set_limits(FOR_GOOD, rendezvous_heartbeat_seconds=1.5, full_group_seconds=0.2)
-    set_limits(FOR_GOOD, claim_heartbeat_seconds=0.75, claim_forgotten_seconds=1.5)
-
-
 @contextmanager
 def until_the_rendezvous_is_lost():
     """Leaving the block waits for a publisher's warning of it."""
@@ -197,7 +192,8 @@ def until_the_rendezvous_is_lost():
 
 def be_cut_off_and_succeeded():
     """The rendezvous, the first publisher, a subscriber and the successor, with short timeouts."""
-    shorten_timeouts()
+    set_limits(FOR_GOOD, rendezvous_heartbeat_seconds=1.5, full_group_seconds=0.2)
+    set_limits(FOR_GOOD, claim_heartbeat_seconds=0.75, claim_forgotten_seconds=1.5)
     role, address = int(os.environ["AIOCOLL_RANK"]), os.environ["AIOCOLL_ADDRESS"]
     options = {"address": address, "backend": "zmq"}
     if role == 0:
@@ -220,6 +216,7 @@ def be_cut_off_and_succeeded():
     Ranks.hear("succeed")
     while True:
         with suppress(aiocoll.RendezvousError), Publisher("policy", **options) as publisher:
+            Ranks.report("named")
             publisher.wait_subscribers().wait()
             labels = publisher.publish(state(2), version=2).wait()
             Ranks.hear("end")
@@ -242,40 +239,21 @@ def test_a_publisher_that_is_cut_off_from_the_rendezvous_serves_until_a_successo
         assert "has lost the rendezvous" in job.stderr(1)
 
 
-def be_cut_off_with_the_subscriber():
-    """The rendezvous, and a publisher whose process also has its only subscriber."""
-    shorten_timeouts()
-    if os.environ["AIOCOLL_RANK"] == "0":
-        with aiocoll.join("host", rank="auto", world_size=1, backend="zmq"):
-            Ranks.report("ready")
-            return Ranks.hear("never")
-    options = {"address": os.environ["AIOCOLL_ADDRESS"], "backend": "zmq"}
-    with (
-        Publisher("policy", **options) as publisher,
-        Subscriber("policy", like=state(0), label="server", **options) as updates,
-    ):
-        publisher.wait_subscribers().wait()
-        with until_the_rendezvous_is_lost():
-            Ranks.report("ready")
-        Ranks.report("published", publisher.publish(state(1), version=1, timeout=0.5).wait())
-        Ranks.hear("healed")
-        return publisher.publish(state(2), version=2).wait(), next(updates).version
-
-
-def test_nothing_is_published_while_neither_side_reaches_the_host_of_the_rendezvous():
-    """A successor could have the name. It cannot once that host says that nothing listens."""
+def test_both_sides_go_on_without_the_host_of_the_rendezvous_until_they_can_see_a_successor():
     with (
         Hosts(2) as hosts,
-        hosts.ranks(be_cut_off_with_the_subscriber, [0, 1], env=hosts.meeting()) as job,
+        hosts.ranks(be_cut_off_and_succeeded, [0, 1, 1, 0], env=hosts.meeting()) as job,
     ):
-        job.expect("ready")
+        job.expect("ready", [1])
         hosts.cut(0)
-        assert job.expect("published", [1]) == [[]]
-        job.kill(0)
+        job.tell("succeed")
+        job.expect("named", [3])
+        assert job.expect("published", [1]) == [["server"]]
+        job.expect("served", [2])
         hosts.heal()
-        job.tell("healed")
-        assert job.results([1]) == [(["server"], 2)]
-        assert "gave version 1 to no subscriber" in job.stderr(1)
+        assert job.results([1, 2]) == [None, [1, 2]]
+        job.tell("end")
+        assert job.results([3]) == [["server"]]
 
 
 def test_a_publisher_keeps_its_subscribers_when_the_rendezvous_host_leaves(tmp_path):
