@@ -1,8 +1,11 @@
 // The ways in which a producer's bytes can reach a consumer, other than by plain stores to a cell.
 #pragma once
 
-#include "reduce/kernels.hpp"
+#include <algorithm>
+
 #include "log/segment.hpp"
+#include "match/op.hpp"
+#include "reduce/kernels.hpp"
 
 namespace aiocoll {
 
@@ -44,35 +47,42 @@ class CellWriter {
 };
 
 // Whether a large exchange is quicker by loans or through the cells depends on the CPU, and on
-// which cores the ranks have just now. So every few exchanges, one does half of its steps each way.
-// All ranks count the same exchanges, and so make their trials together.
+// which cores the ranks have just now. So a trial times one that lends, and the next of that kind
+// and size, which does not. All ranks count the same exchanges, and so make their trials together.
 class LendingChoice {
  public:
-  // Starts an exchange of at least four steps, and returns the first that is to be lent.
-  uint64_t begin(uint64_t steps) {
-    steps_ = steps;
-    in_trial_ = exchanges_++ % kExchangesPerTrial == 1;
-    return in_trial_ ? steps / 2 : lends_ ? 0 : steps;
+  // Starts an exchange, and says whether to lend it.
+  bool begin(Kind kind, uint64_t steps, uint64_t now) {
+    began_ns_ = now;
+    if (exchanges_++ % kExchangesPerTrial == 0) {
+      timing_ = Timing::Loans, kind_ = kind, steps_ = steps, by_loans_ns_ = 0;
+    } else {
+      timing_ = kind == kind_ && steps == steps_ ? Timing::Cells : Timing::None;
+      if (timing_ == Timing::Cells) steps_ = 0;
+    }
+    return timing_ == Timing::None ? ratio_ < kGainNeeded : timing_ == Timing::Loans;
   }
 
-  // Only for an exchange that this rank is able to lend.
-  void consumed(uint64_t steps) {
-    if (!in_trial_) return;
-    const uint64_t half = steps_ / 2;
-    if (steps == 1) began_ns_ = now_ns();  // Before that, it may have waited for another rank.
-    if (steps == half) half_ns_ = now_ns();
-    if (steps < steps_) return;
-    const double by_cells = double(half_ns_ - began_ns_) / (half - 1);
-    lends_ = double(now_ns() - half_ns_) / (steps_ - half) < kHeadStart * by_cells;
+  // `lent` is false too if this rank was to lend, and could not.
+  void end(bool lent, uint64_t now) {
+    const double took = double(now - began_ns_);
+    if (timing_ == Timing::Loans && lent) by_loans_ns_ = took;
+    if (timing_ != Timing::Cells || by_loans_ns_ == 0) return;
+    ratio_ += kWeight * (std::clamp(by_loans_ns_ / took, 1 - kMost, 1 + kMost) - ratio_);
   }
 
  private:
-  static constexpr uint64_t kExchangesPerTrial = 4;
-  // The first few cells are filled before the timing starts.
-  static constexpr double kHeadStart = 1.05;
+  enum class Timing { None, Loans, Cells };
 
-  uint64_t exchanges_ = 0, steps_ = 0, began_ns_ = 0, half_ns_ = 0;
-  bool in_trial_ = false, lends_ = true;
+  static constexpr uint64_t kExchangesPerTrial = 16;
+  // A late rank or an interrupt can spoil a trial, so no single one decides.
+  static constexpr double kWeight = 0.25, kMost = 0.2, kGainNeeded = 0.94;
+
+  uint64_t exchanges_ = 0, steps_ = 0, began_ns_ = 0;
+  double by_loans_ns_ = 0;
+  double ratio_ = 1;  // a moving average of the time by loans over that by cells
+  Kind kind_{};
+  Timing timing_ = Timing::None;
 };
 
 // Copies from another rank's own memory. False if the kernel refuses, or if the process is not that

@@ -81,8 +81,8 @@ bool Transfer::advance(Scratch& scratch) {
   const bool consuming = consumers_.has(rank_);
   bool moved = false;
   if (is_large_exchange_ && !filled_) {
-    first_lent_ = scratch.lending.begin(steps_);
-    lending_ = evenly_spaced(source->inputs, extent_) && !segment_.lending_refused();
+    lending_ = scratch.lending.begin(kind_, steps_, now_ns()) &&
+               evenly_spaced(source->inputs, extent_) && !segment_.lending_refused();
   }
   if (producing && filled_ < steps_ && filled_ < retired_ + kCells) {
     produce(filled_, scratch);
@@ -93,7 +93,7 @@ bool Transfer::advance(Scratch& scratch) {
   if (consuming && consumed_ < steps_ && all_past(producers_, &RankState::filled, consumed_) &&
       consume(consumed_, scratch)) {
     publish(&RankState::consumed, ++consumed_, producers_);
-    if (lending_) scratch.lending.consumed(consumed_);
+    if (is_large_exchange_ && consumed_ == steps_) scratch.lending.end(lending_, now_ns());
     moved = true;
   }
   if (producing && retired_ < filled_ && all_past(consumers_, &RankState::consumed, retired_)) {
@@ -166,7 +166,7 @@ char* Transfer::stripe(int producer, uint64_t step, int consumer) const {
 }
 
 void Transfer::produce(uint64_t step, Scratch& scratch) {
-  if (lending_ && step >= first_lent_) {
+  if (lending_) {
     RankState& me = segment_.state(rank_);
     const char* first = source->inputs.list[0].data + step * stripe_bytes_;
     me.lent_stride.store(stride_of(source->inputs), std::memory_order_relaxed);
@@ -201,7 +201,7 @@ size_t Transfer::fill(uint64_t step, Copy* copy) {
 
 void Transfer::recall_loans() {
   lending_ = false;
-  for (uint64_t step = std::max(retired_, first_lent_); step < filled_; ++step) {
+  for (uint64_t step = retired_; step < filled_; ++step) {
     fill(step, copy_bytes);
     segment_.state(rank_).lent[step % kCells].store(0, std::memory_order_release);
   }

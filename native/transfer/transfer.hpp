@@ -70,7 +70,6 @@ class Transfer {
   Ranks producers_, consumers_;
   size_t stripe_bytes_, bytes_;
   bool is_large_exchange_, lending_ = false;
-  uint64_t first_lent_ = 0;
   std::vector<size_t> borrowed_until_;  // for each producer
   uint64_t steps_, filled_ = 0, consumed_ = 0, retired_ = 0;
 };

@@ -1,6 +1,4 @@
 // Checks what an endpoint learns from timings: whether to yield its core, and whether to lend.
-#include <sys/mman.h>
-
 #include "harness.hpp"
 
 namespace aiocoll {
@@ -32,35 +30,33 @@ void check_yield_choice() {
   CHECK(!choice.allows(now) && choice.allows(now + 200 * ms));
 }
 
-// A rank that cannot lend in a trial learns nothing about loans from it.
-void check_trial_without_loans() {
-  constexpr size_t kBytes = 4 * MiB;
-  const size_t bytes = Segment(nullptr, 1).bytes();
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  CHECK(memory != MAP_FAILED);
-  const Segment segment(static_cast<char*>(memory), 1);
-  std::string input(kBytes, 'x'), output(kBytes, '?');
-  Op op;  // An uneven one: its block is shorter than the extent.
-  op.kind = Kind::Allgather;
-  op.inputs.add(input.data(), kBytes / 8, Dtype::U8);
-  op.outputs.add(output.data(), kBytes / 8, Dtype::U8);
-  Scratch scratch;
-  for (uint64_t exchange = 0; exchange < 2; ++exchange) {
-    Transfer transfer(segment, 0, &op, &op, 0, kBytes, exchange * kBytes);
-    for (int step = 0; !transfer.done(); ++step) {
-      if (step == 30) std::this_thread::sleep_for(std::chrono::milliseconds(20));  // of 32
-      CHECK(transfer.advance(scratch));
+void check_lending_choice() {
+  LendingChoice choice;
+  // How many of 16 exchanges are lent, of which the even ones take these times.
+  auto lent = [&](uint64_t by_loans, uint64_t by_cells, bool able = true) {
+    int count = 0;
+    for (int i = 0; i < 16; ++i) {
+      const bool lends = choice.begin(i % 2 ? Kind::Alltoall : Kind::Allgather, 32, 0);
+      choice.end(lends && able, i % 2 ? 1'000'000 : lends ? by_loans : by_cells);
+      count += lends;
     }
-  }
-  CHECK(scratch.lending.begin(32) == 0);
-  munmap(memory, bytes);
+    return count;
+  };
+  for (int trial = 0; trial < 8; ++trial) CHECK(lent(1, 100, false) == 1);
+  for (int trial = 0; trial < 8; ++trial) CHECK(lent(100, 100) == 1);
+  CHECK(lent(1, 100) == 1);  // One trial does not decide.
+  CHECK(lent(80, 100) == 14);
+  for (int trial = 0; trial < 8; ++trial) CHECK(lent(80, 100) == 15);
+  CHECK(lent(10'000, 100) == 15);
+  CHECK(lent(120, 100) == 2);
+  CHECK(lent(120, 100) == 1);
 }
 
 }  // namespace
 
 void check_choices() {
   check_yield_choice();
-  check_trial_without_loans();
+  check_lending_choice();
 }
 
 }  // namespace aiocoll

@@ -124,7 +124,7 @@ class Group {
 
 // The scenarios of lending.cpp.
 using Script = void(Group&, Random&);
-Script loans, refused_loans, foreign_lender, lender_aborts, leaves_while_lending;
+Script loans, refused_loans, after_refusal, foreign_lender, lender_aborts, leaves_while_lending;
 // That of launches.cpp.
 Script direct_launches;
 

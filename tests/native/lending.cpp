@@ -49,12 +49,11 @@ void loans(Group& group, Random& random) {
   group.open(0, group.size());
   std::atomic<int> reads = 0;
   const Gate gate([&](const iovec&) { return ++reads; });
-  for (const bool even : {true, false}) {
-    run_among_others(group, even, random);
-    CHECK((reads.exchange(0) > 0) == (group.size() > 1));
-  }
-  // After the trial each rank has made its own choice.
-  run_among_others(group, true, random);
+  run_among_others(group, random.one_in(2), random);
+  CHECK((reads.exchange(0) > 0) == (group.size() > 1));
+  // Only the first exchange of a trial lends, until loans have proved quicker.
+  run_among_others(group, random.one_in(2), random);
+  CHECK(reads == 0);
   CHECK(!group.segment().lending_refused());
 }
 
@@ -63,17 +62,19 @@ void refused_loans(Group& group, Random& random) {
   if (group.size() == 1) return;
   group.open(0, group.size());
   // Each borrower reads each loan in at least two parts.
-  int refused = random.one_in(3) ? 0 : 1 + random.below(2 * (group.size() - 1) - 1);
-  if (random.one_in(2)) {  // The second exchange is a trial, which lends only its second half.
-    auto first = one_exchange(group.size(), true, random);
-    group.run(first);
-    refused %= 2;
-  }
+  const int refused = random.one_in(3) ? 0 : 1 + random.below(2 * (group.size() - 1) - 1);
   std::atomic<int> reads = 0;
   const Gate gate([&](const iovec&) { return reads++ != refused; });
   run_among_others(group, random.one_in(2), random);
   CHECK(group.segment().lending_refused());
-  reads = 0;
+}
+
+// After a refusal nothing is lent, not even in a trial.
+void after_refusal(Group& group, Random& random) {
+  group.open(0, group.size());
+  group.segment().lending_refused() = true;
+  std::atomic<int> reads = 0;
+  const Gate gate([&](const iovec&) { return ++reads; });
   auto jobs = one_exchange(group.size(), true, random);
   group.run(jobs);
   CHECK(reads == 0);
