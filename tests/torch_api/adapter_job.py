@@ -308,6 +308,8 @@ def mixes():
             seen[backends] = sorted(names), total
         except ValueError as error:
             seen[backends] = str(error)
+            # The error holds the Gloo that torch made first, which a peer may still connect to.
+            dist.barrier()
     if NATIVE:
         seen["two plugins"] = failure(lambda: serving("cpu:aiocoll,cuda:fake"))
     return seen

@@ -78,6 +78,7 @@ def test_groups_split_and_merge(ranks):
 
 def test_a_mix_of_backends_is_obeyed_or_refused(ranks):
     for seen in (each["mixes"] for each in ranks):
+        assert isinstance(seen, dict), seen
         assert_same(seen["cpu:aiocoll"], (["aiocoll"], 10))
         for mix in ("cpu:gloo,cuda:aiocoll", "cpu:aiocoll,cuda:gloo"):
             if NATIVE:
