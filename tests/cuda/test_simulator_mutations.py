@@ -90,11 +90,12 @@ def ungroup_an_exchange():
 
 
 def swap_launch_order_on_one_rank():
-    from aiocoll_nccl import NcclBackend
-
     from aiocoll._cuda.launch_order import MatchOrder
+    from aiocoll._cuda.scheduler import Scheduler
 
-    NcclBackend.status_function = lambda self: None  # So native code launches nothing.
+    # So native code launches nothing, and both calls take a place. Otherwise the first alone would
+    # if it came before the launch thread was ready, and the swap would hang before any launch.
+    Scheduler._is_alone = lambda self: False
 
     @wrap(MatchOrder, "add")
     def _(add, self, sequence, part):
