@@ -18,6 +18,7 @@ from aiocoll._core.dynamo import exclude_from_compile
 from aiocoll._core.errors import RankTakenError
 from aiocoll._core.future import Future, Promise, unlogged
 from aiocoll._core.locks import interrupt_safe_lock
+from aiocoll._core.once import once
 from aiocoll._core.shared_wait import SharedWait
 from aiocoll._core.validation import check_integer, check_name, check_seconds, check_timeout
 from aiocoll._launch.environment import discover
@@ -44,6 +45,7 @@ __all__ = [
     "join_as_guest",
     "join_subgroup",
     "join_through_store",
+    "once",
     "reserve_address",
     "set_timeout",
     "socket_scope",

@@ -1,7 +1,6 @@
 """Devices, streams and events. A stream is the driver's handle, as an int."""
 
 import ctypes
-import functools
 import os
 import threading
 import weakref
@@ -11,6 +10,7 @@ from ctypes import c_int, c_uint64, c_void_p
 
 from aiocoll._arrays.binding import Binding
 from aiocoll._core.errors import BackendUnavailableError
+from aiocoll._core.once import once
 from aiocoll._cuda.driver import NOT_READY, CudaError, call, fetch
 
 _NON_BLOCKING = 1
@@ -102,7 +102,7 @@ class _Current:
             fetch("cuCtxPopCurrent_v2", c_void_p)
 
 
-@functools.cache
+@once
 def get_device(ordinal: int) -> Device:
     return Device(ordinal)
 

@@ -3,7 +3,6 @@
 Nothing here may start a context on another GPU than the rank's: that takes hundreds of MiB there.
 """
 
-import functools
 import os
 import sys
 import weakref
@@ -16,6 +15,7 @@ import numpy as np
 
 from aiocoll._arrays.dtypes import numpy_dtype
 from aiocoll._arrays.libraries import imported
+from aiocoll._core.once import once
 from aiocoll._cuda.device import Device, Event
 from aiocoll._cuda.driver import LEGACY_STREAM, PER_THREAD_STREAM, CudaError
 from aiocoll._cuda.view import DeviceView, layout_at
@@ -202,7 +202,7 @@ class _Loan:
     """The owner of scratch memory from a library."""
 
 
-@functools.cache
+@once
 def _home_stream(device: Device) -> int:
     """Never destroyed, since a library's cache goes on using the stream of a freed block."""
     return device.new_stream()

@@ -4,7 +4,6 @@ They run on a stream of their own, so that they neither wait for the model's lat
 hold them up.
 """
 
-import functools
 import hashlib
 import sys
 from abc import ABC, abstractmethod
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocoll.lowlevel import storage_of
+from aiocoll.lowlevel import once, storage_of
 from aiocoll.weights._boxes import Box, Ints
 from aiocoll.weights._casting import TEMPORARY_ELEMENTS, cast
 
@@ -179,11 +178,11 @@ class CupyCopier(GpuCopier):
 
 
 # One stream for each GPU, since the libraries cache freed temporaries for each stream.
-@functools.cache
+@once
 def _torch_stream(ordinal: int) -> Any:
     return sys.modules["torch"].cuda.Stream(ordinal)
 
 
-@functools.cache
+@once
 def _cupy_stream(ordinal: int) -> Any:
     return sys.modules["cupy"].cuda.Stream(non_blocking=True)

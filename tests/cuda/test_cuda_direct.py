@@ -165,7 +165,7 @@ def an_error_in_a_direct_launch_breaks_the_group(setup, options):
 
 def nothing_is_left(setup, options):
     gc.collect()
-    assert simulator.violations(leaks=True) == []
+    assert not (left := simulator.violations(leaks=True)), left
 
 
 SCENARIOS = (

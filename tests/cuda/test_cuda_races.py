@@ -15,6 +15,7 @@ from waiting import eventually, results
 
 import aiocoll
 from aiocoll._core.outcomes import Aborted
+from aiocoll._cuda.device import Device
 
 
 def scheduler_of(group):
@@ -163,7 +164,7 @@ def a_signal_handler_cannot_lose_a_match_on_its_way_out_of_native_code(setup, op
 
 def nothing_is_left(setup, options):
     gc.collect()
-    assert simulator.violations(leaks=True) == []
+    assert not (left := simulator.violations(leaks=True)), left
 
 
 SCENARIOS = (
@@ -182,3 +183,21 @@ SCENARIOS = (
 def test_races(name):
     problem = outcomes(SCENARIOS, "shm-nccl")[name]
     assert problem is None, problem
+
+
+def first_receives_make_room_together():
+    new_stream = Device.new_stream
+
+    def slowly(device):
+        time.sleep(0.05)
+        return new_stream(device)
+
+    with ranks(2) as (first, second), mock.patch.object(Device, "new_stream", slowly):
+        sends = [first.send(on(0, [tag]), 1, tag=tag) for tag in range(3)]
+        got = results([second.recv(0, tag=tag) for tag in range(3)])
+        results(sends)
+        return list(map(read, got))
+
+
+def test_threads_that_first_allocate_together_leak_no_stream(simulate):
+    assert simulate(first_receives_make_room_together, leaks=True) == [[[0], [1], [2]]]

@@ -181,7 +181,7 @@ def new_groups_inherit_the_device(setup, options):
 
 def nothing_outlives_the_groups(setup, options):
     assert eventually(lambda: not cuda_threads())
-    assert [each for each in simulator.violations(leaks=True) if "pinned" not in each] == []
+    assert not (left := simulator.violations(leaks=True)), left
 
 
 SCENARIOS = (

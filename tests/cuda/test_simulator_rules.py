@@ -17,7 +17,7 @@ from simulator.tasks import reduce
 from simulator.wire import Wire
 from waiting import eventually
 
-from aiocoll._cuda.device import Event, get_device
+from aiocoll._cuda.device import Device, Event, get_device
 from aiocoll.testing import Ranks
 
 
@@ -178,8 +178,7 @@ def a_thread_with_no_context_starts_one_on_device_0():
                 stack.enter_context(each())
 
     simulator.machine.contexts.clear()
-    get_device.cache_clear()
-    ours, stream = get_device(1).current, torch.cuda.Stream(1)
+    ours, stream = Device(1).current, torch.cuda.Stream(1)
     for block in (lambda: cupy.cuda.Device(1), lambda: torch.cuda.stream(stream)):
         assert _on_a_new_thread(partial(within, block)) == [0, 1]
         assert _on_a_new_thread(partial(within, ours, block)) == [1]

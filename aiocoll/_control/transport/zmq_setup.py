@@ -12,6 +12,7 @@ from zmq.utils import z85
 from aiocoll._control.transport.address import Address
 from aiocoll._control.transport.keys import Keys
 from aiocoll._core import forking
+from aiocoll._core.once import once
 
 _CURVE_OVERHEAD = 33  # Bytes that encryption adds to a message.
 # libzmq allocates what a frame announces, and has one limit for before and after the handshake.
@@ -33,7 +34,7 @@ def context() -> _Context:
     return _context(os.getpid())
 
 
-@functools.cache
+@once
 def _context(pid: int) -> _Context:
     """A forked child gets its own."""
     made = _Context()

@@ -7,7 +7,6 @@ where it lies deepest. So a rank waits only when it has started all that it can,
 for the deepest operations first, however their graphs were built. That rules out a deadlock.
 """
 
-import functools
 import operator
 import os
 import queue
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor
 
 from aiocoll import CollectiveError, Future, WithdrawnError
+from aiocoll.lowlevel import once
 
 Backward = Callable[[Sequence[Tensor]], Future[Any]]
 """From the results' gradients, starts what gives the input's gradient, or a list of the inputs'."""
@@ -56,7 +56,7 @@ class NodePair:
             self.send_abort()
 
 
-@functools.cache
+@once
 def _abort_queue(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
     """A thread's queue, since the collector may drop a `NodePair` during a call to its group."""
     due: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()

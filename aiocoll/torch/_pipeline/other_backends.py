@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from aiocoll import CollectiveError, Group, Join
-from aiocoll.lowlevel import ThreadScope, interrupt_safe_lock, join_through_store
+from aiocoll.lowlevel import ThreadScope, interrupt_safe_lock, join_through_store, once
 from aiocoll.torch._kernels import intercept
 from aiocoll.torch._pipeline.turns import Turns
 
@@ -32,8 +32,7 @@ _orders = weakref.WeakKeyDictionary()
 def watch_other_backends() -> None:
     """Intercept torch's operators from now on, if this process has a group that needs it."""
     if any(_devices_to_order(each) for each in list(dist.distributed_c10d._world.pg_map)):
-        with _lock:
-            _add_kernels()
+        _add_kernels()
 
 
 def _devices_to_order(group: dist.ProcessGroup) -> set[str]:
@@ -42,7 +41,7 @@ def _devices_to_order(group: dist.ProcessGroup) -> set[str]:
     return {device for device, _, backend in pairs if backend not in _NO_ORDER_NEEDED}
 
 
-@functools.cache
+@once
 def _add_kernels() -> None:
     for full_name in _C._dispatch_get_all_op_names():
         if (name := full_name.removeprefix("c10d::")) != full_name:

@@ -282,7 +282,8 @@ class Calls(Issuer):
 
     @functools.cached_property
     def _retries(self) -> Retries:
-        return Retries(self._group)
+        # Threads may get here together, and must all use the same one.
+        return cast(Retries, vars(self).setdefault("_retries", Retries(self._group)))
 
     def _message(self, start: Callable[..., Any], data: Tensor, peer: int | None, tag: int) -> Any:
         if not data.is_cuda:
@@ -337,7 +338,7 @@ class Calls(Issuer):
         if like is None and outputs:
             like = outputs[0]
         if like is not None and like.is_cuda:
-            gpu = self._gpu = self._gpu or GpuCalls(self, like.device)
+            gpu = self._gpu or vars(self).setdefault("_gpu", GpuCalls(self, like.device))
             work = gpu.work(futures, operands, outputs, seconds, collective=message is None)
             return self._issue(work, message)
         if operands is not None and operands.steps:

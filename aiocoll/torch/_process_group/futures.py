@@ -1,6 +1,5 @@
 """torch futures that follow aiocoll's."""
 
-import functools
 import os
 import threading
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 import aiocoll
-from aiocoll.lowlevel import interrupt_safe_lock
+from aiocoll.lowlevel import interrupt_safe_lock, once
 from aiocoll.torch._exit import after_exit_handlers
 
 # Threads start only while all the others are busy.
@@ -49,7 +48,7 @@ def typed(gate: Any, tensors: list[torch.Tensor]) -> Any:
     return _script().start(gate, tensors)
 
 
-@functools.cache
+@once
 def _script() -> Any:
     return torch._C.CompilationUnit(_TYPED)
 
@@ -62,7 +61,7 @@ def _complete_off_thread(complete: Callable[[], None]) -> None:
         _at_exit.complete(complete)
 
 
-@functools.cache
+@once
 def _callback_threads(pid: int) -> ThreadPoolExecutor:
     """A forked child needs its own."""
     return ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "aiocoll-torch")

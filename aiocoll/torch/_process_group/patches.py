@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from aiocoll.lowlevel import once
 from aiocoll.torch._process_group.backend import Backend
 from aiocoll.torch._process_group.work import Work, behind, unregister
 
@@ -28,7 +29,7 @@ _NOT_PASSED_ON = (
 )
 
 
-@functools.cache
+@once
 def patch_reducer() -> None:
     """In a ``join`` block, DDP's reducer calls ``result``, so it needs a handle that is all C++."""
     original = _c10d.Reducer._set_forward_pass_work_handle
@@ -41,7 +42,7 @@ def patch_reducer() -> None:
     _c10d.Reducer._set_forward_pass_work_handle = set_handle
 
 
-@functools.cache
+@once
 def patch_builtin_hooks() -> None:
     """DDP's FP16_COMPRESS hook in C++ needs a typed future, and none of Python's has devices."""
     model_class: Any = DistributedDataParallel
@@ -63,7 +64,7 @@ def patch_builtin_hooks() -> None:
     model_class._register_builtin_comm_hook = register
 
 
-@functools.cache
+@once
 def patch_handles() -> None:
     """A group that is torch's own, as with mixed backends, gives Python the handles of its C++."""
     for name in _NOT_PASSED_ON:

@@ -1,5 +1,6 @@
 """Packing and unpacking on simulated GPUs. The simulator fails a test on any unordered access."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -15,6 +16,7 @@ from aiocoll.lowlevel import reserve_address
 from aiocoll.testing import local_groups
 from aiocoll.weights import Publisher, Shard
 from aiocoll.weights._boxes import Box
+from aiocoll.weights._gpus import CupyCopier
 from aiocoll.weights._packing import Snapshot
 from aiocoll.weights._unpacking import Template
 
@@ -75,6 +77,33 @@ def on_own_streams(library):
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_copies_follow_the_users_streams_and_touch_no_other_gpu(library, forked_ranks):
     assert simulate(on_own_streams, 1, library, libraries=(library,)) == [[1]]
+
+
+def first_uploads_together():
+    import cupy
+
+    def slowly(stream, *args, make=cupy.cuda.Stream.__init__, **options):
+        time.sleep(next(delays))
+        make(stream, *args, **options)
+
+    def receive(server):
+        with server:
+            simulator.delay(0.3, server)
+            cupy.empty(WHOLE.shape, "f4").fill(0)  # Its memory is the next array's.
+            (copier := CupyCopier(0)).mark()
+        array = copier.empty(WHOLE.shape, "f4")
+        time.sleep(0.1)
+        copier.upload(WHOLE, "float32", array, "float32")
+        with server:
+            return array.tolist()
+
+    servers, delays = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)], iter([0.05, 0.1])
+    with mock.patch.object(cupy.cuda.Stream, "__init__", slowly), ThreadPoolExecutor(2) as pool:
+        return list(pool.map(receive, servers))
+
+
+def test_first_uploads_from_two_threads_follow_the_users_streams(forked_ranks):
+    assert simulate(first_uploads_together) == [[WHOLE.tolist()] * 2]
 
 
 async def replicas_that_differ(address, libraries):
