@@ -22,6 +22,7 @@ _STEPS = {
     "voting": "aiocoll._control.membership.vote:Regroup.advance",
     # Of an operation:
     "building an object": "aiocoll._ops.codec:build",  # (name of its type, state)
+    "explaining a failure": "aiocoll._runtime.submitter:Submitter.explain",  # (self, outcome)
     "launching a slice": "aiocoll._backends.launcher:Launcher.launch",
     "listing what waits": "aiocoll._log.endpoint:Log.waiting",
     "packing an array": "aiocoll._arrays.adapter:Array.assign",

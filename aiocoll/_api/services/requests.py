@@ -207,6 +207,7 @@ class Requests:
         late: bool,
     ) -> BaseException:
         """End one of this rank's calls on every rank. Returns what its caller gets."""
+        withdrawn = calls.unfinished()
         calls.withdraw(explain_exit(error or self.failure), late=late)
         self._mailbox.tell(Kind.CANCEL, number)
         is_cancelled = error is not None and not isinstance(error, Exception)
@@ -220,7 +221,7 @@ class Requests:
             else:
                 await self._settle_briefly(calls, outcomes, needed, arrays)
         finally:
-            own = calls.unread_failures()
+            own = [*calls.unread_failures(), *_failures_of_their_own(withdrawn)]
             first = outcome.exception() if outcome is not None and outcome.done() else None
         if isinstance(error, BaseExceptionGroup) and is_cancelled:
             return error.split(_ends_with_call)[1] or error  # On trio, beside the cancellation.
@@ -353,3 +354,9 @@ def _ends_with_call(error: BaseException) -> bool:
     """Whether an operation has only failed because its whole call has."""
     is_late = isinstance(error, WithdrawnTimeout) and error.of_scope
     return is_late or isinstance(error, ScopeWithdrawn | PeerLostError)
+
+
+def _failures_of_their_own(withdrawn: list[Future[Any]]) -> list[BaseException]:
+    """A withdrawn operation's failure counts as read, even one that came before the withdrawal."""
+    errors = (each.exception() for each in withdrawn if each._failure is not None)
+    return [error for error in errors if error is not None and not _ends_with_call(error)]

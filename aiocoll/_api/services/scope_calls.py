@@ -144,15 +144,16 @@ class ScopeCalls:
         """`ban` it, unless ``why`` is None, and withdraw this rank's calls, queued ones too."""
         if why is not None:
             self.ban(why, late=late)
-        for future in list(self._futures):
-            if future.done():
-                continue
+        for future in self.unfinished():
             if not late:
                 future.withdraw()
             elif future._deadline is None:
                 future._expire()  # It also watches a call that has matched and stands still.
             else:
                 future._withdraw("timeout")
+
+    def unfinished(self) -> list[Any]:
+        return [future for future in list(self._futures) if not future.done()]
 
     def withdraw_quietly(self) -> None:
         """Withdraw this rank's calls, with no `ban` now or later, and ignore how they end."""

@@ -3,13 +3,15 @@
 import asyncio
 import dataclasses
 import gc
+import threading
+import time
 import weakref
 from functools import partial
 
 import anyio
 import numpy as np
 import pytest
-from internals.faults import instead
+from internals.faults import before, instead
 from request_rig import LARGE, assert_nothing_is_left, on_each, serving, until
 
 import aiocoll
@@ -89,6 +91,28 @@ async def test_an_exception_on_any_rank_reaches_the_caller_and_ends_only_that_ca
     async with serving(groups, handler) as services, anyio.create_task_group() as tasks:
         for when in "before", "after", "asleep", "receiving":
             tasks.start_soon(check, services[1], when)
+
+
+async def test_a_mismatch_is_the_callers_own_even_if_another_rank_reports_it_first(
+    groups, monkeypatch
+):
+    async def handler(scope):
+        await scope.allreduce(np.ones(1 + scope.rank))
+
+    async def check(service):
+        for _ in range(50):
+            with pytest.raises(aiocoll.MismatchError):
+                await service.call()
+
+    def delay(*_):
+        if threading.get_ident() != loop:
+            time.sleep(0.005)
+
+    loop = threading.get_ident()
+    before(monkeypatch, "explaining a failure", delay)
+    async with serving(groups, handler) as services, anyio.create_task_group() as tasks:
+        for _ in range(4):
+            tasks.start_soon(check, services[1])
 
 
 async def test_a_deadline_or_a_cancellation_ends_the_call_everywhere_and_leaves_nothing(groups):
