@@ -91,6 +91,7 @@ class Future(Generic[T]):
     _handoff: "Future[Handoff] | None" = None  # Only an operation that may be on a GPU has one.
     _left_pending = False  # By the latest asyncio.wait.
     _made: "Sequence[StreamUse]" = ()
+    _unlogged = False
     _value: Any = None
 
     def __init__(self) -> None:
@@ -306,9 +307,11 @@ class Future(Generic[T]):
     def _fail(self, error: BaseException, *, expected: bool = False) -> None:
         """End with an error. One that the user brought about on purpose is never logged."""
         failure = _Failure(error, read=True)
-        if self._failure is None:  # With no call in between, during which another thread could.
+        # With no call in between, during which another thread could fail it too, or could find
+        # a failure on a future that is not done.
+        if self._failure is None:
             self._failure, failure.read = failure, expected
-        self._value = None
+        self._done, self._value = True, None
         self._complete()
 
     def _fail_instead(self, error: BaseException) -> None:
@@ -317,7 +320,7 @@ class Future(Generic[T]):
         earlier, self._failure = self._failure, failure
         if earlier is not None:
             earlier.read = True
-        self._value = None
+        self._done, self._value = True, None
         self._complete()
 
     def _complete(self) -> None:
@@ -448,6 +451,7 @@ def unlogged(future: Future[T]) -> Future[T]:
     Args:
         future: One whose failure is expected, or is reported in another way.
     """
+    future._unlogged = True  # Another thread may see the failure before the callback has read it.
     future.add_done_callback(lambda done: done.exception())
     return future
 

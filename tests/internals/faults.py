@@ -22,6 +22,8 @@ _STEPS = {
     "voting": "aiocoll._control.membership.vote:Regroup.advance",
     # Of an operation:
     "building an object": "aiocoll._ops.codec:build",  # (name of its type, state)
+    "calling back": "aiocoll._core.future:Future._run_callbacks",  # (future)
+    "completing a future": "aiocoll._core.future:Future._complete",  # (future)
     "explaining a failure": "aiocoll._runtime.submitter:Submitter.explain",  # (self, outcome)
     "launching a slice": "aiocoll._backends.launcher:Launcher.launch",
     "listing what waits": "aiocoll._log.endpoint:Log.waiting",

@@ -192,7 +192,7 @@ class ScopeCalls:
             error
             for future in self._futures
             if future._failure is not None
-            and not future._failure.read
+            and not (future._failure.read or future._unlogged)
             and not _had_no_partner(future, error := future.exception())
         ]
 

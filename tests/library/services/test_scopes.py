@@ -2,17 +2,19 @@
 
 import asyncio
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
 import pytest
-from internals.faults import log_over_network
+from internals.faults import before, log_over_network
 from internals.limits import set_limits
 from internals.probes import remembered
-from request_rig import LARGE, assert_nothing_is_left, on_each, until
+from request_rig import LARGE, PATIENCE, assert_nothing_is_left, on_each, until
 
 import aiocoll
+from aiocoll.lowlevel import unlogged
 from aiocoll.testing import local_groups
 
 pytestmark = pytest.mark.anyio
@@ -156,6 +158,49 @@ async def test_leaving_waits_for_calls_that_nobody_awaited_and_raises_their_fail
             await until(failing.done)
 
     assert all(isinstance(each, aiocoll.MismatchError) for each in await on_each(groups, work))
+    await assert_nothing_is_left(groups)
+
+
+async def leave_as_another_thread_fails_a_call(groups, monkeypatch, step, treat):
+    """Rank 0 leaves while that thread stands at ``step``. ``treat`` is given the call's future."""
+    loop, held = threading.get_ident(), []
+    reached, resume = threading.Event(), threading.Event()
+
+    def hold(future):
+        if future in held and threading.get_ident() != loop:
+            reached.set()
+            resume.wait(PATIENCE)
+
+    def start(scope):
+        return scope.allreduce(np.ones(4 + 2 * scope.rank)[::2])
+
+    before(monkeypatch, step, hold)
+    async with groups[1].scope("r") as one, groups[2].scope("r") as two:
+        try:
+            async with groups[0].scope("r") as scope:
+                held.append(future := start(scope))
+                treat(future)
+                others = [start(one), start(two)]
+                await until(reached.is_set)
+        finally:
+            resume.set()
+            for other in others:
+                with pytest.raises(aiocoll.MismatchError):
+                    await other
+
+
+async def test_leaving_raises_a_failure_that_another_thread_is_just_reporting(groups, monkeypatch):
+    def watch(future):
+        future.add_done_callback(id)
+
+    with pytest.raises(aiocoll.MismatchError):
+        await leave_as_another_thread_fails_a_call(
+            groups, monkeypatch, "completing a future", watch
+        )
+
+
+async def test_leaving_ignores_an_unlogged_failure_whose_callbacks_are_late(groups, monkeypatch):
+    await leave_as_another_thread_fails_a_call(groups, monkeypatch, "calling back", unlogged)
     await assert_nothing_is_left(groups)
 
 
