@@ -160,6 +160,7 @@ async def test_a_cancelled_receive_leaves_a_failed_message_to_the_next(
 async def test_a_receive_that_a_rescued_message_does_not_fit_has_nothing_to_give_back(pair):
     cancelled = pair[1].recv(0)
     await pair[0].send(np.array(1), 1)
+    assert eventually(cancelled.done)  # Or the next would still wait for it, and be withdrawn.
     await cancel_wait(cancelled)
     await cancel_wait(unfit := pair[1].recv_object(0))
     assert isinstance(failure(unfit), MismatchError)
