@@ -83,15 +83,15 @@ class Operation(BaseOperation[T]):
     def _enter_log(self) -> None:
         """Count this operation against its key. The dispatcher's lock is held."""
         first, self._first = self._first, None
-        native = self._dispatcher.native
         if isinstance(first, Call):
             first.key, first.finish = self._key, self._finish
             self._signature = first.signature
             self._submit(first)
             if self._withdrawal is not None:
-                native.withdraw(self._handle, self._withdrawal)
+                self._withdraw_first_step(self._withdrawal)
         elif first is not None and (first.reason == "refused" or not self._receives):
-            native.refuse(self._dispatcher.counts_as(self._kind), self._key, self._peer, *first)
+            kind = self._dispatcher.counts_as(self._kind)
+            self._dispatcher.native.refuse(kind, self._key, self._peer, *first)
 
     def _submit(self, call: Call) -> None:
         dispatcher = self._dispatcher
@@ -110,16 +110,19 @@ class Operation(BaseOperation[T]):
             self._finish(LAUNCHED)
 
     def _withdraw(self, reason: str) -> None:
-        dispatcher = self._dispatcher
-        with dispatcher.lock:
+        with self._dispatcher.lock:
             if self._withdrawal is not None or self._matched:
                 return
             self._withdrawal = reason
-            # Read in this order, a handle cannot be that of a later step.
-            handle = self._handle
-            if handle is not None and not self._matched:
-                dispatcher.native.withdraw(handle, reason)
+            self._withdraw_first_step(reason)
         self._leave_queue()
+
+    def _withdraw_first_step(self, reason: str) -> None:
+        """Another thread may end that step at any moment, with no lock, and submit the next."""
+        # Read in this order, a handle cannot be that of a later step.
+        handle = self._handle
+        if handle is not None and not self._matched:
+            self._dispatcher.native.withdraw(handle, reason)
 
     def _leave_queue(self) -> None:
         """End at once if withdrawn while it waits for others, which may take for ever."""

@@ -23,12 +23,14 @@ _STEPS = {
     # Of an operation:
     "building an object": "aiocoll._ops.codec:build",  # (name of its type, state)
     "calling back": "aiocoll._core.future:Future._run_callbacks",  # (future)
+    "collecting": "aiocoll._log.endpoint:Log._report_one",
     "completing a future": "aiocoll._core.future:Future._complete",  # (future)
     "explaining a failure": "aiocoll._runtime.submitter:Submitter.explain",  # (self, outcome)
     "launching a slice": "aiocoll._backends.launcher:Launcher.launch",
     "listing what waits": "aiocoll._log.endpoint:Log.waiting",
     "packing an array": "aiocoll._arrays.adapter:Array.assign",
     "probing a path": "aiocoll._log.tcp:Probes.send",
+    "submitting": "aiocoll._runtime.operation:Operation._submit",  # (future, call)
     # Of weight sync:
     "comparing trainers": "aiocoll.weights._replicated:_checksums",
     "meeting a neighbour": "aiocoll.weights._connections:Connections.join",

@@ -2,12 +2,14 @@
 
 import math
 import random
+import threading
 import time
 
 import anyio
 import numpy as np
 import pytest
 from core_helpers import strided
+from internals.faults import before, instead
 from waiting import PATIENCE, assert_usable, eventually, failure, in_threads, results
 
 from aiocoll import CollectiveTimeout, MismatchError, WithdrawnError
@@ -145,6 +147,23 @@ def test_ranks_see_one_outcome_when_calling_off_races_an_arrival(pair, how, size
     first, second = in_threads(rank, pair)
     assert first == second
     assert_usable(pair)
+
+
+def test_a_call_that_is_withdrawn_as_it_is_packed_may_end_as_it_is_submitted(pair, monkeypatch):
+    def submit_and_end(submit, future, call):
+        submit(future, call)
+        if call.kind == "allreduce":
+            assert eventually(future.done)  # As any other thread may find it, at this moment.
+
+    pair[1].barrier().withdraw()
+    theirs, withdrawn = pair[1].barrier(), threading.Event()
+    before(monkeypatch, "packing an array", lambda *_: withdrawn.wait(PATIENCE))
+    instead(monkeypatch, "submitting", submit_and_end)
+    mine, queued = pair[0].allreduce(strided(1)), pair[0].barrier()
+    mine.withdraw()
+    withdrawn.set()
+    assert isinstance(failure(mine), WithdrawnError)
+    assert results([queued, theirs]) == [None, None]
 
 
 @pytest.mark.parametrize("make", [ones, lambda: strided(1)], ids=["plain", "packed"])
