@@ -78,7 +78,7 @@ class Dispatcher(Submitter):
         try:
             try:
                 seconds = self._op_timeout if timeout is None else check_seconds(timeout, "timeout")
-                if self._pending() >= most_pending:
+                if self._pending() >= most_pending and not self.native.make_room():
                     raise ValueError(
                         f"{MAX_PENDING} operations are pending already. Await more often"
                     )

@@ -85,6 +85,21 @@ class Endpoint final : Listener, ProgressThread::Visited {
   // is posted the number again when there is more. False once there never will be.
   bool end_turn();
   Op* take_finished();
+  // Hands back any finished operation for which wanted(op) holds, even one that is not yet due to
+  // be reported. That runs under the lock.
+  template <class Wanted>
+  Op* take_finished_if(Wanted wanted) {
+    Lock lock(control_);
+    log_->read();
+    for (OpList* list : {&finished_, &unhurried_, &fresh_}) {
+      for (Op* op = list->front(); op; op = op->next) {
+        if (op->state != Op::Finished || !wanted(*op)) continue;
+        OpList::release(op);
+        return op;
+      }
+    }
+    return nullptr;
+  }
 
   // Calls take(number, slice), under the lock, with the next slice that is a backend's to move.
   // Every rank gets its slices in one order, and says of each how it ended.

@@ -135,7 +135,7 @@ PyObject* take_finished(PyObject*, State& s, Args) {
         is_late = now_ns() > until_ns;
         continue;
       }
-    } else if (slot->taken && !slot->taken->seen && has_succeeded(*slot)) {
+    } else if (needs_no_report(*slot)) {
       s.take(*slot);
       continue;
     }
@@ -176,6 +176,8 @@ PyObject* waiting(PyObject*, State& s, Args) {
                          to_tuple(w.ranks, PyLong_FromLong).get());
   }).release();
 }
+
+PyObject* make_room(PyObject*, State& s, Args) { return PyBool_FromLong(s.make_room()); }
 
 PyObject* pending(PyObject*, State& s, Args) { return PyLong_FromSize_t(s.pending); }
 
@@ -254,6 +256,7 @@ PyMethodDef endpoint_methods[] = {
     method<deliver, 2>("deliver"),
     method<take_finished, 0>("take_finished"),
     method<waiting, 0>("waiting"),
+    method<make_room, 0>("make_room"),
     method<pending, 0>("pending"),
     method<remembered, 0>("remembered"),
     method<counters, 0>("counters"),

@@ -80,6 +80,7 @@ inline PyTypeObject* type_for(const State& s, const Slot& slot, const Offer& off
 
 inline PyObject* offer(PyObject* self, State& s, Args args) {
   if (!s.takes_offers || !s.open) Py_RETURN_NONE;
+  if (s.pending >= s.max_pending) s.make_room();
   s.endpoint->expect_call();
   const Offer offer{args[0], args[1], args[2], args[3], args[4], args[5], args[6], args[7]};
   const double seconds = seconds_of(s, offer.timeout);

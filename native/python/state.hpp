@@ -104,6 +104,11 @@ struct Slot : Op {
 // Nothing is left for Python to explain, or to launch.
 inline bool has_succeeded(const Op& op) { return !op.outcome && op.outcome.order < 0; }
 
+// Whether a finished call can end without Python: nobody waits for it, and whoever asks finds it.
+inline bool needs_no_report(const Slot& slot) {
+  return slot.taken && !slot.has_steps && !slot.taken->seen && has_succeeded(slot);
+}
+
 inline uint64_t began_ns_of(const Slot& slot) {
   return slot.has_gone_on() ? slot.steps->began_ns : slot.posted_ns;
 }
@@ -217,6 +222,14 @@ struct State {
     auto [ticket, outcome] = retire(slot);
     if (taken && !taken->outcome) taken->outcome = Py_NewRef(outcome.get());
     return std::move(outcome);
+  }
+
+  // At the limit, ends a call that is pending only because the collector is behind. True if so.
+  bool make_room() {
+    const auto wanted = [](const Op& op) { return needs_no_report(static_cast<const Slot&>(op)); };
+    Op* op = endpoint->take_finished_if(wanted);
+    if (op) take(*static_cast<Slot*>(op));
+    return op;
   }
 
   // Runs no Python code. A lack of memory costs the entry, and not the call.

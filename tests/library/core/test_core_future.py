@@ -14,6 +14,7 @@ from internals.faults import before
 from waiting import PATIENCE, assert_usable, eventually, failure, in_threads, results
 
 import aiocoll
+from aiocoll.lowlevel import ThreadScopes
 
 MAX_PENDING = 65_536
 LOOPS = [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]
@@ -217,11 +218,18 @@ def test_unawaited_work_is_let_go_while_the_caller_stays_busy(pair):
 
 
 @pytest.mark.parametrize("backend", ["shm"], indirect=True)
-def test_unawaited_work_that_has_finished_does_not_fill_the_pending_limit(make_groups):
+def test_unawaited_work_that_has_finished_does_not_fill_the_pending_limit(make_groups, monkeypatch):
     (group,) = make_groups(1)
-    array = np.ones(1)
-    for _ in range(3 * MAX_PENDING):
-        group.allreduce(array)
+    array, caught_up = np.ones(1), threading.Event()
+    # As when the thread that reports calls gets no core for a while.
+    before(monkeypatch, "collecting", lambda _: caught_up.wait(PATIENCE))
+    try:
+        for _ in range(3 * MAX_PENDING):
+            group.allreduce(array)
+        with ThreadScopes("test").open("off the fast path").entered():
+            assert group.allreduce(array).wait(PATIENCE) == 1
+    finally:
+        caught_up.set()
     assert eventually(lambda: group.stats().pending == 0)
 
 
