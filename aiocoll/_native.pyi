@@ -133,8 +133,11 @@ class Endpoint:
     ) -> None: ...
     def record_fast_path(self, wanted: bool, /) -> None:
         """It is on from the start. The benchmark of its cost turns it off."""
-    def history(self) -> tuple[tuple[str, ...], bytes, bytes]:
-        """Names, the operations that have ended, and the fast path's that nobody has taken."""
+    def history(self) -> tuple[tuple[str, ...], bytes, bytes, list[Any], list[int]]:
+        """Names, the operations that have ended, and the fast path's that nobody has taken.
+
+        Then the dispatcher's unfinished operations, and the ``_began_ns`` of each.
+        """
     def latencies(
         self,
     ) -> tuple[tuple[float, ...], tuple[str, ...], tuple[tuple[tuple[int, ...], float], ...]]:

@@ -1,15 +1,13 @@
 """A rank's recent operations and their latencies, as native/python/history.hpp keeps them."""
 
 import struct
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
 from time import monotonic_ns
 from typing import NamedTuple, Protocol
 
 from aiocoll import _native
 
 _SPAN = struct.Struct("QQHHiII")
-_MOST_PENDING = 10_000
 _MOST_CHARACTERS = 200
 
 
@@ -46,20 +44,21 @@ class Recorded(Protocol):
 
 def record(native: _native.Endpoint, operation: Recorded, outcome: str) -> None:
     """Add an operation that has just ended, unless it has been added."""
+    if not operation._began_ns:
+        return
+    signature = operation._signature[:_MOST_CHARACTERS].encode(errors="replace")
+    # With no call in between, during which a trace would find it neither pending nor ended.
     began_ns, operation._began_ns = operation._began_ns, 0
     if began_ns:
-        signature = operation._signature[:_MOST_CHARACTERS].encode(errors="replace")
         native.record(
             operation._kind, operation._key, operation._peer, signature, began_ns, outcome
         )
 
 
-def recent(native: _native.Endpoint, unfinished: Iterable[Recorded]) -> Iterator[Span]:
+def recent(native: _native.Endpoint) -> Iterator[Span]:
     """The operations as of this call, which only copies them. Iterating does the slow part."""
     # Those that end before they are read show as they were now.
-    pending = list(islice(unfinished, _MOST_PENDING))
-    names, *packed = native.history()
-    return _spans(names, packed, pending, [each._began_ns for each in pending], monotonic_ns())
+    return _spans(*native.history(), monotonic_ns())
 
 
 def latencies(native: _native.Endpoint) -> dict[str, Histogram]:
@@ -73,9 +72,13 @@ def latencies(native: _native.Endpoint) -> dict[str, Histogram]:
 
 
 def _spans(
-    names: tuple[str, ...], packed: list[bytes], pending: list[Recorded], began: list[int], now: int
+    names: tuple[str, ...],
+    ended: bytes,
+    untaken: bytes,
+    pending: list[Recorded],
+    began: list[int],
+    now: int,
 ) -> Iterator[Span]:
-    ended, untaken = packed
     yield from _unpack(names, ended)
     rest = list(_unpack(names, untaken))
     for each, began_ns in zip(pending, began, strict=True):

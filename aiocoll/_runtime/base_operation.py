@@ -96,6 +96,7 @@ class BaseOperation(Future[T]):
     def _release(self) -> None:
         if self._began_ns:
             record(self._dispatcher.native, self, "ok")
+        self._dispatcher.operations.pop(self, None)
         if self._deadline is not None:
             self._dispatcher.deadlines.clear(self._deadline)
 

@@ -158,7 +158,7 @@ class Dispatcher(Submitter):
         self.poll = lambda handle, mode: Aborted()
         self.inbox = Inbox(self)
         self.scheduler.disown()
-        for operation in self.operations:
+        for operation in list(self.operations):  # Some end at once.
             operation._disown(self.inbox)
         self.stop_admitting()
 
@@ -174,7 +174,7 @@ class Dispatcher(Submitter):
         )
 
     def recent(self) -> Iterator[history.Span]:
-        return history.recent(self.native, list(self.operations))
+        return history.recent(self.native)
 
     def _pending(self) -> int:
         return self.native.pending() + len(self.queued) + self.scheduler.pending()

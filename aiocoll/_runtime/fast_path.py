@@ -64,6 +64,9 @@ class FastPathFuture(BaseOperation[T]):
                 run_soon(partial(self._drive, PEEK))
             raise
 
+    def _disown(self, inbox: object) -> None:
+        """In a forked child, its next poll ends it."""
+
     def _progress(self) -> tuple[int, tuple[int, ...]]:
         return self._dispatcher.native.progress(self), ()
 

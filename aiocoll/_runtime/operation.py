@@ -271,5 +271,4 @@ class Operation(BaseOperation[T]):
         operands, self._operands = self._operands, None
         if operands is not None:
             operands.release()
-        self._dispatcher.operations.pop(self, None)
         super()._release()

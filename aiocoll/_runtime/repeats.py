@@ -120,7 +120,6 @@ class RepeatFuture(FastPathFuture[Any]):
 
     def _release(self) -> None:
         self._extra = None
-        self._dispatcher.operations.pop(self, None)
         super()._release()
 
 

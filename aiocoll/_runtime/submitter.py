@@ -55,7 +55,7 @@ class Submitter:
         self.closed = self.broken = self.exiting = False
         self.lock = new_lock()
         self.operations: dict[Any, None] = {}
-        """The unfinished ones that have a plan."""
+        """The unfinished ones that Python has to end: most have a plan, and some have failed."""
         self.open_scopes: set[bytes] = set()
         self.regroup_watchers: list[Callable[[Any], None]] = []
         """Of the open services, which must not cancel a wait for a shrink or a grow."""

@@ -25,6 +25,7 @@ inline Ref to_names(const std::vector<std::string>& names) {
 }
 
 inline PyObject* history(PyObject*, State& s, Args) {
+  if (!s.operations) raise(PyExc_RuntimeError, "prepare_offers() comes first");
   // Copied before a tuple is made, which can let other threads add to it.
   std::string untaken;
   const uint64_t now = now_ns();
@@ -35,10 +36,19 @@ inline PyObject* history(PyObject*, State& s, Args) {
     History::pack(entry_of(slot, ok ? op.ended_ns : now, ok ? History::kOk : History::kPending),
                   untaken, untaken.size());
   });
+  // At the same moment, or one that ended in between would be missed or show twice.
+  std::vector<Ref> in_python, began;
+  PyObject* operation;
+  for (Py_ssize_t at = 0; in_python.size() < History::kMostOperations &&
+                          PyDict_Next(s.operations.get(), &at, &operation, nullptr);) {
+    in_python.push_back(share(operation));
+    began.push_back(get(operation, NAME("_began_ns")));
+  }
   const Ref ended = s.history.packed();
   const std::vector<std::string> names = s.history.names();
-  return Py_BuildValue("OOy#", to_names(names).get(), ended.get(), untaken.data(),
-                       Py_ssize_t(untaken.size()));
+  return Py_BuildValue("OOy#OO", to_names(names).get(), ended.get(), untaken.data(),
+                       Py_ssize_t(untaken.size()), to_list(std::move(in_python)).get(),
+                       to_list(std::move(began)).get());
 }
 
 inline PyObject* latencies(PyObject*, State& s, Args) {

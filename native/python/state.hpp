@@ -246,6 +246,11 @@ struct State {
       if (taken.signature) taken.began_ns = began_ns_of(slot);
       else PyErr_Clear();
     }
+    // Python has yet to explain a failure. Until then, a trace or a close must still find the call.
+    if (slot.outcome && !slot.has_steps &&
+        PyDict_SetItem(operations.get(), reinterpret_cast<PyObject*>(&taken), Py_None)) {
+      PyErr_Clear();
+    }
   }
 
   void recycle(Slot& slot) {

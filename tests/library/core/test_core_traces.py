@@ -3,9 +3,11 @@
 import asyncio
 import ctypes
 import faulthandler
+import itertools
 import json
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -13,6 +15,7 @@ import anyio
 import numpy as np
 import pytest
 from commands import invoke
+from internals.faults import before
 from internals.probes import stays_on_fast_path
 from waiting import PATIENCE, eventually, failure, results
 
@@ -61,6 +64,42 @@ def test_a_dump_has_every_kind_of_call_with_no_setting(pair, tmp_path):
     assert start - 1 < began["ts"] / 1e6 < ended["ts"] / 1e6 - 0.049 < time.time()
     for future in waiting:
         future.withdraw()
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["fast path", "plan"])
+def test_a_dump_has_a_call_whose_failure_is_being_reported(pair, tmp_path, monkeypatch, step):
+    dumps = {}
+
+    def dump(dispatcher, *_):
+        dumps[dispatcher.rank] = pair[dispatcher.rank].dump_trace(tmp_path)
+
+    before(monkeypatch, "explaining a failure", dump)
+    unequal = [group.allreduce(np.ones(4 + 2 * group.rank)[::step]) for group in pair]
+    assert all(map(failure, unequal))
+    for path in results(dumps[rank] for rank in range(2)):
+        assert [event["args"]["outcome"] for event in begun(path)] == ["pending"]
+    assert eventually(lambda: [group.stats().pending for group in pair] == [0, 0])
+
+
+def test_a_dump_has_a_call_that_ends_meanwhile_exactly_once(pair, tmp_path):
+    def end_at(moment):
+        events = itertools.count()
+
+        def profile(frame, *_):
+            if frame.f_code.co_name == "recent" and next(events) == moment:
+                results([pair[1].allreduce(np.ones(4)[::2]), mine])
+
+        mine = pair[0].allreduce(np.ones(4)[::2])
+        sys.setprofile(profile)
+        try:
+            dump = pair[0].dump_trace(tmp_path)
+        finally:
+            sys.setprofile(None)
+        count = len(begun(dump.wait(PATIENCE)))
+        return count if next(events) > moment else None
+
+    counts = list(iter(map(end_at, itertools.count()).__next__, None))
+    assert len(counts) > 4 and counts == list(range(1, len(counts) + 1))
 
 
 @pytest.mark.anyio
