@@ -1,6 +1,7 @@
 """Collectives that native code launches, and repeated ones that need no plan."""
 
 import gc
+import os
 from contextlib import contextmanager
 from unittest import mock
 
@@ -111,6 +112,23 @@ def more_calls_than_native_code_takes(setup, options):
         assert list(map(read, results(futures))) == [[3, 2]] * 140
 
 
+def a_forked_child_ends_the_repeats_that_the_scheduler_has(setup, options):
+    with warm(options) as groups:
+        with simulator.held(device=1):
+            # More than native code takes.
+            repeats = [each for _ in range(70) for each in sums(groups)]
+            assert eventually(lambda: all(each._scheduled for each in repeats[-4:]))
+            if (child := os.fork()) == 0:
+                try:
+                    errors = {type(each.exception()) for each in repeats}
+                    closed = all(group.closed for group in groups)
+                    os._exit(not (closed and errors == {aiocoll.GroupClosedError}))
+                finally:
+                    os._exit(2)
+            assert os.waitpid(child, 0)[1] == 0
+        assert list(map(read, results(repeats))) == [[3, 2]] * 140
+
+
 def calls_on_one_array_keep_their_order_and_wait_for_no_gpu(setup, options):
     import cupy
 
@@ -174,6 +192,7 @@ SCENARIOS = (
     other_collectives_are_launched_directly_too,
     a_repeat_behind_another_kind_of_call_is_launched_by_the_scheduler,
     more_calls_than_native_code_takes,
+    a_forked_child_ends_the_repeats_that_the_scheduler_has,
     calls_on_one_array_keep_their_order_and_wait_for_no_gpu,
     a_repeat_can_end_before_its_match,
     a_failure_waits_until_the_array_is_the_users_again,
