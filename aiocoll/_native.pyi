@@ -121,13 +121,13 @@ class Endpoint:
     def progress_with(self, rank: int, /) -> int: ...
     def waiting(self) -> tuple[tuple[Any, float, bool, tuple[int, ...]], ...]: ...
     def make_room(self) -> bool:
-        """End one pending call that has succeeded and that nobody watches. False if none has."""
+        """End one call that has succeeded with no plan, and is not watched. False if none has."""
     def pending(self) -> int: ...
     def remembered(self) -> int:
         """How many keys, tags and scopes take up memory in this rank's matcher."""
     def counters(self) -> tuple[tuple[float, ...], dict[str, int], int, int, int]:
         """Seconds waited for each rank, the fast path's calls and bytes, a count of moves, and
-        the fast path's pending calls."""
+        the pending operations."""
     def record(
         self, kind: str, key: bytes, peer: int | None, call: bytes, began_ns: int, outcome: str, /
     ) -> None: ...

@@ -78,7 +78,7 @@ class Dispatcher(Submitter):
         try:
             try:
                 seconds = self._op_timeout if timeout is None else check_seconds(timeout, "timeout")
-                if self._pending() >= most_pending and not self.native.make_room():
+                if self._pending() >= most_pending and not self._make_room(most_pending):
                     raise ValueError(
                         f"{MAX_PENDING} operations are pending already. Await more often"
                     )
@@ -163,13 +163,13 @@ class Dispatcher(Submitter):
         self.stop_admitting()
 
     def stats(self) -> Stats:
-        waited, calls, nbytes, _, on_fast_path = self.native.counters()
+        waited, calls, nbytes, _, pending = self.native.counters()
         return Stats(
             # Copied first, since other threads add to it.
             operations=dict(Counter(dict(self.tally.operations)) + Counter(calls)),
             failures=dict(self.tally.failures),
             bytes=self.tally.bytes + nbytes,
-            pending=len(self.operations) + on_fast_path,
+            pending=pending,
             waited={peer: seconds for peer, seconds in enumerate(waited) if peer != self.rank},
         )
 
@@ -178,6 +178,10 @@ class Dispatcher(Submitter):
 
     def _pending(self) -> int:
         return self.native.pending() + len(self.queued) + self.scheduler.pending()
+
+    def _make_room(self, most_pending: int) -> bool:
+        # If there is no finished call to end, the collector may just have ended them all.
+        return self.native.make_room() or self._pending() < most_pending
 
     def _state_changed(self) -> None:
         self.fast_path.allow(not (self._queues or self.closed or self.broken))

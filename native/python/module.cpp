@@ -198,7 +198,7 @@ PyObject* counters(PyObject*, State& s, Args) {
     }
   }
   return Py_BuildValue("OOKKn", waited.get(), calls.get(), s.fast_path_bytes, counted.moves,
-                       Py_ssize_t(s.fast_path_pending));
+                       Py_ssize_t(s.fast_path_pending) + PyDict_Size(s.operations.get()));
 }
 
 PyObject* close(PyObject*, State& s, Args args) {

@@ -36,6 +36,10 @@ inline PyObject* history(PyObject*, State& s, Args) {
     History::pack(entry_of(slot, ok ? op.ended_ns : now, ok ? History::kOk : History::kPending),
                   untaken, untaken.size());
   });
+  // Those whose results are being built have been handed back, and have not ended.
+  for (const Slot& slot : s.slots) {
+    if (slot.busy) History::pack(entry_of(slot, now, History::kPending), untaken, untaken.size());
+  }
   // At the same moment, or one that ended in between would be missed or show twice.
   std::vector<Ref> in_python, began;
   PyObject* operation;

@@ -211,7 +211,13 @@ struct State {
     if (taken && !slot.has_steps && outcome.code == Code::Received) {
       return {std::move(ticket), share(done.get())};
     }
-    return {std::move(ticket), to_python(std::move(outcome))};
+    try {
+      return {std::move(ticket), to_python(std::move(outcome))};
+    } catch (const PythonError&) {
+      if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
+      // Such as a RecursionError. The call fails with it, since nothing could end it any more.
+      return {std::move(ticket), take_error()};
+    }
   }
 
   // As retire(), for the caller whose poll has ended the call.
@@ -246,8 +252,8 @@ struct State {
       if (taken.signature) taken.began_ns = began_ns_of(slot);
       else PyErr_Clear();
     }
-    // Python has yet to explain a failure. Until then, a trace or a close must still find the call.
-    if (slot.outcome && !slot.has_steps &&
+    // Until Python has explained or launched the call, a trace or a close must still find it.
+    if (!has_succeeded(slot) && !slot.has_steps &&
         PyDict_SetItem(operations.get(), reinterpret_cast<PyObject*>(&taken), Py_None)) {
       PyErr_Clear();
     }

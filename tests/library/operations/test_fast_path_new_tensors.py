@@ -71,3 +71,12 @@ def test_ctrl_c_while_a_message_is_built_loses_neither(ranks):
     with pytest.raises(KeyboardInterrupt):
         building.receive()
     assert building.future.wait(PATIENCE).tolist() == [1, 1]
+
+
+def test_a_trace_has_the_call_whose_message_is_being_built(ranks):
+    def trace(*_):
+        outcomes.extend(span.outcome for span in groups[1]._dispatcher.recent())
+
+    outcomes = []
+    WhileBuilding(groups := ranks(2), trace).receive()
+    assert outcomes.count("pending") == 1

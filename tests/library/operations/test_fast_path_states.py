@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -25,6 +26,26 @@ def test_an_outcome_outlives_ctrl_c(ranks, size):
     else:
         for each in future, other:
             raised(each, aiocoll.MismatchError)
+
+
+def test_a_call_that_is_polled_at_the_recursion_limit_ends(ranks):
+    def poll_at(spare, future):
+        try:
+            height = poll_at(spare, future)
+        except RecursionError:
+            return 0
+        if height == spare:
+            with suppress(RecursionError):
+                future.done()
+        return height + 1
+
+    groups = ranks(2)
+    for spare in range(1, 5):
+        futures = [group.allreduce(np.ones(1 + group.rank)) for group in groups]
+        poll_at(spare, futures[0])
+        for each in futures:
+            raised(each, aiocoll.CollectiveError)
+    assert eventually(lambda: groups[0].stats().pending == 0)
 
 
 def test_a_future_that_await_finished_is_like_any_other(ranks):
