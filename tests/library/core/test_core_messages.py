@@ -183,14 +183,16 @@ async def test_cancelled_receives_lose_and_repeat_nothing(triple, log, seed, rec
                 time.sleep(chance.random() * 0.001)
 
     async def receiver():
+        misses = 0
         while len(got) < 2 * count:
-            with anyio.move_on_after(chance.choice([0, 0.0002, 0.001, 0.003])):
+            misses += 1  # On a slow machine every receive would time out, so the limits grow.
+            with anyio.move_on_after(chance.choice([0, 0.0002, 0.001, 0.003]) * (1 + misses // 8)):
                 future = triple[0].recv(chance.choice([None, 1, 2]))
                 time.sleep(chance.choice([0, 0, 0.0006]))
                 message = await future
                 assert message[0] == message[-1] and message[0] // 1000 == future.source
                 got.append(int(message[0]))
-                patience.deadline = anyio.current_time() + PATIENCE  # Under load, most time out.
+                misses, patience.deadline = 0, anyio.current_time() + PATIENCE
 
     senders = [threading.Thread(target=sender, args=[group]) for group in triple[1:]]
     for thread in senders:
