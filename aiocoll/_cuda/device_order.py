@@ -79,6 +79,9 @@ class DeviceOrder:
     def settle(self, entry: Entry, place: int) -> None:
         with _lock:
             entry.final = True
+            # Under the lock, so that whoever finds the batch whole can take all of it.
+            if batch := entry.launch.batch:
+                batch.placed += len(entry.launch.parts)
             self.raise_to(entry, place)
 
     def next_of(self, member: Member) -> Launch | None:

@@ -65,7 +65,7 @@ class Launch(Struct, eq=False):
 
     @property
     def batch(self) -> Batch | None:
-        return getattr(self.parts[0].call, "batch", None)
+        return getattr(self.parts[0].call, "batch", None) if self.parts else None
 
 
 class MatchOrder:

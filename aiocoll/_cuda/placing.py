@@ -57,6 +57,4 @@ class Placing:
         if any(no_room) and (sent := launch.parts[0]).call.kind == "send":
             assert sent.peer is not None
             sent.outcome = Withdrawn(sent.peer, "refused", (), "it has no GPU memory for it")
-        if batch := launch.batch:
-            batch.placed += len(launch.parts)
         self._order.settle(self._entry, self._entry.place)

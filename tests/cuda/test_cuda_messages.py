@@ -1,5 +1,6 @@
 """Messages of CUDA arrays use NCCL, share launches, and wait only for their own producers."""
 
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -46,13 +47,19 @@ def a_batch_is_one_nccl_group_once_warm(setup, options):
         assert [read(out) for _, out in arrays] == [[1], [0]]
 
     from aiocoll._cuda import launch_thread
+    from aiocoll._cuda.device_order import DeviceOrder
+
+    def late(*arguments, settle=DeviceOrder.settle):
+        time.sleep(0.01)
+        settle(*arguments)
 
     # A busy machine must not part them.
     patient = dict.fromkeys(["_UNMATCHED_SECONDS", "_MATCHED_SECONDS"], PATIENCE)
     for devices in ([0, 1], [None, None]):
         with mock.patch.multiple(launch_thread, **patient), ranks(devices, **options) as groups:
             exchange()
-            assert launches_of(exchange) == [["recv", "send"]] * 2
+            with mock.patch.object(DeviceOrder, "settle", late):
+                assert launches_of(exchange) == [["recv", "send"]] * 2
 
 
 def a_slow_producer_holds_up_no_other_peers_message(setup, options):
