@@ -25,7 +25,6 @@ inline Ref to_names(const std::vector<std::string>& names) {
 }
 
 inline PyObject* history(PyObject*, State& s, Args) {
-  if (!s.operations) raise(PyExc_RuntimeError, "prepare_offers() comes first");
   // Copied before a tuple is made, which can let other threads add to it.
   std::string untaken;
   const uint64_t now = now_ns();

@@ -141,7 +141,7 @@ struct State {
   Ref dispatcher;      // a weak reference, since it holds the endpoint
   Ref scoped_threads;  // a dict, by the identity of each thread whose calls all need plans
   // The core's: its unfinished operations that have plans, and what its Inbox knows of receives.
-  Ref operations, disturbed_tags, receives_without_out;
+  Ref operations = own(PyDict_New()), disturbed_tags, receives_without_out;
   size_t receives_that_may_give_back = 0;  // the fast path's share of the last
   uint64_t receives = 0;                   // numbers them in the order in which they get messages
   uint64_t turn_ends_ns = 0;
