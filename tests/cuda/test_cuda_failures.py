@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import time
+from functools import partial
 
 import pytest
 import simulator
@@ -19,7 +20,7 @@ from group_rig import (
     read,
 )
 from simulator.jobs import SimulatedRanks
-from waiting import PATIENCE, results
+from waiting import PATIENCE, eventually, results
 
 import aiocoll
 from aiocoll.testing import Ranks
@@ -65,7 +66,7 @@ def an_abort_fails_the_peers_and_holds_the_arrays(setup, options):
             address = arrays[leaver].data.ptr
             with simulator.held(device=leaver):
                 futures = launching(g.allreduce(arrays[g.rank]) for g in groups)
-                time.sleep(0.05)
+                assert eventually(partial(simulator.has_launched, leaver))
                 groups[leaver].abort()
                 own = futures.pop(leaver)
                 for future in futures:

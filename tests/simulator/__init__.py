@@ -135,6 +135,12 @@ def idle(stream=None, device=0):
     return not machine.stream_of(stream, device).queue
 
 
+def has_launched(device):
+    """Whether work that has not run is on one of the product's streams there."""
+    every = list(machine.streams.values())
+    return any(each.of_driver and each.device == device and each.queue for each in every)
+
+
 def hold(stream=None, device=0):
     """Run nothing more on this stream until `release`."""
     _allow(stream, device, 0)
