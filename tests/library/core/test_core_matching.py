@@ -155,7 +155,8 @@ def test_a_call_that_is_withdrawn_as_it_is_packed_may_end_as_it_is_submitted(pai
         if call.kind == "allreduce":
             assert eventually(future.done)  # As any other thread may find it, at this moment.
 
-    pair[1].barrier().withdraw()
+    (first := pair[1].barrier()).withdraw()
+    assert isinstance(failure(first), WithdrawnError)  # The log has it, so nothing can mismatch.
     theirs, withdrawn = pair[1].barrier(), threading.Event()
     before(monkeypatch, "packing an array", lambda *_: withdrawn.wait(PATIENCE))
     instead(monkeypatch, "submitting", submit_and_end)
